@@ -1,0 +1,75 @@
+"""Settings for the tapes that a thread records."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flattape.errors import ArgumentError, describe
+
+
+class Settings(NamedTuple):
+    index_bytes: int = 4
+    max_bytes: int | None = None  # None: half the memory available to the process
+
+
+_DEFAULTS = Settings()
+_SETTINGS = ContextVar("flattape_settings", default=_DEFAULTS)
+current_settings = _SETTINGS.get
+
+
+def settings_with(
+    index_dtype: DTypeLike | EllipsisType, max_bytes: int | None | EllipsisType
+) -> Settings:
+    """The current settings, changed where an argument is not `...`."""
+    settings = current_settings()
+    if index_dtype is not ...:
+        settings = settings._replace(index_bytes=_index_bytes(index_dtype))
+    if max_bytes is not ...:
+        settings = settings._replace(max_bytes=None if max_bytes is None else _count(max_bytes))
+    return settings
+
+
+@contextmanager
+def config(
+    *, max_bytes: int | None | EllipsisType = ..., index_dtype: DTypeLike | EllipsisType = ...
+) -> Iterator[None]:
+    """Change, within a `with` block and for this thread alone, how tapes are recorded.
+
+    `max_bytes` bounds the size of each tape; `None` means half the memory available to the
+    process. `index_dtype` is `np.int32` or `np.int64`. An omitted option keeps its value.
+    """
+    token = _SETTINGS.set(settings_with(index_dtype, max_bytes))
+    try:
+        yield
+    finally:
+        _SETTINGS.reset(token)
+
+
+def _index_bytes(index_dtype: Any) -> int:
+    try:
+        dtype = np.dtype(index_dtype)
+    except (TypeError, ValueError):
+        pass
+    else:
+        if dtype in (np.int32, np.int64):
+            return dtype.itemsize
+    raise ArgumentError(
+        describe(f"index_dtype cannot be {index_dtype!r}.", "Pass np.int32 or np.int64.")
+    )
+
+
+def _count(max_bytes: Any) -> int:
+    try:
+        count = int(max_bytes) if isinstance(max_bytes, float) else operator.index(max_bytes)
+    except (TypeError, ValueError, OverflowError):
+        count = 0
+    if count <= 0 or isinstance(max_bytes, bool):
+        fix = "Pass a positive number of bytes, or None for the default."
+        raise ArgumentError(describe(f"max_bytes cannot be {max_bytes!r}.", fix))
+    return count

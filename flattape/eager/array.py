@@ -1,0 +1,191 @@
+"""`Array`, the traced array: a duck array around an ndarray of words.
+
+A fresh result is a run of consecutive nodes. Its words are only written out when something needs
+them (a view, a write, a move), so a chain of elementwise operations reads values in place.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.dispatch import dispatch
+from flattape.eager.traced import Traced
+from flattape.eager.var import (
+    COMPARISONS,
+    OPERATOR_UFUNCS,
+    Var,
+    scalar_from_word,
+    through_ufunc,
+    var_at,
+)
+from flattape.tape.recording import Recording
+from flattape.tape.words import run_of_handles
+
+SET_ITEM = "set item"  # the key of the rule for `array[key] = value`
+
+
+class Array(Traced):
+    """A traced float64 array. Any of its entries may be a plain number."""
+
+    __slots__ = ("_shape", "_words", "start")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        recording: Recording,
+        words: np.ndarray | None,
+        start: int = 0,
+        shape: tuple[int, ...] = (),
+    ) -> None:
+        """Wrap `words` or, if they are None, the nodes from `start` on, in C order."""
+        self.recording = recording
+        self._words = words
+        self.start = start  # 0 once there are words, which may then change
+        self._shape = shape if words is None else words.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray
+
+    @property
+    def words(self) -> np.ndarray:
+        if not self.recording.flush_at:
+            self.recording.check_live()
+        if self._words is None:
+            run = run_of_handles(self.recording.tag + self.start, self.size)
+            self._words, self.start = run.reshape(self._shape), 0
+        return self._words
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        self._words = self.words.reshape(shape, copy=False)
+        self._shape = self._words.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.words.strides
+
+    @property
+    def flat(self) -> "_Flat":
+        return _Flat(self)
+
+    def plain(self) -> np.ndarray:
+        self.recording.flush()
+        if self.start:
+            run = self.recording.storage.values[self.start : self.start + self.size]
+            values = run.reshape(self._shape).copy()
+        else:
+            values = self.recording.open(self.words)[0]
+        for outer in self.recording.levels()[1:]:
+            values = outer.open(values)[0]
+        return values
+
+    def nodes(self) -> np.ndarray:
+        """Each entry's node, or 0. Unlike all else, this works after the tape has ended."""
+        if self._words is None:
+            return np.arange(self.start, self.start + self.size).reshape(self._shape)
+        offsets = self._words.view(np.int64) - self.recording.tag
+        return np.where((offsets > 0) & (offsets < self.recording.n_nodes), offsets, 0)
+
+    def is_active(self) -> bool:
+        return any(level.open(self.words)[2] for level in self.recording.levels())
+
+    def copy(self, order: Any = "C") -> "Array":
+        if self.start and order != "F":
+            self.recording.check_live()
+            return Array(self.recording, None, self.start, self._shape)
+        return Array(self.recording, self.words.copy(order))
+
+    def view(self, dtype: Any = np.float64) -> "Array":
+        if dtype is not np.ndarray and np.dtype(dtype) != np.float64:
+            self.lack_rule(f"a view of its bits as {np.dtype(dtype)}")
+        return Array(self.recording, self.words.view())
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        self[...] = dispatch(np.sort, (self, axis), options)
+
+    def item(self, *index: Any) -> Any:
+        return scalar_from_word(self.recording, self.words.item(*index))
+
+    def tolist(self) -> Any:
+        return [row.tolist() for row in self] if self._shape else self.item()
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("len() of unsized object")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._shape:
+            raise TypeError("iteration over a 0-d array")
+        return map(self.__getitem__, range(self._shape[0]))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __getitem__(self, key: Any) -> Any:
+        recording, start = self.recording, self.start
+        if start and type(key) is int and recording.flush_at:
+            shape = self._shape
+            if len(shape) == 1 and -shape[0] <= key < shape[0]:
+                node = start + key if key >= 0 else start + shape[0] + key
+                if recording.outer is not None:
+                    return var_at(recording, node)
+                var = Var()  # var_at, inline: scalar loops spend much of their time here
+                var.recording, var.node, var.value = recording, node, recording.storage.values[node]
+                return var
+        return wrap(recording, self.words[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        dispatch(SET_ITEM, (self, key, value), {})
+
+    def __repr__(self) -> str:
+        if not self.recording.flush_at:
+            return f"Array(shape={self._shape}, tape ended)"
+        return f"Array({np.array2string(self.plain(), separator=', ', prefix='Array(')})"
+
+
+class _Flat:
+    """What `Array.flat` returns."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return self._array.size
+
+    def __getitem__(self, key: Any) -> Any:
+        return wrap(self._array.recording, self._array.words.flat[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._array[np.unravel_index(np.arange(len(self))[key], self._array.shape)] = value
+
+
+def wrap(recording: Recording | None, words: Any) -> Any:
+    """What words of `recording` stand for: an `Array`, a `Var`, or something plain."""
+    if type(words) is not np.ndarray:
+        return scalar_from_word(recording, words)
+    return words if recording is None else Array(recording, words)
+
+
+def _reflected(call: Callable[..., Any]) -> Callable[[Array, Any], Any]:
+    return lambda self, other: call(other, self)
+
+
+def _in_place(ufunc: Any) -> Callable[[Array, Any], Any]:
+    return lambda self, other: dispatch(ufunc, (self, other), {"out": (self,)})
+
+
+for _name, _ufunc in (OPERATOR_UFUNCS | COMPARISONS | {"matmul": np.matmul}).items():
+    setattr(Array, f"__{_name}__", through_ufunc(_ufunc))
+    if _name not in COMPARISONS and _name not in ("neg", "pos", "abs"):
+        setattr(Array, f"__r{_name}__", _reflected(through_ufunc(_ufunc)))
+        setattr(Array, f"__i{_name}__", _in_place(_ufunc))

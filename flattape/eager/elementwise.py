@@ -1,0 +1,217 @@
+"""Elementwise operations: one rule for all the rows of the op table."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.array import Array, wrap
+from flattape.eager.dispatch import rule
+from flattape.eager.operands import (
+    NO_NODES,
+    Opened,
+    append_nodes,
+    as_real,
+    dense,
+    innermost,
+    open_operand,
+    plain,
+    require_float64,
+    shape_of,
+    store,
+    traced_within,
+    words_of,
+)
+from flattape.eager.var import Var, scalar_rule, stage_node
+from flattape.ops.op import Op, is_trivial
+from flattape.ops.python_printer import Partial, numpy_partials, partials_from
+from flattape.ops.table import BY_NAME, OPS
+from flattape.tape.recording import Recording
+from flattape_kernels.cpu.append import append_column
+
+_POWER, _SQUARE = BY_NAME["power"], BY_NAME["square"]
+_NO_CONTEXT = nullcontext()
+
+
+def apply(op: Op, *operands: Any) -> Any:
+    """`op` of any mix of plain and traced operands."""
+    first = operands[0]
+    if type(first) is Var and first.recording.outer is None:
+        return scalar_rule(op, _apply_generally, False)(*operands)
+    last = operands[-1]
+    if type(last) is Var and last.recording.outer is None:
+        return scalar_rule(op, _apply_generally, True)(last, first)
+    return _apply_generally(op, operands)
+
+
+def _apply_generally(op: Op, operands: Sequence[Any]) -> Any:
+    operands = [as_real(operand) for operand in operands]
+    recording = innermost(operands)
+    if recording is None:
+        return op.numpy(*operands)
+    if not any(map(shape_of, operands)):
+        return _apply_to_scalars(op, recording, operands)
+    if op is _POWER and type(operands[1]) is float and operands[1] == 2.0:
+        op, operands = _SQUARE, operands[:1]  # as NumPy does
+    recording.flush()
+    result = _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
+    return _in_numpys_layout(result, operands) if len(result.shape) > 1 else result
+
+
+@cache
+def _traced_partials(op: Op) -> list[Partial | None]:
+    return partials_from(op, {row.name: partial(apply, row) for row in OPS})
+
+
+def _partials(op: Op, recording: Recording, which: list[int], *inputs: Any) -> list[Any]:
+    functions: Any = _traced_partials(op) if recording.outer else numpy_partials(op)
+    # Only the value may warn, as in the plain call.
+    with _NO_CONTEXT if _cannot_warn(op) else np.errstate(all="ignore"):
+        return [functions[i](*inputs) for i in which]
+
+
+@cache
+def _cannot_warn(op: Op) -> bool:
+    return all(map(is_trivial, op.trees))
+
+
+def _apply_to_scalars(op: Op, recording: Recording, operands: list[Any]) -> Any:
+    recording.check_live()
+    scalars = [x[()] if isinstance(x, np.ndarray) else x for x in operands]
+    ours = [type(x) is Var and x.recording is recording for x in scalars]
+    values = [x.value if mine else x for x, mine in zip(scalars, ours, strict=True)]
+    out = apply(op, *values)
+    which = [i for i, mine in enumerate(ours) if mine and op.trees[i]]
+    if not which:
+        return out
+    partials = map(as_real, _partials(op, recording, which, *values, out))
+    edges = [(scalars[i].node, slope) for i, slope in zip(which, partials, strict=True)]
+    return stage_node(recording, out, edges)
+
+
+def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Array:
+    values = [operand.value for operand in opened]
+    which = [i for i, operand in enumerate(opened) if operand.active and op.trees[i]]
+    shape = _result_shape(op, values)
+    count = math.prod(shape)
+    if not which or not count:
+        return Array(recording, words_of(apply(op, *values)))
+    if any(opened[i].active < math.prod(shape_of(values[i])) for i in which):
+        out = apply(op, *values)
+        nodes, slopes = np.empty((*shape, len(which)), np.int64), np.empty((*shape, len(which)))
+        for k, slope in enumerate(_partials(op, recording, which, *values, out)):
+            nodes[..., k], slopes[..., k] = opened[which[k]].nodes(), words_of(slope)
+        return append_nodes(recording, out, nodes.reshape(count, -1), slopes.reshape(count, -1))
+
+    # Every result gets the same number of edges, so they form a run.
+    arity = len(which)
+    recording.reserve(count, arity * count)
+    tape_values, *arrays, node, edge = recording.cursor()
+    target = tape_values[node : node + count].reshape(shape)
+    if recording.outer is None and type(op.numpy) is np.ufunc:
+        out = op.numpy(*values, out=target)
+    else:
+        out = apply(op, *values)
+        target[...] = words_of(out)
+    for k, slope in enumerate(_partials(op, recording, which, *values, out)):
+        operand, slopes = opened[which[k]], np.asarray(words_of(slope), np.float64)
+        start = operand.start if operand.active == count else 0
+        nodes = NO_NODES if start else _flat(operand.nodes(), shape)
+        slopes = _flat(slopes, shape if slopes.size > 1 else slopes.shape)
+        append_column(*arrays, node, edge, count, arity, k, start, nodes, slopes)
+    recording.advance(node + count, edge + arity * count)
+    return Array(recording, None, node, shape)
+
+
+def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
+    first, last = shape_of(values[0]), shape_of(values[-1])
+    if first == last or not first or not last:
+        return first or last
+    with suppress(ValueError):
+        return np.broadcast_shapes(first, last)
+    return op.numpy(*plain(values)).shape  # fails in NumPy's own words
+
+
+def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return dense(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1)
+
+
+def _in_numpys_layout(result: Array, operands: list[Any]) -> Array:
+    """NumPy lays a result out like its operands, which decides whether `reshape` gives a view."""
+    arrays = [x for x in operands if len(shape_of(x)) > 1 and not getattr(x, "start", 0)]
+    if all(words_of(array).flags.c_contiguous for array in arrays):
+        return result
+    words = np.nditer([*map(words_of, operands), None], ["zerosize_ok"]).operands[-1]
+    words[...] = result.words
+    return Array(result.recording, words)
+
+
+def as_ufunc(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with a ufunc's keyword arguments. It may return one result or a tuple."""
+
+    def call(*operands: Any, **options: Any) -> Any:
+        return _call_with_options(function, operands, **options) if options else function(*operands)
+
+    return call
+
+
+def _call_with_options(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    out: tuple[Any, ...] = (),
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    subok: bool = True,
+    **others: Any,
+) -> Any:
+    first = next(traced_within([operands, out, where]))
+    if others:
+        first.lack_rule(f"a ufunc's argument {next(iter(others))!r}", "Leave that argument out.")
+    require_float64([first], dtype)
+    key: Any = ...
+    shapes = [shape_of(target) for target in out if target is not None]
+    if where is not True:
+        operands = [as_real(operand) for operand in operands]
+        shapes.append(np.broadcast_shapes(*shapes, np.shape(where), *map(shape_of, operands)))
+        key = np.broadcast_to(np.asarray(where).astype(bool, casting="safe"), shapes[-1])
+        operands = [np.broadcast_to(operand, key.shape)[key] for operand in operands]
+    results = function(*operands)
+    if not shapes:
+        return results
+    targets = []
+    for i, result in enumerate(results if type(results) is tuple else [results]):
+        target = out[i] if out else None
+        if target is None:
+            target = np.zeros(shapes[-1], result.dtype)
+            if result.dtype == np.float64:
+                target = wrap(innermost([first, result]), target)
+        elif not np.can_cast(result.dtype, target.dtype, casting):  # type: ignore[arg-type]
+            raise TypeError(f"Cannot cast ufunc output from {result.dtype} to {target.dtype}")
+        if key is ... and np.broadcast_shapes(shape_of(result), target.shape) != target.shape:
+            raise ValueError(f"out has shape {target.shape}, but the result has {result.shape}")
+        store(target, key, result)
+        targets.append(target)
+    return tuple(targets) if type(results) is tuple else targets[0]
+
+
+def _outer(function: Callable[..., Any], left: Any, right: Any) -> Any:
+    left, right = as_real(left), as_real(right)
+    return function(np.reshape(left, shape_of(left) + (1,) * len(shape_of(right))), right)
+
+
+for _op in OPS:
+    for _function in _op.functions:
+        _apply = partial(apply, _op)
+        if type(_function) is np.ufunc:
+            rule(_function)(as_ufunc(_apply))
+            rule((_function, "outer"))(as_ufunc(partial(_outer, _apply)))
+        elif getattr(_function, "__module__", None) == "numpy":
+            rule(_function)(_apply)
+
+rule(np.divmod)(as_ufunc(lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))))
+rule(np.modf)(as_ufunc(lambda x: (apply(BY_NAME["fraction"], x), np.trunc(x))))
+rule(np.frexp)(as_ufunc(lambda x: (apply(BY_NAME["mantissa"], x), np.frexp(plain(x))[1])))

@@ -1,0 +1,194 @@
+"""The steps that all rules share: checking operands, opening them, and appending results."""
+
+from collections.abc import Iterable, Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.eager.array import SET_ITEM, Array, wrap
+from flattape.eager.dispatch import rule
+from flattape.eager.traced import Traced
+from flattape.eager.var import Var
+from flattape.errors import FlattapeError, InputTypeError, TapeMismatchError, describe
+from flattape.tape.recording import Recording
+from flattape_kernels.cpu.append import append_rows
+from flattape_kernels.cpu.words import run_start
+
+NO_NODES = np.empty(0, np.int64)
+
+
+def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
+    """The traced values among `items`, looking inside lists and tuples."""
+    for item in items:
+        kind = type(item)
+        if kind is Array or kind is Var:
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from traced_within(item)
+
+
+def innermost(operands: Iterable[Any]) -> Recording | None:
+    """The recording on which an operation on `operands` belongs; None if none is traced."""
+    found = None
+    for operand in operands:
+        kind = type(operand)
+        if kind is Array or kind is Var:
+            found = operand.recording if found is None else found.meet(operand.recording)
+    return found
+
+
+def as_real(operand: Any) -> Any:
+    """`operand` as a traced value, a float or a float64 array."""
+    kind = type(operand)
+    if kind is Array or kind is Var or kind is float or kind is np.float64:
+        return operand
+    if kind is int:
+        return float(operand)
+    if isinstance(operand, list | tuple) and next(traced_within(operand), None) is not None:
+        return np.stack([as_real(item) for item in operand])
+    array = real_array(operand, "An operand of a traced value")
+    return array if array.ndim or kind is np.ndarray else array[()]
+
+
+def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeError) -> np.ndarray:
+    """A plain `value` as float64, without a copy if it is that already."""
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        cause = f"{role} is a {type(value).__name__}, whose own rules flattape does not follow."
+        raise error(describe(cause, "Pass an ordinary array."))
+    array = np.asarray(float(value) if isinstance(value, Real) else value)
+    if array.dtype.kind in "biuf":
+        return array.astype(np.float64, copy=False)
+    if array.dtype.kind == "c":
+        what, fix = "complex", "Work with the real and imaginary parts separately."
+    else:
+        what = f"an array of {array.dtype}" if array.ndim else f"of type {type(value).__name__}"
+        fix = "Use floats, integers or arrays of them."
+    raise error(describe(f"{role} is {what}, but must be real.", fix))
+
+
+def words_of(operand: Any) -> Any:
+    """The words of what `as_real` returned."""
+    if type(operand) is Var:
+        operand.recording.check_live()
+        return operand.word
+    return operand.words if type(operand) is Array else operand
+
+
+def plain(value: Any) -> Any:
+    """`value` with the derivatives dropped, also inside lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value.plain() if isinstance(value, Traced) else value
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    return getattr(operand, "shape", ())
+
+
+class Opened(NamedTuple):
+    """An operand as one recording sees it."""
+
+    value: Any  # plain, or traced by an outer recording; may be a view of the tape
+    active: int = 0  # how many entries have a node
+    start: int = 0  # if not 0, the entries are consecutive nodes from here, in C order
+    scattered: np.ndarray = NO_NODES  # otherwise each entry's node
+
+    def nodes(self) -> np.ndarray:
+        shape = shape_of(self.value)
+        if self.start:
+            return np.arange(self.start, self.start + self.active).reshape(shape)
+        return self.scattered if self.active else np.zeros(shape, np.int64)
+
+
+def open_operand(recording: Recording, operand: Any) -> Opened:
+    """Split what `as_real` returned into values and nodes. The stage must be empty."""
+    kind = type(operand)
+    if (kind is not Array and kind is not Var) or operand.recording is not recording:
+        return Opened(operand)
+    if kind is Var:
+        return Opened(operand.value, 1, operand.node)
+    start, shape, outer = operand.start, operand.shape, recording.outer
+    if not start:
+        words = operand.words
+        if words.flags.carray:
+            start = run_start(words.reshape(-1), recording.tag, recording.n_nodes)
+    if start:
+        size = operand.size
+        values = recording.storage.values[start : start + size]
+        return Opened(
+            wrap(outer, values if len(shape) == 1 else values.reshape(shape)), size, start
+        )
+    if words.size and 0 in words.strides:  # a broadcast: open each word once
+        distinct = words[tuple(slice(None if stride else 1) for stride in words.strides)]
+        values, nodes, active = recording.open(distinct)
+        values, nodes = np.broadcast_to(values, shape), np.broadcast_to(nodes, shape)
+        active *= words.size // distinct.size
+    else:
+        values, nodes, active = recording.open(words)
+    return Opened(wrap(outer, values), active, 0, nodes)
+
+
+def dense(array: Any) -> np.ndarray:
+    """`array` in the one layout for which the kernels are compiled."""
+    array = np.asarray(array)
+    return array if array.flags.carray else array.copy()
+
+
+def as_result(recording: Recording, words: np.ndarray, like: Any) -> Any:
+    """Flat `words` in the shape of the value `like`, and as a scalar if that is one."""
+    is_array = isinstance(like, np.ndarray)
+    return wrap(recording, words.reshape(like.shape) if is_array else words[0])
+
+
+def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:
+    """A node for each entry of `value`, with the edges in the same row of `nodes` and `partials`."""
+    results = np.array(words_of(value), order="C").reshape(-1)
+    recording.reserve(len(nodes), int(np.count_nonzero(nodes)))
+    slopes = np.asarray(words_of(partials))
+    slopes = slopes.reshape(1, 1) if slopes.size == 1 else np.broadcast_to(slopes, nodes.shape)
+    recording.advance(
+        *append_rows(*recording.cursor(), recording.tag, results, dense(nodes), dense(slopes))
+    )
+    return as_result(recording, results, value)
+
+
+@rule(SET_ITEM)
+def store(target: Any, key: Any, value: Any) -> None:
+    """`target[key] = value`, where either may be traced."""
+    value = as_real(value)
+    if type(target) is not Array:
+        if isinstance(value, Traced) and value.is_active():
+            value.lose(
+                "Storing a traced value in a plain array would drop its derivative.",
+                "Make the array with np.zeros_like(x, shape=...), or write a = a + b for a += b.",
+            )
+        target[key] = plain(value)
+        return
+    recording = target.recording
+    if isinstance(value, Traced) and recording.meet(value.recording) is not recording:
+        cause = "A value of an inner derivative cannot be stored in an array of an outer one."
+        fix = "Make the array from the inner function's argument: np.zeros_like(x, shape=...)."
+        raise recording.refuse(TapeMismatchError(describe(cause, fix)))
+    recording.was_written = True
+    target.words[key] = words_of(value)
+
+
+def deliver(result: Any, out: Any) -> Any:
+    """Honour a function's `out` argument."""
+    if type(out) is tuple:
+        (out,) = out
+    if out is None:
+        return result
+    if shape_of(out) != shape_of(result):
+        raise ValueError(f"out has shape {shape_of(out)}, but the result has {shape_of(result)}")
+    store(out, ..., result)
+    return out
+
+
+def require_float64(operands: Iterable[Any], dtype: Any) -> None:
+    """Check a function's `dtype` argument."""
+    if dtype is not None and np.dtype(dtype) != np.float64:
+        next(traced_within(operands)).lose(
+            f"Computing in {np.dtype(dtype)} would drop a derivative.", "Leave out dtype."
+        )

@@ -1,0 +1,165 @@
+"""What `Var` and `Array` share: NumPy's protocols and methods, and conversions that must fail."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.eager.dispatch import dispatch
+from flattape.errors import LostDerivativeError, NoRuleError, describe
+from flattape.tape.recording import Recording
+
+ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
+COMPILED_CODE = (
+    "To differentiate an @njit function, pass that function itself to the transform, "
+    "with its data as further arguments."
+)
+
+
+class Traced:
+    """A value on a tape. `isinstance` also sees it as the plain type that it stands in for."""
+
+    __slots__ = ("recording",)
+    recording: Recording
+    dtype = np.dtype(np.float64)
+    itemsize = 8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def plain(self) -> Any:
+        """The value with no derivative at any level, in memory of its own."""
+        raise NotImplementedError
+
+    def is_active(self) -> bool:
+        raise NotImplementedError
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return dispatch(ufunc if method == "__call__" else (ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch(function, args, kwargs)
+
+    def lose(self, cause: str, fix: str) -> NoReturn:
+        self.recording.check_live()
+        raise self.recording.refuse(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
+
+    def lack_rule(self, operation: str, fix: str = "") -> NoReturn:
+        self.recording.check_live()
+        cause = f"A traced value reached {operation}, which has no derivative rule."
+        fix = fix or "Write this step with operations that have one (see docs/operations.md)."
+        raise self.recording.refuse(NoRuleError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
+
+    def __float__(self) -> float:
+        if self.is_active():
+            self.lose(
+                "Converting a traced value to a plain float would drop its derivative.",
+                "Use NumPy's functions in place of math's (np.exp for math.exp), leave out "
+                "float(), and make arrays that hold traced values with np.zeros_like(x) or "
+                f"np.stack.\n{COMPILED_CODE}",
+            )
+        return float(self.plain())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.is_active():
+            self.lose(
+                "Converting a traced value to a plain array would drop its derivative.",
+                "Leave out np.asarray, use np.stack for np.array, and make arrays that hold "
+                "traced values with np.zeros_like(x).",
+            )
+        array = np.asarray(self.plain(), dtype)
+        array.flags.writeable = bool(copy)  # a write would not reach the traced array
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self.lose("Pickling a traced value would drop its derivative.", "Pickle the results.")
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy("K")
+
+    # These results are constant between jumps, so nothing is lost.
+    def __bool__(self) -> bool:
+        return bool(self.plain())
+
+    def __int__(self) -> int:
+        return int(self.plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec) if spec else str(self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def copy(self, order: Any = "C") -> Any:
+        raise NotImplementedError
+
+    def astype(self, dtype: Any, order: Any = "K", *_: Any, copy: bool = True, **__: Any) -> Any:
+        kind = np.dtype(dtype)
+        if kind == np.float64:
+            return self.copy(order) if copy else self
+        if kind.kind not in "biu" and self.is_active():
+            self.lose(f"A traced value cannot be stored as {kind}.", "Keep it in float64.")
+        return np.asarray(self.plain()).astype(kind, order)[() if self.ndim == 0 else ...]
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def flatten(self, order: Any = "C") -> Any:
+        return dispatch(np.ravel, (self, order), {}).copy()
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return dispatch(np.clip, (self, min, max, out), {})
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return dispatch(np.compress, (condition, self, axis), {})
+
+    def conj(self) -> Any:
+        return self
+
+    conjugate = conj
+    real = property(conj)
+    imag = property(lambda self: np.imag(self))
+    T = property(transpose)
+    mT = property(lambda self: np.matrix_transpose(self))
+    nbytes = property(lambda self: 8 * self.size)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: dispatch(function, args, kwargs)
+
+
+def _refusal(name: str, fix: str = "") -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.lack_rule(name, fix)
+
+
+_SAME_AS_FUNCTION = (
+    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
+    "prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+)
+for _name in _SAME_AS_FUNCTION.split():
+    setattr(Traced, _name, _method(getattr(np, _name)))
+for _name in ("byteswap", "dump", "dumps", "partition", "put", "resize", "tobytes", "tofile"):
+    setattr(Traced, _name, _refusal(f"ndarray.{_name}"))
+for _name in ("ctypes", "data", "flags"):  # Numba asks for `flags` when given an array
+    setattr(
+        Traced, _name, property(_refusal(f"code that reads its memory (.{_name})", COMPILED_CODE))
+    )

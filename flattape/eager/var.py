@@ -1,0 +1,275 @@
+"""`Var`, the traced scalar. Its arithmetic is printed from the op table as straight-line Python.
+
+A `Var` keeps its value as the plain call would have it, a `float` or an `np.float64`, so that
+division by zero, overflow and comparisons behave the same.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.eager.dispatch import dispatch
+from flattape.eager.traced import Traced
+from flattape.ops.op import Op, is_trivial
+from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
+from flattape.ops.table import BY_NAME
+from flattape.tape.recording import STAGE_WIDTH, Recording
+from flattape.tape.words import from_bits, to_bits
+
+
+class Var(Traced):
+    """A traced float64: a value and the node that holds it."""
+
+    __slots__ = ("node", "value")
+    node: int
+    value: Any  # under nesting, possibly a Var of an outer recording
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.value.__class__
+
+    @property
+    def word(self) -> float:
+        return from_bits(self.recording.tag + self.node)
+
+    def plain(self) -> Any:
+        if not self.recording.flush_at:
+            self.recording.check_live()
+        return self.value.plain() if type(self.value) is Var else self.value
+
+    def is_active(self) -> bool:
+        return True
+
+    def copy(self, order: Any = "C") -> "Var":
+        return self
+
+    item = tolist = copy
+
+    def is_integer(self) -> bool:
+        return self.plain().is_integer()
+
+    def __floor__(self) -> int:
+        return math.floor(self.plain())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self.plain())
+
+    def __trunc__(self) -> int:
+        return math.trunc(self.plain())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.plain(), digits)
+
+    def __hash__(self) -> NoReturn:
+        self.lose(
+            "A traced value cannot be a key: equal values may have different derivatives.",
+            "Do not cache on it, or keep it in a set or as the key of a dict.",
+        )
+
+    def __repr__(self) -> str:
+        if not self.recording.flush_at:
+            return f"Var({self._shown()!r}, tape ended)"
+        return f"Var({self._shown()!r})"
+
+    def _shown(self) -> float:
+        return self.value._shown() if type(self.value) is Var else float(self.value)
+
+
+def make_var(recording: Recording, node: int, value: Any) -> Var:
+    var = Var()
+    var.recording, var.node, var.value = recording, node, value
+    return var
+
+
+def scalar_from_word(recording: Recording | None, word: float) -> Any:
+    """The `Var` that a word of `recording` stands for, at whatever level, or the plain number."""
+    if word != word:
+        bits = to_bits(word)
+        while recording is not None:
+            node = bits - recording.tag
+            if 0 < node < recording.n_nodes:
+                return var_at(recording, node)
+            recording = recording.outer
+    return np.float64(word)
+
+
+def var_at(recording: Recording, node: int) -> Var:
+    staged = node - recording.n_flushed
+    if staged >= 0:
+        value = recording.stage[STAGE_WIDTH * staged]
+        return make_var(recording, node, np.float64(value) if type(value) is float else value)
+    value = recording.storage.values[node]
+    if recording.outer is not None:
+        value = scalar_from_word(recording.outer, value)
+    return make_var(recording, node, value)
+
+
+def stage_node(recording: Recording, value: Any, edges: list[tuple[int, Any]]) -> Var:
+    """Append a node with one or two edges. The printed methods do the same, inline."""
+    if recording.n_nodes >= recording.flush_at:
+        recording.flush()
+    var = make_var(recording, recording.n_nodes, value)
+    second = edges[1] if len(edges) == 2 else (0, 0.0)
+    recording.n_nodes += 1
+    recording.stage += (value, *edges[0], *second)
+    return var
+
+
+_METHOD = """
+def method(self{parameter}):
+    recording = self.recording
+    {mine} = self.value
+{branches}
+    if recording.n_nodes >= recording.flush_at:
+        recording.flush()
+    result = Var()
+    result.recording = recording
+    result.value = out
+    result.node = node = recording.n_nodes
+    recording.n_nodes = node + 1
+    recording.stage += entry
+    return result
+"""
+_UNARY = """\
+    if {usable}:
+{alone}
+    else:
+        return general(self)"""
+_BINARY = """\
+    kind = type(other)
+    if kind is Var and other.recording is recording and {usable}:
+        {theirs} = other.value
+{both}
+    elif (kind is float or kind is int or kind is float64) and {usable}:
+        {theirs} = other
+{alone}
+    else:
+        return general({operands})"""
+
+
+def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
+    """Source that sets `out` and `entry`. `owners` says which Var each active operand came from."""
+    trees = dict(zip(op.operands, op.trees, strict=True))
+    edges = {name: tree for name in owners if (tree := trees[name]) is not None}
+    lines = [f"out = {value}"]
+    if not edges:
+        lines += ["recording.check_live()", "return out"]
+    partials = [float_source(tree) for tree in edges.values()]
+    result = "out"
+    if not all(map(is_trivial, edges.values())):
+        # Python's floats are faster than NumPy's and never warn; they raise instead.
+        inputs, names, result = [*op.operands, "out"], [f"d{name}" for name in edges], "value"
+        lines += ["value = out", "if type(out) is complex:", "    not_real(self)"]
+        lines += [f"{name} = float({name})" for name in inputs]
+        lines += ["try:", *(f"    {n} = {p}" for n, p in zip(names, partials, strict=True))]
+        lines += ["except (ArithmeticError, ValueError):"]
+        lines += [f"    d{n} = careful({op.operands.index(n)}, {', '.join(inputs)})" for n in edges]
+        lines += ["out = value"]
+        partials = names
+    pairs = [
+        f"{owners[name]}.node, {partial}" for name, partial in zip(edges, partials, strict=True)
+    ]
+    lines.append(f"entry = ({', '.join([result, *pairs, '0, 0.0'][:3])})")
+    return "\n".join(" " * 8 + line for line in lines)
+
+
+def _not_real(var: Var) -> NoReturn:
+    var.lack_rule("a power with a complex result", "Keep the base of a fractional power positive.")
+
+
+def _print_method(
+    op: Op, value: str, general: Callable[..., Any], reflected: bool = False
+) -> Callable[..., Any]:
+    """The method for `op` with `self` as x, or as y if `reflected`. It leaves the rest to `general`."""
+    mine, theirs = ("y", "x") if reflected else ("x", "y")
+    # Bare names and constants work for the values of an outer level too.
+    usable = "True" if all(map(is_trivial, op.trees)) else "recording.outer is None"
+    binary = len(op.operands) == 2
+    branches = (_BINARY if binary else _UNARY).format(
+        usable=usable,
+        theirs=theirs,
+        alone=_branch(op, value, {mine: "self"}),
+        both=binary and _branch(op, value, {mine: "self", theirs: "other"}),
+        operands="other, self" if reflected else "self, other",
+    )
+
+    def careful(which: int, *inputs: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(numpy_partials(op)[which](*inputs))  # type: ignore[misc]
+
+    names = FLOAT_NAMES | {"__name__": __name__, "Var": Var, "float64": np.float64}
+    names |= {"general": general, "careful": careful, "not_real": _not_real, "numpy": op.numpy}
+    source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
+    exec(compile(source, f"<flattape {op.name}>", "exec"), names)
+    return names["method"]
+
+
+_OPERATORS = {
+    "add": ("add", "x + y"),
+    "sub": ("subtract", "x - y"),
+    "mul": ("multiply", "x * y"),
+    "truediv": ("divide", "x / y"),
+    "pow": ("power", "x ** y"),
+    "mod": ("remainder", "x % y"),
+    "floordiv": ("floor_divide", "x // y"),
+    "neg": ("negative", "-x"),
+    "pos": ("positive", "+x"),
+    "abs": ("absolute", "abs(x)"),
+}
+COMPARISONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+OPERATOR_UFUNCS = {name: BY_NAME[row].numpy for name, (row, _) in _OPERATORS.items()}
+
+
+def through_ufunc(ufunc: Any) -> Callable[..., Any]:
+    """An operator that calls `ufunc`, unless the other operand opts out of ufuncs."""
+
+    def call(*operands: Any) -> Any:
+        for operand in operands:
+            if getattr(operand, "__array_ufunc__", True) is None:
+                return NotImplemented
+        return dispatch(ufunc, operands, {})
+
+    return call
+
+
+@cache
+def scalar_rule(op: Op, general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    """The fast path of a NumPy call on scalars, which gives NumPy's value and type."""
+    symbol = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}.get(op.name)
+    value = f"float64(x) {symbol} y" if symbol else f"numpy({', '.join(op.operands)})"
+    return _print_method(op, value, lambda *operands: general(op, operands), reflected)
+
+
+def _comparison(name: str) -> Callable[[Var, Any], Any]:
+    compare, general = getattr(operator, name), through_ufunc(COMPARISONS[name])
+
+    def method(self: Var, other: Any) -> Any:
+        kind, recording = type(other), self.recording
+        if recording.flush_at:
+            if kind is float or kind is int or kind is np.float64:
+                return compare(self.value, other)
+            if kind is Var and other.recording is recording:
+                return compare(self.value, other.value)
+        return NotImplemented if other is None or kind is str else general(self, other)
+
+    return method
+
+
+for _name, (_row, _value) in _OPERATORS.items():
+    _op, _general = BY_NAME[_row], through_ufunc(OPERATOR_UFUNCS[_name])
+    setattr(Var, f"__{_name}__", _print_method(_op, _value, _general))
+    if len(_op.operands) == 2:
+        setattr(Var, f"__r{_name}__", _print_method(_op, _value, _general, reflected=True))
+for _name in COMPARISONS:
+    setattr(Var, f"__{_name}__", _comparison(_name))

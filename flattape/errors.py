@@ -1,0 +1,79 @@
+"""Flattape's exceptions. Each message names the cause, the user's line and the fix."""
+
+import linecache
+import sys
+from types import FrameType
+
+_LIBRARIES = {"flattape", "flattape_kernels", "numpy", "numba", "optree", "contextlib"}
+
+
+class FlattapeError(Exception):
+    """Base class of every error that flattape raises."""
+
+
+class ArgnumsError(FlattapeError, TypeError, ValueError):
+    """`argnums` does not select distinct positional arguments."""
+
+
+class ArgumentError(FlattapeError, ValueError):
+    """An option is invalid, or a tangent does not match what it belongs to."""
+
+
+class InputTypeError(FlattapeError, TypeError):
+    """A value that should be real is complex, a string or some other object."""
+
+
+class OutputTypeError(FlattapeError, TypeError):
+    """The function returned something that the transform cannot differentiate."""
+
+
+class NonScalarOutputError(OutputTypeError, ValueError):
+    """A gradient was asked of something that is not one number."""
+
+
+class TapeEndedError(FlattapeError, ValueError):
+    """A traced value was used after its recording ended."""
+
+
+class TapeMismatchError(FlattapeError, ValueError):
+    """A traced value was used on another tape, or in another thread."""
+
+
+class LostDerivativeError(FlattapeError, TypeError):
+    """A conversion or a store would drop a derivative."""
+
+
+class NoRuleError(FlattapeError, TypeError, NotImplementedError):
+    """An active value reached an operation that flattape cannot differentiate."""
+
+
+class FrozenGlobalError(FlattapeError, ValueError):
+    """An `@njit` function was compiled with a global that has since changed."""
+
+
+class IndexOverflowError(FlattapeError, OverflowError, MemoryError):
+    """The tape has more nodes or edges than its `index_dtype` can count."""
+
+
+class TapeMemoryError(FlattapeError, MemoryError):
+    """The tape would outgrow `max_bytes`, or the machine's memory."""
+
+
+def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
+    """An error's text. `line` is a file and line number; by default, the caller's."""
+    filename, number = line or _user_line()
+    source = linecache.getline(filename, number).strip()
+    place = f"{filename}:{number}" + (f": {source}" if source else "")
+    return f"{cause}\n  {place}\n{fix}"
+
+
+def is_library(module_name: str) -> bool:
+    """Whether a module belongs to flattape or to the libraries that call into it."""
+    return module_name.partition(".")[0] in _LIBRARIES
+
+
+def _user_line() -> tuple[str, int]:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and is_library(frame.f_globals.get("__name__") or ""):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

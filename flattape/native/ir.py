@@ -1,0 +1,245 @@
+"""LLVM IR, as LLVM prints it, parsed just far enough to rewrite its floating-point instructions.
+
+Local names are replaced by plain ones. Promises that a twin might break (fast-math flags, value
+ranges, function attributes, metadata other than branch weights) are dropped on the way in.
+"""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_NAME = r'(?:"[^"]*"|[-\w.$]+)'
+_LOCAL = re.compile(rf'@"[^"]*"|%{_NAME}')  # the first choice skips quoted globals
+_LABEL = re.compile(rf"({_NAME}):")
+_CALLEE = re.compile(rf"([@%]{_NAME})\(")
+_DEFINITION = re.compile(r"^(define [^\n]*)\n(.*?)^}$", re.M | re.S)
+_PROMISES = re.compile(
+    r'("[^"]*")|(?<![^ ])(?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc|tail|fastcc|noundef'
+    r"|returned|nofpclass\([^)]*\)|range\([^)]*\)) |, !(?!prof)[\w.]+ !\d+"
+)
+_PUNCTUATION = re.compile(r'"[^"]*"|[][(){}<>,]')
+_LINKAGE = re.compile(r"^define (?:(?:internal|private|linkonce_odr|weak_odr|dso_local|hidden) )*")
+
+ARITHMETIC = {"fadd", "fsub", "fmul", "fdiv", "frem", "fneg"}
+CONVERSIONS = {"bitcast", "fpext", "fptosi", "fptoui", "fptrunc", "sitofp", "uitofp"}
+
+
+@dataclass
+class Instruction:
+    result: str | None
+    opcode: str
+    text: str  # all that stands right of the "="
+    type: str = ""  # the result's, wherever that could be floating-point
+    # Of arithmetic, conversions, calls (the arguments), phi and select (the choices):
+    operands: list[str] = field(default_factory=list)
+    callee: str | None = None  # without "@"; None if the call is indirect
+    condition: str = ""  # of a select
+    sources: list[str] = field(default_factory=list)  # of a phi: the blocks
+
+    def uses(self) -> list[str]:
+        return [name for name in _LOCAL.findall(self.text) if name[0] == "%"]
+
+    def substituted(self, replace: Callable[[str], str]) -> str:
+        """The text, with each local name passed through `replace`."""
+        return _LOCAL.sub(lambda m: replace(m[0]) if m[0][0] == "%" else m[0], self.text)
+
+
+@dataclass
+class Block:
+    label: str  # with "%"
+    instructions: list[Instruction]
+
+    def successors(self) -> list[str]:
+        return re.findall(r"label (%[\w.]+)", self.instructions[-1].text)
+
+
+@dataclass
+class Parameter:
+    type: str
+    attributes: list[str]
+    name: str
+
+    def __str__(self) -> str:
+        return " ".join([self.type, *self.attributes, self.name])
+
+
+@dataclass
+class Function:
+    name: str
+    return_type: str
+    parameters: list[Parameter]
+    blocks: list[Block]
+    source: str
+
+    def instructions(self) -> list[Instruction]:
+        return [instruction for block in self.blocks for instruction in block.instructions]
+
+
+@dataclass
+class Module:
+    preamble: str  # globals, declarations, attributes and metadata
+    functions: dict[str, Function]
+
+
+def parse(text: str) -> Module:
+    functions = [_function(match) for match in _DEFINITION.finditer(text)]
+    return Module(_DEFINITION.sub("", text), {function.name: function for function in functions})
+
+
+def symbol(name: str) -> str:
+    return f'@"{name}"'
+
+
+def constant(operand: str) -> float | None:
+    """The number that a double operand spells, if it is one."""
+    if operand.startswith("0x"):
+        return struct.unpack(">d", bytes.fromhex(operand[2:].zfill(16)))[0]
+    return float(operand) if re.fullmatch(r"-?\d\.\d+e[-+]\d+", operand) else None
+
+
+def with_callee(call: str, name: str, first_argument: str) -> str:
+    """The text of a call, turned into one to `name` with a further argument in front."""
+    match = _CALLEE.search(call)
+    assert match is not None
+    arguments = _enclosed(call, match.end() - 1)
+    return f"{call[: match.start()]}{symbol(name)}({', '.join([first_argument, *arguments])})"
+
+
+def _drop_promises(line: str) -> str:
+    return _PROMISES.sub(lambda match: match[1] or "", line)
+
+
+def _split(text: str) -> list[str]:
+    """Split at the commas that are outside all brackets, up to an unmatched closing one."""
+    parts, depth, start, end = [], 0, 0, len(text)
+    for match in _PUNCTUATION.finditer(text):
+        token = match[0]
+        depth += (token in "[({<") - (token in "])}>")
+        if depth < 0:
+            end = match.start()
+            break
+        if token == "," and depth == 0:
+            parts.append(text[start : match.start()].strip())
+            start = match.end()
+    return [*parts, last] if (last := text[start:end].strip()) else parts
+
+
+def _enclosed(text: str, opening: int) -> list[str]:
+    return _split(text[opening + 1 :])
+
+
+def _take_type(text: str) -> tuple[str, str]:
+    """The type that `text` begins with, and the rest."""
+    if text[0] not in "[{<":
+        kind, _, rest = text.partition(" ")
+        return kind, rest
+    depth = 0
+    for match in _PUNCTUATION.finditer(text):
+        depth += (match[0] in "[({<") - (match[0] in "])}>")
+        if depth == 0:
+            break
+    return text[: match.end()], text[match.end() :].strip()
+
+
+def _member_type(aggregate: str, index: int) -> str:
+    if aggregate[0] == "[":
+        return aggregate[1:-1].partition(" x ")[2]
+    if aggregate[0] == "%":
+        raise NotImplementedError(f"members of the named type {aggregate}")
+    return _enclosed(aggregate, aggregate.index("{"))[index]
+
+
+def _function(match: re.Match[str]) -> Function:
+    header = _drop_promises(match[1])
+    callee = _CALLEE.search(header)
+    assert callee is not None
+    lines = _logical_lines(match[2])
+    parameters = _enclosed(header, callee.end() - 1)
+    if not _LABEL.match(lines[0]):  # an unnamed entry block takes the next free number
+        lines.insert(0, f"{sum(bool(re.search(r'%[0-9]+$', p)) for p in parameters)}:")
+
+    defined = [_LOCAL.findall(parameter)[-1] for parameter in parameters]
+    for line in lines:
+        if label := _LABEL.match(line):
+            defined.append("%" + label[1])
+        elif result := _LOCAL.match(line):
+            defined.append(result[0])
+    names = {old: f"%v{i}" for i, old in enumerate(defined)}
+
+    def renamed(text: str) -> str:
+        return _LOCAL.sub(lambda name: names.get(name[0], name[0]), text)
+
+    blocks: list[Block] = []
+    for line in lines:
+        if label := _LABEL.match(line):
+            blocks.append(Block(names["%" + label[1]], []))
+        else:
+            blocks[-1].instructions.append(_instruction(renamed(_drop_promises(line))))
+    return Function(
+        callee[1][1:].strip('"'),
+        _return_type(_LINKAGE.sub("", header[: callee.start()])),
+        [_parameter(renamed(parameter)) for parameter in parameters],
+        blocks,
+        match[0],
+    )
+
+
+def _logical_lines(body: str) -> list[str]:
+    lines: list[str] = []
+    for line in body.splitlines():
+        if line.startswith(("    ", "  ]")) and "#dbg_" not in line:  # the cases of a switch
+            lines[-1] += " " + line.strip()
+        elif line.strip() and "#dbg_" not in line:
+            lines.append(line.strip())
+    return lines
+
+
+def _return_type(text: str) -> str:
+    """The type at the end of `text`, after any attributes."""
+    aggregate = re.search(r"[\[{<]", text)
+    return text[aggregate.start() :].strip() if aggregate else text.split()[-1]
+
+
+def _parameter(text: str) -> Parameter:
+    kind, rest = _take_type(text)
+    *attributes, name = rest.split(" ")
+    return Parameter(kind, attributes, name)
+
+
+def _instruction(line: str) -> Instruction:
+    result, _, text = line.partition(" = ") if line[0] == "%" else ("", "", line)
+    opcode, _, rest = text.partition(" ")
+    parsed = Instruction(result or None, opcode, text)
+    if opcode in ARITHMETIC:
+        parsed.type, rest = _take_type(rest)
+        parsed.operands = _split(rest)
+    elif opcode in CONVERSIONS:
+        source, _, parsed.type = rest.rpartition(" to ")
+        parsed.operands = [source.rpartition(" ")[2]]
+    elif opcode == "call":
+        callee = _CALLEE.search(rest)
+        if callee is None:  # a constant address
+            parsed.operands = re.findall(r"double (%[\w.]+)", rest)
+            return parsed
+        parsed.type = _return_type(rest[: callee.start()])
+        parsed.callee = callee[1][1:].strip('"') if callee[1][0] == "@" else None
+        parsed.operands = [x.rpartition(" ")[2] for x in _enclosed(rest, callee.end() - 1)]
+    elif opcode == "phi":
+        parsed.type, rest = _take_type(rest)
+        pairs = [_enclosed(pair, 0) for pair in _split(rest)]
+        parsed.operands, parsed.sources = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    elif opcode == "select":
+        parsed.condition, chosen, other = _split(rest)[:3]
+        parsed.type = _take_type(chosen)[0]
+        parsed.operands = [_take_type(chosen)[1], _take_type(other)[1]]
+    elif opcode in ("load", "freeze"):
+        parsed.type = _take_type(re.sub(r"^(atomic |volatile )+", "", _split(rest)[0]))[0]
+    elif opcode == "extractvalue":
+        aggregate, *indices = _split(rest)
+        parsed.type = _take_type(aggregate)[0]
+        for index in indices:
+            parsed.type = _member_type(parsed.type, int(index))
+    elif opcode == "extractelement":
+        parsed.type = _take_type(rest)[0][1:-1].partition(" x ")[2]
+    return parsed

@@ -1,0 +1,178 @@
+"""Recording one expression tree as one node: reverse mode over the tree, at compile time.
+
+The tree's active leaves become the node's edges. Work that serves a single edge is done only if
+that leaf turns out to be active. Where zero times infinity could arise, a NaN partial sends the
+node to a cold function that writes its edges again, letting zero win.
+"""
+
+import ast
+import math
+from collections.abc import Callable
+
+from flattape.native.expressions import Expressions, Step
+from flattape.native.ir import constant, symbol
+from flattape.native.writer import TwinWriter, Writer
+from flattape.ops.llvm_printer import literal
+from flattape.ops.table import BY_NAME
+from flattape.tape.storage import Field
+
+CAREFUL = "ft.careful."
+Factor = float | str  # known at compile time, or an IR value
+
+
+class Tree:
+    def __init__(self, expressions: Expressions, root: str) -> None:
+        self.root = root
+        self.steps: dict[str, Step] = {x: expressions.steps[x] for x in expressions.trees[root]}
+        # For each step or leaf: the steps that use it, with the partials of those uses.
+        self.uses: dict[str, list[tuple[str, ast.expr]]] = {}
+        for name, step in self.steps.items():
+            for operand, partial in zip(step.operands, step.op.trees, strict=True):
+                if partial and operand in expressions.active:
+                    self.uses.setdefault(operand, []).append((name, partial))
+        self.leaves = [name for name in self.uses if name not in self.steps]
+        self.leaves_below = {name: {name} for name in self.leaves}
+        for name in [*self.leaves, *reversed(self.steps)]:
+            for user, _ in self.uses.get(name, ()):
+                self.leaves_below.setdefault(user, set()).update(self.leaves_below[name])
+
+    def inputs(self) -> list[str]:
+        """All the values that the tree reads, passive ones too."""
+        used = [x for step in self.steps.values() for x in step.instruction.uses()]
+        return [name for name in dict.fromkeys(used) if name not in self.steps]
+
+
+class _Adjoints:
+    """The derivatives of a tree's root, emitted on demand."""
+
+    def __init__(self, tree: Tree, out: Writer, value: Callable[[str], str], careful: bool) -> None:
+        self._tree, self._out, self._value, self._careful = tree, out, value, careful
+        self._known: dict[str, Factor] = {tree.root: 1.0}
+        self.at_risk: set[str] = set()  # those that zero times infinity may have spoilt
+
+    def compute_shared(self) -> None:
+        for name in self._tree.steps:
+            if len(self._tree.leaves_below[name]) > 1:
+                self._compute(name)
+
+    def of_leaf(self, leaf: str) -> str:
+        for name in (*self._tree.steps, leaf):
+            if self._tree.leaves_below[name] == {leaf}:
+                self._compute(name)
+        return _ir(self._known[leaf])
+
+    def _compute(self, name: str) -> None:
+        for user, partial in self._tree.uses.get(name, ()):
+            above, slope = self._known[user], self._partial(user, partial)
+            if user in self.at_risk or not (_is_ordinary(above) or _is_ordinary(slope)):
+                self.at_risk.add(name)
+            term = self._product(above, slope)
+            self._known[name] = self._sum(self._known[name], term) if name in self._known else term
+
+    def _partial(self, user: str, partial: ast.expr) -> Factor:
+        if isinstance(partial, ast.Constant) and isinstance(partial.value, float):
+            return partial.value
+        step = self._tree.steps[user]
+        names = dict(zip(step.op.operands, map(self._value, step.operands), strict=True))
+        slope = self._out.printer.expression(partial, names | {"out": self._value(user)})
+        return slope if (number := constant(slope)) is None else number
+
+    def _product(self, a: Factor, b: Factor) -> Factor:
+        if a == 1.0 or b == 1.0:
+            return b if a == 1.0 else a
+        if _is_ordinary(a) and _is_ordinary(b):
+            return float(a) * float(b)
+        op = BY_NAME["chain" if self._careful else "multiply"]
+        return self._out.printer.apply(op, [_ir(a), _ir(b)])
+
+    def _sum(self, a: Factor, b: Factor) -> Factor:
+        if isinstance(a, float) and isinstance(b, float):
+            return a + b
+        return self._out.printer.apply(BY_NAME["add"], [_ir(a), _ir(b)])
+
+
+def _is_ordinary(factor: Factor) -> bool:
+    return isinstance(factor, float) and 0.0 < abs(factor) < math.inf
+
+
+def _ir(factor: Factor) -> str:
+    return literal(factor) if isinstance(factor, float) else factor
+
+
+def _write_edges(
+    out: Writer,
+    tree: Tree,
+    adjoints: _Adjoints,
+    node_of: Callable[[str], str],
+    place: tuple[str, str, str],
+    on_nan: str | None,
+) -> str:
+    """Write the edges at `place`: expr_index, partial and the cursor. Returns the new cursor."""
+    expr_index, partials, edge = place
+    adjoints.compute_shared()
+    for leaf in tree.leaves:
+        before, done = out.block, out.fresh()
+        out.leave_if(out.value(f"icmp eq i64 {node_of(leaf)}, 0"), done, rarely=False)
+        partial = adjoints.of_leaf(leaf)
+        if on_nan and leaf in adjoints.at_risk:
+            out.leave_if(out.printer.compare("uno", partial, partial), on_nan)
+        out.store_index_at(expr_index, edge, node_of(leaf))
+        out.store_at(partials, edge, "double", partial)
+        following, wrote = out.value(f"add i64 {edge}, 1"), out.block
+        out.go_on(done)
+        edge = out.value(f"phi i64 [{following}, {wrote}], [{edge}, {before}]")
+    return edge
+
+
+def record(
+    out: TwinWriter,
+    tree: Tree,
+    value: Callable[[str], str],
+    node_of: Callable[[str], str],
+    careful_name: str,
+) -> str:
+    """Emit code that defines the root's node. Returns the cold function's text, if it needs one."""
+    any_node = "0"
+    for leaf in tree.leaves:
+        any_node = out.value(f"or i64 {any_node}, {node_of(leaf)}")
+    before, redo, finish, done = out.block, out.fresh(), out.fresh(), out.fresh()
+    out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
+    out.make_room(len(tree.leaves))
+    place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), out.get(Field.EDGES)
+    adjoints = _Adjoints(tree, out, value, careful=False)
+    out.set(Field.EDGES, _write_edges(out, tree, adjoints, node_of, place, redo))
+
+    careful = ""
+    if adjoints.at_risk.intersection(tree.leaves):
+        careful = _careful_function(careful_name, tree, Writer(out.index_bytes))
+        arguments = [f"ptr {place[0]}", f"ptr {place[1]}", f"i64 {place[2]}"]
+        arguments += [f"double {value(name)}" for name in tree.inputs()]
+        arguments += [f"i64 {node_of(leaf)}" for leaf in tree.leaves]
+        out.do(f"br label {finish}")
+        out.begin(redo)
+        out.set(Field.EDGES, out.value(f"call i64 {symbol(careful_name)}({', '.join(arguments)})"))
+
+    out.go_on(finish)
+    node = out.get(Field.NODES)
+    following = out.value(f"add i64 {node}, 1")
+    out.store_at(out.get(Field.VALUES), node, "double", value(tree.root))
+    out.store_index_at(out.get(Field.FIRST_EDGE), following, out.get(Field.EDGES))
+    out.set(Field.NODES, following)
+    out.assume_node(node)
+    out.go_on(done)
+    out.do(f"{node_of(tree.root)} = phi i64 [{node}, {finish}], [0, {before}]")
+    return careful
+
+
+def _careful_function(name: str, tree: Tree, out: Writer) -> str:
+    """It works the tree's values out again, so that the hot path need not keep them."""
+    parameters = ["ptr %expr_index", "ptr %partial", "i64 %edge"]
+    parameters += [f"double {name}" for name in tree.inputs()]
+    parameters += [f"i64 {leaf}.node" for leaf in tree.leaves]
+    out.begin("%entry")
+    out.do(*(f"{x} = {step.instruction.text}" for x, step in reversed(tree.steps.items())))
+    adjoints = _Adjoints(tree, out, lambda x: x, careful=True)
+    place = "%expr_index", "%partial", "%edge"
+    out.do(f"ret i64 {_write_edges(out, tree, adjoints, lambda x: f'{x}.node', place, None)}")
+    header = f"define internal i64 {symbol(name)}({', '.join(parameters)}) cold noinline {{"
+    return "\n".join([header, *out.lines, "}"])

@@ -1,0 +1,114 @@
+"""The calls that keep LLVM's optimiser from losing derivatives, and the optimiser itself.
+
+An optimiser keeps values, not derivatives: under `if a == 1.0` it turns `a * b` into `b`. So
+comparisons are hidden behind calls to undefined functions, as are the marks that the rewrite reads.
+`reveal` defines them all after the last rewrite.
+
+A plain `bitcast` of a double moves a word. The user's own casts, which read bits, are refused.
+"""
+
+import re
+
+import llvmlite.binding as llvm
+
+from flattape.native import faults
+from flattape.ops.llvm_printer import COMPARE, DETACH, INSTRUCTIONS, RULE
+from flattape.ops.table import BY_LLVM, BY_NAME
+
+REFUSE = "ft.refuse"  # (reason, x): give up if x is active
+REJECT = "ft.reject"  # (reason): give up
+LINE = "ft.line"  # (line): what is refused next belongs to this line of the user's
+
+_MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64"}
+_PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
+_ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
+_OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
+    map(re.escape, [DETACH, *_MARKS])
+)
+_OPAQUE_USE = re.compile(rf"@({_OPAQUE})\(")
+_OPAQUE_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_OPAQUE})\(.*$", re.M)
+_FAST_MATH = re.compile(r'("[^"]*")| (?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc)(?= )')
+_COMPARISON = re.compile(r'= fcmp (\w+) double (%"[^"]*"|[^ ,]+), (%"[^"]*"|[^ ,\n]+)')
+_DROPS_DERIVATIVE = re.compile(r'^  %.* = (fptrunc|bitcast) double (%"[^"]*"|\S+) to ', re.M)
+_ALLOCATION = re.compile(
+    r'^  (%"[^"]*"|%\S+) = call ptr @NRT_MemInfo_alloc(?:_safe)?_aligned\((i64 [^,]+),.*$', re.M
+)
+
+# Freed memory may hold this recording's handles, which a guard would take for active values.
+_SCRUB = """
+define internal void @ft.scrub(ptr %meminfo, i64 %size) {
+entry:
+  %failed = icmp eq ptr %meminfo, null
+  br i1 %failed, label %done, label %clear
+clear:
+  %data = call ptr @NRT_MemInfo_data_fast(ptr %meminfo)
+  call void @llvm.memset.p0.i64(ptr %data, i8 0, i64 %size, i1 false)
+  br label %done
+done:
+  ret void
+}
+"""
+
+
+def hide(text: str) -> str:
+    """Make unoptimised IR safe to optimise."""
+    reasons = {
+        "fptrunc": faults.lost(
+            "Narrowing a traced value to float32 would drop its derivative.", "Keep it in float64."
+        ),
+        "bitcast": faults.no_rule("a cast of its bits to an integer"),
+    }
+    text = _FAST_MATH.sub(lambda match: match[1] or "", text)
+    text = _COMPARISON.sub(rf"= call i1 @{COMPARE}\1(double \2, double \3)", text)
+    text = _DROPS_DERIVATIVE.sub(
+        lambda m: f"  call void @{REFUSE}(i64 {reasons[m[1]]}, double {m[2]})\n{m[0]}", text
+    )
+    return _ALLOCATION.sub(r"\g<0>\n  call void @ft.scrub(ptr \1, \2)", text) + _SCRUB
+
+
+def reveal(text: str) -> str:
+    """Define the opaque functions, for inlining."""
+    text = _OPAQUE_DECLARATION.sub("", text)
+    for name in sorted(set(_OPAQUE_USE.findall(text))):
+        result, parameters = _signature(name)
+        if name.startswith(COMPARE):
+            body = f"%c = fcmp {name.removeprefix(COMPARE)} double %0, %1\nret i1 %c"
+        else:
+            body = "ret void" if name in _MARKS else "ret double %0"
+        text += f"\ndefine internal {result} @{name}({parameters}) alwaysinline {{\n{body}\n}}"
+    return _declare_libm(text)
+
+
+def optimised(text: str, machine: llvm.TargetMachine) -> str:
+    """Inlined and simplified, but not vectorised."""
+    text = _declare_libm(_OPAQUE_DECLARATION.sub("", text))
+    for name in sorted(set(_OPAQUE_USE.findall(text))):
+        result, parameters = _signature(name)
+        text += f"\ndeclare {result} @{name}({parameters}) {_ORDERED if name in _MARKS else _PURE}"
+    module = llvm.parse_assembly(text)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager()
+    passes.add_refprune_pass()  # now, because the twin's further exits would defeat it
+    passes.run(module, builder)
+    return str(module)
+
+
+def _signature(name: str) -> tuple[str, str]:
+    if name in _MARKS:
+        return "void", _MARKS[name]
+    if name.startswith(COMPARE):
+        return "i1", "double, double"
+    operands = BY_NAME[name.removeprefix(RULE)].operands if name.startswith(RULE) else ()
+    return "double", ", ".join(["double"] * (1 + len(operands)))
+
+
+def _declare_libm(text: str) -> str:
+    """Declare the functions that partials have begun to call. Intrinsics need no declaration."""
+    declared = set(re.findall(r"^declare [^@\n]*@([\w.]+)\(", text, re.M))
+    called = set(re.findall(r"call double @(\w+)\(", text))
+    for name in sorted((called & BY_LLVM.keys()) - declared - INSTRUCTIONS):
+        parameters = ", ".join(["double"] * len(BY_LLVM[name].operands))
+        text += f"\ndeclare double @{name}({parameters}) memory(none) nounwind willreturn"
+    return text

@@ -1,0 +1,182 @@
+"""The rewrite of a module into recording twins.
+
+A twin takes the address of a tape's header as a further first argument. In its registers a double
+that may be active is a value and a node, 0 if passive; in memory and across calls it is a word.
+Its output is fit to be optimised and rewritten again, for the level outside.
+"""
+
+from flattape.native import faults, nodes
+from flattape.native.expressions import Expressions, is_choice, reads_values
+from flattape.native.ir import ARITHMETIC, Function, Instruction, Module, symbol, with_callee
+from flattape.native.opaque import LINE, REFUSE, REJECT
+from flattape.native.writer import TwinWriter
+from flattape.tape.storage import Field
+
+TWIN = ".taped"
+
+
+def rewrite(module: Module, entry: str, index_bytes: int) -> str:
+    """The module's text, with `entry` replaced by `entry + TWIN`."""
+    twinned = _needing_twins(module) | {entry}
+    wanted, pending = {entry}, [entry]
+    while pending:
+        for instruction in module.functions[pending.pop()].instructions():
+            if instruction.callee in twinned - wanted:
+                wanted.add(instruction.callee)
+                pending.append(instruction.callee)
+    parts = [module.preamble]
+    for name, function in module.functions.items():
+        # Originals stay for whatever takes their address; LLVM drops the rest.
+        parts.append(function.source if name != entry else _internal(function.source))
+        if name in wanted:
+            twin = _Twin(function, twinned, index_bytes).text()
+            parts.append(twin if name == entry else _internal(twin))
+    return "\n".join(parts)
+
+
+def _internal(definition: str) -> str:
+    return definition.replace("define ", "define internal ", 1)
+
+
+def _needing_twins(module: Module) -> set[str]:
+    """The functions that touch a double or may refuse, and their callers."""
+    callees = {
+        name: {instruction.callee for instruction in function.instructions()}
+        for name, function in module.functions.items()
+    }
+    found = {
+        name
+        for name, function in module.functions.items()
+        if "double" in function.source or callees[name] & {REJECT, LINE}
+    }
+    while callers := {name for name in callees.keys() - found if callees[name] & found}:
+        found |= callers
+    return found
+
+
+class _Twin:
+    def __init__(self, function: Function, twinned: set[str], index_bytes: int) -> None:
+        self._function, self._twinned = function, twinned
+        self._expressions = Expressions(function, twinned)
+        self._out = TwinWriter(index_bytes)
+        self._helpers: list[str] = []
+
+    def text(self) -> str:
+        function, out = self._function, self._out
+        out.enter()
+        # An alloca is only cheap, and only turned into registers, in the entry block.
+        allocas = [i for i in function.blocks[0].instructions if _is_fixed_alloca(i)]
+        out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
+        for parameter in function.parameters:
+            self._open(parameter.name)
+        out.do(f"br label {function.blocks[0].label}")
+        for block in function.blocks:
+            out.begin(block.label)
+            for instruction in block.instructions[:-1]:
+                if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
+                    self._instruction(instruction)
+            out.go_on(_end_of(block.label))  # phis need a fixed name for the block's last part
+            self._instruction(block.instructions[-1])
+        out.begin("%abort")
+        kind = function.return_type
+        out.do(
+            "ret void"
+            if kind == "void"
+            else f"ret {kind} {-1 if kind == 'i32' else 'zeroinitializer'}"
+        )
+
+        parameters = ", ".join(["ptr %H", *map(str, function.parameters)])
+        attributes = "cold noinline" if function.name.startswith(nodes.CAREFUL) else ""
+        header = f"define {kind} {symbol(function.name + TWIN)}({parameters}) {attributes} {{"
+        return "\n".join([header, *out.lines, "}", *self._helpers])
+
+    def _value(self, name: str) -> str:
+        return f"{name}.value" if name in self._expressions.words else name
+
+    def _node(self, name: str) -> str:
+        return f"{name}.node" if name in self._expressions.active else "0"
+
+    def _word(self, name: str) -> str:
+        if name in self._expressions.words or name not in self._expressions.active:
+            return name
+        return self._out.box(name, self._node(name))
+
+    def _open(self, name: str | None) -> None:
+        if name in self._expressions.words:
+            self._out.open(name, self._value(name), self._node(name))
+
+    def _emit(self, instruction: Instruction, text: str) -> None:
+        self._out.do(f"{instruction.result} = {text}" if instruction.result else text)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        name, out = instruction.result, self._out
+        if "x double>" in instruction.text and _computes(instruction):
+            raise NotImplementedError(f"the vector instruction {instruction.opcode}")
+        if instruction.opcode == "phi":
+            self._phi(instruction)
+        elif name in self._expressions.steps or reads_values(instruction):
+            self._emit(instruction, instruction.substituted(self._value))
+            if name in self._expressions.trees:
+                tree = nodes.Tree(self._expressions, name)
+                careful = f"{nodes.CAREFUL}{self._function.name}.{name[1:]}"
+                self._helpers.append(nodes.record(out, tree, self._value, self._node, careful))
+        elif is_choice(instruction):
+            self._emit(instruction, instruction.substituted(self._value))
+            if name in self._expressions.active:
+                choices = ", ".join(f"i64 {self._node(x)}" for x in instruction.operands)
+                out.do(f"{self._node(name)} = select {instruction.condition}, {choices}")
+        elif instruction.callee in self._twinned:
+            self._call_twin(instruction)
+        elif instruction.opcode == "call":
+            self._call_other(instruction)
+        else:
+            text = instruction.substituted(self._word)
+            if instruction.opcode == "ret":
+                out.publish()
+            self._emit(instruction, text)
+            self._open(name)
+
+    def _phi(self, phi: Instruction) -> None:
+        def incoming(values: list[str]) -> str:
+            pairs = zip(values, map(_end_of, phi.sources), strict=True)
+            return ", ".join(f"[{value}, {block}]" for value, block in pairs)
+
+        self._emit(phi, f"phi {phi.type} {incoming([self._value(x) for x in phi.operands])}")
+        if phi.result in self._expressions.active:
+            nodes_in = incoming([self._node(x) for x in phi.operands])
+            self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
+
+    def _call_twin(self, call: Instruction) -> None:
+        out = self._out
+        text = with_callee(call.substituted(self._word), f"{call.callee}{TWIN}", "ptr %H")
+        out.publish()
+        self._emit(call, text)
+        out.leave_if(out.value(f"icmp ne i64 {out.read_header(Field.FAULT)}, 0"), "%abort")
+        out.reload()
+        self._open(call.result)
+
+    def _call_other(self, call: Instruction) -> None:
+        """A mark, or code that is not recorded. Marks stay, for the level outside."""
+        out = self._out
+        if call.callee == LINE:
+            out.write_header(Field.LINE, call.operands[0])
+        elif call.callee == REJECT:
+            out.abort_if("true", call.operands[0])
+        for name in call.uses():
+            if name in self._expressions.active:
+                operation = f"the C function {call.callee}" if call.callee else "a function pointer"
+                fault = call.operands[0] if call.callee == REFUSE else faults.no_rule(operation)
+                out.abort_if(out.value(f"icmp ne i64 {self._node(name)}, 0"), str(fault))
+        self._emit(call, call.substituted(self._value))
+
+
+def _end_of(label: str) -> str:
+    return f"{label}.end"
+
+
+def _is_fixed_alloca(instruction: Instruction) -> bool:
+    return instruction.opcode == "alloca" and "%v" not in instruction.text
+
+
+def _computes(instruction: Instruction) -> bool:
+    return instruction.opcode in ARITHMETIC | {"call"} or reads_values(instruction)

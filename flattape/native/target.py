@@ -1,0 +1,190 @@
+"""A private Numba target, whose functions stay as unoptimised LLVM IR.
+
+The IR that Numba keeps is already optimised, and so may have lost derivatives. The user's function
+and all that it calls are therefore compiled again, as private copies. The user's dispatchers and
+Numba's configuration are left alone.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from numba.core import cgutils, codegen, compiler, cpu, dispatcher, registry, targetconfig, typing
+from numba.core.runtime import rtsys
+from numba.core.target_extension import CPU, dispatcher_registry, jit_registry, target_registry
+
+from flattape.native import attach, lowering, marks
+from flattape.native.marks import TARGET
+
+
+class Private(CPU):
+    """Inherits every overload that was written for the CPU."""
+
+
+class Library(codegen.JITCodeLibrary):
+    """Links IR together, and neither optimises it nor turns it into machine code."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.environments: dict[str, Any] = {}  # by symbol, for all the functions linked in
+
+    def add_linking_library(self, library: Any) -> None:
+        if isinstance(library, Library):
+            super().add_linking_library(library)
+        elif library is not rtsys.library:  # that one is linked once, at the end
+            raise NotImplementedError(f"{library.name}, of which Numba has only optimised code")
+
+    def finalize(self) -> None:
+        for library in self._linking_libraries:
+            self.environments |= library.environments
+        super().finalize()
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class Codegen(codegen.JITCPUCodegen):
+    _library_class = Library
+
+    def insert_unresolved_ref(self, builder: Any, fnty: Any, name: str) -> Any:
+        """Mutual recursion: call by name, so that the twin calls the twin."""
+        lowering.compiled_names.add(name)
+        return cgutils.get_or_insert_function(builder.module, fnty, name)
+
+
+libraries: dict[str, Library] = {}  # by the symbol of the function that each defines
+
+
+class TargetContext(cpu.CPUContext):
+    def init(self) -> None:
+        super().init()
+        self._internal_codegen = Codegen(TARGET)
+
+    def load_additional_registries(self) -> None:
+        rtsys.initialize(registry.cpu_target.target_context)  # the runtime must be real code
+        super().load_additional_registries()
+
+    def declare_function(self, module: Any, fndesc: Any) -> Any:
+        lowering.compiled_names.add(fndesc.mangled_name)
+        return super().declare_function(module, fndesc)
+
+    def get_env_manager(self, builder: Any, return_pyobject: bool = False) -> Any:
+        self.active_code_library.environments[self.get_env_name(self.fndesc)] = self.environment
+        return super().get_env_manager(builder, return_pyobject)
+
+    def get_executable(self, library: Library, fndesc: Any, env: Any) -> Any:
+        library.finalize()
+        libraries[fndesc.mangled_name] = library
+        return [].append  # Numba wants a distinct built-in function as a key; it is never called
+
+    def get_function(self, fn: Any, sig: Any, _firstcall: bool = True) -> Any:
+        lower = super().get_function(fn, sig, _firstcall)
+        key = getattr(fn, "typing_key", fn)
+        if key is print:
+            return partial(self._print_values, lower, sig)
+        rows = attach.rows_for(key, sig) if _firstcall else None
+        if rows is None:
+            return lower
+        return lambda builder, args, loc=None: attach.attached(
+            builder, rows, lambda values: lower(builder, values, loc), args
+        )
+
+    def get_ufunc_info(self, ufunc_key: Any) -> dict[str, Any]:
+        def with_rule(lower: Any, context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            plain, rows = partial(lower, context, builder, sig), attach.rows_for(ufunc_key, sig)
+            return attach.attached(builder, rows, plain, args) if rows else plain(args)
+
+        loops = super().get_ufunc_info(ufunc_key)
+        return {loop: partial(with_rule, lower) for loop, lower in loops.items()}
+
+    def _print_values(self, lower: Any, sig: Any, builder: Any, args: Any, loc: Any = None) -> Any:
+        values = [marks.detached(self, builder, *pair) for pair in zip(sig.args, args, strict=True)]
+        result = lower(builder, values, loc)
+        for kind, value in zip(sig.args, values, strict=True):
+            self.nrt.decref(builder, kind, value)
+        return result
+
+    def _compile_subroutine_no_cache(
+        self, builder: Any, impl: Any, sig: Any, locals: Any = None, flags: Any = None
+    ) -> Any:
+        """Numba's internal helpers need the guards too, but it offers no choice of pipeline."""
+        if flags is None:
+            flags, current = compiler.Flags(), targetconfig.ConfigStack.top_or_none()
+            if current is not None and current.is_set("nrt") and current.nrt:
+                flags.nrt = True
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        library = self.codegen().create_library(impl.__name__)
+        pipeline = lowering.Pipeline(
+            self.typing_context, self, library, sig.args, sig.return_type, flags, locals or {}
+        )
+        result = pipeline.compile_extra(impl)
+        self.active_code_library.add_linking_library(result.library)
+        return result
+
+
+class TypingContext(typing.Context):
+    def resolve_value_type(self, val: Any) -> Any:
+        """A call to one of the user's functions goes to its private copy."""
+        if isinstance(val, registry.CPUDispatcher):
+            val = private_copy(val)
+        return super().resolve_value_type(val)
+
+
+class Descriptor(registry.CPUTarget):
+    @property
+    def typing_context(self) -> TypingContext:
+        return _contexts()[0]
+
+    @property
+    def target_context(self) -> TargetContext:
+        return _contexts()[1]
+
+
+@cache
+def _contexts() -> tuple[TypingContext, TargetContext]:
+    typing_context = TypingContext()
+    return typing_context, TargetContext(typing_context, TARGET)
+
+
+class Dispatcher(dispatcher.Dispatcher):
+    targetdescr = Descriptor(TARGET)
+
+
+def private_jit(*, locals: Any = None, **options: Any) -> Callable[[Any], Dispatcher]:
+    if options.pop("debug", False) and options.get("boundscheck") is None:
+        options["boundscheck"] = True  # what debug implies, without its debugging information
+    # Threads would race on the tape, so `prange` is recorded as `range`.
+    for unwanted in ("parallel", "cache", "forceobj", "looplift"):
+        options.pop(unwanted, None)
+    options |= {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return lambda function: Dispatcher(function, locals or {}, options, lowering.Pipeline)
+
+
+copies: WeakKeyDictionary[Any, Dispatcher] = WeakKeyDictionary()
+
+
+def private_copy(original: Any) -> Dispatcher:
+    if original not in copies:
+        copy = private_jit(locals=original.locals, **original.targetoptions)(original.py_func)
+        copies[original] = copy
+        if not original._can_compile:  # it has explicit signatures, which convert its arguments
+            try:
+                for signature in original.nopython_signatures:
+                    copy.compile(signature)
+            except BaseException:
+                del copies[original]
+                raise
+            copy.disable_compile()
+    return copies[original]
+
+
+target_registry[TARGET] = Private
+dispatcher_registry[Private] = Dispatcher
+jit_registry[Private] = private_jit

@@ -1,0 +1,1 @@
+"""The op table, and the printers that turn its rows into code."""

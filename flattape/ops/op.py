@@ -1,0 +1,90 @@
+"""What a row of the op table holds."""
+
+import ast
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+OPERANDS = ("x", "y")
+CONSTANTS = {
+    "pi": math.pi,
+    "inf": math.inf,
+    "ln2": math.log(2.0),
+    "ln10": math.log(10.0),
+    "root_pi": math.sqrt(math.pi),
+}
+INFIX = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.Pow: "power",
+}
+
+
+class Interval(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False  # only whole numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One scalar operation of `x`, or of `x` and `y`.
+
+    A partial is a Python expression in the operands, the result `out`, the names in `CONSTANTS`
+    and calls to other rows. It may use arithmetic, comparisons, `and`, `or` and `a if c else b`,
+    where both sides may be evaluated. The partial "0" means that the operand gets no edge.
+    """
+
+    name: str
+    numpy: Callable[..., Any]  # computes the value, for arrays and scalars
+    partials: Sequence[str]
+    domain: Sequence[Interval]  # where each operand gives a finite result
+    python: Callable[..., Any] | None = None  # its counterpart in `math` or `operator`
+    aliases: Sequence[Callable[..., Any]] = ()  # other functions with the same values
+    llvm: Sequence[str] = ()  # instructions and C symbols that compute it, the best first
+    formula: str | None = None  # how compiled partials compute it, if there is no such symbol
+
+    @cached_property
+    def trees(self) -> tuple[ast.expr | None, ...]:
+        """Each partial, parsed; None where it is zero."""
+        return tuple(None if text == "0" else parse(text) for text in self.partials)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return OPERANDS[: len(self.partials)]
+
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return [self.numpy, *([self.python] if self.python else []), *self.aliases]
+
+
+def parse(text: str) -> ast.expr:
+    """The expression's tree, with all numbers as floats and constant parts worked out."""
+    return _FoldConstants().visit(ast.parse(text, mode="eval").body)
+
+
+def is_trivial(tree: ast.expr | None) -> bool:
+    """Whether evaluating it takes no arithmetic, and so cannot fail or warn."""
+    return tree is None or isinstance(tree, ast.Name | ast.Constant)
+
+
+class _FoldConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(CONSTANTS[node.id]) if node.id in CONSTANTS else node
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        assert isinstance(node.value, int | float)
+        return ast.Constant(float(node.value))
+
+    def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+        if all(isinstance(part, ast.Constant) for part in parts):
+            return ast.Constant(eval(ast.unparse(node)))
+        return node
+
+    visit_UnaryOp = visit_BinOp

@@ -1,0 +1,118 @@
+"""The memory behind a tape, and each thread's pool of it."""
+
+import threading
+from enum import IntEnum
+
+import numpy as np
+
+INITIAL_CAPACITY = 4096
+GROWTH = 1.5
+POOL_SIZE = 4  # enough for nested derivatives; more would only hoard memory
+
+
+class Field(IntEnum):
+    """The 64-bit fields of the header, through which compiled code reaches a tape."""
+
+    VALUES = 0  # four addresses
+    FIRST_EDGE = 1
+    EXPR_INDEX = 2
+    PARTIAL = 3
+    NODES = 4  # two cursors
+    EDGES = 5
+    NODE_LIMIT = 6  # how far they may go without asking for room
+    EDGE_LIMIT = 7
+    TAG = 8
+    GROW = 9  # address of the function to ask
+    FAULT = 10  # why compiled code gave up, or 0
+    LINE = 11  # the user's line that last began something which may be refused
+    WRITTEN = 12  # a bit for each argument that the call may have written to
+
+
+class Storage:
+    """The five arrays at their full capacity. Indices are stored unsigned."""
+
+    def __init__(self, index_bytes: int) -> None:
+        index = np.dtype(f"u{index_bytes}")
+        self.values = np.zeros(INITIAL_CAPACITY)
+        self.first_edge = np.zeros(INITIAL_CAPACITY + 1, index)
+        self.expr_index = np.empty(INITIAL_CAPACITY, index)
+        self.partial = np.empty(INITIAL_CAPACITY)
+        self.adjoints = np.empty(0)
+        self.adjoint_bits = self.adjoints.view(np.uint64)
+        self._header_array = np.zeros(len(Field), np.int64)
+        self.header = self._header_array.data
+        self.header_address: int = self._header_array.ctypes.data
+        self._publish_addresses()
+
+    @property
+    def node_capacity(self) -> int:
+        return min(len(self.values), len(self.first_edge) - 1)
+
+    @property
+    def edge_capacity(self) -> int:
+        return min(len(self.expr_index), len(self.partial))
+
+    def grow(self, in_use: tuple[int, int], needed: tuple[int, int], most: tuple[int, int]) -> None:
+        """Make room for the `needed` counts of nodes and edges, but for no more than `most`."""
+        try:
+            if needed[0] > self.node_capacity:
+                capacity = min(int(GROWTH * needed[0]), most[0])
+                self.values = _resized(self.values, in_use[0], capacity)
+                self.first_edge = _resized(self.first_edge, in_use[0] + 1, capacity + 1)
+            if needed[1] > self.edge_capacity:
+                capacity = min(int(GROWTH * needed[1]), most[1])
+                self.partial = _resized(self.partial, in_use[1], capacity)
+                self.expr_index = _resized(self.expr_index, in_use[1], capacity)
+        finally:
+            self._publish_addresses()
+
+    def zeroed_adjoints(self, count: int) -> np.ndarray:
+        """The adjoints array, with its first `count` entries set to zero."""
+        if count > len(self.adjoints):
+            adjoints = np.zeros(max(count, len(self.values)))
+            self.adjoints, self.adjoint_bits = adjoints, adjoints.view(np.uint64)
+        else:
+            self.adjoints[:count].fill(0.0)
+        return self.adjoints
+
+    def _publish_addresses(self) -> None:
+        for field in (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL):
+            self.header[field] = getattr(self, field.name.lower()).ctypes.data
+
+
+def _resized(array: np.ndarray, keep: int, size: int) -> np.ndarray:
+    resized = np.empty(size, array.dtype)
+    resized[:keep] = array[:keep]
+    return resized
+
+
+class _Pools(threading.local):
+    def __init__(self) -> None:
+        self.by_index_bytes: dict[int, list[Storage]] = {4: [], 8: []}
+
+
+_pools = _Pools()
+
+
+class Lease:
+    """The use of one `Storage`, which returns to its thread's pool when the lease is collected."""
+
+    __slots__ = ("_pool", "storage")
+
+    def __init__(self, index_bytes: int) -> None:
+        self._pool = pool = _pools.by_index_bytes[index_bytes]
+        self.storage = pool.pop() if pool else Storage(index_bytes)
+
+    def __del__(self) -> None:
+        if len(self._pool) < POOL_SIZE and hasattr(self, "storage"):
+            self._pool.append(self.storage)
+
+    def view(self, array: np.ndarray) -> np.ndarray:
+        """A read-only view of part of the storage, which keeps this lease alive."""
+        return np.asarray(_LeasedMemory(self, array))
+
+
+class _LeasedMemory:
+    def __init__(self, lease: Lease, array: np.ndarray) -> None:
+        self._owners = lease, array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, True)}

@@ -1,0 +1,50 @@
+"""Words: floats that are either plain numbers or handles to nodes.
+
+A handle is a signalling NaN whose bits are `tag + node`. Each recording has a tag of its own, so
+`bits - tag < n_nodes`, unsigned, both recognises a handle and checks its bounds.
+"""
+
+import itertools
+import struct
+
+import numpy as np
+
+NODE_BITS = 34
+MAX_NODES = 1 << NODE_BITS
+_INFINITY_BITS = 0x7FF << 52
+_TAG_COUNT = 1 << (51 - NODE_BITS)  # bit 51 stays clear: that is what makes a NaN signalling
+
+_FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
+_serials = itertools.count()
+_tags_in_use: dict[int, int] = {}
+
+
+def take_tag() -> tuple[int, int]:
+    """A serial number, larger than any before, and a tag that no live recording has."""
+    while True:
+        serial = next(_serials)
+        # Payloads below the first tag are left alone: R's NA is one of them.
+        tag = _INFINITY_BITS + ((1 + serial % (_TAG_COUNT - 1)) << NODE_BITS)
+        if _tags_in_use.setdefault(tag, serial) == serial:
+            return serial, tag
+
+
+def release_tag(tag: int) -> None:
+    _tags_in_use.pop(tag, None)
+
+
+def from_bits(bits: int) -> float:
+    return _FLOAT.unpack(_BITS.pack(bits))[0]
+
+
+def to_bits(word: float) -> int:
+    return _BITS.unpack(_FLOAT.pack(word))[0]
+
+
+def run_of_handles(first_bits: int, count: int) -> np.ndarray:
+    """The handles of `count` consecutive nodes."""
+    return np.arange(first_bits, first_bits + count, dtype=np.int64).view(np.float64)
+
+
+if struct.calcsize("P") != 8 or to_bits(from_bits(_INFINITY_BITS + 1)) != _INFINITY_BITS + 1:
+    raise ImportError("flattape needs a 64-bit platform that preserves signalling NaNs")

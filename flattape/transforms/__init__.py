@@ -1,0 +1,1 @@
+"""The public transforms. Each records its function once (`linearize`) and sweeps the tape."""

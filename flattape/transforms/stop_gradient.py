@@ -1,0 +1,23 @@
+"""`stop_gradient`, in Python and in compiled code."""
+
+from typing import Any
+
+import optree
+
+from flattape.eager.operands import plain
+from flattape.eager.traced import Traced
+from flattape.native.overloads import compile_as_stop_gradient
+
+
+def stop_gradient(x: Any) -> Any:
+    """The value of `x`, a number, array or pytree, as a constant for every transform around it.
+
+    Traced values come back as plain floats and arrays, and anything else as it is.
+    """
+    leaves, structure = optree.tree_flatten(x)
+    if not any(isinstance(leaf, Traced) for leaf in leaves):
+        return x
+    return structure.unflatten(map(plain, leaves))
+
+
+compile_as_stop_gradient(stop_gradient)

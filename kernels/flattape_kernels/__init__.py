@@ -1,0 +1,1 @@
+"""Loops over plain arrays. Nothing here imports flattape."""

@@ -1,0 +1,123 @@
+"""Sweeps: the chain rule, applied along the edges of a tape.
+
+Zero wins in all of them: a zero adjoint, tangent or partial times inf or NaN is zero.
+
+`reverse` and `forward` are themselves recorded to give higher derivatives. Their floats may then
+be handles, and a handle whose value is zero still has a derivative. So they skip work only on the
+evidence of a float's bits, read from an integer view of the same memory.
+"""
+
+import numpy as np
+from numpy import ndarray, uint64
+
+from flattape_kernels.cpu import kernel
+
+ONE = uint64(1)
+# With the sign shifted out and 1 subtracted, only finite non-zero floats have bits below this.
+ORDINARY_BELOW = uint64((0x7FF << 53) - 1)
+
+
+@kernel
+def chain(a: float, b: float) -> float:
+    product = a * b
+    return 0.0 if product != product and (a == 0.0 or b == 0.0) else product
+
+
+@kernel
+def reverse(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    adjoint_bits: ndarray,
+    last: int,
+) -> None:
+    """Push the adjoints of nodes up to `last` back to all that they depend on."""
+    node = uint64(last)
+    edge = uint64(first_edge[node + ONE])
+    while edge:
+        stop = uint64(first_edge[node])
+        magnitude = adjoint_bits[node] << ONE
+        if magnitude - ONE < ORDINARY_BELOW:
+            adjoint = adjoints[node]
+            while edge > stop:
+                edge -= ONE
+                adjoints[expr_index[edge]] += partial[edge] * adjoint
+        elif magnitude:
+            adjoint = adjoints[node]
+            while edge > stop:
+                edge -= ONE
+                adjoints[expr_index[edge]] += chain(partial[edge], adjoint)
+        edge = stop
+        node -= ONE
+
+
+@kernel
+def forward(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    tangents: ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """Compute the tangents of nodes `first` to `last` from those of the nodes before."""
+    for node in range(uint64(first), uint64(last) + ONE):
+        total = 0.0
+        for edge in range(uint64(first_edge[node]), uint64(first_edge[node + ONE])):
+            total += chain(partial[edge], tangents[expr_index[edge]])
+        tangents[node] = total
+
+
+@kernel
+def reverse_lanes(
+    first_edge: ndarray, expr_index: ndarray, partial: ndarray, adjoints: ndarray, last: int
+) -> None:
+    """`reverse` for each column of `adjoints` at once."""
+    lanes = uint64(adjoints.shape[1])
+    node = uint64(last)
+    edge = uint64(first_edge[node + ONE])
+    while edge:
+        stop = uint64(first_edge[node])
+        live = False
+        for lane in range(lanes):
+            live |= adjoints[node, lane] != 0.0
+        while live and edge > stop:
+            edge -= ONE
+            _add_row(adjoints, uint64(expr_index[edge]), partial[edge], node)
+        edge = stop
+        node -= ONE
+
+
+@kernel
+def forward_lanes(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    tangents: ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """`forward` for each column of `tangents` at once. Rows from `first` on start as zero."""
+    for node in range(uint64(first), uint64(last) + ONE):
+        for edge in range(uint64(first_edge[node]), uint64(first_edge[node + ONE])):
+            _add_row(tangents, node, partial[edge], uint64(expr_index[edge]))
+
+
+@kernel
+def _add_row(rows: ndarray, target: uint64, factor: float, source: uint64) -> None:
+    if factor == 0.0:
+        return
+    if np.isfinite(factor):
+        for lane in range(uint64(rows.shape[1])):
+            rows[target, lane] += factor * rows[source, lane]
+    else:
+        for lane in range(uint64(rows.shape[1])):
+            rows[target, lane] += chain(factor, rows[source, lane])
+
+
+@kernel
+def add_seeds(adjoints: ndarray, nodes: ndarray, seeds: ndarray) -> None:
+    """`adjoints[nodes] += seeds`, where a node may repeat."""
+    for i in range(nodes.size):
+        adjoints[nodes[i]] += seeds[i]
