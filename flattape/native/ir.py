@@ -15,7 +15,7 @@ _LABEL = re.compile(rf"({_NAME}):")
 _CALLEE = re.compile(rf"([@%]{_NAME})\(")
 _DEFINITION = re.compile(r"^(define [^\n]*)\n(.*?)^}$", re.M | re.S)
 _PROMISES = re.compile(
-    r'("[^"]*")|(?<![^ ])(?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc|tail|fastcc|noundef'
+    r'("[^"]*")|(?<![^ ])(?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc|tail|noundef'
     r"|returned|nofpclass\([^)]*\)|range\([^)]*\)) |, !(?!prof)[\w.]+ !\d+"
 )
 _PUNCTUATION = re.compile(r'"[^"]*"|[][(){}<>,]')
@@ -103,7 +103,8 @@ def with_callee(call: str, name: str, first_argument: str) -> str:
     match = _CALLEE.search(call)
     assert match is not None
     arguments = _enclosed(call, match.end() - 1)
-    return f"{call[: match.start()]}{symbol(name)}({', '.join([first_argument, *arguments])})"
+    head = call[: match.start()].replace("fastcc ", "")  # as in the definition of a twin
+    return f"{head}{symbol(name)}({', '.join([first_argument, *arguments])})"
 
 
 def _drop_promises(line: str) -> str:

@@ -50,6 +50,12 @@ class Restorer:
                 array[...], self.found_any = values, True
 
 
+def values_only(levels: list[Recording], words: Any) -> Any:
+    for level in levels:
+        words = Restorer(level).restore(words)
+    return words
+
+
 def snapshot(result: Any) -> Any:
     """`result` with its arrays copied, since they may be views of arguments about to be restored."""
     if isinstance(result, tuple | list):

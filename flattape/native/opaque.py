@@ -79,20 +79,25 @@ def reveal(text: str) -> str:
     return _declare_libm(text)
 
 
-def optimised(text: str, machine: llvm.TargetMachine) -> str:
-    """Inlined and simplified, but not vectorised."""
+def optimised(text: str, machine: llvm.TargetMachine, unroll: bool) -> str:
+    """Inlined and simplified, but not vectorised. Unrolling lets a sum's terms share a node."""
     text = _declare_libm(_OPAQUE_DECLARATION.sub("", text))
     for name in sorted(set(_OPAQUE_USE.findall(text))):
         result, parameters = _signature(name)
         text += f"\ndeclare {result} @{name}({parameters}) {_ORDERED if name in _MARKS else _PURE}"
     module = llvm.parse_assembly(text)
-    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    run_passes(module, machine, unroll)
+    return str(module)
+
+
+def run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool) -> None:
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unroll else 2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = unroll
     builder = llvm.create_pass_builder(machine, tuning)
     passes = builder.getModulePassManager()
-    passes.add_refprune_pass()  # now, because the twin's further exits would defeat it
+    passes.add_refprune_pass()
     passes.run(module, builder)
-    return str(module)
 
 
 def _signature(name: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 from numba import cfunc
 from numba.core import registry, types
+from numba.core.codegen import JITCodeLibrary
 from numba.core.runtime import rtsys
 from numba.core.target_extension import target_override
 from numba.extending import get_cython_function_address
@@ -27,6 +28,16 @@ class Twin(NamedTuple):
     owners: Any  # what the machine code needs to stay alive
 
 
+class _TwinLibrary(JITCodeLibrary):
+    """One round of passes, where Numba would take three: a twin is large, and half optimised."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        pass
+
+    def _optimize_final_module(self) -> None:
+        opaque.run_passes(self._final_module, self._codegen._tm, unroll=False)
+
+
 def compile_twin(function: Any, argument_types: Any, index_bytes: tuple[int, ...]) -> Twin:
     """`index_bytes` has the index width of each level, innermost first."""
     compiled, text = _unoptimised(function, argument_types)
@@ -36,14 +47,14 @@ def compile_twin(function: Any, argument_types: Any, index_bytes: tuple[int, ...
     text = re.sub(rf'define internal (?=i32 @"?{re.escape(entry)}"?\()', "define ", text)
     written = None
     for width in index_bytes:
-        module = ir.parse(opaque.optimised(text, codegen._tm))
+        module = ir.parse(opaque.optimised(text, codegen._tm, unroll=written is None))
         if written is None:
             written = _written_arguments(module.functions[entry], argument_types)
         text, entry = rewrite.rewrite(module, entry, width), entry + rewrite.TWIN
     name = f"{entry}.{'.'.join(map(str, index_bytes))}"
     text = opaque.reveal(text.replace(ir.symbol(entry), ir.symbol(name)))
     _provide_special_functions(text)
-    library = codegen.create_library(name)
+    library = _TwinLibrary(codegen, name)
     library.add_llvm_module(llvm.parse_assembly(text))
     address = library.get_pointer_to_function(name)
     return Twin(address, compiled.signature.return_type, written or 0, (library, compiled))
@@ -69,7 +80,8 @@ def _unoptimised(function: Any, argument_types: Any) -> tuple[Any, str]:
         address = id(environments[match[1]]) if match[1] in environments else 0
         return f"{ir.symbol(match[1])} = internal constant ptr inttoptr (i64 {address} to ptr)"
 
-    return compiled, _ENVIRONMENT.sub(define_environment, str(module))
+    text = str(module).replace("define weak_odr ", "define linkonce_odr ")
+    return compiled, _ENVIRONMENT.sub(define_environment, text)
 
 
 def _is_unlinked(function: Any) -> bool:
@@ -78,7 +90,7 @@ def _is_unlinked(function: Any) -> bool:
 
 @cache
 def _runtime_text() -> str:
-    """Numba's reference counting. It is weak, so that it can stand beside other copies."""
+    """Numba's reference counting. It is weak for now, or linking would drop what is not yet used."""
     text = str(rtsys.library._get_module_for_linking())
     return text.replace("define linkonce_odr ", "define weak_odr ")
 

@@ -107,7 +107,8 @@ class TwinWriter(Writer):
     def open(self, word: str, value: str, node: str) -> None:
         """Define `value` and `node` from `word`."""
         bits = self.value(f"bitcast double {word} to i64")
-        offset = self.value(f"freeze i64 {self.value(f'sub i64 {bits}, %tag')}")
+        bits = self.value(f"freeze i64 {bits}")  # the word may be uninitialised
+        offset = self.value(f"sub i64 {bits}, %tag")
         is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
         before, done = self.block, self.fresh()
         self.leave_if(is_plain, done, rarely=False)

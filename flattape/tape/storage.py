@@ -38,19 +38,10 @@ class Storage:
         self.expr_index = np.empty(INITIAL_CAPACITY, index)
         self.partial = np.empty(INITIAL_CAPACITY)
         self.adjoints = np.empty(0)
-        self.adjoint_bits = self.adjoints.view(np.uint64)
         self._header_array = np.zeros(len(Field), np.int64)
         self.header = self._header_array.data
         self.header_address: int = self._header_array.ctypes.data
-        self._publish_addresses()
-
-    @property
-    def node_capacity(self) -> int:
-        return min(len(self.values), len(self.first_edge) - 1)
-
-    @property
-    def edge_capacity(self) -> int:
-        return min(len(self.expr_index), len(self.partial))
+        self._publish()
 
     def grow(self, in_use: tuple[int, int], needed: tuple[int, int], most: tuple[int, int]) -> None:
         """Make room for the `needed` counts of nodes and edges, but for no more than `most`."""
@@ -64,18 +55,22 @@ class Storage:
                 self.partial = _resized(self.partial, in_use[1], capacity)
                 self.expr_index = _resized(self.expr_index, in_use[1], capacity)
         finally:
-            self._publish_addresses()
+            self._publish()
 
-    def zeroed_adjoints(self, count: int) -> np.ndarray:
-        """The adjoints array, with its first `count` entries set to zero."""
+    def adjoints_for(self, count: int) -> np.ndarray:
+        """The adjoints array, at least `count` long. It is only allocated for a sweep."""
         if count > len(self.adjoints):
-            adjoints = np.zeros(max(count, len(self.values)))
-            self.adjoints, self.adjoint_bits = adjoints, adjoints.view(np.uint64)
-        else:
-            self.adjoints[:count].fill(0.0)
+            self.adjoints = np.empty(len(self.values))
         return self.adjoints
 
-    def _publish_addresses(self) -> None:
+    def zeroed_adjoints(self, count: int) -> np.ndarray:
+        adjoints = self.adjoints_for(count)
+        adjoints[:count].fill(0.0)
+        return adjoints
+
+    def _publish(self) -> None:
+        self.node_capacity = min(len(self.values), len(self.first_edge) - 1)
+        self.edge_capacity = min(len(self.expr_index), len(self.partial))
         for field in (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL):
             self.header[field] = getattr(self, field.name.lower()).ctypes.data
 

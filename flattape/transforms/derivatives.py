@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from flattape.errors import InputTypeError, NonScalarOutputError, describe
+from flattape.errors import InputTypeError, describe
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
+from flattape.transforms.gradient import value_and_gradient
 from flattape.transforms.leaves import Slot, unflatten
 from flattape.transforms.linearize import (
-    FIRST_INPUT,
     Linearization,
     linearize,
     summary,
@@ -38,25 +38,6 @@ def _derived(function: Function, name: str, f: Function) -> Function:
     return function
 
 
-def _value_and_gradient(
-    f: Function, argnums: Argnums, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any, Any]:
-    linear = linearize(f, args, kwargs, argnums, has_aux)
-    recording, value = linear.recording, linear.value
-    try:
-        structure, slots = linear.outputs
-        if not (structure is None or structure.is_leaf()) or slots[0].shape:
-            cause = f"A gradient needs one number, but the function returned {summary(value)}."
-            fix = "Reduce it (with np.sum, say), use jacobian, or set has_aux for further results."
-            raise NonScalarOutputError(describe(cause, fix))
-        if slots[0].is_array:
-            value = value.item()
-        adjoints = sweeps.gradient(recording, recording.outer, int(linear.nodes[0]))
-        return value, linear.aux, linear.inputs.unpack(recording.outer, adjoints[FIRST_INPUT:])
-    finally:
-        recording.release()
-
-
 def value_and_grad(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
@@ -70,7 +51,7 @@ def value_and_grad(
     selected = Argnums(argnums)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        value, aux, gradient = _value_and_gradient(f, selected, has_aux, args, kwargs)
+        value, aux, gradient = value_and_gradient(f, selected, has_aux, args, kwargs)
         return (value, aux) if has_aux else value, gradient
 
     return _derived(function, "value_and_grad", f)
@@ -81,7 +62,7 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -
     selected = Argnums(argnums)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        _, aux, gradient = _value_and_gradient(f, selected, has_aux, args, kwargs)
+        _, aux, gradient = value_and_gradient(f, selected, has_aux, args, kwargs)
         return (gradient, aux) if has_aux else gradient
 
     return _derived(function, "grad", f)

@@ -15,7 +15,8 @@ from flattape.eager.traced import Traced
 from flattape.eager.var import Var, make_var, scalar_from_word
 from flattape.errors import FlattapeError, OutputTypeError, describe
 from flattape.native import call as native
-from flattape.native.leftovers import Restorer, rebuilt
+from flattape.native.leftovers import rebuilt, values_only
+from flattape.native.run import Owners
 from flattape.tape.recording import Recording
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.leaves import Layout, flatten, real_leaf, slot_for, unflatten
@@ -68,10 +69,10 @@ def linearize(
             raise recording.refusal from error  # NumPy or the user's code has disguised it
         finally:
             if recording.was_written and recording.refusal is None:
-                _write_back(recording, traced, originals)
+                write_back(recording, traced, originals)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
-        return _read_result(recording, inputs, result, has_aux, is_native)
+        return read_result(recording, inputs, result, has_aux, is_native)
     except BaseException:
         recording.release()
         raise
@@ -107,13 +108,13 @@ def _input_slots(traced: list[Any], originals: list[Any]) -> list[Any]:
 def _call_natively(
     function: Any, recording: Recording, arguments: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    owners: native.Owners = {}
+    owners: Owners = {}
     args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
     words = tuple([_as_words(recording, owners, argument) for argument in args])
     return native.record_call(function, recording, words, owners)
 
 
-def _as_words(recording: Recording, owners: native.Owners, value: Any) -> Any:
+def _as_words(recording: Recording, owners: Owners, value: Any) -> Any:
     kind = type(value)
     if kind is Array or kind is Var:
         recording.meet(value.recording)
@@ -127,7 +128,7 @@ def _as_words(recording: Recording, owners: native.Owners, value: Any) -> Any:
     return value
 
 
-def _write_back(recording: Recording, traced: list[Any], originals: list[Any]) -> None:
+def write_back(recording: Recording, traced: list[Any], originals: list[Any]) -> None:
     """If the function changed an argument in place, the caller's array changes too."""
     start = FIRST_INPUT
     for leaf, original in zip(traced, originals, strict=True):
@@ -147,7 +148,7 @@ def _outer_user_code(recording: Recording) -> bool:
     return any(level.runs_user_code for level in recording.levels()[1:])
 
 
-def _read_result(
+def read_result(
     recording: Recording, inputs: Layout, result: Any, has_aux: bool, is_native: bool
 ) -> Linearization:
     aux = None
@@ -197,9 +198,7 @@ def _native_aux(recording: Recording, aux: Any) -> Any:
             return traced if type(traced) is Var else leaf
         if type(leaf) is np.ndarray and leaf.dtype == np.float64:
             return Array(recording, leaf)
-        for level in recording.levels():  # complex numbers and records have no traced form
-            leaf = Restorer(level).restore(leaf)
-        return leaf
+        return values_only(recording.levels(), leaf)  # complex numbers have no traced form
 
     return optree.tree_map(as_traced, aux)
 

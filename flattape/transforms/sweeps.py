@@ -35,19 +35,17 @@ def _edges(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return storage.first_edge, storage.expr_index, storage.partial
 
 
+def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
+    adjoints = recording.storage.adjoints
+    _run(sweeps.reverse, level, *_edges(recording), adjoints, adjoints.view(np.uint64), last)
+
+
 def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:
     """The tape's adjoints array, holding the derivatives of one node."""
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     if node:
         adjoints[node] = 1.0
-        _run(
-            sweeps.reverse,
-            level,
-            *_edges(recording),
-            adjoints,
-            recording.storage.adjoint_bits,
-            node,
-        )
+        _reverse(recording, level, node)
     return adjoints
 
 
@@ -56,8 +54,7 @@ def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray)
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     _run(sweeps.add_seeds, level, adjoints, nodes, seeds)
-    last = int(nodes.max(initial=0))
-    _run(sweeps.reverse, level, *_edges(recording), adjoints, recording.storage.adjoint_bits, last)
+    _reverse(recording, level, int(nodes.max(initial=0)))
     return adjoints[FIRST_INPUT : FIRST_INPUT + linear.inputs.size]
 
 

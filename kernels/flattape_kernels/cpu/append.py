@@ -4,11 +4,27 @@
 only moved here, never computed with, so they may be the handles of an outer tape.
 """
 
+import numpy as np
 from numpy import ndarray, uint64
 
 from flattape_kernels.cpu import kernel
 
 ONE = uint64(1)
+
+
+@kernel
+def append_inputs(values: ndarray, first_edge: ndarray, tag: int, inputs: ndarray) -> ndarray:
+    """Begin an empty tape with a node for each of the flat `inputs`. Returns their handles."""
+    count = uint64(inputs.size)
+    handles = np.empty(inputs.size)
+    bits = handles.view(uint64)
+    for i in range(count):
+        values[i + ONE] = inputs[i]
+    for i in range(count):
+        first_edge[i + ONE + ONE] = 0
+    for i in range(count):
+        bits[i] = uint64(tag) + i + ONE
+    return handles
 
 
 @kernel

@@ -1,0 +1,102 @@
+"""One run of a twin: the headers before it, growth during it, and the clean-up after it."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from flattape.errors import LostDerivativeError, describe
+from flattape.native import faults
+from flattape.native.entry import DoesNotCompile, GaveUp
+from flattape.native.leftovers import Restorer, snapshot, values_only
+from flattape.native.twin import MASK_BITS
+from flattape.tape.recording import Recording
+from flattape.tape.storage import Field
+
+Owners = dict[int, Recording]  # by the id of its words: the recording that an array belongs to
+
+_NODES, _EDGES, _NODE_LIMIT, _EDGE_LIMIT, _TAG, _GROW, _FAULT, _LINE, _WRITTEN = range(
+    Field.NODES, len(Field)
+)
+_write_fields = struct.Struct(f"{len(Field) - _NODES}q").pack_into
+
+# By the address of their header: the recordings that twins are writing, and why one did not grow.
+_running: dict[int, Recording] = {}
+_growth_errors: dict[int, BaseException] = {}
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+def _grow(address: int, more_edges: int) -> None:
+    """A twin's request for room. It sees for itself whether it got any."""
+    try:
+        recording = _running[address]
+        header = recording.storage.header
+        recording.advance(header[_NODES], header[_EDGES])
+        recording.reserve(1, more_edges)
+        header[_NODE_LIMIT], header[_EDGE_LIMIT] = recording.node_limit, recording.edge_limit
+    except BaseException as error:  # it cannot pass through compiled code
+        _growth_errors[address] = error
+
+
+_GROW_ADDRESS = ctypes.cast(_grow, ctypes.c_void_p).value
+
+
+def run(
+    function: Any,
+    entry: Callable[..., Any],
+    levels: list[Recording],
+    args: tuple[Any, ...],
+    owners: Owners | None,
+) -> Any:
+    """Call `entry`. With `owners` None, the handles that it leaves in its arguments stay there."""
+    addresses: tuple[int, ...] = ()
+    for level in levels:
+        level.flush()
+        storage = level.storage
+        cursors = level.n_nodes, level.n_edges, level.node_limit, level.edge_limit
+        _write_fields(storage.header, 8 * _NODES, *cursors, level.tag, _GROW_ADDRESS, 0, 0, 0)
+        _running[storage.header_address] = level
+        addresses += (storage.header_address,)
+    result = None
+    try:
+        try:
+            result = entry(addresses, *args)
+        finally:
+            for level in levels:
+                storage = level.storage
+                del _running[storage.header_address]
+                level.advance(storage.header[_NODES], storage.header[_EDGES])
+            if owners is not None and (written := levels[0].storage.header[_WRITTEN]):
+                result = snapshot(result)
+                _restore_arguments(levels, args, owners, written)
+    except DoesNotCompile as error:
+        raise error.args[0] from None
+    except GaveUp:
+        raise _fault(function, levels) from None
+    except Exception as error:
+        error.args = values_only(levels, error.args)
+        raise
+    return result
+
+
+def _restore_arguments(
+    levels: list[Recording], args: tuple[Any, ...], owners: Owners, written: int
+) -> None:
+    touched = tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
+    for level in levels:
+        level.was_written = True
+        restorer = Restorer(level, {key for key, by in owners.items() if by.serial >= level.serial})
+        restorer.restore(touched)
+        if restorer.found_any and level is not levels[0] and level.runs_user_code:
+            cause = "An inner derivative wrote values of an outer one into a plain array."
+            fix = "Allocate that work array inside the @njit function, or with np.zeros_like(x)."
+            level.refuse(LostDerivativeError(describe(cause, fix)))
+
+
+def _fault(function: Any, levels: list[Recording]) -> BaseException:
+    level = next(level for level in levels if level.storage.header[_FAULT])
+    header = level.storage.header
+    if header[_FAULT] == faults.NO_ROOM:
+        # Only an interrupt on the callback's very first instruction leaves no error behind.
+        return _growth_errors.pop(level.storage.header_address, KeyboardInterrupt())
+    return level.refuse(faults.error(header[_FAULT], header[_LINE], function.__name__))
