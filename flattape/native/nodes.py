@@ -45,27 +45,43 @@ class Tree:
 class _Adjoints:
     """The derivatives of a tree's root, emitted on demand."""
 
-    def __init__(self, tree: Tree, out: Writer, value: Callable[[str], str], careful: bool) -> None:
-        self._tree, self._out, self._value, self._careful = tree, out, value, careful
+    def __init__(
+        self, tree: Tree, out: Writer, value: Callable[[str], str], on_nan: str | None
+    ) -> None:
+        self._tree, self._out, self._value = tree, out, value
         self._known: dict[str, Factor] = {tree.root: 1.0}
-        self.at_risk: set[str] = set()  # those that zero times infinity may have spoilt
+        self._on_nan = on_nan  # where to go if zero times infinity may have spoilt a leaf
+        self._unchecked: set[str] = set()
+        self.has_checks = False
 
     def compute_shared(self) -> None:
         for name in self._tree.steps:
             if len(self._tree.leaves_below[name]) > 1:
                 self._compute(name)
+                operands = self._tree.steps[name].operands
+                is_linear = self._tree.steps[name].op.name in ("add", "subtract")
+                if is_linear and all(self._tree.leaves_below.get(x) == {x} for x in operands):
+                    self._check(name)  # one test serves both leaves of a sum or a difference
 
     def of_leaf(self, leaf: str) -> str:
         for name in (*self._tree.steps, leaf):
             if self._tree.leaves_below[name] == {leaf}:
                 self._compute(name)
+        self._check(leaf)
         return _ir(self._known[leaf])
+
+    def _check(self, name: str) -> None:
+        if self._on_nan and name in self._unchecked:
+            adjoint = _ir(self._known[name])
+            self._out.leave_if(self._out.printer.compare("uno", adjoint, adjoint), self._on_nan)
+            self._unchecked.remove(name)
+            self.has_checks = True
 
     def _compute(self, name: str) -> None:
         for user, partial in self._tree.uses.get(name, ()):
             above, slope = self._known[user], self._partial(user, partial)
-            if user in self.at_risk or not (_is_ordinary(above) or _is_ordinary(slope)):
-                self.at_risk.add(name)
+            if user in self._unchecked or not (_is_ordinary(above) or _is_ordinary(slope)):
+                self._unchecked.add(name)
             term = self._product(above, slope)
             self._known[name] = self._sum(self._known[name], term) if name in self._known else term
 
@@ -82,7 +98,7 @@ class _Adjoints:
             return b if a == 1.0 else a
         if _is_ordinary(a) and _is_ordinary(b):
             return float(a) * float(b)
-        op = BY_NAME["chain" if self._careful else "multiply"]
+        op = BY_NAME["multiply" if self._on_nan else "chain"]
         return self._out.printer.apply(op, [_ir(a), _ir(b)])
 
     def _sum(self, a: Factor, b: Factor) -> Factor:
@@ -105,7 +121,6 @@ def _write_edges(
     adjoints: _Adjoints,
     node_of: Callable[[str], str],
     place: tuple[str, str, str],
-    on_nan: str | None,
 ) -> str:
     """Write the edges at `place`: expr_index, partial and the cursor. Returns the new cursor."""
     expr_index, partials, edge = place
@@ -114,8 +129,6 @@ def _write_edges(
         before, done = out.block, out.fresh()
         out.leave_if(out.value(f"icmp eq i64 {node_of(leaf)}, 0"), done, rarely=False)
         partial = adjoints.of_leaf(leaf)
-        if on_nan and leaf in adjoints.at_risk:
-            out.leave_if(out.printer.compare("uno", partial, partial), on_nan)
         out.store_index_at(expr_index, edge, node_of(leaf))
         out.store_at(partials, edge, "double", partial)
         following, wrote = out.value(f"add i64 {edge}, 1"), out.block
@@ -139,11 +152,11 @@ def record(
     out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
     out.make_room(len(tree.leaves))
     place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), out.get(Field.EDGES)
-    adjoints = _Adjoints(tree, out, value, careful=False)
-    out.set(Field.EDGES, _write_edges(out, tree, adjoints, node_of, place, redo))
+    adjoints = _Adjoints(tree, out, value, on_nan=redo)
+    out.set(Field.EDGES, _write_edges(out, tree, adjoints, node_of, place))
 
     careful = ""
-    if adjoints.at_risk.intersection(tree.leaves):
+    if adjoints.has_checks:
         careful = _careful_function(careful_name, tree, Writer(out.index_bytes))
         arguments = [f"ptr {place[0]}", f"ptr {place[1]}", f"i64 {place[2]}"]
         arguments += [f"double {value(name)}" for name in tree.inputs()]
@@ -171,8 +184,8 @@ def _careful_function(name: str, tree: Tree, out: Writer) -> str:
     parameters += [f"i64 {leaf}.node" for leaf in tree.leaves]
     out.begin("%entry")
     out.do(*(f"{x} = {step.instruction.text}" for x, step in reversed(tree.steps.items())))
-    adjoints = _Adjoints(tree, out, lambda x: x, careful=True)
+    adjoints = _Adjoints(tree, out, lambda x: x, on_nan=None)
     place = "%expr_index", "%partial", "%edge"
-    out.do(f"ret i64 {_write_edges(out, tree, adjoints, lambda x: f'{x}.node', place, None)}")
+    out.do(f"ret i64 {_write_edges(out, tree, adjoints, lambda x: f'{x}.node', place)}")
     header = f"define internal i64 {symbol(name)}({', '.join(parameters)}) cold noinline {{"
     return "\n".join([header, *out.lines, "}"])

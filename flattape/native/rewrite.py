@@ -9,7 +9,7 @@ from flattape.native import faults, nodes
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import ARITHMETIC, Function, Instruction, Module, symbol, with_callee
 from flattape.native.opaque import LINE, REFUSE, REJECT
-from flattape.native.writer import TwinWriter
+from flattape.native.writer import TwinWriter, make_room_function
 from flattape.tape.storage import Field
 
 TWIN = ".taped"
@@ -24,12 +24,13 @@ def rewrite(module: Module, entry: str, index_bytes: int) -> str:
             if instruction.callee in twinned - wanted:
                 wanted.add(instruction.callee)
                 pending.append(instruction.callee)
-    parts = [module.preamble]
+    make_room = f"ft.make_room.{entry.count(TWIN)}"
+    parts = [module.preamble, make_room_function(make_room, index_bytes)]
     for name, function in module.functions.items():
         # Originals stay for whatever takes their address; LLVM drops the rest.
         parts.append(function.source if name != entry else _internal(function.source))
         if name in wanted:
-            twin = _Twin(function, twinned, index_bytes).text()
+            twin = _Twin(function, twinned, TwinWriter(index_bytes, make_room)).text()
             parts.append(twin if name == entry else _internal(twin))
     return "\n".join(parts)
 
@@ -55,10 +56,10 @@ def _needing_twins(module: Module) -> set[str]:
 
 
 class _Twin:
-    def __init__(self, function: Function, twinned: set[str], index_bytes: int) -> None:
+    def __init__(self, function: Function, twinned: set[str], out: TwinWriter) -> None:
         self._function, self._twinned = function, twinned
         self._expressions = Expressions(function, twinned)
-        self._out = TwinWriter(index_bytes)
+        self._out = out
         self._helpers: list[str] = []
 
     def text(self) -> str:
@@ -151,7 +152,7 @@ class _Twin:
         text = with_callee(call.substituted(self._word), f"{call.callee}{TWIN}", "ptr %H")
         out.publish()
         self._emit(call, text)
-        out.leave_if(out.value(f"icmp ne i64 {out.read_header(Field.FAULT)}, 0"), "%abort")
+        out.abort_on_fault()
         out.reload()
         self._open(call.result)
 

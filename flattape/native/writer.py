@@ -7,12 +7,13 @@ which LLVM turns into registers, and exchanges them with the header around calls
 from itertools import count
 
 from flattape.native.faults import NO_ROOM
+from flattape.native.ir import symbol
 from flattape.ops.llvm_printer import LlvmPrinter
 from flattape.tape.storage import Field
 
 _ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.GROW)
 _CURSORS = (Field.NODES, Field.EDGES)
-_CACHED = (*_ADDRESSES[:4], *_CURSORS, Field.NODE_LIMIT, Field.EDGE_LIMIT)
+_CACHED = (*_ADDRESSES[:4], *_CURSORS)
 
 
 def _type_of(field: Field) -> str:
@@ -69,9 +70,14 @@ class Writer:
 class TwinWriter(Writer):
     """Each twin has the block `%abort`, which returns at once. Callers check the header's fault."""
 
+    def __init__(self, index_bytes: int, make_room_name: str) -> None:
+        super().__init__(index_bytes)
+        self.make_room_name = make_room_name
+
     def enter(self) -> None:
         self.begin("%entry")
         self.do(*(f"%{field.name} = alloca {_type_of(field)}" for field in _CACHED))
+        self.do("%safe_edges = alloca i64")
         self.do(f"%tag = add i64 0, {self.read_header(Field.TAG)}")
         self.reload()
 
@@ -94,6 +100,12 @@ class TwinWriter(Writer):
     def reload(self) -> None:
         for field in _CACHED:
             self.set(field, self.read_header(field))
+        # Each node takes an edge at least, so one bound on the edges can stand for both limits.
+        nodes = self.value(f"sub i64 {self.read_header(Field.NODE_LIMIT)}, {self.get(Field.NODES)}")
+        edges = self.value(f"add i64 {self.get(Field.EDGES)}, {nodes}")
+        limit = self.read_header(Field.EDGE_LIMIT)
+        safe = self.value(f"call i64 @llvm.smin.i64(i64 {edges}, i64 {limit})")
+        self.do(f"store i64 {safe}, ptr %safe_edges")
 
     def abort_if(self, condition: str, fault: str) -> None:
         failed, onward = self.fresh(), self.fresh()
@@ -132,21 +144,38 @@ class TwinWriter(Writer):
 
     def make_room(self, edges: int) -> None:
         """Make sure that one more node with so many edges fits."""
-        grow, done = self.fresh(), self.fresh()
-        for is_full in self._fullness(edges):
-            self.leave_if(is_full, grow)
+        check, done = self.fresh(), self.fresh()
+        needed = self.value(f"add i64 {self.get(Field.EDGES)}, {edges}")
+        safe = self.value("load i64, ptr %safe_edges")
+        self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), check)
         self.do(f"br label {done}")
-        self.begin(grow)
+        self.begin(check)
         self.publish()
-        self.do(f"call void {self.read_header(Field.GROW)}(ptr %H, i64 {edges}) cold")
+        self.do(f"call void {symbol(self.make_room_name)}(ptr %H, i64 {edges})")
+        self.abort_on_fault()
         self.reload()
-        no_nodes, no_edges = self._fullness(edges)
-        self.abort_if(self.value(f"or i1 {no_nodes}, {no_edges}"), str(NO_ROOM))
         self.go_on(done)
 
-    def _fullness(self, edges: int) -> tuple[str, str]:
-        needed = self.value(f"add i64 {self.get(Field.EDGES)}, {edges}")
-        return (
-            self.value(f"icmp uge i64 {self.get(Field.NODES)}, {self.get(Field.NODE_LIMIT)}"),
-            self.value(f"icmp ugt i64 {needed}, {self.get(Field.EDGE_LIMIT)}"),
-        )
+    def abort_on_fault(self) -> None:
+        self.leave_if(self.value(f"icmp ne i64 {self.read_header(Field.FAULT)}, 0"), "%abort")
+
+
+def make_room_function(name: str, index_bytes: int) -> str:
+    """The cold part of `make_room`: it asks for room if the exact limits say so."""
+    out = TwinWriter(index_bytes, name)
+
+    def leave_if_room() -> None:
+        needed = out.value(f"add i64 {out.read_header(Field.EDGES)}, %edges")
+        edges_fit = out.value(f"icmp ule i64 {needed}, {out.read_header(Field.EDGE_LIMIT)}")
+        nodes, limit = out.read_header(Field.NODES), out.read_header(Field.NODE_LIMIT)
+        node_fits = out.value(f"icmp ult i64 {nodes}, {limit}")
+        out.leave_if(out.value(f"and i1 {edges_fit}, {node_fits}"), "%done", rarely=False)
+
+    out.begin("%entry")
+    leave_if_room()
+    out.do(f"call void {out.read_header(Field.GROW)}(ptr %H, i64 %edges)")
+    leave_if_room()
+    out.write_header(Field.FAULT, str(NO_ROOM))
+    out.go_on("%done")
+    header = f"define internal void {symbol(name)}(ptr %H, i64 %edges) cold noinline {{"
+    return "\n".join([header, *out.lines, "ret void", "}"])
