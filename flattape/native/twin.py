@@ -6,15 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-from numba import cfunc
 from numba.core import registry, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.runtime import rtsys
 from numba.core.target_extension import target_override
-from numba.extending import get_cython_function_address
 
-from flattape.native import ir, marks, opaque, rewrite, target
-from flattape_kernels.cpu.special import polygamma
+from flattape.native import ir, marks, opaque, rewrite, special, target
 
 _ENVIRONMENT = re.compile(r'^@"?(_ZN08NumbaEnv[^ "]*)"? = common global ptr null.*$', re.M)
 _NUMBA_FUNCTION = re.compile(r'^define (?:linkonce_odr )?(?=[^@\n]*@"?(?:_ZN|__excinfo))', re.M)
@@ -53,7 +50,7 @@ def compile_twin(function: Any, argument_types: Any, index_bytes: tuple[int, ...
         text, entry = rewrite.rewrite(module, entry, width), entry + rewrite.TWIN
     name = f"{entry}.{'.'.join(map(str, index_bytes))}"
     text = opaque.reveal(text.replace(ir.symbol(entry), ir.symbol(name)))
-    _provide_special_functions(text)
+    special.provide(text)
     library = _TwinLibrary(codegen, name)
     library.add_llvm_module(llvm.parse_assembly(text))
     address = library.get_pointer_to_function(name)
@@ -129,16 +126,3 @@ def _members(kind: Any) -> Iterator[Any]:
             yield from _members(member)
     else:
         yield kind
-
-
-def _provide_special_functions(text: str) -> None:
-    if "@flattape_digamma" in text:
-        module = "scipy.special.cython_special"
-        llvm.add_symbol("flattape_digamma", get_cython_function_address(module, "__pyx_fuse_1psi"))
-    if "@flattape_polygamma" in text:
-        llvm.add_symbol("flattape_polygamma", _polygamma().address)
-
-
-@cache
-def _polygamma() -> Any:
-    return cfunc("float64(float64, float64)")(lambda order, x: polygamma(order, x))

@@ -166,7 +166,8 @@ OPS = [
        [ORDER, POSITIVE], llvm=["flattape_polygamma"]),
     Op("i0", np.i0, ["bessel_i(1, x)"], [BELOW_OVERFLOW]),
     Op("bessel_i", lambda x, y: special.iv(x, y),
-       ["0", "0.5 * (bessel_i(x - 1, y) + bessel_i(x + 1, y))"], [ORDER, BELOW_OVERFLOW]),
+       ["0", "0.5 * (bessel_i(x - 1, y) + bessel_i(x + 1, y))"], [ORDER, BELOW_OVERFLOW],
+       llvm=["flattape_bessel_i"]),
 ]
 # fmt: on
 
