@@ -24,7 +24,7 @@ current_settings = _SETTINGS.get
 
 
 def settings_with(
-    index_dtype: DTypeLike | EllipsisType, max_bytes: int | None | EllipsisType
+    index_dtype: DTypeLike | EllipsisType, max_bytes: int | EllipsisType | None
 ) -> Settings:
     """The current settings, changed where an argument is not `...`."""
     settings = current_settings()
@@ -37,7 +37,7 @@ def settings_with(
 
 @contextmanager
 def config(
-    *, max_bytes: int | None | EllipsisType = ..., index_dtype: DTypeLike | EllipsisType = ...
+    *, max_bytes: int | EllipsisType | None = ..., index_dtype: DTypeLike | EllipsisType = ...
 ) -> Iterator[None]:
     """Change, within a `with` block and for this thread alone, how tapes are recorded.
 

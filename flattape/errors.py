@@ -4,7 +4,8 @@ import linecache
 import sys
 from types import FrameType
 
-_LIBRARIES = {"flattape", "flattape_kernels", "numpy", "numba", "optree", "contextlib"}
+# The user's line is the innermost that is in none of these.
+_LIBRARIES = {"flattape", "numpy", "numba", "optree", "scipy", "pandas"} | sys.stdlib_module_names
 
 
 class FlattapeError(Exception):
@@ -67,13 +68,12 @@ def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
     return f"{cause}\n  {place}\n{fix}"
 
 
-def is_library(module_name: str) -> bool:
-    """Whether a module belongs to flattape or to the libraries that call into it."""
-    return module_name.partition(".")[0] in _LIBRARIES
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _user_line() -> tuple[str, int]:
     frame: FrameType = sys._getframe()
-    while frame.f_back and is_library(frame.f_globals.get("__name__") or ""):
+    while frame.f_back and _package(frame) in _LIBRARIES:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

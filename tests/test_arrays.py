@@ -1,5 +1,7 @@
 """Eager arrays: each function against the plain call and against differences."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,7 @@ np.var(x, axis=(0, 2), ddof=1) + x.std() + np.std(x, where=MASK)
 np.dot(x, x[0].T) + np.dot(x[0, 0], x[1, 1]) + np.dot(x[0, 0, 0], 2.0)
 np.dot(x, np.swapaxes(x, 1, 2))
 x @ x.mT + partly_passive(x) @ DATA.T
-x[0, 0] @ x.mT + x @ x[1, 1] + DATA.dot(x[0, 0])
+x[0, 0] @ x.mT + x @ x[1, 1] + x[0].dot(DATA[0])
 np.outer(x[0, 0], x[1, 1]) * np.inner(x[0, 0], x[1, 0]) * np.vdot(x, x)
 np.add.reduce(x * x) + np.multiply.accumulate(x)[1] + np.maximum.reduce(x, 0)
 np.sum(x * x, 1, where=MASK, initial=2.0) + np.mean(x * x, 1, where=MASK)
@@ -58,7 +60,7 @@ copy.deepcopy(x) * copy.copy(x).astype(float) * x.astype(int) + np.sinc(x) + np.
 
 @pytest.mark.parametrize("source", EXPRESSIONS)
 def test_expression(source):
-    check_function(eval(f"lambda x: {source}"), X)
+    check_function(eval(f"lambda x: {source}", globals() | {"copy": copy}), X)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "prod", "max", "min"])

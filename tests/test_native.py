@@ -172,7 +172,7 @@ def test_exceptions_arrive_unchanged_and_leave_no_handles():
     close(work, [0.25, 2.25, 4.0, 0.0])
     with pytest.raises(ZeroDivisionError):
         ft.grad(njit(lambda x: 1.0 / x))(0.0)
-    with pytest.raises(ValueError, match="broadcast|Sizes"):
+    with pytest.raises(ValueError, match=r"broadcast|Sizes"):
         ft.grad(njit(lambda x: np.sum(x + x[1:])))(X)
 
 

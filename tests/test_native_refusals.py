@@ -70,7 +70,7 @@ REFUSED = {
     object_mode: ("objmode", "objmode"),
     c_function: ("function pointer", "c_cos(a[0])"),
     bits: ("bits", "view"),
-    key: ("Hash|hash|bits", "len({"),
+    key: ("key of a dict", "len({"),
     interpolate: ("np.interp", "np.interp(a[0]"),
     complex_power: ("cpow", "** (a[1] + 0j)"),
     swallowed: ("BLAS", "return np.dot(a, a)"),

@@ -26,10 +26,10 @@ BINARY += ["np.maximum({}, 0.1 + {})", "min({}, {} - 0.1)", "np.logaddexp({}, {}
 BINARY += ["(2.0 + np.sin({})) ** np.tanh({})"]
 ARRAY = [
     "w += 0.5 * np.sin(w * {})",
-    "w[:] = np.tanh(w[::-1] + x * {})",
-    "w[1:] = w[:-1] * np.cos({})",
+    "w = np.tanh(w[::-1] + x * {})",
+    "view = w[1:]; view *= np.cos({})",
 ]
-ARRAY += ["w[:] = np.sin(np.cumsum(w) + {})", "w[:] = np.where(x > 0.05, w, np.sin({}))"]
+ARRAY += ["w = np.sin(np.cumsum(w) + {})", "w = np.where(x > 0.05, w, np.sin({}))"]
 
 index = st.sampled_from([*map(str, range(N)), f"i % {N}", f"(2 * i + 1) % {N}"])
 place = st.sampled_from("abc") | index.map("w[{}]".format)

@@ -156,7 +156,7 @@ def test_the_default_limit_is_half_the_available_memory(monkeypatch):
     monkeypatch.setattr(memory, "_resource_limits", lambda: [2_000_000])
 
     def run():
-        with pytest.raises(ft.TapeMemoryError, match="max_bytes=1,000,000 .half") as caught:
+        with pytest.raises(ft.TapeMemoryError, match=r"max_bytes=1,000,000 \(half") as caught:
             ft.grad(np.sum)(np.ones(100_000))
         return caught.value
 

@@ -80,7 +80,7 @@ def _cannot_warn(op: Op) -> bool:
 
 def _apply_to_scalars(op: Op, recording: Recording, operands: list[Any]) -> Any:
     recording.check_live()
-    scalars = [x[()] if isinstance(x, np.ndarray) else x for x in operands]
+    scalars: list[Any] = [x[()] if isinstance(x, np.ndarray) else x for x in operands]
     ours = [type(x) is Var and x.recording is recording for x in scalars]
     values = [x.value if mine else x for x, mine in zip(scalars, ours, strict=True)]
     out = apply(op, *values)

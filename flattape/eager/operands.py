@@ -142,7 +142,7 @@ def as_result(recording: Recording, words: np.ndarray, like: Any) -> Any:
 
 
 def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:
-    """A node for each entry of `value`, with the edges in the same row of `nodes` and `partials`."""
+    """A node for each entry of `value`, with edges from its row of `nodes` and `partials`."""
     results = np.array(words_of(value), order="C").reshape(-1)
     recording.reserve(len(nodes), int(np.count_nonzero(nodes)))
     slopes = np.asarray(words_of(partials))

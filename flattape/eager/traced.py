@@ -100,8 +100,8 @@ class Traced:
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec) if spec else str(self)
 
-    def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self

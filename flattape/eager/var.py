@@ -184,7 +184,7 @@ def _not_real(var: Var) -> NoReturn:
 def _print_method(
     op: Op, value: str, general: Callable[..., Any], reflected: bool = False
 ) -> Callable[..., Any]:
-    """The method for `op` with `self` as x, or as y if `reflected`. It leaves the rest to `general`."""
+    """`op` with `self` as x, or as y if `reflected`. Unusual operands go to `general`."""
     mine, theirs = ("y", "x") if reflected else ("x", "y")
     # Bare names and constants work for the values of an outer level too.
     usable = "True" if all(map(is_trivial, op.trees)) else "recording.outer is None"
@@ -201,7 +201,7 @@ def _print_method(
         with np.errstate(all="ignore"):
             return float(numpy_partials(op)[which](*inputs))  # type: ignore[misc]
 
-    names = FLOAT_NAMES | {"__name__": __name__, "Var": Var, "float64": np.float64}
+    names: dict[str, Any] = FLOAT_NAMES | {"__name__": __name__, "Var": Var, "float64": np.float64}
     names |= {"general": general, "careful": careful, "not_real": _not_real, "numpy": op.numpy}
     source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
     exec(compile(source, f"<flattape {op.name}>", "exec"), names)

@@ -27,19 +27,19 @@ def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class _Entries:
-    """A function's entries, by the index widths of the levels."""
+    """A function's entries, by the number of arguments and the index widths of the levels."""
 
     def __init__(self, function: Any) -> None:
         self._function = ref(function)
-        self._by_widths: dict[tuple[int, ...], Any] = {}
+        self._by_key: dict[tuple[int, ...], Any] = {}
         self.overloads = list(function.overloads.values())  # the plain ones, at the last audit
 
-    def for_levels(self, levels: list[Recording]) -> Any:
-        widths: tuple[int, ...] = ()
+    def get(self, levels: list[Recording], count: int) -> Any:
+        key: tuple[int, ...] = (count,)
         for level in levels:
-            widths += (level.settings.index_bytes,)
-        entry = self._by_widths.get(widths)
-        return entry or self._by_widths.setdefault(widths, make_entry(self._function, widths))
+            key += (level.settings.index_bytes,)
+        entry = self._by_key.get(key)
+        return entry or self._by_key.setdefault(key, make_entry(self._function, key[1:], count))
 
 
 _entries: WeakKeyDictionary[Any, _Entries] = WeakKeyDictionary()
@@ -69,7 +69,7 @@ def record_call(function: Any, recording: Recording, args: tuple[Any, ...], owne
         if audit.changed or audit.needs_trial:
             _forget(audit)
             entries = _entries_of(function)
-    entry = entries.for_levels(levels)
+    entry = entries.get(levels, len(args))
     try:
         return run(function, entry, levels, args, owners)
     except NewlyCompiled:
@@ -80,7 +80,7 @@ def record_call(function: Any, recording: Recording, args: tuple[Any, ...], owne
 def _first_run(
     function: Any, entries: _Entries, levels: list[Recording], args: tuple[Any, ...], owners: Owners
 ) -> Any:
-    entry = entries.for_levels(levels)
+    entry = entries.get(levels, len(args))
     audit, expected = frozen.Audit(function, args), None
     try:
         if audit.needs_trial and not audit.changed:
@@ -106,7 +106,7 @@ def _first_run(
 def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:
     """Run the twin of one of our kernels, whose arguments are meant to keep their handles."""
     levels = recording.levels()
-    entry = _entries_of(kernel).for_levels(levels)
+    entry = _entries_of(kernel).get(levels, len(args))
     try:
         run(kernel, entry, levels, args, None)
     except NewlyCompiled:

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from flattape.errors import NoRuleError, describe
 from flattape.native import marks
-from flattape.native.twin import Twin, compile_twin
+from flattape.native.twin import Twin, compile_twin, forwarder
 from flattape.tape.storage import Field
 
 
@@ -32,20 +32,24 @@ class NewlyCompiled(Exception):
     """Nothing ran: the call met new argument types. Check the new twin, and call again."""
 
 
-def make_entry(function: ReferenceType[Any], index_bytes: tuple[int, ...]) -> Callable[..., Any]:
-    """`entry(headers, *args)`, where `headers` has an address for each level, innermost first."""
+def make_entry(
+    function: ReferenceType[Any], index_bytes: tuple[int, ...], count: int
+) -> Callable[..., Any]:
+    """`entry(headers, *args)` for `count` arguments. Headers come innermost first."""
     twins: dict[Any, Twin] = {}
 
     @intrinsic
-    def call_twin(typing_context: Any, headers: Any, args: Any) -> Any:
-        kinds = tuple(args)
+    def call_twin(typing_context: Any, headers: Any, *args: Any) -> Any:
+        kinds = args
         if kinds not in twins:
             twins[kinds] = _compile(function(), kinds, index_bytes)
             raise NewlyCompiled
         twin = twins[kinds]
-        return twin.return_type(headers, args), lambda *lowering: _emit_call(twin, *lowering)
+        return twin.return_type(headers, types.StarArgTuple(args)), lambda *lowering: _emit_call(
+            twin, *lowering
+        )
 
-    return njit(nogil=True, no_cfunc_wrapper=True)(lambda headers, *args: call_twin(headers, args))
+    return njit(nogil=True, no_cfunc_wrapper=True)(forwarder(call_twin, 1 + count))
 
 
 def _compile(function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> Twin:

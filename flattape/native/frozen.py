@@ -39,7 +39,7 @@ class Audit:
         if function in self.functions or function not in target.copies:
             return
         self.functions.add(function)
-        ours = {}
+        ours: dict[str, Any] = {}
         for compiled in target.copies[function].overloads.values():
             ours |= _frozen_values(compiled) or {}
             self._has_effects |= _has_effects(compiled)

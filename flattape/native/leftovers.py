@@ -57,7 +57,7 @@ def values_only(levels: list[Recording], words: Any) -> Any:
 
 
 def snapshot(result: Any) -> Any:
-    """`result` with its arrays copied, since they may be views of arguments about to be restored."""
+    """`result` with its arrays copied, as they may be views of arguments yet to be restored."""
     if isinstance(result, tuple | list):
         return rebuilt(result, [snapshot(item) for item in result])
     return result.copy(order="K") if isinstance(result, np.ndarray) else result

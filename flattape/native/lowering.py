@@ -101,6 +101,8 @@ class GuardedLower(lowering.Lower):
             return _BLAS if in_linalg else "C code (through .ctypes)"
         if isinstance(callee, types.ObjModeDispatcher):
             return "an objmode block"
+        if callee is not None and self.fndesc.modname == "numba.cpython.hashing":
+            return "a hash (as the key of a dict or a member of a set)"
         if key is np.interp:  # Numba's version loses the slope at a knot
             return "np.interp"
         name = key[-1] if type(key) is tuple else getattr(key, "__name__", key)

@@ -31,6 +31,10 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
+def c_call(builder: Any, name: str, *doubles: Any) -> Any:
+    return _call(builder, name, DOUBLE, *doubles)
+
+
 def line(builder: Any, code: int) -> None:
     _call(builder, opaque.LINE, ir.VoidType(), code)
 

@@ -10,6 +10,8 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+from numba import types
 from numba.core import cgutils, codegen, compiler, cpu, dispatcher, registry, targetconfig, typing
 from numba.core.runtime import rtsys
 from numba.core.target_extension import CPU, dispatcher_registry, jit_registry, target_registry
@@ -102,6 +104,10 @@ class TargetContext(cpu.CPUContext):
             return attach.attached(builder, rows, plain, args) if rows else plain(args)
 
         loops = super().get_ufunc_info(ufunc_key)
+        if ufunc_key is np.cbrt:  # Numba counts on fast-math to turn its power into this call
+            loops = loops | {
+                "d->d": lambda _, builder, sig, args: marks.c_call(builder, "cbrt", *args)
+            }
         return {loop: partial(with_rule, lower) for loop, lower in loops.items()}
 
     def _print_values(self, lower: Any, sig: Any, builder: Any, args: Any, loc: Any = None) -> Any:
@@ -135,6 +141,14 @@ class TypingContext(typing.Context):
         if isinstance(val, registry.CPUDispatcher):
             val = private_copy(val)
         return super().resolve_value_type(val)
+
+    def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
+        """An objmode block is not recorded, and has to be real code that Python can call."""
+        if isinstance(func, types.ObjModeDispatcher):
+            block, cpu_target = func.dispatcher, registry.cpu_target
+            block.typingctx, block.targetctx = cpu_target.typing_context, cpu_target.target_context
+            block.flags.no_cpython_wrapper = False
+        return super().resolve_function_type(func, args, kws)
 
 
 class Descriptor(registry.CPUTarget):

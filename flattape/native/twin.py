@@ -57,13 +57,18 @@ def compile_twin(function: Any, argument_types: Any, index_bytes: tuple[int, ...
     return Twin(address, compiled.signature.return_type, written or 0, (library, compiled))
 
 
+def forwarder(callee: Any, count: int) -> Any:
+    """`lambda a0, a1, ...: callee(a0, a1, ...)`. With `*args`, Numba would type them as a tuple."""
+    names = ", ".join(f"a{i}" for i in range(count))
+    return eval(f"lambda {names}: callee({names})", {"callee": callee, "__name__": __name__})
+
+
 def _unoptimised(function: Any, argument_types: Any) -> tuple[Any, str]:
     with target_override(target.TARGET):
         copy = target.private_copy(function)
         # Calling it from compiled code has Numba fill in defaults and apply explicit signatures.
-        root = target.private_jit()(lambda *args: copy(*args))
-        packed = types.StarArgTuple.from_types([_private_type(kind) for kind in argument_types])
-        root.compile((packed,))
+        root = target.private_jit()(forwarder(copy, len(argument_types)))
+        root.compile(tuple(map(_private_type, argument_types)))
     (compiled,) = root.overloads.values()
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
     environments = dict(compiled.library.environments)
@@ -87,7 +92,7 @@ def _is_unlinked(function: Any) -> bool:
 
 @cache
 def _runtime_text() -> str:
-    """Numba's reference counting. It is weak for now, or linking would drop what is not yet used."""
+    """Numba's reference counting. It is weak, or linking would drop what is not yet used."""
     text = str(rtsys.library._get_module_for_linking())
     return text.replace("define linkonce_odr ", "define weak_odr ")
 

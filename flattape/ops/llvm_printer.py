@@ -24,7 +24,7 @@ def literal(number: float) -> str:
 
 
 class LlvmPrinter:
-    """`emit` appends one instruction, given without its left side, and returns the result's name."""
+    """`emit` appends one instruction, given without its left side, and names the result."""
 
     def __init__(self, emit: Callable[[str], str]) -> None:
         self._emit = emit

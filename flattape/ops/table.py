@@ -51,6 +51,8 @@ _SINC_SERIES = "".join(
     for k in range(1, 9)
 )
 _SINC = f"x * ({_SINC_SERIES}0{')' * 9} if absolute(x) < 0.2 else (cos(pi * x) - out) / x"
+# SciPy's digamma loses digits near its poles, so negative arguments are reflected here.
+_DIGAMMA = "digamma(x if x > 0 else 1 - x) - (0 if x > 0 else pi / tan(pi * (x - rint(x))))"
 
 
 def _softmax_weight(a: str, b: str, scale: str) -> str:
@@ -156,9 +158,9 @@ OPS = [
     # Special functions
     Op("erf", special.erf, ["2 / root_pi * exp(-x * x)"], ONE, math.erf, llvm=["erf"]),
     Op("erfc", special.erfc, ["-2 / root_pi * exp(-x * x)"], ONE, math.erfc, llvm=["erfc"]),
-    Op("gamma", special.gamma, ["out * digamma(x)"], [Interval(-100.0, 100.0)], math.gamma,
+    Op("gamma", special.gamma, [f"out * ({_DIGAMMA})"], [Interval(-100.0, 100.0)], math.gamma,
        llvm=["numba_gamma", "tgamma"]),
-    Op("lgamma", special.gammaln, ["digamma(x)"], [Interval(-100.0)], math.lgamma,
+    Op("lgamma", special.gammaln, [_DIGAMMA], [Interval(-100.0)], math.lgamma,
        llvm=["lgamma"]),
     Op("digamma", special.digamma, ["polygamma(1, x)"], [Interval(-100.0)],
        llvm=["flattape_digamma"]),

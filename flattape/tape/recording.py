@@ -181,7 +181,7 @@ class Recording:
     def open(self, array: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         """The values and nodes of an array of words, in C order, and the count of its handles."""
         self.flush()
-        flat = np.require(array, requirements="CAW").reshape(-1)
+        flat = (array if array.flags.carray else array.copy()).reshape(-1)
         values, nodes = np.empty(flat.size), np.empty(flat.size, np.int64)
         active = open_words(flat, self.tag, self.n_nodes, self.storage.values, values, nodes)
         return values.reshape(array.shape), nodes.reshape(array.shape), active

@@ -19,7 +19,7 @@ from flattape.native.leftovers import rebuilt, values_only
 from flattape.native.run import Owners
 from flattape.tape.recording import Recording
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.leaves import Layout, flatten, real_leaf, slot_for, unflatten
+from flattape.transforms.leaves import Layout, Slot, flatten, real_leaf, slot_for, unflatten
 
 FIRST_INPUT = 1  # the inputs are the nodes from here on, in the order of their layout
 transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that transforms have made
@@ -97,7 +97,7 @@ def add_input(recording: Recording, leaf: Any) -> Var | Array:
     return array
 
 
-def _input_slots(traced: list[Any], originals: list[Any]) -> list[Any]:
+def _input_slots(traced: list[Any], originals: list[Any]) -> list[Slot]:
     slots, start = [], 0
     for leaf, original in zip(traced, originals, strict=True):
         slots.append(slot_for(start, leaf, original))
@@ -151,7 +151,7 @@ def _outer_user_code(recording: Recording) -> bool:
 def read_result(
     recording: Recording, inputs: Layout, result: Any, has_aux: bool, is_native: bool
 ) -> Linearization:
-    aux = None
+    aux: Any = None
     if has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:
             cause = f"With has_aux=True the function must return a pair, not {summary(result)}."
@@ -159,7 +159,8 @@ def read_result(
         result, aux = result
     recording.flush()
     leaves, structure = flatten(result)
-    slots, values, nodes = [], [], []
+    slots: list[Slot] = []
+    values, nodes = [], []
     for leaf in leaves:
         leaf = real_leaf(leaf, "The function's result", OutputTypeError)
         if is_native:

@@ -150,4 +150,4 @@ class Tape:
             raise TapeMismatchError(describe(cause, "Ask the tape on which it was recorded."))
         if type(value) is Var and value.node >= self._recording.n_nodes:
             self._recording.check_live()  # it was lost when an error ended the tape
-        return value.nodes() if type(value) is Array else value.node  # type: ignore[attr-defined]
+        return value.nodes() if type(value) is Array else value.node

@@ -92,7 +92,7 @@ def append_staged(
     edge: int,
     staged: ndarray,
 ) -> int:
-    """Append records of (value, operand, partial, operand or 0, partial). Returns the new `edge`."""
+    """Append records of (value, operand, partial, operand or 0, partial). Returns `edge`."""
     integers = staged.view(uint64)
     n, e = uint64(node), uint64(edge)
     for at in range(0, staged.size, 5):

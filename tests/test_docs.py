@@ -1,0 +1,33 @@
+"""The examples in the manual and in `examples/` run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import flattape as ft
+
+ROOT = Path(__file__).parent.parent
+BLOCKS = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+}
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_page(page):
+    source = "\n".join(BLOCKS[page])
+    assert "assert" in source
+    exec(compile(source, page, "exec"), {"__name__": "__main__"})
+
+
+def test_the_enso_fit_finds_the_known_periods():
+    fit = runpy.run_path(str(ROOT / "examples/fit_enso.py"))["fit"]
+    assert fit.x[[3, 6]] == pytest.approx([44.3, 26.9], abs=0.3)  # NIST's least-squares values
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    assert [name for name in ft.__all__ if f"`{name}" not in manual] == []
