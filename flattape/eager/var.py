@@ -201,8 +201,8 @@ def _print_method(
         with np.errstate(all="ignore"):
             return float(numpy_partials(op)[which](*inputs))  # type: ignore[misc]
 
-    names: dict[str, Any] = FLOAT_NAMES | {"__name__": __name__, "Var": Var, "float64": np.float64}
-    names |= {"general": general, "careful": careful, "not_real": _not_real, "numpy": op.numpy}
+    names = dict(FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy)
+    names.update(general=general, careful=careful, not_real=_not_real)
     source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
     exec(compile(source, f"<flattape {op.name}>", "exec"), names)
     return names["method"]

@@ -71,7 +71,7 @@ def _compile(function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]
     return twin
 
 
-def _check_searchable(kind: Any, containers: tuple[type, ...], role: str) -> None:
+def _check_searchable(kind: Any, containers: Any, role: str) -> None:
     """Handles must be found again in whatever crosses to Python."""
     if isinstance(kind, types.BaseTuple):
         parts = list(kind)

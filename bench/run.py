@@ -1,0 +1,220 @@
+"""Time and memory of gradients beside their peers: tables, a plot, and the speed targets.
+
+Every peer is first checked to give the same gradient. Run it on an idle machine.
+"""
+
+import argparse
+import math
+import platform
+import subprocess
+import sys
+import types
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import autograd
+import autograd.numpy as anp
+import matplotlib.figure
+import numpy as np
+from numba import njit
+
+import closure_tapes
+import flattape as ft
+import workloads
+from closure_tapes import Graph, Wengert
+from measure import best_time, figure, peak_bytes, print_table
+
+NODES_PER_STEP = 10
+EAGER, NATIVE, WENGERT, GRAPH = "flattape", "flattape @njit", "Wengert list", "micrograd style"
+PLAIN, AUTOGRAD = "plain call", "autograd"
+# Beyond these sizes a peer takes minutes, or tracing its allocations takes most of the memory.
+MOST_NODES = {AUTOGRAD: 10**5}
+MOST_TRACED = {WENGERT: 10**6, GRAPH: 10**6}
+
+
+def scalar_loop(p, steps):
+    """Euler steps of a damped Duffing oscillator, with a sum over its path."""
+    stiffness, hardening, position, velocity, total = p[0], p[1], p[2], p[3], 0.0
+    for _ in range(steps):
+        square = position * position
+        force = 1.0 - (stiffness + hardening * square) * position
+        velocity = 0.9 * velocity + force
+        position = position + velocity
+        total = total + 0.001 * square
+    return total
+
+
+def rosenbrock(numpy, x):
+    return numpy.sum(100.0 * (x[1:] - x[:-1] ** 2) ** 2 + (1.0 - x[:-1]) ** 2)
+
+
+P = np.array([0.2, 0.01, 0.5, 0.1])
+
+
+def compare(peers, sizes, arguments, time, limits=({}, {})):
+    """For each size and peer, the seconds and the peak bytes of a gradient; None if skipped."""
+    seconds, memory = {}, {}
+    for size in sizes:
+        args = arguments(size)
+        expected = peers[EAGER](*args)
+        for name, f in peers.items():
+            seconds[size, name] = memory[size, name] = None
+            if size <= limits[0].get(name, size):
+                if name != PLAIN and size <= 10**5:
+                    np.testing.assert_allclose(f(*args), expected, rtol=1e-9, atol=1e-12)
+                seconds[size, name] = time(f, *args)
+                if size <= limits[1].get(name, size):
+                    memory[size, name] = peak_bytes(f, *args)
+    return seconds, memory
+
+
+def per_size(title, unit, results, scale):
+    sizes, names = (list(dict.fromkeys(part)) for part in zip(*results, strict=True))
+    rows = [
+        [f"{n:,}", *(None if results[n, x] is None else scale * results[n, x] / n for x in names)]
+        for n in sizes
+    ]
+    print_table(title, [unit, *names], rows)
+
+
+def sweep_times(nodes, time):
+    with ft.Tape() as tape:
+        result = scalar_loop(tape.var(P), nodes // NODES_PER_STEP)
+    assert tape.n_nodes == nodes + len(P) + 1
+    ours = time(tape.backward, result)
+    assert np.count_nonzero(tape.adjoints) > 0.99 * nodes  # the sweep has skipped nothing
+    theirs = time(scalar_loop([Wengert(x) for x in P.tolist()], nodes // NODES_PER_STEP).sweep)
+    Wengert.tape.clear()
+    return ours, theirs
+
+
+def on_closures(f):
+    """A workload as plain Python, with the functions that it calls taking closure-tape nodes."""
+
+    def of_nodes(name):
+        return lambda x: getattr(x, name)() if type(x) is Wengert else getattr(math, name)(x)
+
+    names = {
+        "math": types.SimpleNamespace(exp=of_nodes("exp"), log=of_nodes("log")),
+        "np": types.SimpleNamespace(empty=lambda n: [None] * n),
+        "rates": workloads.rates.py_func,
+    }
+    return types.FunctionType(f.py_func.__code__, names)
+
+
+class Nodes(list):
+    size = property(len)
+
+
+def six_workloads(time):
+    rows = []
+    for name, (f, x, args) in workloads.WORKLOADS.items():
+        gradient, product = ft.value_and_grad(f), ft.hvp(f)
+        closures = closure_tapes.gradient(Wengert, on_closures(f), Nodes)
+        objects = [a.astype(object) if isinstance(a, np.ndarray) else a for a in args]
+        np.testing.assert_allclose(closures(x, *objects), gradient(x, *args)[1], 1e-7, 1e-9)
+        calls = [(f, x, *args), (gradient, x, *args), (product, x, x, *args)]
+        for g, *arguments in calls:
+            g(*arguments)
+        times = [1e6 * time(*call) for call in [*calls, (closures, x, *objects)]]
+        memory = [peak_bytes(gradient, x, *args) / 1e6, peak_bytes(closures, x, *objects) / 1e6]
+        rows.append([name, *times[:2], times[1] / times[0], *times[2:], *memory])
+    header = ["workload", "plain", "gradient", "ratio", "HVP", WENGERT, "MB", f"{WENGERT}, MB"]
+    print_table("Six @njit workloads, microseconds", header, rows)
+
+
+def start_up_times(time):
+    def python(code):
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+    first = (
+        "import numpy, flattape; flattape.grad(lambda x: numpy.sum(x * x) * x[0])(numpy.ones(3))"
+    )
+    python(first)  # warms Numba's cache
+    return time(python, first), time(python, "import numba, scipy.special")
+
+
+def draw(panels, path):
+    plot = matplotlib.figure.Figure(figsize=(11, 7.5), layout="constrained")
+    names = [EAGER, NATIVE, WENGERT, GRAPH, AUTOGRAD, PLAIN]
+    for axes, (title, unit, label, results) in zip(plot.subplots(2, 2).flat, panels, strict=True):
+        for i, name in enumerate(names):
+            points = [(n, y) for (n, peer), y in results.items() if peer == name and y]
+            if points:
+                axes.loglog(*zip(*points, strict=True), "o-", color=f"C{i}", label=name)
+        axes.set(title=title, xlabel=unit, ylabel=label)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    plot.savefig(path, dpi=80)
+    print(f"\nThe plot is in {path}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--smoke", action="store_true", help="small sizes, to see that it runs")
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("out"))
+    options = parser.parse_args()
+    time = partial(best_time, budget=0.01 if options.smoke else 0.5)
+    packages = ", ".join(f"{x} {version(x)}" for x in ("numpy", "numba", "autograd"))
+    print(f"Python {platform.python_version()}, {packages}, {platform.machine()}")
+
+    peers = {
+        PLAIN: lambda p, steps: scalar_loop(p.tolist(), steps),
+        EAGER: ft.grad(scalar_loop),
+        NATIVE: ft.grad(njit(scalar_loop)),
+        WENGERT: closure_tapes.gradient(Wengert, scalar_loop),
+        GRAPH: closure_tapes.gradient(Graph, scalar_loop),
+        AUTOGRAD: autograd.grad(scalar_loop),
+    }
+    sizes = [10**k for k in range(2, 5 if options.smoke else 8)]
+    limits = MOST_NODES, MOST_TRACED
+    loop, loop_bytes = compare(peers, sizes, lambda n: (P, n // NODES_PER_STEP), time, limits)
+    per_size("A scalar loop, nanoseconds per operation", "operations", loop, 1e9)
+    per_size("A scalar loop, peak bytes per operation", "operations", loop_bytes, 1)
+
+    peers = {
+        PLAIN: partial(rosenbrock, np),
+        EAGER: ft.grad(partial(rosenbrock, np)),
+        AUTOGRAD: autograd.grad(partial(rosenbrock, anp)),
+    }
+    vector, vector_bytes = compare(peers, sizes[:5], lambda n: (workloads.wave(n),), time)
+    per_size("Vectorised Rosenbrock, nanoseconds per variable", "variables", vector, 1e9)
+    per_size("Vectorised Rosenbrock, peak bytes per variable", "variables", vector_bytes, 1)
+
+    six_workloads(time)
+
+    size = min(10**5, sizes[-1])
+    ours, theirs = sweep_times(size, time)
+    first_gradient, imports = start_up_times(partial(time, budget=0.01 if options.smoke else 5))
+    closures = f"closure tape / flattape, {size:,} operations:"
+    best_time_of, best_bytes = (min(x[size, WENGERT], x[size, GRAPH]) for x in (loop, loop_bytes))
+    targets = [
+        (f"{closures} gradient time", best_time_of / loop[size, EAGER], 4),
+        (f"{closures} sweep time", theirs / ours, 50),
+        (f"{closures} peak memory", best_bytes / loop_bytes[size, EAGER], 8),
+        *(
+            (f"autograd / flattape, Rosenbrock of {n:,}", vector[n, AUTOGRAD] / vector[n, EAGER], x)
+            for n, x in [(10**2, 2), (10**4, 1), (10**6, 0.5)]
+            if n in sizes
+        ),
+        ("importing Numba and SciPy / a first gradient", imports / first_gradient, 1 / 3),
+    ]
+    rows = [
+        [name, got, figure(least), "met" if got >= least else "MISSED"]
+        for name, got, least in targets
+    ]
+    print_table("Targets", ["ratio", "measured", "at least", ""], rows)
+
+    panels = [
+        ("Scalar loop: time", "operations", "seconds", loop),
+        ("Scalar loop: memory", "operations", "peak bytes", loop_bytes),
+        ("Vectorised Rosenbrock: time", "variables", "seconds", vector),
+        ("Vectorised Rosenbrock: memory", "variables", "peak bytes", vector_bytes),
+    ]
+    draw(panels, options.out / "benchmarks.png")
+
+
+if __name__ == "__main__":
+    main()
