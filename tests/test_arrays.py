@@ -40,7 +40,11 @@ np.pad(x[0], 1) * np.pad(x[1], 1, "reflect")
 np.triu(x[0]) + np.diag(x[0, 0])[1:] + np.diagonal(x[1])[:, None] + np.trace(x[0] * x[1])
 np.broadcast_to(x[0, 0], (5, 4)) * np.atleast_2d(x[0, 0, 0]) + np.full_like(x[0, 0], x[1, 1, 1])
 np.sum(np.broadcast_to(partly_passive(x[0])[0], (5, 4)) ** 3)
-np.sort(x, axis=1) * DATA
+np.sort(x, axis=1) * DATA + np.sort(x, None)[:4]
+np.pad(x[0], 1, constant_values=x[1, 1, 1]) ** 2
+np.block([[x[0], DATA], [x[1] ** 2, x[0]]]) * np.prod(np.stack(np.meshgrid(x[0, 0], x[1, 1, :2])))
+np.cumulative_sum(x * x, axis=1, include_initial=True) * np.cumulative_prod(x[0, 0])
+x.sum()[..., None] * x[0, 0, 0][()] * np.compress(x[0, 0] - 9, DATA[0]) * np.sin(np.i0(x[0, 1, 1]))
 np.clip(x, 0.8, x[0, 0] + 0.3) + x.clip(max=1.2) + np.round(x, 1) * np.fix(x) * np.nan_to_num(x)
 np.diff(x * x, 2, prepend=x[0, 0, 0]) + np.diff(x, axis=-1, append=1.0)[..., 1:]
 np.var(x, axis=(0, 2), ddof=1) + x.std() + np.std(x, where=MASK)
@@ -112,6 +116,41 @@ def test_results_are_laid_out_as_numpy_does():
     assert ft.vjp(lambda x: x.ravel("K"), X.T)[0].tolist() == X.ravel().tolist()
 
 
+LAYOUTS = [
+    "X[0, 0, ::2]",
+    "X[0, :, :3]",
+    "X[0, ::-1]",
+    "X.T",
+    "X[:, :2].transpose(1, 2, 0)",
+    "X[:1]",
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "step",
+    ["x", "x * x", "np.cumsum(x, 0)", "np.sort(x, 0)", "np.round(x)", "x.sum(0, keepdims=True)"],
+)
+@pytest.mark.parametrize("flat", ["y.ravel()", "y.reshape(-1)", "y.T.reshape(-1)", "y.ravel('K')"])
+def test_views_and_copies_fall_as_in_numpy(layout, step, flat):
+    def f(x):
+        y = eval(step)
+        eval(flat)[-1] = 100.0
+        return y
+
+    ours, theirs = (eval(layout, {"X": X.copy()}) for _ in range(2))
+    close(ft.vjp(f, ours)[0], f(theirs))
+    close(ours, theirs)
+
+
+def test_a_scalar_defers_to_the_users_own_classes():
+    class Vector:
+        def __rmul__(self, scale):
+            return scale * 3.0
+
+    assert ft.grad(lambda v: getattr(v, "value", v) * Vector())(1.0) == 3.0
+
+
 def test_a_copy_does_not_see_later_writes():
     def f(x):
         y = x * x
@@ -157,7 +196,7 @@ def test_repr():
         x = tape.var([[1.0, 2.5], [3.0, 4.0]])
         y = x[0, 1] * 2
         assert repr(x) == "Array([[1. , 2.5],\n       [3. , 4. ]])"
-        assert repr(y) == "Var(5.0)"
+        assert (repr(y), str(y), str(x[0])) == ("Var(5.0)", "5.0", "[1.  2.5]")
     assert (repr(x), repr(y)) == ("Array(shape=(2, 2), tape ended)", "Var(5.0, tape ended)")
 
 

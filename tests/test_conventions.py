@@ -15,6 +15,7 @@ CASES = {
     "equality is not propagated": (lambda x, y: x * y if x == 1.0 else x, (1, 3), (3, 1)),
     "norm at the origin": (lambda x, y: np.sqrt(x * x + y * y), (0, 0), (0, 0)),
     "hypot at the origin": (lambda x, y: np.hypot(x, y) + np.arctan2(x, y), (0, 0), (0, 0)),
+    "angle at infinity": (lambda x, y: np.arctan2(x, y), (1, INF), (0, 0)),
     "sqrt at zero": (lambda x, y: np.sqrt(x) + np.sqrt(y), (0, -0.0), (INF, INF)),
     "the price of zero winning": (lambda x, y: np.sqrt(x) ** 2 + y, (0, 1), (0, 1)),
     "zero partial, infinite adjoint": (lambda x, y: np.sqrt(x * y), (0, 2), (INF, 0)),
@@ -72,6 +73,8 @@ def test_a_zero_adjoint_still_has_curvature(jit):
 def test_scalars_keep_the_plain_calls_type():
     with pytest.raises(ZeroDivisionError):
         ft.grad(lambda x: 1 / x)(0.0)
+    with pytest.raises(ZeroDivisionError):
+        ft.grad(ft.grad(lambda x: 1 / x))(0.0)
     assert ft.grad(lambda x: 1 / x[0])(np.zeros(1)) == -INF
     assert ft.grad(lambda x: x[0] * ~(x[0] > 5))(np.ones(1)) == 1.0
     assert ft.grad(lambda x: x * ((x > 0) + (x > 0)))(1.0) == 2.0

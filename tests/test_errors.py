@@ -1,9 +1,11 @@
 """Each mistake gets its own error, which names the user's line; and the next call is right."""
 
+import contextlib
 import functools
 import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,6 +87,13 @@ def swallow(x):
         return 0.0
 
 
+def write_after_asarray(x):
+    out = np.zeros_like(x)
+    alias = np.asarray(out)[:1]
+    out[:] = x
+    return alias[0]
+
+
 LOSSES = [
     lambda x: float(x[0]),
     lambda x: math.exp(x[0]),
@@ -100,6 +109,7 @@ LOSSES = [
     store_in_plain_array,
     add_to_plain_array,
     swallow,
+    write_after_asarray,
 ]
 
 
@@ -189,3 +199,47 @@ def test_an_inner_value_stored_in_an_outer_array():
         return ft.grad(lambda y: x.fill(y) or y)(1.0)
 
     fails(ft.TapeMismatchError, ValueError, "inner", lambda: ft.grad(f)(X.copy()))
+    with ft.Tape() as tape:
+        fails(ft.TapeMismatchError, ValueError, "inner", lambda: ft.grad(tape.var)(1.0))
+
+
+def test_no_kind_of_refusal_can_be_swallowed():
+    with ft.Tape() as tape:
+        stale = tape.var(1.0)
+    for mistake in (lambda x: x * 1j, lambda x: np.ones(3, like=x), lambda x: stale * 2):
+
+        def f(x, mistake=mistake):
+            with contextlib.suppress(Exception):
+                mistake(x)
+            return x
+
+        fails(ft.FlattapeError, Exception, "traced", lambda f=f: ft.grad(f)(1.0))
+
+
+def test_a_store_in_a_plain_array_under_a_tape():
+    def record():
+        with ft.Tape() as tape:
+            store_in_plain_array(tape.var(X))
+
+    fails(ft.LostDerivativeError, TypeError, "zeros_like", record)
+
+
+def test_traced_values_inside_objects_that_are_not_pytrees():
+    g = ft.grad(lambda x: ft.stop_gradient(SimpleNamespace(a=[x])).a[0])
+    fails(ft.InputTypeError, TypeError, "SimpleNamespace", lambda: g(1.0))
+    h = ft.grad(lambda x: (x, SimpleNamespace(a=x)), has_aux=True)
+    fails(ft.OutputTypeError, TypeError, "SimpleNamespace", lambda: h(1.0))
+
+
+@both_recorders
+@pytest.mark.parametrize("argnums", [0, 1, (0, 1)])
+def test_a_write_to_memory_that_arguments_share(jit, argnums):
+    @jit
+    def f(a, b, scale):
+        if scale != 1.0:
+            a[0] *= scale
+        return a[0] * b[0]
+
+    x = X.copy()
+    assert ft.value_and_grad(f, argnums)(x, x, 1.0)[0] == 1.0
+    fails(ft.ArgumentError, ValueError, "share", lambda: ft.grad(f, argnums)(x, x, 2.0))

@@ -138,6 +138,20 @@ def test_max_bytes(jit):
     close(g(X, 20_000), LONG_SUM_GRADIENT)
 
 
+def test_a_runaway_tape_is_not_pooled():
+    def run():
+        tracemalloc.start()
+        with ft.config(max_bytes=10**7), pytest.raises(ft.TapeMemoryError):
+            ft.grad(lambda x: [x * x for _ in range(1000)])(np.ones(1000))
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return held
+
+    run()  # compiles the kernels
+    assert in_new_thread(run) < 10**6
+
+
 def test_max_bytes_is_exact():
     def record(max_bytes):
         with ft.Tape(max_bytes=max_bytes) as t:

@@ -4,13 +4,16 @@ A fresh result is a run of consecutive nodes. Its words are only written out whe
 them (a view, a write, a move), so a chain of elementwise operations reads values in place.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from flattape.eager.dispatch import dispatch
-from flattape.eager.traced import Traced
+from flattape.eager.layout import in_order_of
+from flattape.eager.traced import COMPILED_CODE, Traced
 from flattape.eager.var import (
     COMPARISONS,
     OPERATOR_UFUNCS,
@@ -74,6 +77,16 @@ class Array(Traced):
     def flat(self) -> "_Flat":
         return _Flat(self)
 
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self[...] = np.resize(value, self._shape)
+
+    @property
+    def flags(self) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("numba."):  # it is typing us
+            self.lack_rule("a call from Python to compiled code", COMPILED_CODE)
+        return self.words.flags
+
     def plain(self) -> np.ndarray:
         self.recording.flush()
         if self.start:
@@ -83,7 +96,22 @@ class Array(Traced):
             values = self.recording.open(self.words)[0]
         for outer in self.recording.levels()[1:]:
             values = outer.open(values)[0]
-        return values
+        return values if self.start else in_order_of(self.words, values)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy would give a view here. This is a snapshot, so writes to either must fail."""
+        array = super().__array__(dtype, copy)
+        if not copy and array.dtype == np.float64:
+            alive = [pair for pair in self.recording.snapshots if pair[0]() is not None]
+            owner = array if array.base is None else array.base
+            self.recording.snapshots = (*alive, (ref(owner), self.words))
+        return array
+
+    def check_no_snapshot(self) -> None:
+        for snapshot, words in self.recording.snapshots:
+            if snapshot() is not None and np.may_share_memory(words, self.words):
+                cause = "This write would not reach a plain array made earlier from this one."
+                self.lose(cause, "Leave out np.asarray, or make a copy with np.array.")
 
     def nodes(self) -> np.ndarray:
         """Each entry's node, or 0. Unlike all else, this works after the tape has ended."""
@@ -101,7 +129,7 @@ class Array(Traced):
             return Array(self.recording, None, self.start, self._shape)
         return Array(self.recording, self.words.copy(order))
 
-    def view(self, dtype: Any = np.float64) -> "Array":
+    def view(self, dtype: Any = np.float64, type: Any = None) -> "Array":
         if dtype is not np.ndarray and np.dtype(dtype) != np.float64:
             self.lack_rule(f"a view of its bits as {np.dtype(dtype)}")
         return Array(self.recording, self.words.view())
@@ -140,7 +168,11 @@ class Array(Traced):
                 if recording.outer is not None:
                     return var_at(recording, node)
                 var = Var()  # var_at, inline: scalar loops spend much of their time here
-                var.recording, var.node, var.value = recording, node, recording.storage.values[node]
+                var.recording, var.node, var.primal = (
+                    recording,
+                    node,
+                    recording.storage.values[node],
+                )
                 return var
         return wrap(recording, self.words[key])
 

@@ -1,6 +1,7 @@
 """NumPy functions written in terms of others, which therefore need no derivative rule."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,20 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     for _ in range(n):
         a = a[(*before, slice(1, None))] - a[(*before, slice(-1))]
     return a
+
+
+def _cumulative(
+    scan: Any, first: float, x: Any, axis: Any = None, include_initial: bool = False, **options: Any
+) -> Any:
+    if axis is None and np.ndim(x) > 1:
+        raise ValueError("For arrays which have more than one dimension axis is required.")
+    out = options.pop("out", None)
+    result = scan(np.atleast_1d(x), axis, **options)
+    return deliver(np.insert(result, 0, first, axis) if include_initial else result, out)
+
+
+rule(np.cumulative_sum)(partial(_cumulative, np.cumsum, 0.0))
+rule(np.cumulative_prod)(partial(_cumulative, np.cumprod, 1.0))
 
 
 @rule(np.var)

@@ -15,6 +15,7 @@ from flattape.eager.operands import (
     Opened,
     append_nodes,
     as_real,
+    as_result,
     dense,
     innermost,
     open_operand,
@@ -25,7 +26,8 @@ from flattape.eager.operands import (
     traced_within,
     words_of,
 )
-from flattape.eager.var import Var, scalar_rule, stage_node
+from flattape.eager.runs import apply_to_runs
+from flattape.eager.var import Var, not_real, scalar_rule, stage_node
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import Partial, numpy_partials, partials_from
 from flattape.ops.table import BY_NAME, OPS
@@ -38,10 +40,20 @@ _NO_CONTEXT = nullcontext()
 
 def apply(op: Op, *operands: Any) -> Any:
     """`op` of any mix of plain and traced operands."""
-    first = operands[0]
+    first, last = operands[0], operands[-1]
+    if type(last) is int:
+        last = float(last)
+        operands = (*operands[:-1], last)
+    if type(first) is Array or type(last) is Array:
+        if op is _POWER and type(last) is float and last == 2.0:
+            op, operands = _SQUARE, (first,)  # as NumPy does
+        elif type(first) is int:
+            operands = float(first), last
+        array = first if type(first) is Array else last
+        result = apply_to_runs(op, array.recording, array.shape, operands)
+        return _apply_generally(op, operands) if result is None else result
     if type(first) is Var and first.recording.outer is None:
         return scalar_rule(op, _apply_generally, False)(*operands)
-    last = operands[-1]
     if type(last) is Var and last.recording.outer is None:
         return scalar_rule(op, _apply_generally, True)(last, first)
     return _apply_generally(op, operands)
@@ -53,12 +65,9 @@ def _apply_generally(op: Op, operands: Sequence[Any]) -> Any:
     if recording is None:
         return op.numpy(*operands)
     if not any(map(shape_of, operands)):
-        return _apply_to_scalars(op, recording, operands)
-    if op is _POWER and type(operands[1]) is float and operands[1] == 2.0:
-        op, operands = _SQUARE, operands[:1]  # as NumPy does
+        return _apply_to_scalars(op, partial(apply, op), *operands)
     recording.flush()
-    result = _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
-    return _in_numpys_layout(result, operands) if len(result.shape) > 1 else result
+    return _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
 
 
 @cache
@@ -78,12 +87,17 @@ def _cannot_warn(op: Op) -> bool:
     return all(map(is_trivial, op.trees))
 
 
-def _apply_to_scalars(op: Op, recording: Recording, operands: list[Any]) -> Any:
+def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Any) -> Any:
+    """`compute` gives the value: Python's operators and NumPy differ on division by zero."""
+    recording = innermost(operands)
+    assert recording is not None
     recording.check_live()
     scalars: list[Any] = [x[()] if isinstance(x, np.ndarray) else x for x in operands]
     ours = [type(x) is Var and x.recording is recording for x in scalars]
-    values = [x.value if mine else x for x, mine in zip(scalars, ours, strict=True)]
-    out = apply(op, *values)
+    values = [x.primal if mine else x for x, mine in zip(scalars, ours, strict=True)]
+    out = compute(*values)
+    if type(out) is complex:
+        not_real(scalars[ours.index(True)])
     which = [i for i, mine in enumerate(ours) if mine and op.trees[i]]
     if not which:
         return out
@@ -110,12 +124,8 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
     arity = len(which)
     recording.reserve(count, arity * count)
     tape_values, *arrays, node, edge = recording.cursor()
-    target = tape_values[node : node + count].reshape(shape)
-    if recording.outer is None and type(op.numpy) is np.ufunc:
-        out = op.numpy(*values, out=target)
-    else:
-        out = apply(op, *values)
-        target[...] = words_of(out)
+    out = apply(op, *values)
+    tape_values[node : node + count].reshape(shape)[...] = words_of(out)
     for k, slope in enumerate(_partials(op, recording, which, *values, out)):
         operand, slopes = opened[which[k]], np.asarray(words_of(slope), np.float64)
         start = operand.start if operand.active == count else 0
@@ -123,7 +133,9 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
         slopes = _flat(slopes, shape if slopes.size > 1 else slopes.shape)
         append_column(*arrays, node, edge, count, arity, k, start, nodes, slopes)
     recording.advance(node + count, edge + arity * count)
-    return Array(recording, None, node, shape)
+    result = Array(recording, None, node, shape)
+    is_in_order = len(shape) == 1 or words_of(out).flags.c_contiguous
+    return result if is_in_order else as_result(recording, result.words, out)
 
 
 def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
@@ -137,16 +149,6 @@ def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
 
 def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return dense(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1)
-
-
-def _in_numpys_layout(result: Array, operands: list[Any]) -> Array:
-    """NumPy lays a result out like its operands, which decides whether `reshape` gives a view."""
-    arrays = [x for x in operands if len(shape_of(x)) > 1 and not getattr(x, "start", 0)]
-    if all(words_of(array).flags.c_contiguous for array in arrays):
-        return result
-    words = np.nditer([*map(words_of, operands), None], ["zerosize_ok"]).operands[-1]
-    words[...] = result.words
-    return Array(result.recording, words)
 
 
 def as_ufunc(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -203,7 +205,14 @@ def _outer(function: Callable[..., Any], left: Any, right: Any) -> Any:
     return function(np.reshape(left, shape_of(left) + (1,) * len(shape_of(right))), right)
 
 
+def _ldexp(x: Any, exponent: Any) -> Any:
+    np.ldexp(0.0, plain(exponent))  # NumPy's check that it is an integer
+    return apply(BY_NAME["ldexp"], x, exponent)
+
+
 for _op in OPS:
+    if _op.python is not None:
+        rule(_op.python)(partial(_apply_to_scalars, _op, _op.python))
     for _function in _op.functions:
         _apply = partial(apply, _op)
         if type(_function) is np.ufunc:
@@ -212,6 +221,7 @@ for _op in OPS:
         elif getattr(_function, "__module__", None) == "numpy":
             rule(_function)(_apply)
 
+rule(np.ldexp)(as_ufunc(_ldexp))
 rule(np.divmod)(as_ufunc(lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))))
 rule(np.modf)(as_ufunc(lambda x: (apply(BY_NAME["fraction"], x), np.trunc(x))))
 rule(np.frexp)(as_ufunc(lambda x: (apply(BY_NAME["mantissa"], x), np.frexp(plain(x))[1])))

@@ -34,7 +34,7 @@ _OF_ONE = (
 # The first argument is a sequence of data.
 _JOINS = "column_stack concatenate dstack hstack stack vstack"
 # Other places of the data, by position.
-_POSITIONS = {"append": (0, 1), "compress": (1,), "insert": (0, 2), "pad": (0,)}
+_POSITIONS = {"append": (0, 1), "compress": (1,), "insert": (0, 2)}
 _MOVING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
@@ -52,7 +52,7 @@ def _wrap_all(recording: Recording | None, result: Any) -> Any:
     return wrap(recording, result)
 
 
-def _move(function: Any, positions: Sequence[int], joins: bool, *args: Any, **kwargs: Any) -> Any:
+def _move(function: Any, positions: Sequence[Any], joins: bool, *args: Any, **kwargs: Any) -> Any:
     names = _parameters(function)
     if "out" in names[: len(args)]:
         at = names.index("out")
@@ -64,6 +64,7 @@ def _move(function: Any, positions: Sequence[int], joins: bool, *args: Any, **kw
     data = [as_real(item) for item in (rest[keys[0]] if joins else [rest[key] for key in keys])]
     recording = innermost(data)
     words = [words_of(item) for item in data]
+    rest = {key: value if key in keys else plain(value) for key, value in rest.items()}
     rest.update(zip(keys, [words] if joins else words, strict=True))
     result = function(*[rest.pop(i) for i in range(len(args))], **rest)
     return deliver(_wrap_all(recording, result), out)
@@ -78,7 +79,8 @@ for _name in [*_OF_ONE.split(), *_JOINS.split(), *_POSITIONS]:
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     if mode not in _MOVING_PADS or options.get("reflect_type") == "odd":
         next(traced_within([array, list(options.values())])).lack_rule(f"np.pad in mode {mode!r}")
-    return _move(np.pad, (0,), False, array, pad_width, mode, **options)
+    data = ["array", *options.keys() & {"constant_values"}]
+    return _move(np.pad, data, False, array=array, pad_width=pad_width, mode=mode, **options)
 
 
 @rule(np.where)
@@ -105,22 +107,39 @@ def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
     return tuple(np.broadcast_to(array, shape) for array in arrays)
 
 
+@rule(np.block)
+def block(arrays: Any) -> Any:
+    def as_words(item: Any) -> Any:
+        return [as_words(part) for part in item] if type(item) is list else words_of(as_real(item))
+
+    return wrap(innermost(traced_within([arrays])), np.block(as_words(arrays)))
+
+
+@rule(np.meshgrid)
+def meshgrid(*xi: Any, copy: bool = True, **options: Any) -> Any:
+    places = np.meshgrid(*[np.arange(np.size(x)) for x in xi], **options)
+    return tuple(np.ravel(x)[place] for x, place in zip(xi, places, strict=True))
+
+
 @rule(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     store(dst, ..., src if where is True else np.where(where, src, dst))
 
 
 @rule(np.fill_diagonal)
-def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+def fill_diagonal(a: Any, val: Any, *args: Any, **kwargs: Any) -> None:
     source = np.full(a.shape, -1)
-    np.fill_diagonal(source, np.arange(np.size(val)), wrap)
+    np.fill_diagonal(source, np.arange(np.size(val)), *args, **kwargs)
     store(a, source >= 0, np.ravel(as_real(val))[source[source >= 0]])
 
 
 @rule(np.sort)
 def sort(a: Any, axis: int | None = -1, *args: Any, **kwargs: Any) -> Any:
     """Sorting words would erase them, so sort the values and take the words in that order."""
-    return np.take_along_axis(a, np.argsort(a.plain(), axis, *args, **kwargs), axis)
+    order = np.argsort(a.plain(), axis, *args, **kwargs)
+    result = np.ravel(a).copy() if axis is None else a.copy("K")
+    result[...] = np.take_along_axis(a, order, axis)
+    return result
 
 
 @rule(np.full_like)

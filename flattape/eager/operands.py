@@ -1,17 +1,20 @@
 """The steps that all rules share: checking operands, opening them, and appending results."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from numbers import Real
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flattape.eager.array import SET_ITEM, Array, wrap
 from flattape.eager.dispatch import rule
+from flattape.eager.layout import in_order_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var
-from flattape.errors import FlattapeError, InputTypeError, TapeMismatchError, describe
-from flattape.tape.recording import Recording
+from flattape.errors import FlattapeError, InputTypeError, describe
+from flattape.tape.recording import Recording, refused
 from flattape_kernels.cpu.append import append_rows
 from flattape_kernels.cpu.words import run_start
 
@@ -26,6 +29,20 @@ def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
             yield item
         elif isinstance(item, list | tuple):
             yield from traced_within(item)
+
+
+def hides_traced(value: Any) -> bool:
+    """Whether traced values can be reached through an object that is not itself traced."""
+    pending, seen = [value], set()
+    while pending and not isinstance(value, Traced):
+        item = pending.pop()
+        if isinstance(item, Traced):
+            return True
+        if id(item) not in seen and not callable(item) and not isinstance(item, ModuleType):
+            seen.add(id(item))
+            is_object_array = isinstance(item, np.ndarray) and item.dtype == object
+            pending += item.ravel().tolist() if is_object_array else gc.get_referents(item)
+    return False
 
 
 def innermost(operands: Iterable[Any]) -> Recording | None:
@@ -47,7 +64,10 @@ def as_real(operand: Any) -> Any:
         return float(operand)
     if isinstance(operand, list | tuple) and next(traced_within(operand), None) is not None:
         return np.stack([as_real(item) for item in operand])
-    array = real_array(operand, "An operand of a traced value")
+    try:
+        array = real_array(operand, "An operand of a traced value")
+    except InputTypeError as error:
+        raise refused(error) from None
     return array if array.ndim or kind is np.ndarray else array[()]
 
 
@@ -56,8 +76,9 @@ def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeErro
     if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         cause = f"{role} is a {type(value).__name__}, whose own rules flattape does not follow."
         raise error(describe(cause, "Pass an ordinary array."))
-    array = np.asarray(float(value) if isinstance(value, Real) else value)
-    if array.dtype.kind in "biuf":
+    is_python_number = isinstance(value, Real) and not isinstance(value, np.generic)
+    array = np.asarray(float(value) if is_python_number else value)
+    if array.dtype.kind in "biuf" and not isinstance(value, bytearray):
         return array.astype(np.float64, copy=False)
     if array.dtype.kind == "c":
         what, fix = "complex", "Work with the real and imaginary parts separately."
@@ -107,7 +128,7 @@ def open_operand(recording: Recording, operand: Any) -> Opened:
     if (kind is not Array and kind is not Var) or operand.recording is not recording:
         return Opened(operand)
     if kind is Var:
-        return Opened(operand.value, 1, operand.node)
+        return Opened(operand.primal, 1, operand.node)
     start, shape, outer = operand.start, operand.shape, recording.outer
     if not start:
         words = operand.words
@@ -126,6 +147,7 @@ def open_operand(recording: Recording, operand: Any) -> Opened:
         active *= words.size // distinct.size
     else:
         values, nodes, active = recording.open(words)
+        values = in_order_of(words, values)
     return Opened(wrap(outer, values), active, 0, nodes)
 
 
@@ -136,9 +158,10 @@ def dense(array: Any) -> np.ndarray:
 
 
 def as_result(recording: Recording, words: np.ndarray, like: Any) -> Any:
-    """Flat `words` in the shape of the value `like`, and as a scalar if that is one."""
-    is_array = isinstance(like, np.ndarray)
-    return wrap(recording, words.reshape(like.shape) if is_array else words[0])
+    """Flat `words` in the shape and layout of the value `like`, which may be a scalar."""
+    if not isinstance(like, np.ndarray):
+        return wrap(recording, words[0])
+    return wrap(recording, in_order_of(words_of(like), words.reshape(like.shape)))
 
 
 def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:
@@ -166,10 +189,10 @@ def store(target: Any, key: Any, value: Any) -> None:
         target[key] = plain(value)
         return
     recording = target.recording
-    if isinstance(value, Traced) and recording.meet(value.recording) is not recording:
-        cause = "A value of an inner derivative cannot be stored in an array of an outer one."
-        fix = "Make the array from the inner function's argument: np.zeros_like(x, shape=...)."
-        raise recording.refuse(TapeMismatchError(describe(cause, fix)))
+    if isinstance(value, Traced):
+        recording.admit(value.recording)
+    if recording.snapshots:
+        target.check_no_snapshot()
     recording.was_written = True
     target.words[key] = words_of(value)
 

@@ -10,6 +10,7 @@ from flattape.eager.dispatch import NO_RULE, rule
 from flattape.eager.operands import innermost, plain, shape_of, traced_within
 from flattape.eager.traced import Traced
 from flattape.errors import NoRuleError, describe
+from flattape.tape.recording import refused
 
 _OF_VALUES = (
     "all allclose any argmax argmin argpartition argsort argwhere array_equal array_equiv "
@@ -22,6 +23,9 @@ _OF_SHAPE_AND_TYPE = (
     "can_cast common_type diag_indices_from iscomplexobj isrealobj ndim result_type shape size "
     "tril_indices_from triu_indices_from"
 )
+
+
+_IN_PLACE = ("at", "place", "put", "put_along_axis", "putmask")
 
 
 def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -53,9 +57,9 @@ def _without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     found = list(traced_within([args, list(kwargs.values())]))
     if not found:  # NumPy saw one in `like`, or in some other kind of sequence
         cause = f"A traced value reached {_name_of(function)}, which has no derivative rule."
-        raise NoRuleError(describe(cause, "Use np.zeros_like(x, shape=...) to make arrays."))
+        raise refused(NoRuleError(describe(cause, "Make arrays with np.zeros_like(x, shape=...).")))
     for traced in found:
-        if traced.is_active() or getattr(function, "__name__", "") == "at":
+        if traced.is_active() or getattr(function, "__name__", "") in _IN_PLACE:
             traced.lack_rule(_name_of(function))
     return function(*_read_only(args), **{name: _read_only(x) for name, x in kwargs.items()})
 

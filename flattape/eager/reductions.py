@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from flattape.eager.array import Array
 from flattape.eager.dispatch import rule
 from flattape.eager.elementwise import apply
 from flattape.eager.operands import (
@@ -21,6 +22,7 @@ from flattape.eager.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.runs import sum_of_run
 from flattape.ops.table import BY_NAME
 
 _CHAIN = BY_NAME["chain"]
@@ -142,7 +144,7 @@ def _scan(
         partials[..., 1:, 0] = words_of(value)[..., :-1]
         partials[..., 1] = words_of(operand.value)
     result = append_nodes(recording, value, nodes.reshape(-1, 2), partials.reshape(-1, 2))
-    return deliver(np.moveaxis(result, -1, axis).copy(), out)
+    return deliver(np.moveaxis(result, -1, axis), out)
 
 
 def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,7 +157,13 @@ def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-_sum = rule(np.sum)(partial(_reduce, np.add.reduce, _sum_slopes))
+@rule(np.sum)
+def _sum(a: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or type(a) is not Array or not a.start or a.recording.outer is not None:
+        return _reduce(np.add.reduce, _sum_slopes, a, *args, **kwargs)
+    return sum_of_run(a)
+
+
 _prod = rule(np.prod)(partial(_reduce, np.multiply.reduce, _prod_slopes))
 _max = rule(np.max, np.amax)(partial(_extremum, np.maximum.reduce))
 _min = rule(np.min, np.amin)(partial(_extremum, np.minimum.reduce))

@@ -24,6 +24,7 @@ class Traced:
     recording: Recording
     dtype = np.dtype(np.float64)
     itemsize = 8
+    device = "cpu"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +65,7 @@ class Traced:
         if self.is_active():
             self.lose(
                 "Converting a traced value to a plain float would drop its derivative.",
-                "Use NumPy's functions in place of math's (np.exp for math.exp), leave out "
+                "Use NumPy's functions in place of math's (np.exp, np.isnan), leave out "
                 "float(), and make arrays that hold traced values with np.zeros_like(x) or "
                 f"np.stack.\n{COMPILED_CODE}",
             )
@@ -100,6 +101,9 @@ class Traced:
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec) if spec else str(self)
 
+    def __str__(self) -> str:
+        return str(self.plain()) if self.recording.flush_at else repr(self)
+
     def __divmod__(self: Any, other: Any) -> Any:
         return self // other, self % other
 
@@ -129,8 +133,8 @@ class Traced:
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return dispatch(np.clip, (self, min, max, out), {})
 
-    def compress(self, condition: Any, axis: int | None = None) -> Any:
-        return dispatch(np.compress, (condition, self, axis), {})
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(np.compress, (condition, self, *args), kwargs)
 
     def conj(self) -> Any:
         return self
@@ -155,11 +159,15 @@ _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
     "prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
+_WITHOUT_RULE = (
+    "as_integer_ratio byteswap choose dump dumps getfield hex partition put resize setfield "
+    "setflags tobytes tofile"
+)
 for _name in _SAME_AS_FUNCTION.split():
     setattr(Traced, _name, _method(getattr(np, _name)))
-for _name in ("byteswap", "dump", "dumps", "partition", "put", "resize", "tobytes", "tofile"):
+for _name in _WITHOUT_RULE.split():
     setattr(Traced, _name, _refusal(f"ndarray.{_name}"))
-for _name in ("ctypes", "data", "flags"):  # Numba asks for `flags` when given an array
+for _name in ("base", "ctypes", "data"):
     setattr(
         Traced, _name, property(_refusal(f"code that reads its memory (.{_name})", COMPILED_CODE))
     )

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,13 +25,15 @@ from flattape.tape.words import from_bits, to_bits
 class Var(Traced):
     """A traced float64: a value and the node that holds it."""
 
-    __slots__ = ("node", "value")
+    __slots__ = ("node", "primal")
     node: int
-    value: Any  # under nesting, possibly a Var of an outer recording
+    # Under nesting, possibly a Var of an outer recording. It is not called `value`, because code
+    # that unwraps quantities by that name would silently drop the derivative.
+    primal: Any
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.value.__class__
+        return self.primal.__class__
 
     @property
     def word(self) -> float:
@@ -39,7 +42,7 @@ class Var(Traced):
     def plain(self) -> Any:
         if not self.recording.flush_at:
             self.recording.check_live()
-        return self.value.plain() if type(self.value) is Var else self.value
+        return self.primal.plain() if type(self.primal) is Var else self.primal
 
     def is_active(self) -> bool:
         return True
@@ -70,18 +73,22 @@ class Var(Traced):
             "Do not cache on it, or keep it in a set or as the key of a dict.",
         )
 
-    def __repr__(self) -> str:
-        if not self.recording.flush_at:
-            return f"Var({self._shown()!r}, tape ended)"
-        return f"Var({self._shown()!r})"
+    def __getitem__(self, key: Any) -> Any:
+        """As for a NumPy scalar: `[()]`, `[...]` and `[None]`."""
+        return dispatch(np.reshape, (self, (1,)), {}).reshape(())[key]
 
-    def _shown(self) -> float:
-        return self.value._shown() if type(self.value) is Var else float(self.value)
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        number = self.primal
+        while type(number) is Var:
+            number = number.primal
+        return f"Var({float(number)!r}{'' if self.recording.flush_at else ', tape ended'})"
 
 
 def make_var(recording: Recording, node: int, value: Any) -> Var:
     var = Var()
-    var.recording, var.node, var.value = recording, node, value
+    var.recording, var.node, var.primal = recording, node, value
     return var
 
 
@@ -122,13 +129,13 @@ def stage_node(recording: Recording, value: Any, edges: list[tuple[int, Any]]) -
 _METHOD = """
 def method(self{parameter}):
     recording = self.recording
-    {mine} = self.value
+    {mine} = self.primal
 {branches}
     if recording.n_nodes >= recording.flush_at:
         recording.flush()
     result = Var()
     result.recording = recording
-    result.value = out
+    result.primal = out
     result.node = node = recording.n_nodes
     recording.n_nodes = node + 1
     recording.stage += entry
@@ -142,7 +149,7 @@ _UNARY = """\
 _BINARY = """\
     kind = type(other)
     if kind is Var and other.recording is recording and {usable}:
-        {theirs} = other.value
+        {theirs} = other.primal
 {both}
     elif (kind is float or kind is int or kind is float64) and {usable}:
         {theirs} = other
@@ -177,7 +184,7 @@ def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
     return "\n".join(" " * 8 + line for line in lines)
 
 
-def _not_real(var: Var) -> NoReturn:
+def not_real(var: Var) -> NoReturn:
     var.lack_rule("a power with a complex result", "Keep the base of a fractional power positive.")
 
 
@@ -201,8 +208,10 @@ def _print_method(
         with np.errstate(all="ignore"):
             return float(numpy_partials(op)[which](*inputs))  # type: ignore[misc]
 
-    names = dict(FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy)
-    names.update(general=general, careful=careful, not_real=_not_real)
+    names: dict[str, Any] = dict(
+        FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy
+    )
+    names.update(general=general, careful=careful, not_real=not_real)
     source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
     exec(compile(source, f"<flattape {op.name}>", "exec"), names)
     return names["method"]
@@ -243,6 +252,21 @@ def through_ufunc(ufunc: Any) -> Callable[..., Any]:
     return call
 
 
+def _var_operator(op: Op) -> Callable[..., Any]:
+    """The slow path of one of Var's operators."""
+    with_arrays = through_ufunc(op.numpy)
+
+    def call(*operands: Any) -> Any:
+        if all(type(x) in (Var, float, int, bool) for x in operands):
+            return dispatch(op.python, operands, {})
+        for x in operands:
+            if not (hasattr(x, "__array__") or isinstance(x, Number | list | tuple | range)):
+                return NotImplemented  # it may have an operator for numbers
+        return with_arrays(*operands)
+
+    return call
+
+
 @cache
 def scalar_rule(op: Op, general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     """The fast path of a NumPy call on scalars, which gives NumPy's value and type."""
@@ -258,16 +282,16 @@ def _comparison(name: str) -> Callable[[Var, Any], Any]:
         kind, recording = type(other), self.recording
         if recording.flush_at:
             if kind is float or kind is int or kind is np.float64:
-                return compare(self.value, other)
+                return compare(self.primal, other)
             if kind is Var and other.recording is recording:
-                return compare(self.value, other.value)
+                return compare(self.primal, other.primal)
         return NotImplemented if other is None or kind is str else general(self, other)
 
     return method
 
 
 for _name, (_row, _value) in _OPERATORS.items():
-    _op, _general = BY_NAME[_row], through_ufunc(OPERATOR_UFUNCS[_name])
+    _op, _general = BY_NAME[_row], _var_operator(BY_NAME[_row])
     setattr(Var, f"__{_name}__", _print_method(_op, _value, _general))
     if len(_op.operands) == 2:
         setattr(Var, f"__r{_name}__", _print_method(_op, _value, _general, reflected=True))

@@ -14,8 +14,13 @@ from flattape.ops.table import OPS
 
 Partial = Callable[..., Any]  # takes the operands, then `out`
 
+
+def _giving_floats(function: Callable[..., Any]) -> Callable[..., float]:
+    return lambda *operands: float(function(*operands))  # NumPy's scalars would go on to warn
+
+
 # The fastest version of each row for floats. These raise where NumPy would give inf or NaN.
-FLOAT_NAMES: dict[str, Any] = {op.name: op.python or op.numpy for op in OPS} | {
+FLOAT_NAMES: dict[str, Any] = {op.name: op.python or _giving_floats(op.numpy) for op in OPS} | {
     "inf": math.inf,
     "power": math.pow,  # ** would turn complex
     "chain": lambda x, y: x * y if x and y else 0.0,

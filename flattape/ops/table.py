@@ -55,6 +55,11 @@ _SINC = f"x * ({_SINC_SERIES}0{')' * 9} if absolute(x) < 0.2 else (cos(pi * x) -
 _DIGAMMA = "digamma(x if x > 0 else 1 - x) - (0 if x > 0 else pi / tan(pi * (x - rint(x))))"
 
 
+def _over_squared_radius(numerator: str) -> str:
+    radius = "hypot(x, y)"
+    return f"0 if {radius} == 0 or {radius} == inf else {numerator} / {radius} / {radius}"
+
+
 def _softmax_weight(a: str, b: str, scale: str) -> str:
     return f"0.5 if x == y and absolute(x) == inf else expit({scale}({a} - {b}))"
 
@@ -139,8 +144,7 @@ OPS = [
        llvm=_intrinsic("acos")),
     Op("arctan", np.arctan, ["1 / (1 + x * x)"], ONE, math.atan, llvm=_intrinsic("atan")),
     Op("arctan2", np.arctan2,
-       ["0 if x == 0 and y == 0 else y / hypot(x, y) / hypot(x, y)",
-        "0 if x == 0 and y == 0 else -x / hypot(x, y) / hypot(x, y)"], TWO, math.atan2,
+       [_over_squared_radius("y"), _over_squared_radius("-x")], TWO, math.atan2,
        llvm=_intrinsic("atan2")),
     Op("radians", np.radians, ["pi / 180"], ONE, math.radians, [np.deg2rad]),
     Op("degrees", np.degrees, ["180 / pi"], ONE, math.degrees, [np.rad2deg]),
@@ -166,7 +170,7 @@ OPS = [
        llvm=["flattape_digamma"]),
     Op("polygamma", lambda x, y: special.polygamma(x, y)[()], ["0", "polygamma(x + 1, y)"],
        [ORDER, POSITIVE], llvm=["flattape_polygamma"]),
-    Op("i0", np.i0, ["bessel_i(1, x)"], [BELOW_OVERFLOW]),
+    Op("i0", lambda x: np.i0(x)[()], ["bessel_i(1, x)"], [BELOW_OVERFLOW], aliases=[np.i0]),
     Op("bessel_i", lambda x, y: special.iv(x, y),
        ["0", "0.5 * (bessel_i(x - 1, y) + bessel_i(x + 1, y))"], [ORDER, BELOW_OVERFLOW],
        llvm=["flattape_bessel_i"]),

@@ -6,6 +6,7 @@ has nothing to do with the outer one stays on the plain path.
 """
 
 import struct
+from contextvars import ContextVar
 from functools import lru_cache
 from threading import get_ident
 from typing import Any
@@ -31,6 +32,16 @@ STAGE_NODES = 1024  # scalar nodes that wait in a Python list before a flush
 STAGE_WIDTH = 5  # value, operand, partial, operand or 0, partial
 
 
+# The recording of the innermost transform whose function is running in this thread.
+running: ContextVar["Recording | None"] = ContextVar("flattape_running", default=None)
+
+
+def refused(error: FlattapeError) -> FlattapeError:
+    """`Recording.refuse`, for an error that does not know its recording."""
+    recording = running.get()
+    return error if recording is None else recording.refuse(error)
+
+
 class Recording:
     __slots__ = (
         "edge_limit",
@@ -46,6 +57,7 @@ class Recording:
         "runs_user_code",
         "serial",
         "settings",
+        "snapshots",
         "stage",
         "storage",
         "tag",
@@ -67,6 +79,7 @@ class Recording:
         self.may_nest = may_nest
         self.runs_user_code = True  # false if the recorded function is just another transform
         self.was_written = False  # whether any traced array was changed in place
+        self.snapshots: tuple[Any, ...] = ()  # plain copies that stand in for views: see `Array`
         self.refusal: FlattapeError | None = None
         limited = settings.max_bytes is not None  # then the first node works out the limits
         self.node_limit = 0 if limited else storage.node_capacity
@@ -104,9 +117,9 @@ class Recording:
             cause = "This traced value was used after its tape had ended."
             fix = (
                 "Do not keep traced values in globals, caches or attributes between calls. "
-                "Return them (see has_aux), or keep stop_gradient(value)."
+                "Return them (see has_aux), or take stop_gradient(value) before the tape ends."
             )
-            raise TapeEndedError(describe(cause, fix))
+            raise refused(TapeEndedError(describe(cause, fix)))
         if self.thread != get_ident():
             cause = "This traced value belongs to a tape that another thread is recording."
             fix = "Use a traced value only in the thread that made it; give each thread a gradient."
@@ -130,6 +143,13 @@ class Recording:
         else:
             inner.outer.meet(outer)
         return inner
+
+    def admit(self, other: "Recording") -> None:
+        """Check that this recording's words may include those of `other`."""
+        if self.meet(other) is not self:
+            cause = "A value of an inner derivative cannot be stored on an outer tape."
+            fix = "Make arrays from the inner function's argument: np.zeros_like(x, shape=...)."
+            raise self.refuse(TapeMismatchError(describe(cause, fix)))
 
     def flush(self) -> None:
         """Move the staged scalar nodes onto the arrays. Raises if the tape may not be used."""
@@ -198,38 +218,47 @@ class Recording:
             try:
                 self._extend_limits(nodes, edges)
             except FlattapeError as error:
+                self.lease.discard()  # or the pool would keep what a runaway loop took
                 raise self.refuse(error) from None
 
     def _extend_limits(self, nodes: int, edges: int) -> None:
+        budget = self._checked_budget(nodes, edges)
+        countable = largest_index(self.settings.index_bytes)
+
+        def affordable(size: int) -> tuple[int, int]:
+            return size // self.nbytes(1, 0), size // self.nbytes(0, 1)
+
+        try:
+            self.storage.grow((self.n_flushed, self.n_edges), (nodes, edges), affordable(budget))
+        except MemoryError:
+            cause = f"The system has no memory for {_size(nodes, edges)} (max_bytes={budget:,})."
+            fix = "Free some memory, or differentiate a smaller computation."
+            raise TapeMemoryError(describe(cause, fix)) from None
+        # Nodes and edges each get half of what is left, so the limits never add up to too much.
+        more_nodes, more_edges = affordable((budget - self.nbytes(nodes, edges)) // 2)
+        most_nodes = min(countable, words.MAX_NODES, self.storage.node_capacity)
+        self.node_limit = min(nodes + more_nodes, most_nodes)
+        self.edge_limit = min(edges + more_edges, countable, self.storage.edge_capacity)
+
+    def _checked_budget(self, nodes: int, edges: int) -> int:
+        """The bytes that the tape may take. Raises if a tape of this size is not allowed."""
         index_bytes, max_bytes = self.settings
-        most_edges = largest_index(index_bytes)
-        most_nodes = min(most_edges, words.MAX_NODES)
-        size = f"{nodes:,} nodes and {edges:,} edges"
-        if nodes > most_nodes or edges > most_edges:
-            cause = f"The tape needs {size}, more than index_dtype=np.int{8 * index_bytes} allows."
+        needs = f"The tape needs {_size(nodes, edges)}"
+        if max(nodes, edges) > largest_index(index_bytes) or nodes > words.MAX_NODES:
+            cause = f"{needs}, more than index_dtype=np.int{8 * index_bytes} allows."
             fix = "Record under config(index_dtype=np.int64), or use Tape(index_dtype=np.int64)."
             raise IndexOverflowError(describe(cause, fix))
         budget = available_bytes() // 2 if max_bytes is None else max_bytes
-        spare = budget - self.nbytes(nodes, edges)
-        fix = "Raise the limit with config(max_bytes=...), or differentiate a smaller computation."
-        if spare < 0:
+        if self.nbytes(nodes, edges) > budget:
             origin = " (half the available memory)" if max_bytes is None else ""
-            cause = f"The tape needs {size}, which is past max_bytes={budget:,}{origin}."
+            cause = f"{needs}, which is past max_bytes={budget:,}{origin}."
+            fix = "Raise the limit with config(max_bytes=...), or make the computation smaller."
             raise TapeMemoryError(describe(cause, fix))
-        # Nodes and edges each get half of what is left, so the limits never add up to too much.
-        most_nodes = min(most_nodes, nodes + spare // 2 // self.nbytes(1, 0))
-        most_edges = min(most_edges, edges + spare // 2 // self.nbytes(0, 1))
-        in_use = self.n_flushed, self.n_edges
-        whole_budget = budget // self.nbytes(1, 0), budget // self.nbytes(0, 1)
-        most = tuple(min(count, largest_index(index_bytes)) for count in whole_budget)
-        try:
-            self.storage.grow(in_use, (nodes, edges), (most[0], most[1]))
-        except MemoryError:
-            cause = f"The system has no memory for a tape of {size} (max_bytes={budget:,})."
-            fix = "Free some memory, or differentiate a smaller computation."
-            raise TapeMemoryError(describe(cause, fix)) from None
-        self.node_limit = min(most_nodes, self.storage.node_capacity)
-        self.edge_limit = min(most_edges, self.storage.edge_capacity)
+        return budget
+
+
+def _size(nodes: int, edges: int) -> str:
+    return f"{nodes:,} nodes and {edges:,} edges"
 
 
 def largest_index(index_bytes: int) -> int:

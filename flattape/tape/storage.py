@@ -60,7 +60,7 @@ class Storage:
     def adjoints_for(self, count: int) -> np.ndarray:
         """The adjoints array, at least `count` long. It is only allocated for a sweep."""
         if count > len(self.adjoints):
-            self.adjoints = np.empty(len(self.values))
+            self.adjoints = np.empty(count + count // 8)
         return self.adjoints
 
     def zeroed_adjoints(self, count: int) -> np.ndarray:
@@ -101,6 +101,10 @@ class Lease:
     def __del__(self) -> None:
         if len(self._pool) < POOL_SIZE and hasattr(self, "storage"):
             self._pool.append(self.storage)
+
+    def discard(self) -> None:
+        """Have the storage freed with the lease."""
+        self._pool = []
 
     def view(self, array: np.ndarray) -> np.ndarray:
         """A read-only view of part of the storage, which keeps this lease alive."""

@@ -13,12 +13,8 @@ from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.gradient import value_and_gradient
 from flattape.transforms.leaves import Slot, unflatten
-from flattape.transforms.linearize import (
-    Linearization,
-    linearize,
-    summary,
-    transformed,
-)
+from flattape.transforms.linearize import linearize, transformed
+from flattape.transforms.results import Linearization, summary
 
 Function = Callable[..., Any]
 

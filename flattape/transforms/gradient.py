@@ -12,15 +12,10 @@ from flattape.native import call as native
 from flattape.tape.recording import Recording
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
+from flattape.transforms.inputs import FIRST_INPUT, write_back
 from flattape.transforms.leaves import Layout, slot_for
-from flattape.transforms.linearize import (
-    FIRST_INPUT,
-    Linearization,
-    linearize,
-    read_result,
-    summary,
-    write_back,
-)
+from flattape.transforms.linearize import linearize
+from flattape.transforms.results import Linearization, read_result, summary
 from flattape_kernels.cpu.append import append_inputs
 from flattape_kernels.cpu.sweeps import input_gradient
 
@@ -74,7 +69,7 @@ def _of_compiled_function(f: Any, position: int, args: tuple[Any, ...]) -> tuple
             result = native.record_call(f, recording, words, {id(handles): recording})
         finally:
             if recording.was_written:
-                write_back(recording, [Array(recording, handles)], [x])
+                write_back(recording, [Array(recording, handles)], [x], args)
         if type(result) is not float:
             inputs = Layout(None, [slot_for(0, x)])
             return _swept(read_result(recording, inputs, result, has_aux=False, is_native=True))

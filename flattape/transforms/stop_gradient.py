@@ -4,9 +4,11 @@ from typing import Any
 
 import optree
 
-from flattape.eager.operands import plain
+from flattape.eager.operands import hides_traced, plain
 from flattape.eager.traced import Traced
+from flattape.errors import InputTypeError, describe
 from flattape.native.overloads import compile_as_stop_gradient
+from flattape.tape.recording import refused
 
 
 def stop_gradient(x: Any) -> Any:
@@ -15,6 +17,10 @@ def stop_gradient(x: Any) -> Any:
     Traced values come back as plain floats and arrays, and anything else as it is.
     """
     leaves, structure = optree.tree_flatten(x)
+    for leaf in filter(hides_traced, leaves):
+        cause = f"stop_gradient cannot reach the traced values inside a {type(leaf).__name__}."
+        fix = "Apply it to the values themselves, or to tuples, lists or dicts of them."
+        raise refused(InputTypeError(describe(cause, fix)))
     if not any(isinstance(leaf, Traced) for leaf in leaves):
         return x
     return structure.unflatten(map(plain, leaves))

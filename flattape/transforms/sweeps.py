@@ -10,7 +10,8 @@ import numpy as np
 
 from flattape.native.call import record_kernel
 from flattape.tape.recording import Recording
-from flattape.transforms.linearize import FIRST_INPUT, Linearization
+from flattape.transforms.inputs import FIRST_INPUT
+from flattape.transforms.results import Linearization
 from flattape_kernels.cpu import sweeps
 
 MAX_LANES = 32

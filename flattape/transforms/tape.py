@@ -21,8 +21,9 @@ from flattape.errors import (
 )
 from flattape.tape.recording import Recording
 from flattape.transforms import sweeps
+from flattape.transforms.inputs import add_input
 from flattape.transforms.leaves import real_leaf
-from flattape.transforms.linearize import add_input, summary
+from flattape.transforms.results import summary
 
 
 class Tape:
@@ -60,6 +61,8 @@ class Tape:
                 raise
         finally:
             self._recording.end()
+        if isinstance(error, ValueError) and isinstance(error.__cause__, FlattapeError):
+            raise error.__cause__ from None  # NumPy has disguised it
 
     def var(self, value: Any) -> Any:
         """A new input: a traced copy of a number or an array."""
@@ -68,7 +71,7 @@ class Tape:
 
     def backward(self, output: Any) -> None:
         """Reset the adjoints, and fill them with the derivatives of `output`, a traced scalar."""
-        if shape_of(real_leaf(output, "The output")):
+        if isinstance(output, tuple | list) or shape_of(real_leaf(output, "The output")):
             cause = f"backward needs one number, but got {summary(output)}."
             raise NonScalarOutputError(describe(cause, "Reduce it first, with np.sum for example."))
         recording = self._flushed()
@@ -77,6 +80,8 @@ class Tape:
 
     def adjoint(self, value: Any) -> Any:
         """The derivative of the last `backward`'s output with respect to a traced value."""
+        if isinstance(value, tuple | list):
+            return np.array([self.adjoint(item) for item in value])
         adjoints = self._valid_adjoints()[self._nodes_of(value)]
         return np.array(adjoints) if isinstance(value, np.ndarray) else float(adjoints)
 

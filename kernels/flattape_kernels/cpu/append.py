@@ -57,6 +57,28 @@ def append_column(
 
 
 @kernel
+def append_run(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    node: int,
+    edge: int,
+    count: int,
+    x_start: int,
+    x_partials: ndarray,
+    y_start: int,
+    y_partials: ndarray,
+) -> None:
+    """`append_column` for each of two runs of operands. One that starts at 0 is passive."""
+    tape, no_nodes = (first_edge, expr_index, partial), np.empty(0, np.int64)
+    arity = (x_start > 0) + (y_start > 0)
+    if x_start:
+        append_column(*tape, node, edge, count, arity, np.int64(0), x_start, no_nodes, x_partials)
+    if y_start:
+        append_column(*tape, node, edge, count, arity, arity - 1, y_start, no_nodes, y_partials)
+
+
+@kernel
 def _write_column(
     expr_index: ndarray,
     partial: ndarray,
