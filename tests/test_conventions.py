@@ -16,6 +16,7 @@ CASES = {
     "norm at the origin": (lambda x, y: np.sqrt(x * x + y * y), (0, 0), (0, 0)),
     "hypot at the origin": (lambda x, y: np.hypot(x, y) + np.arctan2(x, y), (0, 0), (0, 0)),
     "angle at infinity": (lambda x, y: np.arctan2(x, y), (1, INF), (0, 0)),
+    "half power at zero": (lambda x, y: x**0.5 + math.sin(0.0) * y, (0, 1), (INF, 0)),
     "sqrt at zero": (lambda x, y: np.sqrt(x) + np.sqrt(y), (0, -0.0), (INF, INF)),
     "the price of zero winning": (lambda x, y: np.sqrt(x) ** 2 + y, (0, 1), (0, 1)),
     "zero partial, infinite adjoint": (lambda x, y: np.sqrt(x * y), (0, 2), (INF, 0)),
@@ -68,6 +69,12 @@ def test_zero_wins_in_the_lanes(outputs, jit):
 def test_a_zero_adjoint_still_has_curvature(jit):
     f = jit(lambda x: x[0] ** 2.0 + x[1] ** 1.0 + np.prod(x) + np.sin(x[1]) ** 2)
     close(ft.hvp(f)(np.array([0.0, 0.0, 3.0]), np.array([1.0, 2.0, 4.0])), [8.0, 7.0, 0.0])
+
+
+@both_recorders
+def test_infinite_curvature_stays(jit):
+    assert ft.grad(ft.grad(jit(lambda x: x**1.5)))(0.0) == INF
+    assert ft.grad(ft.grad(jit(lambda x: np.sqrt(x))))(0.0) == -INF
 
 
 def test_scalars_keep_the_plain_calls_type():

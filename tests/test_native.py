@@ -1,5 +1,6 @@
 """What compiled code can do under `grad`."""
 
+import array
 import math
 
 import numpy as np
@@ -205,11 +206,47 @@ def test_a_traced_work_array_keeps_its_outer_derivative():
 def test_print_shows_values(capsys):
     @njit
     def f(x):
-        print("at", x[0] * 2, x[:2])
+        print("at", x[0] * 2, x[:2], [x[1]], x[2] if x[0] else None)
         return x[0]
 
     close(ft.grad(f)(X), [1, 0, 0, 0])
-    assert capsys.readouterr().out == "at 1.0 [ 0.5 -1.5]\n"
+    assert capsys.readouterr().out == "at 1.0 [ 0.5 -1.5] [-1.5] 2.0\n"
+
+
+def test_unsigned_operands():
+    f = njit(lambda a, d: np.power(a, d[0]) + np.arctan2(a - 1, d[0]))
+    close(ft.grad(f)(1.0, np.array([200], np.uint8)), 200 + 1 / 200)
+
+
+def test_buffers_and_arrays_taken_out_of_containers_are_restored():
+    @njit
+    def f(x, buffer, arrays):
+        taken = arrays.pop()
+        buffer[0] = taken[0] = x * x
+        return buffer[0] + taken[0]
+
+    buffer, work = array.array("d", [0.0]), np.zeros(1)
+    assert ft.grad(f)(3.0, buffer, typed.List([work])) == 12.0
+    assert (buffer[0], work[0]) == (9.0, 9.0)
+
+
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")
+def test_a_list_of_outer_values():
+    assert ft.grad(lambda a: ft.grad(njit(lambda x, p: x * p[0]))(2.0, [a]))(1.0) == 1.0
+
+
+class Described(Exception):
+    def __init__(self, value):
+        super().__init__(f"value {value}")
+
+
+def test_an_exceptions_constructor_sees_values():
+    @njit
+    def f(x):
+        raise Described(x * 2)
+
+    with pytest.raises(Described, match=r"value 2\.0"):
+        ft.grad(f)(1.0)
 
 
 def test_signalling_nans_in_data_are_just_nans():

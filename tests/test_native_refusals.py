@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from numba import float64, njit, objmode, vectorize
+from numba import float64, literally, njit, objmode, vectorize
 from numba.experimental import jitclass
+from numba.extending import register_jitable
 
 import flattape as ft
 from support import close
@@ -72,7 +73,7 @@ REFUSED = {
     bits: ("bits", "view"),
     key: ("key of a dict", "len({"),
     interpolate: ("np.interp", "np.interp(a[0]"),
-    complex_power: ("cpow", "** (a[1] + 0j)"),
+    complex_power: ("complex power", "** (a[1] + 0j)"),
     swallowed: ("BLAS", "return np.dot(a, a)"),
 }
 
@@ -112,6 +113,52 @@ def test_a_view_of_bits_made_before_the_write():
         ft.grad(f)(X)
 
 
+RECORD = np.dtype([("i", "i8"), ("a", "f8")])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, raw: x[0] * np.broadcast_to(x, (1, 2)).view(np.int64)[0, 0],
+        lambda x, raw: x[0] * x.view(RECORD)[0].i,
+        lambda x, raw: x[0] * raw.view(np.float64)[0],
+        lambda x, raw: x[0] * np.frombuffer(raw, np.float64)[0],
+        lambda x, raw: x[0] * np.frombuffer(x, np.uint8)[0],
+    ],
+)
+def test_other_views_of_bits(f):
+    with pytest.raises(ft.NoRuleError, match="view of its bits"):
+        ft.grad(njit(f))(X, np.zeros(8, np.uint8))
+
+
+c_modf = _libm.modf
+c_modf.argtypes, c_modf.restype = [ctypes.c_double, ctypes.c_void_p], ctypes.c_double
+
+
+def test_an_address_taken_before_the_write():
+    @njit
+    def f(x, active):
+        work = np.zeros(1)
+        address = work.ctypes
+        work[0] = x if active else 1.0
+        return x * c_modf(1.5, address)
+
+    assert ft.grad(f)(1.0, False) == 0.5
+    with pytest.raises(ft.NoRuleError, match="ctypes"):
+        ft.grad(f)(1.0, True)
+
+
+def test_print_of_a_typed_container():
+    with pytest.raises(ft.NoRuleError, match="print"):
+        ft.grad(njit(lambda x: print({1: x}) or x))(1.0)
+
+
+@pytest.mark.parametrize(("signature", "x"), [("f8(i8)", 3), ("f4(f4)", np.float32(3))])
+def test_a_signature_that_is_not_float64(signature, x):
+    with pytest.raises(ft.InputTypeError, match="signature"):
+        ft.grad(njit(signature)(lambda x: x * x))(x)
+
+
 def test_what_cannot_be_recorded_yet():
     @jitclass([("value", float64)])
     class Box:
@@ -121,6 +168,10 @@ def test_what_cannot_be_recorded_yet():
     doubled = vectorize(["float64(float64)"])(lambda a: 2 * a)
     with pytest.raises(ft.NoRuleError, match="Box"):
         ft.grad(njit(lambda x, box: x * box.value))(1.0, Box())
+    with pytest.raises(ft.NoRuleError, match="a result of type Record"):
+        ft.jacobian(njit(lambda x, r: r[0]))(1.0, np.zeros(1, RECORD))
+    with pytest.raises(ft.NoRuleError, match="cannot be recorded"):
+        ft.grad(njit(lambda x, n: x * literally(n)))(1.0, 2)
     with pytest.raises(ft.NoRuleError, match="doubled"):
         ft.grad(njit(lambda x: doubled(x)))(1.0)
 
@@ -150,8 +201,42 @@ def test_the_twin_follows_a_later_compilation(monkeypatch):
 
 def test_a_global_array_changed_in_place(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "TABLE", np.array([2.0]))
-    f, unchanged = njit(lambda x: TABLE[0] * x), njit(lambda x: TABLE[0] * x)
+    square = njit(lambda x: x * x)
+    f, unchanged = njit(lambda x: TABLE[0] * square(x)), njit(lambda x: TABLE[0] * x)
     assert unchanged(1.0) == ft.grad(unchanged)(1.0) == f(1.0) == 2.0
     TABLE[0] = 5.0
     with pytest.raises(ft.FrozenGlobalError, match="recompile"):
         ft.grad(f)(1.0)
+
+
+ACTIVATION = np.sin
+
+
+@register_jitable
+def scaled(x):
+    return SCALE * x
+
+
+@pytest.mark.parametrize(
+    ("f", "name", "value"),
+    [(lambda x: ACTIVATION(x), "ACTIVATION", np.cos), (lambda x: scaled(x), "SCALE", 5.0)],
+)
+def test_other_changed_globals(f, name, value, monkeypatch):
+    f = njit(f)
+    f(1.0)
+    monkeypatch.setattr(sys.modules[__name__], name, value)
+    with pytest.raises(ft.FrozenGlobalError):
+        ft.grad(f)(1.0)
+
+
+def test_rounding_and_uninitialised_memory_are_not_taken_for_changed_globals():
+    @njit(fastmath=True)
+    def chaotic(x):
+        y, log = x, np.empty(50)
+        for _ in range(200):
+            y = 3.9 * (y - y * y) + TABLE[0] * 1e-9
+        log[0] = y
+        return y, log
+
+    chaotic(0.3)
+    assert np.isfinite(ft.grad(chaotic, has_aux=True)(0.3)[0])

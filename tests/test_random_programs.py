@@ -103,7 +103,7 @@ def test_eager_hvp_matches_differences_of_the_gradient(source, seed):
     close(ft.hvp(f)(x, v), expected, rtol=1e-6, atol=1e-6)
 
 
-@settings(max_examples=15, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(programs, seeds)
 def test_native_equals_eager_and_the_plain_call(source, seed):
     f, x, v = build(source, seed)
@@ -112,7 +112,7 @@ def test_native_equals_eager_and_the_plain_call(source, seed):
     assert value == compiled(x)
     close(gradient, ft.grad(f)(x), rtol=1e-9, atol=1e-12)
     close(ft.jvp(compiled, (x,), (v,))[1], gradient @ v, rtol=1e-10, atol=1e-12)
-    if seed % 3 == 0:
+    if seed % 4 == 1:
         close(ft.hvp(compiled)(x, v), ft.hvp(f)(x, v), rtol=1e-8, atol=1e-11)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numba.core import cgutils, types
 
 from flattape.native import marks
-from flattape.ops.llvm_printer import INSTRUCTIONS
+from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.ops.op import Op
 from flattape.ops.table import BY_FUNCTION, BY_NAME
 
@@ -24,7 +24,7 @@ _ROWS: dict[Any, Rows] = {
     function: [op]
     for function, op in BY_FUNCTION.items()
     # Numba lowers these to the row's own instruction, or multiplies a whole power out.
-    if function not in (operator.pow, math.pow) and not set(op.llvm) & (INSTRUCTIONS - {"frem"})
+    if function not in (operator.pow, math.pow) and not set(op.llvm) & (ARITHMETIC - {"frem"})
 }
 _ROWS |= {
     operator.imod: [BY_NAME["remainder"]],
@@ -48,12 +48,21 @@ def rows_for(function: Any, signature: Any) -> Rows | None:
     return None
 
 
-def attached(builder: Any, rows: Rows, lower: Callable[[list[Any]], Any], operands: Any) -> Any:
+def attached(
+    context: Any,
+    builder: Any,
+    signature: Any,
+    rows: Rows,
+    lower: Callable[[list[Any]], Any],
+    operands: Any,
+) -> Any:
     """Emit `lower`, Numba's code for the call, and attach `rows`."""
     result = lower([marks.detach(builder, operand) for operand in operands])
     parts = cgutils.unpack_tuple(builder, result, len(rows)) if len(rows) > 1 else [result]
     for i, (op, part) in enumerate(zip(rows, parts, strict=True)):
         if op is not None and part.type == marks.DOUBLE:
-            part = marks.attach(builder, op, part, operands)
+            typed = zip(operands, signature.args, strict=True)
+            doubles = [context.cast(builder, x, kind, types.float64) for x, kind in typed]
+            part = marks.attach(builder, op, part, doubles)
             result = builder.insert_value(result, part, i) if len(rows) > 1 else part
     return result

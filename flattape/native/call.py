@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary, ref
 from numba.core import registry
 from numba.core.compiler_lock import global_compiler_lock
 
-from flattape.errors import FrozenGlobalError, describe
-from flattape.native import frozen, target
+from flattape.errors import FrozenGlobalError, InputTypeError, describe
+from flattape.native import frozen, marks, target
 from flattape.native.entry import NewlyCompiled, make_entry
 from flattape.native.leftovers import snapshot, values_only
 from flattape.native.run import Owners, run
@@ -24,6 +24,16 @@ def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     bound = inspect.signature(function.py_func).bind(*args, **kwargs)
     bound.apply_defaults()
     return (*bound.args, *bound.kwargs.values())
+
+
+def check_signatures(function: Any, positions: list[int]) -> None:
+    """An explicit signature could convert a promoted argument back, dropping its derivative."""
+    for position in () if function._can_compile else positions:
+        formal = [signature.args[position] for signature in function.nopython_signatures]
+        if not any(map(marks.holds_doubles, formal)):
+            cause = f"The signature of {function.__name__} makes argument {position} {formal[0]}."
+            fix = "Derivatives are taken in float64: add such a signature, or leave signatures out."
+            raise InputTypeError(describe(cause, fix))
 
 
 class _Entries:
@@ -84,13 +94,12 @@ def _first_run(
     audit, expected = frozen.Audit(function, args), None
     try:
         if audit.needs_trial and not audit.changed:
-            expected = frozen.plain_result(function, args, partial(values_only, levels))
+            plain_args = frozen.copied(args, partial(values_only, levels))
+            expected = frozen.plain_result(function, plain_args)
             entries.overloads = list(function.overloads.values())
         result = None if audit.changed else run(function, entry, levels, args, owners)
-        if expected is not None and not frozen.agree(
-            values_only(levels, snapshot(result)), expected
-        ):
-            audit.changed = f"{function.__name__} gives another result when it is compiled again"
+        if expected is not None:
+            audit.compare(result, values_only(levels, snapshot(result)), expected, plain_args)
     finally:
         if audit.changed:
             _forget(audit)

@@ -11,7 +11,7 @@ from weakref import ReferenceType
 from llvmlite import ir
 from numba import njit
 from numba.core import cgutils, imputils, registry, types
-from numba.core.errors import NumbaError
+from numba.core.errors import ForceLiteralArg, NumbaError
 from numba.extending import intrinsic
 
 from flattape.errors import NoRuleError, describe
@@ -55,38 +55,47 @@ def make_entry(
 def _compile(function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> Twin:
     try:
         for kind in kinds:
-            _check_searchable(kind, (types.List, types.ListType, types.DictType), "an argument")
+            _check_searchable(kind, is_result=False)
         twin = compile_twin(function, kinds, index_bytes)
-        _check_searchable(twin.return_type, (types.List,), "a result")
+        _check_searchable(twin.return_type, is_result=True)
     except (NumbaError, NotImplementedError) as error:
         try:
             context = registry.cpu_target.typing_context
             if types.Dispatcher(function).get_call_type(context, kinds, {}) is None:
                 raise TypeError(f"No matching definition for argument type(s) {kinds}")
+        except ForceLiteralArg:
+            pass  # a plain call would go on to compile for the argument's value
         except Exception as plain_error:
             raise DoesNotCompile(plain_error) from None
         cause = f"{function.__name__} uses something that cannot be recorded in compiled code:"
-        fix = "Use numbers, arrays, tuples and @njit helpers there (see docs/operations.md)."
+        fix = (
+            "Numba itself compiles it. Replace any @vectorize, @guvectorize, @stencil or jitclass "
+            "with @njit helpers, arrays and tuples (see docs/operations.md)."
+        )
         raise NoRuleError(describe(f"{cause}\n{str(error).strip()}", fix)) from None
     return twin
 
 
-def _check_searchable(kind: Any, containers: Any, role: str) -> None:
+def _check_searchable(kind: Any, is_result: bool) -> None:
     """Handles must be found again in whatever crosses to Python."""
     if isinstance(kind, types.BaseTuple):
         parts = list(kind)
     elif isinstance(kind, types.Optional):
         parts = [kind.type]
-    elif isinstance(kind, containers):
+    elif isinstance(
+        kind, types.List if is_result else types.List | types.ListType | types.DictType
+    ):
         parts = [kind.value_type if isinstance(kind, types.DictType) else kind.dtype]
-    elif isinstance(kind, types.Array | types.Number | types.Record):
+    elif isinstance(kind, types.Array | types.Number) or (
+        isinstance(kind, types.Buffer | types.Record) and not is_result
+    ):
         parts = []
     elif marks.holds_doubles(kind) or isinstance(kind, types.Generator):
-        raise NotImplementedError(f"{role} of type {kind}")
+        raise NotImplementedError(f"{'a result' if is_result else 'an argument'} of type {kind}")
     else:
         parts = []
     for part in parts:
-        _check_searchable(part, containers, role)
+        _check_searchable(part, is_result)
 
 
 def _emit_call(twin: Twin, context: Any, builder: Any, signature: Any, operands: Any) -> Any:

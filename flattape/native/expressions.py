@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 from numba.core.controlflow import CFGraph
 
-from flattape.native.ir import ARITHMETIC, Function, Instruction
-from flattape.ops.llvm_printer import COMPARE, DETACH, RULE
+from flattape.native.ir import Function, Instruction
+from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 from flattape.ops.op import Op
 from flattape.ops.table import BY_LLVM, BY_NAME
 
 _MOVES = {"load", "bitcast", "extractvalue", "extractelement", "freeze"}
 _CHOICES = {"phi", "select"}
 _READS = {"fcmp", "fptosi", "fptoui", "fptrunc"}  # `opaque.hide` has put a guard before fptrunc
-_READING_CALLS = (COMPARE, DETACH, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint")
+_READING_CALLS = (
+    *(COMPARE, DETACH, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
+    *("PyFloat_FromDouble", "PyComplex_FromDoubles"),  # for print; objmode has a guard before it
+)
 
 
 class Step(NamedTuple):

@@ -9,19 +9,21 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from flattape.ops.llvm_printer import ARITHMETIC
+
+FAST_MATH = "fast|nnan|ninf|nsz|arcp|contract|afn|reassoc"
 _NAME = r'(?:"[^"]*"|[-\w.$]+)'
 _LOCAL = re.compile(rf'@"[^"]*"|%{_NAME}')  # the first choice skips quoted globals
 _LABEL = re.compile(rf"({_NAME}):")
 _CALLEE = re.compile(rf"([@%]{_NAME})\(")
 _DEFINITION = re.compile(r"^(define [^\n]*)\n(.*?)^}$", re.M | re.S)
 _PROMISES = re.compile(
-    r'("[^"]*")|(?<![^ ])(?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc|tail|noundef'
+    rf'("[^"]*")|(?<![^ ])(?:{FAST_MATH}|tail|noundef'
     r"|returned|nofpclass\([^)]*\)|range\([^)]*\)) |, !(?!prof)[\w.]+ !\d+"
 )
 _PUNCTUATION = re.compile(r'"[^"]*"|[][(){}<>,]')
 _LINKAGE = re.compile(r"^define (?:(?:internal|private|linkonce_odr|weak_odr|dso_local|hidden) )*")
 
-ARITHMETIC = {"fadd", "fsub", "fmul", "fdiv", "frem", "fneg"}
 CONVERSIONS = {"bitcast", "fpext", "fptosi", "fptoui", "fptrunc", "sitofp", "uitofp"}
 
 

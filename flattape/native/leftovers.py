@@ -1,6 +1,7 @@
 """Turning the handles that a twin left in its arguments or exceptions back into values."""
 
-from collections.abc import Container
+import array
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ class Restorer:
     """Replaces the handles of one recording with their values, which may be outer words."""
 
     def __init__(self, recording: Recording, spared: Container[int] = ()) -> None:
-        """`spared` holds the ids of arrays to leave alone."""
+        """`spared` holds the ids of arrays and lists to leave alone."""
         self._recording, self._spared = recording, spared
         self.found_any = False
 
@@ -29,7 +30,9 @@ class Restorer:
             return rebuilt(value, [self.restore(item) for item in value])
         if isinstance(value, np.ndarray | np.void) and id(value) not in self._spared:
             self._restore_array(np.asarray(value))
-        elif isinstance(value, list | List | Dict):
+        elif isinstance(value, memoryview | array.array):
+            self._restore_array(np.asarray(memoryview(value)))
+        elif isinstance(value, list | List | Dict) and id(value) not in self._spared:
             for key in list(value) if isinstance(value, Dict) else range(len(value)):
                 item = value[key]
                 restored = self.restore(item)
@@ -48,6 +51,17 @@ class Restorer:
             values, _, active = self._recording.open(array)
             if active:
                 array[...], self.found_any = values, True
+
+
+def arrays_in_containers(value: Any, is_inside: bool = False) -> Iterator[np.ndarray]:
+    """To be collected before a call, which may write to one and then take it out."""
+    if isinstance(value, np.ndarray) and is_inside:
+        yield value
+    elif isinstance(value, tuple | list | List | Dict):
+        for item in value.values() if isinstance(value, Dict) else value:
+            if isinstance(item, float | int) and not isinstance(value, tuple):
+                break  # all the items have one type
+            yield from arrays_in_containers(item, is_inside or not isinstance(value, tuple))
 
 
 def values_only(levels: list[Recording], words: Any) -> Any:

@@ -14,14 +14,9 @@ from flattape.ops.op import Op
 TARGET = "flattape"  # the private target; on any other there are no derivatives to drop
 DOUBLE, INTEGER = ir.DoubleType(), ir.IntType(64)
 _OPAQUE_CONTAINERS = (
-    types.List,
-    types.Set,
-    types.ListType,
-    types.DictType,
+    types.SetType,
     types.ClassInstanceType,
     types.StructRef,
-    types.Record,
-    types.Optional,
 )
 
 
@@ -49,13 +44,7 @@ def detach(builder: Any, value: Any) -> Any:
 
 def attach(builder: Any, op: Op, value: Any, operands: Sequence[Any]) -> Any:
     """`value`, with the derivative of `op` of `operands`."""
-    doubles = [x if x.type == DOUBLE else _to_double(builder, x) for x in operands]
-    return _call(builder, RULE + op.name, DOUBLE, value, *doubles)
-
-
-def _to_double(builder: Any, value: Any) -> Any:
-    convert = builder.sitofp if isinstance(value.type, ir.IntType) else builder.fpext
-    return convert(value, DOUBLE)
+    return _call(builder, RULE + op.name, DOUBLE, value, *operands)
 
 
 def holds_doubles(kind: Any) -> bool:
@@ -70,7 +59,7 @@ def holds_doubles(kind: Any) -> bool:
         parts = [kind.type]
     elif isinstance(kind, types.BoundFunction):
         parts = [kind.this]
-    elif isinstance(kind, types.Array | types.List | types.ListType | types.Set):
+    elif isinstance(kind, types.Buffer | types.List | types.ListType | types.Set):
         parts = [kind.dtype]
     else:
         return kind in (types.float64, types.complex128) or isinstance(kind, _OPAQUE_CONTAINERS)

@@ -11,23 +11,25 @@ import re
 
 import llvmlite.binding as llvm
 
-from flattape.native import faults
-from flattape.ops.llvm_printer import COMPARE, DETACH, INSTRUCTIONS, RULE
+from flattape.native import faults, ir
+from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 from flattape.ops.table import BY_LLVM, BY_NAME
 
 REFUSE = "ft.refuse"  # (reason, x): give up if x is active
 REJECT = "ft.reject"  # (reason): give up
 LINE = "ft.line"  # (line): what is refused next belongs to this line of the user's
 
+_POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
+
 _MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64"}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
 _OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
-    map(re.escape, [DETACH, *_MARKS])
+    map(re.escape, [DETACH, _POWER, *_MARKS])
 )
 _OPAQUE_USE = re.compile(rf"@({_OPAQUE})\(")
 _OPAQUE_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_OPAQUE})\(.*$", re.M)
-_FAST_MATH = re.compile(r'("[^"]*")| (?:fast|nnan|ninf|nsz|arcp|contract|afn|reassoc)(?= )')
+_FAST_MATH = re.compile(rf'("[^"]*")| (?:{ir.FAST_MATH})(?= )')
 _COMPARISON = re.compile(r'= fcmp (\w+) double (%"[^"]*"|[^ ,]+), (%"[^"]*"|[^ ,\n]+)')
 _DROPS_DERIVATIVE = re.compile(r'^  %.* = (fptrunc|bitcast) double (%"[^"]*"|\S+) to ', re.M)
 _ALLOCATION = re.compile(
@@ -73,6 +75,8 @@ def reveal(text: str) -> str:
         result, parameters = _signature(name)
         if name.startswith(COMPARE):
             body = f"%c = fcmp {name.removeprefix(COMPARE)} double %0, %1\nret i1 %c"
+        elif name == _POWER:
+            body = "%p = call double @llvm.pow.f64(double %0, double %1)\nret double %p"
         else:
             body = "ret void" if name in _MARKS else "ret double %0"
         text += f"\ndefine internal {result} @{name}({parameters}) alwaysinline {{\n{body}\n}}"
@@ -81,6 +85,7 @@ def reveal(text: str) -> str:
 
 def optimised(text: str, machine: llvm.TargetMachine, unroll: bool) -> str:
     """Inlined and simplified, but not vectorised. Unrolling lets a sum's terms share a node."""
+    text = text.replace("call double @llvm.pow.f64(", f"call double @{_POWER}(")
     text = _declare_libm(_OPAQUE_DECLARATION.sub("", text))
     for name in sorted(set(_OPAQUE_USE.findall(text))):
         result, parameters = _signature(name)
@@ -103,8 +108,8 @@ def run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool
 def _signature(name: str) -> tuple[str, str]:
     if name in _MARKS:
         return "void", _MARKS[name]
-    if name.startswith(COMPARE):
-        return "i1", "double, double"
+    if name == _POWER or name.startswith(COMPARE):
+        return "double" if name == _POWER else "i1", "double, double"
     operands = BY_NAME[name.removeprefix(RULE)].operands if name.startswith(RULE) else ()
     return "double", ", ".join(["double"] * (1 + len(operands)))
 
@@ -113,7 +118,7 @@ def _declare_libm(text: str) -> str:
     """Declare the functions that partials have begun to call. Intrinsics need no declaration."""
     declared = set(re.findall(r"^declare [^@\n]*@([\w.]+)\(", text, re.M))
     called = set(re.findall(r"call double @(\w+)\(", text))
-    for name in sorted((called & BY_LLVM.keys()) - declared - INSTRUCTIONS):
+    for name in sorted((called & BY_LLVM.keys()) - declared - ARITHMETIC):
         parameters = ", ".join(["double"] * len(BY_LLVM[name].operands))
         text += f"\ndeclare double @{name}({parameters}) memory(none) nounwind willreturn"
     return text

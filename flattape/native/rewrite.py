@@ -7,9 +7,10 @@ Its output is fit to be optimised and rewritten again, for the level outside.
 
 from flattape.native import faults, nodes
 from flattape.native.expressions import Expressions, is_choice, reads_values
-from flattape.native.ir import ARITHMETIC, Function, Instruction, Module, symbol, with_callee
+from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
 from flattape.native.opaque import LINE, REFUSE, REJECT
 from flattape.native.writer import TwinWriter, make_room_function
+from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
 TWIN = ".taped"

@@ -5,20 +5,23 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from flattape.errors import LostDerivativeError, describe
 from flattape.native import faults
 from flattape.native.entry import DoesNotCompile, GaveUp
-from flattape.native.leftovers import Restorer, snapshot, values_only
+from flattape.native.leftovers import Restorer, arrays_in_containers, snapshot, values_only
 from flattape.native.twin import MASK_BITS
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
 
 Owners = dict[int, Recording]  # by the id of its words: the recording that an array belongs to
 
-_NODES, _EDGES, _NODE_LIMIT, _EDGE_LIMIT, _TAG, _GROW, _FAULT, _LINE, _WRITTEN = range(
-    Field.NODES, len(Field)
-)
+# Plain integers index the header faster than members of an enum do.
+_NODES, _EDGES, _WRITTEN = int(Field.NODES), int(Field.EDGES), int(Field.WRITTEN)
 _write_fields = struct.Struct(f"{len(Field) - _NODES}q").pack_into
+
+_NOT_CONTAINERS = frozenset({np.ndarray, float, int})
 
 # By the address of their header: the recordings that twins are writing, and why one did not grow.
 _running: dict[int, Recording] = {}
@@ -33,7 +36,8 @@ def _grow(address: int, more_edges: int) -> None:
         header = recording.storage.header
         recording.advance(header[_NODES], header[_EDGES])
         recording.reserve(1, more_edges)
-        header[_NODE_LIMIT], header[_EDGE_LIMIT] = recording.node_limit, recording.edge_limit
+        header[Field.NODE_LIMIT] = recording.node_limit
+        header[Field.EDGE_LIMIT] = recording.edge_limit
     except BaseException as error:  # it cannot pass through compiled code
         _growth_errors[address] = error
 
@@ -58,6 +62,7 @@ def run(
         _running[storage.header_address] = level
         addresses += (storage.header_address,)
     result = None
+    held = () if _NOT_CONTAINERS.issuperset(map(type, args)) else tuple(arrays_in_containers(args))
     try:
         try:
             result = entry(addresses, *args)
@@ -68,7 +73,7 @@ def run(
                 level.advance(storage.header[_NODES], storage.header[_EDGES])
             if owners is not None and (written := levels[0].storage.header[_WRITTEN]):
                 result = snapshot(result)
-                _restore_arguments(levels, args, owners, written)
+                _restore_arguments(levels, args, held, owners, written)
     except DoesNotCompile as error:
         raise error.args[0] from None
     except GaveUp:
@@ -80,13 +85,13 @@ def run(
 
 
 def _restore_arguments(
-    levels: list[Recording], args: tuple[Any, ...], owners: Owners, written: int
+    levels: list[Recording], args: tuple[Any, ...], held: Any, owners: Owners, written: int
 ) -> None:
     touched = tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
     for level in levels:
         level.was_written = True
         restorer = Restorer(level, {key for key, by in owners.items() if by.serial >= level.serial})
-        restorer.restore(touched)
+        restorer.restore((touched, held))
         if restorer.found_any and level is not levels[0] and level.runs_user_code:
             cause = "An inner derivative wrote values of an outer one into a plain array."
             fix = "Allocate that work array inside the @njit function, or with np.zeros_like(x)."
@@ -94,9 +99,9 @@ def _restore_arguments(
 
 
 def _fault(function: Any, levels: list[Recording]) -> BaseException:
-    level = next(level for level in levels if level.storage.header[_FAULT])
+    level = next(level for level in levels if level.storage.header[Field.FAULT])
     header = level.storage.header
-    if header[_FAULT] == faults.NO_ROOM:
+    if header[Field.FAULT] == faults.NO_ROOM:
         # Only an interrupt on the callback's very first instruction leaves no error behind.
         return _growth_errors.pop(level.storage.header_address, KeyboardInterrupt())
-    return level.refuse(faults.error(header[_FAULT], header[_LINE], function.__name__))
+    return level.refuse(faults.error(header[Field.FAULT], header[Field.LINE], function.__name__))

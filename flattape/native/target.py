@@ -8,7 +8,7 @@ Numba's configuration are left alone.
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from numba import types
@@ -16,7 +16,7 @@ from numba.core import cgutils, codegen, compiler, cpu, dispatcher, registry, ta
 from numba.core.runtime import rtsys
 from numba.core.target_extension import CPU, dispatcher_registry, jit_registry, target_registry
 
-from flattape.native import attach, lowering, marks
+from flattape.native import attach, hazards, lowering, marks
 from flattape.native.marks import TARGET
 
 
@@ -57,11 +57,11 @@ class Codegen(codegen.JITCPUCodegen):
 
     def insert_unresolved_ref(self, builder: Any, fnty: Any, name: str) -> Any:
         """Mutual recursion: call by name, so that the twin calls the twin."""
-        lowering.compiled_names.add(name)
+        hazards.compiled_names.add(name)
         return cgutils.get_or_insert_function(builder.module, fnty, name)
 
 
-libraries: dict[str, Library] = {}  # by the symbol of the function that each defines
+libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()  # by their function's symbol
 
 
 class TargetContext(cpu.CPUContext):
@@ -74,7 +74,7 @@ class TargetContext(cpu.CPUContext):
         super().load_additional_registries()
 
     def declare_function(self, module: Any, fndesc: Any) -> Any:
-        lowering.compiled_names.add(fndesc.mangled_name)
+        hazards.compiled_names.add(fndesc.mangled_name)
         return super().declare_function(module, fndesc)
 
     def get_env_manager(self, builder: Any, return_pyobject: bool = False) -> Any:
@@ -95,13 +95,15 @@ class TargetContext(cpu.CPUContext):
         if rows is None:
             return lower
         return lambda builder, args, loc=None: attach.attached(
-            builder, rows, lambda values: lower(builder, values, loc), args
+            self, builder, sig, rows, lambda values: lower(builder, values, loc), args
         )
 
     def get_ufunc_info(self, ufunc_key: Any) -> dict[str, Any]:
         def with_rule(lower: Any, context: Any, builder: Any, sig: Any, args: Any) -> Any:
             plain, rows = partial(lower, context, builder, sig), attach.rows_for(ufunc_key, sig)
-            return attach.attached(builder, rows, plain, args) if rows else plain(args)
+            return (
+                attach.attached(context, builder, sig, rows, plain, args) if rows else plain(args)
+            )
 
         loops = super().get_ufunc_info(ufunc_key)
         if ufunc_key is np.cbrt:  # Numba counts on fast-math to turn its power into this call

@@ -11,7 +11,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.runtime import rtsys
 from numba.core.target_extension import target_override
 
-from flattape.native import ir, marks, opaque, rewrite, special, target
+from flattape.native import hazards, ir, marks, opaque, rewrite, special, target
 
 _ENVIRONMENT = re.compile(r'^@"?(_ZN08NumbaEnv[^ "]*)"? = common global ptr null.*$', re.M)
 _NUMBA_FUNCTION = re.compile(r'^define (?:linkonce_odr )?(?=[^@\n]*@"?(?:_ZN|__excinfo))', re.M)
@@ -22,7 +22,7 @@ class Twin(NamedTuple):
     address: int  # takes a header for each level, outermost first, then Numba's usual arguments
     return_type: Any
     written: int  # a bit for each argument in which handles may be left
-    owners: Any  # what the machine code needs to stay alive
+    keep_alive: Any  # what the machine code needs
 
 
 class _TwinLibrary(JITCodeLibrary):
@@ -87,7 +87,7 @@ def _unoptimised(function: Any, argument_types: Any) -> tuple[Any, str]:
 
 
 def _is_unlinked(function: Any) -> bool:
-    return function.is_declaration and function.name in target.lowering.compiled_names
+    return function.is_declaration and function.name in hazards.compiled_names
 
 
 @cache

@@ -15,7 +15,7 @@ from flattape.ops.table import BY_NAME
 COMPARE = "ft.fcmp."
 RULE = "ft.rule."
 DETACH = "ft.detach"  # returns its argument's value, with no derivative at any level
-INSTRUCTIONS = {"fadd", "fsub", "fmul", "fdiv", "frem", "fneg"}
+ARITHMETIC = {"fadd", "fsub", "fmul", "fdiv", "frem", "fneg"}
 _PREDICATES = {ast.Eq: "oeq", ast.NotEq: "une", ast.Lt: "olt", ast.Gt: "ogt"}
 
 
@@ -63,7 +63,7 @@ class LlvmPrinter:
                 parse(op.formula), dict(zip(op.operands, detached, strict=True))
             )
             return self._call("double", RULE + op.name, [value, *operands])
-        if op.llvm[0] in INSTRUCTIONS:
+        if op.llvm[0] in ARITHMETIC:
             return self._emit(f"{op.llvm[0]} double {', '.join(operands)}")
         return self._call("double", op.llvm[0], operands)
 

@@ -52,7 +52,8 @@ _SINC_SERIES = "".join(
 )
 _SINC = f"x * ({_SINC_SERIES}0{')' * 9} if absolute(x) < 0.2 else (cos(pi * x) - out) / x"
 # SciPy's digamma loses digits near its poles, so negative arguments are reflected here.
-_DIGAMMA = "digamma(x if x > 0 else 1 - x) - (0 if x > 0 else pi / tan(pi * (x - rint(x))))"
+_COT = "cos(pi * (x - rint(x))) / sin(pi * (x - rint(x)))"
+_DIGAMMA = f"digamma(x if x > 0 else 1 - x) - (0 if x > 0 else pi * {_COT})"
 
 
 def _over_squared_radius(numerator: str) -> str:
@@ -81,9 +82,10 @@ OPS = [
     # Powers and roots
     Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
        [Interval(0.0, 1e3), Interval(-30.0, 30.0)], operator.pow, [np.float_power, math.pow],
-       _intrinsic("pow")),
+       [*_intrinsic("pow"), "ft.pow"]),
     Op("square", np.square, ["2 * x"], ONE),
-    Op("sqrt", np.sqrt, ["0.5 / absolute(out)"], [POSITIVE], math.sqrt, llvm=_intrinsic("sqrt")),
+    # Adding 0 turns the root of -0.0 into +0.0.
+    Op("sqrt", np.sqrt, ["0.5 / (out + 0)"], [POSITIVE], math.sqrt, llvm=_intrinsic("sqrt")),
     Op("cbrt", np.cbrt, ["1 / (3 * out * out)"], ONE, math.cbrt, llvm=["cbrt"]),
     Op("hypot", np.hypot, ["0 if out == 0 else x / out", "0 if out == 0 else y / out"], TWO,
        math.hypot, llvm=["hypot"]),

@@ -68,7 +68,7 @@ def _of_compiled_function(f: Any, position: int, args: tuple[Any, ...]) -> tuple
         try:
             result = native.record_call(f, recording, words, {id(handles): recording})
         finally:
-            if recording.was_written:
+            if recording.was_written and recording.refusal is None:
                 write_back(recording, [Array(recording, handles)], [x], args)
         if type(result) is not float:
             inputs = Layout(None, [slot_for(0, x)])

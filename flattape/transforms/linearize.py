@@ -46,6 +46,7 @@ def linearize(
         is_native = native.is_compiled(function)
         try:
             if is_native:
+                native.check_signatures(function, positions)
                 result = _call_natively(function, recording, arguments, kwargs)
             else:
                 recording.runs_user_code = (
@@ -97,5 +98,7 @@ def _as_words(recording: Recording, owners: Owners, value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [_as_words(recording, owners, item) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
-            return rebuilt(value, items)
+            words = rebuilt(value, items)
+            owners[id(words)] = recording  # a new list, which the caller never sees
+            return words
     return value

@@ -1,0 +1,108 @@
+"""Which statements could take handles to code that is not recorded.
+
+To such code a handle is just a NaN, from which it may well compute a plausible number. Foreign
+calls are recognised from the instructions that a statement emitted, so an unknown library counts.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir as llvm_ir
+from numba.core import ir, types
+
+from flattape.native import marks
+from flattape.ops.table import BY_LLVM
+
+# C functions that take pointers, but only move words or never see any.
+_HARMLESS = (
+    "llvm.",
+    "ft.",
+    "NRT_",
+    "numba_attempt_nocopy_reshape",
+    "numba_dict_",  # an active key is refused when it is hashed
+    "numba_frexp",
+    "numba_list_",
+    "numba_rnd_",
+)
+_BLAS = "BLAS or LAPACK (np.dot, @, np.linalg, np.convolve)"
+_C_FUNCTIONS = {"numba_cpow": "a complex power (write z * z for z**2)"}
+_WORDS = (types.float64, types.complex128)
+
+compiled_names: set[str] = set()  # the symbols of functions compiled for the private target
+never_refuse: set[str] = set()  # those of them in which nothing can be refused
+
+
+def reinterpretation(callee: Any, arguments: list[Any], result: Any) -> str | None:
+    """A view of floats as something else, or the reverse, outlives any search for handles."""
+    name = _name_of(callee)
+    if name not in ("array.view", "frombuffer"):
+        return None
+    source = callee.this if name == "array.view" else arguments[0]
+    before = getattr(source, "dtype", None)
+    if before == result.dtype or (before in _WORDS and result.dtype in _WORDS):
+        return None
+    if marks.holds_doubles(source) or (marks.holds_doubles(result) and result.mutable):
+        return f"a view of its bits ({before} as {result.dtype})"
+    return None
+
+
+def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], module: str) -> str | None:
+    """The name of what the statement does, if none of its variables may then hold a handle."""
+    in_linalg, name = module == "numba.np.linalg", _name_of(callee)
+    if takes_address(getattr(inst, "value", None)):
+        return _BLAS if in_linalg else "C code (through .ctypes)"
+    if isinstance(callee, types.ObjModeDispatcher):
+        return "an objmode block"
+    if callee is not None and module == "numba.cpython.hashing":
+        return "a hash (as the key of a dict or a member of a set)"
+    if getattr(callee, "typing_key", None) is np.interp:  # Numba's loses the slope at a knot
+        return "np.interp"
+    if name in ("from_buffer", "ffi.from_buffer", "tobytes"):
+        return f"{name}, that reads its memory"
+    for call in emitted:
+        if isinstance(call, llvm_ir.CallInstr) and _takes_memory_abroad(call):
+            if not isinstance(call.callee, llvm_ir.Function):
+                return "a function pointer (ctypes, cffi or a first-class function)"
+            symbol = call.callee.name
+            return _BLAS if in_linalg else _C_FUNCTIONS.get(symbol, f"the C function {symbol}")
+    return None
+
+
+def takes_address(value: Any) -> bool:
+    return isinstance(value, ir.Expr) and value.op == "getattr" and value.attr == "ctypes"
+
+
+def prints_values(kind: Any, within_list: bool = False) -> bool:
+    """Whether `print` shows this type's values. Anything else reaches Python by reference."""
+    if isinstance(kind, types.BaseTuple):
+        return all(prints_values(member, within_list) for member in kind)
+    if isinstance(kind, types.List | types.Optional):
+        return prints_values(kind.dtype if isinstance(kind, types.List) else kind.type, True)
+    is_copied = isinstance(kind, types.Array) and kind.dtype in _WORDS and not within_list
+    return is_copied or kind in _WORDS or not marks.holds_doubles(kind)
+
+
+def may_refuse(instruction: Any) -> bool:
+    if isinstance(instruction, llvm_ir.CallInstr):
+        name = getattr(instruction.callee, "name", "")
+        return _is_foreign(instruction) or (name in compiled_names and name not in never_refuse)
+    narrows = instruction.opname in ("fptrunc", "bitcast")
+    return narrows and instruction.operands[0].type == marks.DOUBLE
+
+
+def _name_of(callee: Any) -> Any:
+    key = getattr(callee, "typing_key", None)
+    return key[-1] if type(key) is tuple else getattr(key, "__name__", key)
+
+
+def _is_foreign(call: Any) -> bool:
+    callee = call.callee
+    if not isinstance(callee, llvm_ir.Function):
+        return True
+    known = callee.name in compiled_names or callee.name in BY_LLVM
+    return callee.is_declaration and not known and not callee.name.startswith(_HARMLESS)
+
+
+def _takes_memory_abroad(call: Any) -> bool:
+    scalars = (llvm_ir.IntType, llvm_ir.FloatType, llvm_ir.DoubleType)
+    return _is_foreign(call) and not all(isinstance(x.type, scalars) for x in call.args)
