@@ -10,6 +10,7 @@ def best_time(f, *args, budget=0.5):
     """Seconds of the fastest call: of three or more, unless they take over 20 budgets together."""
     times = []
     gc.collect()
+    gc.freeze()  # or a closure tape would pay for collections that visit all the imported modules
     while sum(times) < budget or (len(times) < 3 and sum(times) < 20 * budget):
         start = time.perf_counter()
         f(*args)

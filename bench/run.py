@@ -4,6 +4,7 @@ Every peer is first checked to give the same gradient. Run it on an idle machine
 """
 
 import argparse
+import gc
 import math
 import platform
 import subprocess
@@ -160,7 +161,7 @@ def main():
     packages = ", ".join(f"{x} {version(x)}" for x in ("numpy", "numba", "autograd"))
     print(f"Python {platform.python_version()}, {packages}, {platform.machine()}")
 
-    peers = {
+    loop_peers = {
         PLAIN: lambda p, steps: scalar_loop(p.tolist(), steps),
         EAGER: ft.grad(scalar_loop),
         NATIVE: ft.grad(njit(scalar_loop)),
@@ -170,7 +171,7 @@ def main():
     }
     sizes = [10**k for k in range(2, 5 if options.smoke else 8)]
     limits = MOST_NODES, MOST_TRACED
-    loop, loop_bytes = compare(peers, sizes, lambda n: (P, n // NODES_PER_STEP), time, limits)
+    loop, loop_bytes = compare(loop_peers, sizes, lambda n: (P, n // NODES_PER_STEP), time, limits)
     per_size("A scalar loop, nanoseconds per operation", "operations", loop, 1e9)
     per_size("A scalar loop, peak bytes per operation", "operations", loop_bytes, 1)
 
@@ -187,6 +188,12 @@ def main():
 
     size = min(10**5, sizes[-1])
     ours, theirs = sweep_times(size, time)
+    gc.disable()
+    without_gc = [time(loop_peers[x], P, size // NODES_PER_STEP) for x in (WENGERT, EAGER)]
+    gc.enable()
+    print(
+        f"\nWith the garbage collector off, {WENGERT} / flattape: {without_gc[0] / without_gc[1]:.2f}"
+    )
     first_gradient, imports = start_up_times(partial(time, budget=0.01 if options.smoke else 5))
     closures = f"closure tape / flattape, {size:,} operations:"
     best_time_of, best_bytes = (min(x[size, WENGERT], x[size, GRAPH]) for x in (loop, loop_bytes))
