@@ -136,6 +136,45 @@ def start_up_times(time):
     return time(python, first), time(python, "import numba, scipy.special")
 
 
+def report_indexed_loop(size, time):
+    """Closure tapes index a list of ready nodes, where flattape makes a value at each read."""
+    f, x = workloads.rosenbrock.py_func, workloads.wave(size // 8)
+    theirs, ours = closure_tapes.gradient(Wengert, f, Nodes), ft.grad(f)
+    np.testing.assert_allclose(theirs(x), ours(x), rtol=1e-9)
+    speed, memory = (measure(theirs, x) / measure(ours, x) for measure in (time, peak_bytes))
+    print(f"On the Rosenbrock loop, {WENGERT} / flattape: time {speed:.2f}, memory {memory:.2f}")
+
+
+def report_targets(loop_peers, loop, loop_bytes, vector, time):
+    size = min(10**5, max(n for n, _ in loop))
+    ours, theirs = sweep_times(size, time)
+    gc.disable()
+    without_gc = [time(loop_peers[x], P, size // NODES_PER_STEP) for x in (WENGERT, EAGER)]
+    gc.enable()
+    ratio = without_gc[0] / without_gc[1]
+    print(f"\nWith the garbage collector off, {WENGERT} / flattape: {ratio:.2f}")
+    report_indexed_loop(size, time)
+    first_gradient, imports = start_up_times(partial(time, budget=10 * time.keywords["budget"]))
+    closures = f"closure tape / flattape, {size:,} operations:"
+    best_time_of, best_bytes = (min(x[size, WENGERT], x[size, GRAPH]) for x in (loop, loop_bytes))
+    targets = [
+        (f"{closures} gradient time", best_time_of / loop[size, EAGER], 4),
+        (f"{closures} sweep time", theirs / ours, 50),
+        (f"{closures} peak memory", best_bytes / loop_bytes[size, EAGER], 8),
+        *(
+            (f"autograd / flattape, Rosenbrock of {n:,}", vector[n, AUTOGRAD] / vector[n, EAGER], x)
+            for n, x in [(10**2, 2), (10**4, 1), (10**6, 0.5)]
+            if (n, EAGER) in vector
+        ),
+        ("importing Numba and SciPy / a first gradient", imports / first_gradient, 1 / 3),
+    ]
+    rows = [
+        [name, got, figure(least), "met" if got >= least else "MISSED"]
+        for name, got, least in targets
+    ]
+    print_table("Targets", ["ratio", "measured", "at least", ""], rows)
+
+
 def draw(panels, path):
     plot = matplotlib.figure.Figure(figsize=(11, 7.5), layout="constrained")
     names = [EAGER, NATIVE, WENGERT, GRAPH, AUTOGRAD, PLAIN]
@@ -186,33 +225,7 @@ def main():
 
     six_workloads(time)
 
-    size = min(10**5, sizes[-1])
-    ours, theirs = sweep_times(size, time)
-    gc.disable()
-    without_gc = [time(loop_peers[x], P, size // NODES_PER_STEP) for x in (WENGERT, EAGER)]
-    gc.enable()
-    print(
-        f"\nWith the garbage collector off, {WENGERT} / flattape: {without_gc[0] / without_gc[1]:.2f}"
-    )
-    first_gradient, imports = start_up_times(partial(time, budget=0.01 if options.smoke else 5))
-    closures = f"closure tape / flattape, {size:,} operations:"
-    best_time_of, best_bytes = (min(x[size, WENGERT], x[size, GRAPH]) for x in (loop, loop_bytes))
-    targets = [
-        (f"{closures} gradient time", best_time_of / loop[size, EAGER], 4),
-        (f"{closures} sweep time", theirs / ours, 50),
-        (f"{closures} peak memory", best_bytes / loop_bytes[size, EAGER], 8),
-        *(
-            (f"autograd / flattape, Rosenbrock of {n:,}", vector[n, AUTOGRAD] / vector[n, EAGER], x)
-            for n, x in [(10**2, 2), (10**4, 1), (10**6, 0.5)]
-            if n in sizes
-        ),
-        ("importing Numba and SciPy / a first gradient", imports / first_gradient, 1 / 3),
-    ]
-    rows = [
-        [name, got, figure(least), "met" if got >= least else "MISSED"]
-        for name, got, least in targets
-    ]
-    print_table("Targets", ["ratio", "measured", "at least", ""], rows)
+    report_targets(loop_peers, loop, loop_bytes, vector, time)
 
     panels = [
         ("Scalar loop: time", "operations", "seconds", loop),

@@ -8,6 +8,7 @@ import pytest
 import flattape as ft
 from support import check_function, close
 
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.fix", "ignore:Setting the shape")
 X = np.random.default_rng(1).uniform(0.5, 2.0, (2, 3, 4))
 DATA = np.random.default_rng(2).normal(size=(3, 4))
 MASK = DATA > -0.3
@@ -29,6 +30,7 @@ np.sin(x[0], out=np.zeros_like(x))
 np.log(x - 1, where=x > 1.1, out=np.ones_like(x))
 x[1, ::-2, None, 1:] * x[..., 2][[0, 1], [2, 2]][:, None, None]
 x[x > 1] ** 2
+(x[0, 0] * x[1, 1])[-1] * (x[0, 1] * 2)[np.int64(1)] * (x[0, 2] * 2)[3]
 x.flat[3:9] * x.item(5) + sum(x[0, 0]) + x.tolist()[1][2][3]
 (x.T * 2).ravel("K") + (x * x).transpose(1, 0, 2).reshape(-1, order="F")
 np.concatenate([x[0] ** 2, DATA, np.ones((1, 4), int)]) + np.hstack([x[0, 0, 0], 1.0, x[1, 1, :2]])
@@ -201,7 +203,7 @@ def test_repr():
 
 
 @pytest.mark.parametrize(
-    "source", ["x + x.T", "x[5]", "x[0, 0][-5]", "x.sum(3)", "x @ x", "x[:0].max()"]
+    "source", ["x + x.T", "x[5]", "(x[0, 0] * 2)[-5]", "x.sum(3)", "x @ x", "x[:0].max()"]
 )
 def test_numpys_own_errors_arrive_unchanged(source):
     f = eval(f"lambda x: {source}")

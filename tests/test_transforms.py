@@ -87,7 +87,7 @@ INPUTS = {
 
 @both_recorders
 def test_unusual_inputs(jit):
-    g = ft.grad(jit(lambda x: np.sum(x * x * 0.25)))
+    g = ft.grad(jit(lambda x: np.sum(x.flatten() ** 2 * 0.25)))
     for name, x in INPUTS.items():
         before, gradient = x.copy(), g(x)
         assert type(gradient) is np.ndarray, name

@@ -25,13 +25,14 @@ from flattape.eager.var import (
 from flattape.tape.recording import Recording
 from flattape.tape.words import run_of_handles
 
+_INTEGERS = (int, np.int64)
 SET_ITEM = "set item"  # the key of the rule for `array[key] = value`
 
 
 class Array(Traced):
     """A traced float64 array. Any of its entries may be a plain number."""
 
-    __slots__ = ("_shape", "_words", "start")
+    __slots__ = ("_run_length", "_shape", "_words", "start")
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(
@@ -46,6 +47,7 @@ class Array(Traced):
         self._words = words
         self.start = start  # 0 once there are words, which may then change
         self._shape = shape if words is None else words.shape
+        self._run_length = shape[0] if len(shape) == 1 else 0  # of a flat run without words
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -57,7 +59,7 @@ class Array(Traced):
             self.recording.check_live()
         if self._words is None:
             run = run_of_handles(self.recording.tag + self.start, self.size)
-            self._words, self.start = run.reshape(self._shape), 0
+            self._words, self.start, self._run_length = run.reshape(self._shape), 0, 0
         return self._words
 
     @property
@@ -160,20 +162,18 @@ class Array(Traced):
         return bool(np.any(self == value))
 
     def __getitem__(self, key: Any) -> Any:
-        recording, start = self.recording, self.start
-        if start and type(key) is int and recording.flush_at:
-            shape = self._shape
-            if len(shape) == 1 and -shape[0] <= key < shape[0]:
-                node = start + key if key >= 0 else start + shape[0] + key
-                if recording.outer is not None:
-                    return var_at(recording, node)
-                var = Var()  # var_at, inline: scalar loops spend much of their time here
-                var.recording, var.node, var.primal = (
-                    recording,
-                    node,
-                    recording.storage.values[node],
-                )
-                return var
+        recording = self.recording
+        if type(key) is int and 0 <= key < self._run_length and recording.flush_at:
+            if recording.outer is not None:
+                return var_at(recording, self.start + key)
+            var = Var()  # var_at, inline: scalar loops spend much of their time here
+            var.recording = recording
+            var.node = node = self.start + key
+            var.primal = recording.storage.values[node]
+            return var
+        if type(key) in _INTEGERS and -self._run_length <= key < self._run_length:
+            recording.check_live()
+            return var_at(recording, self.start + int(key) % self._run_length)
         return wrap(recording, self.words[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:

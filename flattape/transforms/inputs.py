@@ -37,7 +37,7 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
 
     The function had copies, so it cannot have seen a write to memory that two of `args` share.
     """
-    start = FIRST_INPUT
+    start, groups = FIRST_INPUT, _by_owner(args, {})
     for leaf, original in zip(traced, originals, strict=True):
         nodes_on_entry = start, start + leaf.size
         start += leaf.size
@@ -48,7 +48,7 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
             values, nodes, _ = recording.open(leaf.words)
             changed = (nodes.ravel() != np.arange(*nodes_on_entry)).reshape(leaf.shape)
         was_changed = changed is not None and changed.any()
-        if _is_shared(original, args):
+        if _is_shared(words_of(original), groups):
             on_entry = recording.storage.values[slice(*nodes_on_entry)]
             now = np.asarray(words_of(original), np.float64)
             if was_changed or on_entry.tobytes() != now.tobytes():
@@ -62,19 +62,27 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
             )
 
 
-def _is_shared(original: Any, args: Any) -> bool:
-    arrays = _arrays_in(args)
-    if len(arrays) < 2:
-        return False
-    memory = words_of(original)
-    return sum(np.shares_memory(memory, words_of(array)) for array in arrays) > 1
-
-
-def _arrays_in(items: Any) -> list[Any]:
-    found = []
+def _by_owner(items: Any, groups: dict[int, list[np.ndarray]]) -> dict[int, list[np.ndarray]]:
+    """The arrays among `items`, grouped by the id of whatever owns their memory."""
     for item in items:
         if isinstance(item, np.ndarray):
-            found.append(item)
-        elif isinstance(item, tuple | dict):
-            found += _arrays_in(item.values() if isinstance(item, dict) else item)
-    return found
+            groups.setdefault(_owner(words_of(item)), []).append(words_of(item))
+        elif isinstance(item, dict):
+            _by_owner(item.values(), groups)
+        elif isinstance(item, tuple) or (isinstance(item, list) and not _is_numbers(item)):
+            _by_owner(item, groups)
+    return groups
+
+
+def _is_numbers(items: list[Any]) -> bool:
+    """A guess that spares walking a long list of data."""
+    return len(items) > 100 and isinstance(items[0], float | int)
+
+
+def _owner(array: np.ndarray) -> int:
+    return id(array if array.base is None else array.base)
+
+
+def _is_shared(memory: np.ndarray, groups: dict[int, list[np.ndarray]]) -> bool:
+    group = groups.get(_owner(memory), ())
+    return len(group) > 1 and sum(np.shares_memory(memory, array) for array in group) > 1
