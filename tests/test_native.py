@@ -147,6 +147,15 @@ def test_code_that_numba_rejects_fails_in_numbas_words():
         ft.grad(njit(lambda x: x.no_such_attribute))(X)
 
 
+def test_arguments_that_do_not_fit_the_function():
+    with pytest.raises(TypeError, match="missing a required argument"):
+        ft.grad(power)(1.0)
+    with pytest.raises(TypeError, match="too many"):
+        ft.grad(with_signature, 2)(X, 1.0, 1.0)
+    with pytest.raises(ft.InputTypeError, match="Argument 0 of power is a dict"):
+        ft.grad(power)({"a": 1.0}, 2)
+
+
 @njit
 def uses_workspace(x, work, limit):
     for i in range(x.size):

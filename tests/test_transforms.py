@@ -20,6 +20,8 @@ def test_argnums_keywords_and_defaults(jit):
     close(ft.grad(f, 1)(X, 3.0), 2.0)
     close(ft.grad(f, -1)(X, 3.0, 5.0), 3.0)
     gb, ga = ft.grad(f, (1, 0))(X, 3.0, d=2)
+    assert ft.grad(jit(lambda a, *, scale: a * scale))(1.0, scale=3.0) == 3.0
+    assert ft.grad(jit(lambda a, *rest: a * rest[0] * rest[1]), 2)(2.0, 3.0, 4.0) == 6.0
     assert type(gb) is float and gb == 4.0
     close(ga, [12.0] * 3)
 

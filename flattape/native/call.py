@@ -26,11 +26,18 @@ def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return (*bound.args, *bound.kwargs.values())
 
 
+def _check_count(function: Any, count: int) -> None:
+    """Raise Python's own error. Numba takes keyword-only arguments by position too."""
+    parameters = inspect.signature(function.py_func).parameters.values()
+    if all(parameter.kind != parameter.KEYWORD_ONLY for parameter in parameters):
+        inspect.Signature(list(parameters)).bind(*range(count))
+
+
 def check_signatures(function: Any, positions: list[int]) -> None:
     """An explicit signature could convert a promoted argument back, dropping its derivative."""
     for position in () if function._can_compile else positions:
-        formal = [signature.args[position] for signature in function.nopython_signatures]
-        if not any(map(marks.holds_doubles, formal)):
+        formal = [s.args[position] for s in function.nopython_signatures if position < len(s.args)]
+        if formal and not any(map(marks.holds_doubles, formal)):
             cause = f"The signature of {function.__name__} makes argument {position} {formal[0]}."
             fix = "Derivatives are taken in float64: add such a signature, or leave signatures out."
             raise InputTypeError(describe(cause, fix))
@@ -40,7 +47,7 @@ class _Entries:
     """A function's entries, by the number of arguments and the index widths of the levels."""
 
     def __init__(self, function: Any) -> None:
-        self._function = ref(function)
+        self._function: Any = ref(function)
         self._by_key: dict[tuple[int, ...], Any] = {}
         self.overloads = list(function.overloads.values())  # the plain ones, at the last audit
 
@@ -49,7 +56,10 @@ class _Entries:
         for level in levels:
             key += (level.settings.index_bytes,)
         entry = self._by_key.get(key)
-        return entry or self._by_key.setdefault(key, make_entry(self._function, key[1:], count))
+        if entry is None:
+            _check_count(self._function(), count)
+            entry = self._by_key.setdefault(key, make_entry(self._function, key[1:], count))
+        return entry
 
 
 _entries: WeakKeyDictionary[Any, _Entries] = WeakKeyDictionary()

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.core.errors import TypingError
+from numba.core.types import pyobject
 
-from flattape.errors import LostDerivativeError, describe
+from flattape.errors import InputTypeError, LostDerivativeError, describe
 from flattape.native import faults
 from flattape.native.entry import DoesNotCompile, GaveUp
 from flattape.native.leftovers import Restorer, arrays_in_containers, snapshot, values_only
@@ -76,6 +78,9 @@ def run(
                 _restore_arguments(levels, args, held, owners, written)
     except DoesNotCompile as error:
         raise error.args[0] from None
+    except TypingError:
+        _check_types(function, args)
+        raise
     except GaveUp:
         raise _fault(function, levels) from None
     except Exception as error:
@@ -96,6 +101,17 @@ def _restore_arguments(
             cause = "An inner derivative wrote values of an outer one into a plain array."
             fix = "Allocate that work array inside the @njit function, or with np.zeros_like(x)."
             level.refuse(LostDerivativeError(describe(cause, fix)))
+
+
+def _check_types(function: Any, args: tuple[Any, ...]) -> None:
+    for position, argument in enumerate(args):
+        if function.typeof_pyval(argument) == pyobject:
+            kind = type(argument).__name__
+            cause = (
+                f"Argument {position} of {function.__name__} is a {kind} that Numba cannot take."
+            )
+            fix = "Pass numbers, arrays, tuples or named tuples to an @njit function."
+            raise InputTypeError(describe(cause, fix)) from None
 
 
 def _fault(function: Any, levels: list[Recording]) -> BaseException:
