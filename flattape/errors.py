@@ -4,6 +4,8 @@ import linecache
 import sys
 from types import FrameType
 
+ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
+
 # The user's line is the innermost that is in none of these.
 _LIBRARIES = {"flattape", "numpy", "numba", "optree", "scipy", "pandas"} | sys.stdlib_module_names
 

@@ -27,7 +27,7 @@ from flattape.tape.recording import Recording
 
 # The data is the first argument.
 _OF_ONE = (
-    "array_split broadcast_to compress copy delete diag diagflat diagonal dsplit expand_dims flip "
+    "array_split broadcast_to copy delete diag diagflat diagonal dsplit expand_dims flip "
     "fliplr flipud hsplit matrix_transpose moveaxis ravel repeat reshape resize roll rollaxis "
     "rot90 split squeeze swapaxes take take_along_axis tile transpose tril triu unstack vsplit"
 )

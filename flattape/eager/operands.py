@@ -122,6 +122,13 @@ class Opened(NamedTuple):
         return self.scattered if self.active else np.zeros(shape, np.int64)
 
 
+def start_of_words(words: np.ndarray, recording: Recording) -> int:
+    """The first node, if the words are consecutive handles in C order; otherwise 0."""
+    if not words.flags.carray:
+        return 0
+    return run_start(words if words.ndim == 1 else words.ravel(), recording.tag, recording.n_nodes)
+
+
 def open_operand(recording: Recording, operand: Any) -> Opened:
     """Split what `as_real` returned into values and nodes. The stage must be empty."""
     kind = type(operand)
@@ -132,8 +139,7 @@ def open_operand(recording: Recording, operand: Any) -> Opened:
     start, shape, outer = operand.start, operand.shape, recording.outer
     if not start:
         words = operand.words
-        if words.flags.carray:
-            start = run_start(words.reshape(-1), recording.tag, recording.n_nodes)
+        start = start_of_words(words, recording)
     if start:
         size = operand.size
         values = recording.storage.values[start : start + size]

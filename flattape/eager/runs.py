@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flattape.eager.array import Array
+from flattape.eager.operands import start_of_words
 from flattape.eager.var import make_var
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import numpy_partials
 from flattape.tape.recording import Recording
 from flattape_kernels.cpu.append import append_run
-from flattape_kernels.cpu.words import run_start
 
 _FLOAT64 = np.dtype(np.float64)
 _UNUSED = np.empty(1)
@@ -55,7 +55,7 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
         if kind is Array:
             if operand.recording is not recording or operand.shape != shape:
                 return None
-            start = operand.start or _start_of_words(operand.words, recording)
+            start = operand.start or start_of_words(operand.words, recording)
             if not start:
                 return None
             operand = tape_values[start : start + count]
@@ -96,12 +96,6 @@ def sum_of_run(run: Array) -> Any:
     partial[edge : edge + count].fill(1.0)
     recording.advance(node + 1, edge + count)
     return make_var(recording, node, total)
-
-
-def _start_of_words(words: np.ndarray, recording: Recording) -> int:
-    if not words.flags.carray:
-        return 0
-    return run_start(words if words.ndim == 1 else words.ravel(), recording.tag, recording.n_nodes)
 
 
 def _slopes(rule: Any, values: list[Any], out: np.ndarray) -> np.ndarray:

@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flattape.eager.dispatch import dispatch
-from flattape.errors import LostDerivativeError, NoRuleError, describe
+from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.tape.recording import Recording
 
-ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
 COMPILED_CODE = (
     "To differentiate an @njit function, pass that function itself to the transform, "
     "with its data as further arguments."

@@ -102,24 +102,26 @@ def _first_run(
 ) -> Any:
     entry = entries.get(levels, len(args))
     audit, expected = frozen.Audit(function, args), None
-    try:
-        if audit.needs_trial and not audit.changed:
-            plain_args = frozen.copied(args, partial(values_only, levels))
-            expected = frozen.plain_result(function, plain_args)
-            entries.overloads = list(function.overloads.values())
-        result = None if audit.changed else run(function, entry, levels, args, owners)
-        if expected is not None:
-            audit.compare(result, values_only(levels, snapshot(result)), expected, plain_args)
-    finally:
-        if audit.changed:
-            _forget(audit)
+    _raise_if_changed(audit)
+    if audit.needs_trial:
+        plain_args = frozen.copied(args, partial(values_only, levels))
+        expected = frozen.plain_result(function, plain_args)
+        entries.overloads = list(function.overloads.values())
+    result = run(function, entry, levels, args, owners)
+    if expected is not None:
+        audit.compare(result, values_only(levels, snapshot(result)), expected, plain_args)
+        _raise_if_changed(audit)
+    return result
+
+
+def _raise_if_changed(audit: frozen.Audit) -> None:
     if audit.changed:
+        _forget(audit)
         cause = (
             f"{audit.changed}: a global has changed since Numba compiled it and froze its value."
         )
         fix = "Pass that value as an argument, or call .recompile() on the function that reads it."
         raise FrozenGlobalError(describe(cause, fix))
-    return result
 
 
 def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:

@@ -39,13 +39,12 @@ def make_entry(
     twins: dict[Any, Twin] = {}
 
     @intrinsic
-    def call_twin(typing_context: Any, headers: Any, *args: Any) -> Any:
-        kinds = args
+    def call_twin(typing_context: Any, headers: Any, *kinds: Any) -> Any:
         if kinds not in twins:
             twins[kinds] = _compile(function(), kinds, index_bytes)
             raise NewlyCompiled
         twin = twins[kinds]
-        return twin.return_type(headers, types.StarArgTuple(args)), lambda *lowering: _emit_call(
+        return twin.return_type(headers, types.StarArgTuple(kinds)), lambda *lowering: _emit_call(
             twin, *lowering
         )
 

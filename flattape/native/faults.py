@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from flattape.errors import FlattapeError, LostDerivativeError, NoRuleError, describe
+from flattape.errors import ON_PURPOSE, FlattapeError, LostDerivativeError, NoRuleError, describe
 
 NO_ROOM = -1  # the tape could not grow
-_WAY_OUT = "To drop the derivative on purpose, use stop_gradient(x)."
 
 
 class Reason(NamedTuple):
@@ -36,4 +35,4 @@ def line(filename: str, number: int) -> int:
 def error(fault: int, line_code: int, function_name: str) -> FlattapeError:
     kind, cause, fix = list(_reasons)[fault - 1]
     place = list(_lines)[line_code - 1] if line_code else None
-    return kind(describe(f"In {function_name}: {cause}", f"{fix}\n{_WAY_OUT}", place))
+    return kind(describe(f"In {function_name}: {cause}", f"{fix}\n{ON_PURPOSE}", place))

@@ -23,7 +23,8 @@ Owners = dict[int, Recording]  # by the id of its words: the recording that an a
 _NODES, _EDGES, _WRITTEN = int(Field.NODES), int(Field.EDGES), int(Field.WRITTEN)
 _write_fields = struct.Struct(f"{len(Field) - _NODES}q").pack_into
 
-_NOT_CONTAINERS = frozenset({np.ndarray, float, int})
+# Arguments of these types are neither traced nor containers.
+FLAT_TYPES = frozenset({np.ndarray, float, int, bool, np.float64, np.int64})
 
 # By the address of their header: the recordings that twins are writing, and why one did not grow.
 _running: dict[int, Recording] = {}
@@ -64,7 +65,7 @@ def run(
         _running[storage.header_address] = level
         addresses += (storage.header_address,)
     result = None
-    held = () if _NOT_CONTAINERS.issuperset(map(type, args)) else tuple(arrays_in_containers(args))
+    held = () if FLAT_TYPES.issuperset(map(type, args)) else tuple(arrays_in_containers(args))
     try:
         try:
             result = entry(addresses, *args)

@@ -9,6 +9,7 @@ from flattape.config import current_settings
 from flattape.eager.array import Array
 from flattape.errors import NonScalarOutputError, describe
 from flattape.native import call as native
+from flattape.native.run import FLAT_TYPES
 from flattape.tape.recording import Recording
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
@@ -19,7 +20,6 @@ from flattape.transforms.results import Linearization, read_result, summary
 from flattape_kernels.cpu.append import append_inputs
 from flattape_kernels.cpu.sweeps import input_gradient
 
-_CERTAINLY_PLAIN = frozenset({np.ndarray, float, int, bool, np.float64, np.int64})
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -35,7 +35,7 @@ def value_and_gradient(
         (position,) = argnums.positions(len(args))
         x = args[position]
         is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.strides == (8,)
-        if is_vector and _CERTAINLY_PLAIN.issuperset(map(type, args)):
+        if is_vector and FLAT_TYPES.issuperset(map(type, args)):
             return _of_compiled_function(f, position, args)
     linear = linearize(f, args, kwargs, argnums, has_aux)
     try:

@@ -45,13 +45,9 @@ def read_result(
         elif isinstance(leaf, Traced):
             recording.meet(leaf.recording)
         slots.append(slot_for(slots[-1].stop if slots else 0, leaf))
-        if type(leaf) is Var and leaf.recording is recording:
-            values.append(_owned(leaf.primal))
-            nodes.append([leaf.node])
-            continue
         opened = open_operand(recording, leaf)
         values.append(_owned(opened.value))
-        nodes.append(opened.nodes().ravel() if slots[-1].is_array else [0])
+        nodes.append(opened.nodes().ravel() if slots[-1].is_array else [opened.start])
     if has_aux:
         aux = _native_aux(recording, aux) if is_native else aux
         aux = optree.tree_map(lambda leaf: _aux_leaf(recording, leaf), aux)
