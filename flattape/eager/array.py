@@ -20,6 +20,7 @@ from flattape.eager.var import (
     Var,
     scalar_from_word,
     through_ufunc,
+    usual_operands,
     var_at,
 )
 from flattape.tape.recording import Recording
@@ -76,8 +77,14 @@ class Array(Traced):
         return self.words.strides
 
     @property
-    def flat(self) -> "_Flat":
-        return _Flat(self)
+    def base(self) -> "Array | None":
+        base = self.words.base
+        owns_memory = type(base) is not np.ndarray or base.dtype != np.float64
+        return None if owns_memory else Array(self.recording, base)
+
+    @property
+    def flat(self) -> "Flat":
+        return Flat(self)
 
     @flat.setter
     def flat(self, value: Any) -> None:
@@ -132,6 +139,9 @@ class Array(Traced):
         return Array(self.recording, self.words.copy(order))
 
     def view(self, dtype: Any = np.float64, type: Any = None) -> "Array":
+        for kind in (dtype, type):
+            if kind is not np.ndarray and np.ndarray in getattr(kind, "__mro__", ()):
+                self.lack_rule(f"a view as {kind.__name__}", "Use ordinary arrays.")
         if dtype is not np.ndarray and np.dtype(dtype) != np.float64:
             self.lack_rule(f"a view of its bits as {np.dtype(dtype)}")
         return Array(self.recording, self.words.view())
@@ -142,8 +152,14 @@ class Array(Traced):
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = dispatch(np.sort, (self, axis), options)
 
+    def partition(self, kth: Any, axis: int = -1, **options: Any) -> None:
+        self[...] = dispatch(np.partition, (self, kth, axis), options)
+
+    def setflags(self, *args: Any, **kwargs: Any) -> None:
+        self.words.setflags(*args, **kwargs)
+
     def item(self, *index: Any) -> Any:
-        return scalar_from_word(self.recording, self.words.item(*index))
+        return scalar_from_word(self.recording, self.words.item(*index)).item()
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self._shape else self.item()
@@ -185,11 +201,27 @@ class Array(Traced):
         return f"Array({np.array2string(self.plain(), separator=', ', prefix='Array(')})"
 
 
-class _Flat:
+class Flat:
     """What `Array.flat` returns."""
 
     def __init__(self, array: Array) -> None:
-        self._array = array
+        self._array, self.index = array, 0
+
+    def __iter__(self) -> "Flat":
+        return self
+
+    def __next__(self) -> Any:
+        if self.index >= len(self):
+            raise StopIteration
+        self.index += 1
+        return self[self.index - 1]
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.index % max(len(self), 1), self._array.shape)))
+
+    def copy(self) -> Array:
+        return self[:]
 
     def __len__(self) -> int:
         return self._array.size
@@ -216,6 +248,7 @@ def _in_place(ufunc: Any) -> Callable[[Array, Any], Any]:
     return lambda self, other: dispatch(ufunc, (self, other), {"out": (self,)})
 
 
+usual_operands.add(Array)
 for _name, _ufunc in (OPERATOR_UFUNCS | COMPARISONS | {"matmul": np.matmul}).items():
     setattr(Array, f"__{_name}__", through_ufunc(_ufunc))
     if _name not in COMPARISONS and _name not in ("neg", "pos", "abs"):

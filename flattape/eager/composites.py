@@ -9,6 +9,7 @@ import numpy as np
 from flattape.eager.array import wrap
 from flattape.eager.dispatch import rule
 from flattape.eager.operands import as_real, deliver, innermost, plain, require_float64, shape_of
+from flattape.eager.reductions import given
 
 
 def _constant(a: Any, value: Any) -> Any:
@@ -32,8 +33,16 @@ def around(a: Any, decimals: int = 0, out: Any = None) -> Any:
 
 @rule(np.nan_to_num)
 def nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
-    result = np.where(np.isfinite(x), x, np.nan_to_num(x.plain(), True, *args, **kwargs))
-    return deliver(result, None if copy else x) if x.shape else result[()]
+    result = as_real(x)
+    largest = np.finfo(np.float64).max
+    chosen = dict(zip(("nan", "posinf", "neginf"), args, strict=False)) | kwargs
+    for name, test, default in (
+        ("nan", np.isnan, 0.0),
+        ("posinf", np.isposinf, largest),
+        ("neginf", np.isneginf, -largest),
+    ):
+        result = np.where(test(x), default if chosen.get(name) is None else chosen[name], result)
+    return deliver(result, None if copy else x) if shape_of(x) else result[()]
 
 
 rule(np.fix)(lambda x, out=None: np.trunc(x, out=out))
@@ -105,6 +114,8 @@ def var(
     correction: float | None = None,
 ) -> Any:
     require_float64([a, out, mean], dtype)
+    keepdims, where = given(keepdims, False), given(where, True)
+    mean, correction = given(mean, None), given(correction, None)
     centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else mean
     squares = np.sum(np.square(np.subtract(a, centre)), axis, keepdims=keepdims, where=where)
     if where is True:

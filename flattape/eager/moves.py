@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.array import Array, wrap
-from flattape.eager.dispatch import rule
+from flattape.eager.dispatch import NO_RULE, RULES, rule
 from flattape.eager.operands import (
     as_real,
     deliver,
@@ -75,10 +75,36 @@ for _name in [*_OF_ONE.split(), *_JOINS.split(), *_POSITIONS]:
     rule(_function)(partial(_move, _function, _POSITIONS.get(_name, (0,)), _name in _JOINS.split()))
 
 
+_WINDOWS = np.lib.stride_tricks.sliding_window_view
+rule(_WINDOWS)(partial(_move, _WINDOWS, (0,), False))
+
+
+@rule(np.choose)
+def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    operands = [as_real(choice) for choice in choices]
+    chosen = np.choose(plain(a), [words_of(x) for x in operands], mode=mode)
+    return deliver(wrap(innermost(operands), chosen), out)
+
+
+def _scatter(function: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> None:
+    """`function(target, where, values, ...)`. Run on positions, it says what goes where."""
+    target, where, values = *args[:3], *(kwargs.pop(name) for name in names[len(args) :])
+    values, source = as_real(values), np.full(target.shape, -1)
+    positions = np.arange(np.size(values)).reshape(np.shape(values))
+    function(source, plain(where), positions, *args[3:], **kwargs)
+    store(target, source >= 0, np.ravel(values)[source[source >= 0]])
+
+
+rule(np.put)(partial(_scatter, np.put, ("a", "ind", "v")))
+rule(np.place)(partial(_scatter, np.place, ("arr", "mask", "vals")))
+rule(np.putmask)(partial(_scatter, np.putmask, ("a", "mask", "values")))
+rule(np.put_along_axis)(partial(_scatter, np.put_along_axis, ("arr", "indices", "values")))
+
+
 @rule(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     if mode not in _MOVING_PADS or options.get("reflect_type") == "odd":
-        next(traced_within([array, list(options.values())])).lack_rule(f"np.pad in mode {mode!r}")
+        return RULES[NO_RULE](np.pad, array, pad_width, mode, **options)
     data = ["array", *options.keys() & {"constant_values"}]
     return _move(np.pad, data, False, array=array, pad_width=pad_width, mode=mode, **options)
 
@@ -123,6 +149,8 @@ def meshgrid(*xi: Any, copy: bool = True, **options: Any) -> Any:
 
 @rule(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    if dst.dtype != np.float64:
+        np.copyto(np.empty((), dst.dtype), np.float64(0.0), casting)  # NumPy's own check
     store(dst, ..., src if where is True else np.where(where, src, dst))
 
 
@@ -136,22 +164,37 @@ def fill_diagonal(a: Any, val: Any, *args: Any, **kwargs: Any) -> None:
 @rule(np.sort)
 def sort(a: Any, axis: int | None = -1, *args: Any, **kwargs: Any) -> Any:
     """Sorting words would erase them, so sort the values and take the words in that order."""
-    order = np.argsort(a.plain(), axis, *args, **kwargs)
+    return _reordered(a, np.argsort(a.plain(), axis, *args, **kwargs), axis)
+
+
+@rule(np.partition)
+def partition(a: Any, kth: Any, axis: int | None = -1, *args: Any, **kwargs: Any) -> Any:
+    """`argpartition` may choose another order than `partition`, so match the two by rank."""
+    wanted = np.partition(a.plain(), kth, axis, *args, **kwargs)
+    ranks = np.argsort(np.argsort(wanted, axis, kind="stable"), axis)
+    order = np.take_along_axis(np.argsort(a.plain(), axis, kind="stable"), ranks, axis)
+    return _reordered(a, order, axis)
+
+
+def _reordered(a: Any, order: np.ndarray, axis: int | None) -> Any:
     result = np.ravel(a).copy() if axis is None else a.copy("K")
     result[...] = np.take_along_axis(a, order, axis)
     return result
 
 
 @rule(np.full_like)
-def full_like(a: Traced, fill_value: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    template = a.words if type(a) is Array and not a.start else np.empty(a.shape)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    template = a
+    if isinstance(a, Traced):
+        a.recording.check_live()
+        template = a.words if type(a) is Array and not a.start else np.empty(a.shape)
     array = np.empty_like(template, dtype, *args, **kwargs)
     if array.dtype == np.float64:
-        a.recording.check_live()
         array = wrap(innermost([a, as_real(fill_value)]), array)
     store(array, ..., fill_value)
     return array
 
 
-rule(np.zeros_like, np.empty_like)(lambda a, *args, **kwargs: full_like(a, 0, *args, **kwargs))
+rule(np.zeros_like)(lambda a, *args, **kwargs: full_like(a, 0, *args, **kwargs))
+rule(np.empty_like)(lambda prototype, *args, **kwargs: full_like(prototype, 0, *args, **kwargs))
 rule(np.ones_like)(lambda a, *args, **kwargs: full_like(a, 1, *args, **kwargs))

@@ -1,6 +1,7 @@
 """The steps that all rules share: checking operands, opening them, and appending results."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable, Iterator
 from numbers import Real
 from types import ModuleType
@@ -8,17 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.array import SET_ITEM, Array, wrap
+from flattape.eager.array import SET_ITEM, Array, Flat, wrap
+from flattape.eager.borrowed import borrow, borrower, loans
+from flattape.eager.callers import called_by_lifted_code, note_if_unlifted
 from flattape.eager.dispatch import rule
 from flattape.eager.layout import in_order_of
 from flattape.eager.traced import Traced
-from flattape.eager.var import Var
+from flattape.eager.var import Var, stage_node
 from flattape.errors import FlattapeError, InputTypeError, describe
 from flattape.tape.recording import Recording, refused
 from flattape_kernels.cpu.append import append_rows
 from flattape_kernels.cpu.words import run_start
 
 NO_NODES = np.empty(0, np.int64)
+SEQUENCES = (list, tuple, deque)
+# Types that stand for a traced array, and how to get it.
+array_behind: dict[type, Any] = {Flat: Flat.copy}
 
 
 def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
@@ -27,8 +33,12 @@ def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
         kind = type(item)
         if kind is Array or kind is Var:
             yield item
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, SEQUENCES):
             yield from traced_within(item)
+        elif kind in array_behind:
+            yield array_behind[kind](item)
+        elif kind is np.ndarray and item.dtype.kind == "O":
+            yield from traced_within(item.flat)
 
 
 def hides_traced(value: Any) -> bool:
@@ -62,13 +72,27 @@ def as_real(operand: Any) -> Any:
         return operand
     if kind is int:
         return float(operand)
-    if isinstance(operand, list | tuple) and next(traced_within(operand), None) is not None:
-        return np.stack([as_real(item) for item in operand])
+    recording = None
+    if kind is not np.ndarray or operand.dtype.kind == "O":
+        recording = innermost(traced_within([operand]))
     try:
-        array = real_array(operand, "An operand of a traced value")
+        words = operand if recording is None else words_within(operand)
+        array = real_array(words, "An operand of a traced value")
     except InputTypeError as error:
         raise refused(error) from None
+    if recording is not None:
+        return Array(recording, array)
     return array if array.ndim or kind is np.ndarray else array[()]
+
+
+def words_within(value: Any) -> Any:
+    """Nested sequences of traced values, as nested lists that NumPy can convert."""
+    kind = type(value)
+    if isinstance(value, SEQUENCES):
+        return [words_within(item) for item in value]
+    if kind is np.ndarray and value.dtype.kind == "O":
+        return words_within(value.tolist())
+    return words_of(array_behind[kind](value) if kind in array_behind else value)
 
 
 def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeError) -> np.ndarray:
@@ -100,6 +124,8 @@ def plain(value: Any) -> Any:
     """`value` with the derivatives dropped, also inside lists and tuples."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
+    if type(value) in array_behind:
+        return array_behind[type(value)](value).plain()
     return value.plain() if isinstance(value, Traced) else value
 
 
@@ -182,20 +208,44 @@ def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: 
     return as_result(recording, results, value)
 
 
+def with_value(result: Any, exact: float) -> Any:
+    """A scalar with the derivatives of `result`, and a value that was computed more carefully."""
+    if type(result) is not Var:
+        return exact
+    return stage_node(result.recording, with_value(result.primal, exact), [(result.node, 1.0)])
+
+
+def _as_target(array: np.ndarray, value: Traced) -> Array:
+    """A plain array, made ready to hold `value`."""
+    if array.dtype != np.float64 or type(array) is not np.ndarray:
+        kind = array.dtype if type(array) is np.ndarray else type(array).__name__
+        value.lose(
+            f"Storing a traced value in an array of type {kind} would drop its derivative.",
+            "Make the array an ordinary one of float64. To round on purpose, use int(x).",
+        )
+    if not called_by_lifted_code():
+        value.lose(
+            f"Storing a traced value in a plain array would drop its derivative.{note_if_unlifted()}",
+            "Make the array with np.zeros_like(x, shape=...), or write a = a + b for a += b.",
+        )
+    if not array.flags.writeable:
+        array[...] = 0.0  # NumPy's own error
+    return Array(borrow(array, value.recording), array)
+
+
 @rule(SET_ITEM)
 def store(target: Any, key: Any, value: Any) -> None:
     """`target[key] = value`, where either may be traced."""
     value = as_real(value)
     if type(target) is not Array:
-        if isinstance(value, Traced) and value.is_active():
-            value.lose(
-                "Storing a traced value in a plain array would drop its derivative.",
-                "Make the array with np.zeros_like(x, shape=...), or write a = a + b for a += b.",
-            )
-        target[key] = plain(value)
-        return
+        if not isinstance(value, Traced) or target.dtype == bool or not value.is_active():
+            target[key] = plain(value)
+            return
+        target = _as_target(target, value)
     recording = target.recording
-    if isinstance(value, Traced):
+    if isinstance(value, Traced) and value.recording is not recording:
+        if loans and borrower(target.words):
+            target.recording = recording = borrow(target.words, value.recording)
         recording.admit(value.recording)
     if recording.snapshots:
         target.check_no_snapshot()

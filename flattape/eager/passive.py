@@ -6,8 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.dispatch import NO_RULE, rule
-from flattape.eager.operands import innermost, plain, shape_of, traced_within
+from flattape.eager.dispatch import rule
+from flattape.eager.operands import (
+    deliver,
+    hides_traced,
+    innermost,
+    plain,
+    shape_of,
+    traced_within,
+    words_of,
+)
+from flattape.eager.refusals import REFUSED
 from flattape.eager.traced import Traced
 from flattape.errors import NoRuleError, describe
 from flattape.tape.recording import refused
@@ -17,7 +26,7 @@ _OF_VALUES = (
     "array2string array_repr array_str count_nonzero digitize equal flatnonzero greater "
     "greater_equal isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal less "
     "less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero "
-    "not_equal searchsorted signbit"
+    "not_equal searchsorted signbit min_scalar_type einsum_path"
 )
 _OF_SHAPE_AND_TYPE = (
     "can_cast common_type diag_indices_from iscomplexobj isrealobj ndim result_type shape size "
@@ -25,10 +34,10 @@ _OF_SHAPE_AND_TYPE = (
 )
 
 
-_IN_PLACE = ("at", "place", "put", "put_along_axis", "putmask")
-
-
 def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if next(traced_within([kwargs.get("out")]), None) is not None and "where" not in kwargs:
+        out = kwargs.pop("out")
+        return deliver(_of_values(function, *args, **kwargs), out)
     for target in traced_within([kwargs.get("out")]):
         target.lack_rule(f"the out argument of {_name_of(function)}", "Assign the result instead.")
     innermost(traced_within(args))  # values of unrelated tapes must not meet here either
@@ -51,16 +60,26 @@ for _names, _rule in ((_OF_VALUES, _of_values), (_OF_SHAPE_AND_TYPE, _of_shape_a
                 rule((_function, _method))(partial(_rule, getattr(_function, _method)))
 
 
-@rule(NO_RULE)
-def _without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+rule(np.linalg.matrix_rank)(partial(_of_values, np.linalg.matrix_rank))
+
+
+def _of_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map(words_of, args), **kwargs)
+
+
+for _function in (np.shares_memory, np.may_share_memory):
+    rule(_function)(partial(_of_memory, _function))
+
+
+def without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run on read-only values if nothing is active; otherwise refuse."""
     found = list(traced_within([args, list(kwargs.values())]))
-    if not found:  # NumPy saw one in `like`, or in some other kind of sequence
+    if not found and hides_traced([args, kwargs]):  # NumPy saw it in an unusual sequence
         cause = f"A traced value reached {_name_of(function)}, which has no derivative rule."
-        raise refused(NoRuleError(describe(cause, "Make arrays with np.zeros_like(x, shape=...).")))
+        raise refused(NoRuleError(describe(cause, "Pass traced values in lists or arrays.")))
     for traced in found:
-        if traced.is_active() or getattr(function, "__name__", "") in _IN_PLACE:
-            traced.lack_rule(_name_of(function))
+        if traced.is_active() or getattr(function, "__name__", "") == "at":
+            traced.lack_rule(_name_of(function), REFUSED.get(function, ""))
     return function(*_read_only(args), **{name: _read_only(x) for name, x in kwargs.items()})
 
 

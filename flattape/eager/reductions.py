@@ -1,5 +1,6 @@
 """Reductions, with one n-ary node for each output, and scans, with two edges for each."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -23,9 +24,11 @@ from flattape.eager.operands import (
     words_of,
 )
 from flattape.eager.runs import sum_of_run
+from flattape.eager.traced import Traced
 from flattape.ops.table import BY_NAME
 
 _CHAIN = BY_NAME["chain"]
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
 
 class _Rows:
@@ -83,6 +86,10 @@ def _extremum_slopes(rows: _Rows, values: Any, out: Any, mask: Any, _: Any) -> t
     return 1.0 / np.maximum(tied.sum(axis=1, keepdims=True), 1), tied
 
 
+def given(option: Any, default: Any) -> Any:
+    return default if option is _NOT_GIVEN else option
+
+
 def _reduce(
     function: Callable[..., Any],
     slopes: Slopes,
@@ -95,7 +102,15 @@ def _reduce(
     where: Any = True,
 ) -> Any:
     require_float64([a, out], dtype)
+    # NumPy's own code passes on a marker for each option that was left out.
+    keepdims, initial = given(keepdims, False), given(initial, None)
+    where = given(where, True)
     options = {"axis": axis, "keepdims": keepdims, "where": plain(where)}
+    if isinstance(initial, Traced):
+        ufunc = function.__self__  # type: ignore[attr-defined]
+        neutral = {np.maximum: -np.inf, np.minimum: np.inf}.get(ufunc, ufunc.identity)
+        rest = _reduce(function, slopes, a, axis, None, None, keepdims, neutral, where)
+        return deliver(ufunc(rest, initial), out)
     if initial is not None:
         options["initial"] = float(initial)
     a = as_real(a)

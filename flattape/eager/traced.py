@@ -6,14 +6,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from flattape.eager.callers import note_if_unlifted
 from flattape.eager.dispatch import dispatch
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.tape.recording import Recording
 
 COMPILED_CODE = (
-    "To differentiate an @njit function, pass that function itself to the transform, "
-    "with its data as further arguments."
+    "Give compiled code a derivative with custom_vjp. To differentiate an @njit function, "
+    "pass that function itself to the transform, with its data as further arguments."
 )
+
+
+LABELLED = "labelled"  # the key of the rule for a ufunc of a traced value and a pandas object
+
+
+def has_labels(operand: Any) -> bool:
+    return not isinstance(operand, Traced | float | int | np.ndarray) and hasattr(operand, "iloc")
 
 
 class Traced:
@@ -24,6 +32,9 @@ class Traced:
     dtype = np.dtype(np.float64)
     itemsize = 8
     device = "cpu"
+    # These make pandas leave operators and ufuncs to us.
+    __array_priority__ = 2000.0
+    __pandas_priority__ = 5000
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,14 +56,29 @@ class Traced:
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return dispatch(ufunc if method == "__call__" else (ufunc, method), inputs, kwargs)
+        key = ufunc if method == "__call__" else (ufunc, method)
+        if has_labels(inputs[0]) or has_labels(inputs[-1]):
+            return dispatch(LABELLED, (key, *inputs), kwargs)
+        return dispatch(key, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(function, args, kwargs)
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
     def lose(self, cause: str, fix: str) -> NoReturn:
         self.recording.check_live()
         raise self.recording.refuse(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
+
+    def _lose_by_conversion(self, target: str, in_numpy: str) -> NoReturn:
+        note = note_if_unlifted()
+        fix = f"There, {in_numpy}." if note else "Keep it in float64 values and NumPy arrays."
+        cause = f"Converting a traced value to {target} would drop its derivative.{note}"
+        self.lose(cause, f"{fix}\n{COMPILED_CODE}")
 
     def lack_rule(self, operation: str, fix: str = "") -> NoReturn:
         self.recording.check_live()
@@ -62,20 +88,19 @@ class Traced:
 
     def __float__(self) -> float:
         if self.is_active():
-            self.lose(
-                "Converting a traced value to a plain float would drop its derivative.",
-                "Use NumPy's functions in place of math's (np.exp, np.isnan), leave out "
-                "float(), and make arrays that hold traced values with np.zeros_like(x) or "
-                f"np.stack.\n{COMPILED_CODE}",
+            self._lose_by_conversion(
+                "a plain float",
+                "write np.exp for math.exp, leave out float(), and make arrays that hold traced "
+                "values with np.zeros_like(x)",
             )
         return float(self.plain())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self.is_active():
-            self.lose(
-                "Converting a traced value to a plain array would drop its derivative.",
-                "Leave out np.asarray, use np.stack for np.array, and make arrays that hold "
-                "traced values with np.zeros_like(x).",
+            self._lose_by_conversion(
+                "a plain array",
+                "leave out np.asarray, write np.stack for np.array, and make arrays that hold "
+                "traced values with np.zeros_like(x)",
             )
         array = np.asarray(self.plain(), dtype)
         array.flags.writeable = bool(copy)  # a write would not reach the traced array
@@ -93,6 +118,11 @@ class Traced:
     # These results are constant between jumps, so nothing is lost.
     def __bool__(self) -> bool:
         return bool(self.plain())
+
+    def __complex__(self) -> complex:
+        if self.is_active():
+            self.lack_rule("complex arithmetic", "Work with real and imaginary parts separately.")
+        return complex(self.plain())
 
     def __int__(self) -> int:
         return int(self.plain())
@@ -116,6 +146,8 @@ class Traced:
         kind = np.dtype(dtype)
         if kind == np.float64:
             return self.copy(order) if copy else self
+        if kind.kind == "O":
+            return np.fromiter(np.ravel(self), object, self.size).reshape(self.shape)
         if kind.kind not in "biu" and self.is_active():
             self.lose(f"A traced value cannot be stored as {kind}.", "Keep it in float64.")
         return np.asarray(self.plain()).astype(kind, order)[() if self.ndim == 0 else ...]
@@ -135,7 +167,14 @@ class Traced:
     def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
         return dispatch(np.compress, (condition, self, *args), kwargs)
 
+    def choose(self, *choices: Any, **options: Any) -> Any:
+        return dispatch(np.choose, (self, choices[0] if len(choices) == 1 else choices), options)
+
     def conj(self) -> Any:
+        return self
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Any:
+        np.empty(0).to_device(device)  # type: ignore[arg-type]
         return self
 
     conjugate = conj
@@ -156,17 +195,16 @@ def _refusal(name: str, fix: str = "") -> Callable[..., Any]:
 
 _SAME_AS_FUNCTION = (
     "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
-    "prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+    "prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 _WITHOUT_RULE = (
-    "as_integer_ratio byteswap choose dump dumps getfield hex partition put resize setfield "
-    "setflags tobytes tofile"
+    "as_integer_ratio byteswap dump dumps getfield hex resize setfield tobytes tofile __dlpack__"
 )
 for _name in _SAME_AS_FUNCTION.split():
     setattr(Traced, _name, _method(getattr(np, _name)))
 for _name in _WITHOUT_RULE.split():
     setattr(Traced, _name, _refusal(f"ndarray.{_name}"))
-for _name in ("base", "ctypes", "data"):
+for _name in ("ctypes", "data"):
     setattr(
         Traced, _name, property(_refusal(f"code that reads its memory (.{_name})", COMPILED_CODE))
     )

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flattape.eager.dispatch import dispatch
-from flattape.eager.traced import Traced
+from flattape.eager.traced import LABELLED, Traced, has_labels
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
 from flattape.ops.table import BY_NAME
@@ -50,7 +50,14 @@ class Var(Traced):
     def copy(self, order: Any = "C") -> "Var":
         return self
 
-    item = tolist = copy
+    def item(self, *index: Any) -> "Var":
+        """The same node, standing for a Python float."""
+        primal = self.primal
+        primal = primal.item() if type(primal) is Var else float(primal)
+        return make_var(self.recording, self.node, primal)
+
+    tolist = item
+    base = None
 
     def is_integer(self) -> bool:
         return self.plain().is_integer()
@@ -241,15 +248,27 @@ OPERATOR_UFUNCS = {name: BY_NAME[row].numpy for name, (row, _) in _OPERATORS.ite
 
 
 def through_ufunc(ufunc: Any) -> Callable[..., Any]:
-    """An operator that calls `ufunc`, unless the other operand opts out of ufuncs."""
+    """An operator that calls `ufunc`, unless an ndarray would leave it to the other operand."""
 
     def call(*operands: Any) -> Any:
         for operand in operands:
-            if getattr(operand, "__array_ufunc__", True) is None:
-                return NotImplemented
+            if type(operand) not in usual_operands:
+                if takes_over_operators(operand):
+                    return NotImplemented
+                if has_labels(operand):
+                    return dispatch(LABELLED, (ufunc, *operands), {})
         return dispatch(ufunc, operands, {})
 
     return call
+
+
+usual_operands: set[type] = {Var, float, int, np.float64, np.ndarray}
+
+
+def takes_over_operators(operand: Any) -> bool:
+    if hasattr(type(operand), "__array_ufunc__"):
+        return operand.__array_ufunc__ is None
+    return getattr(operand, "__array_priority__", 0) > 0
 
 
 def _var_operator(op: Op) -> Callable[..., Any]:
@@ -265,6 +284,14 @@ def _var_operator(op: Op) -> Callable[..., Any]:
         return with_arrays(*operands)
 
     return call
+
+
+@cache
+def python_rule(op: Op, function: Callable[..., float], general: Any) -> Callable[..., Any]:
+    """The fast path of a call to one of `math`'s functions, with a `Var` first."""
+    method = _print_method(op, f"python({', '.join(op.operands)})", general)
+    method.__globals__["python"] = function
+    return method
 
 
 @cache

@@ -5,7 +5,9 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakSet
 
+from flattape import lifting
 from flattape.config import current_settings
+from flattape.eager import borrowed
 from flattape.eager.array import Array
 from flattape.eager.operands import words_of
 from flattape.eager.var import Var
@@ -33,6 +35,7 @@ def linearize(
     chosen = args[positions[0]] if argnums.is_single else tuple([args[i] for i in positions])
     originals, structure = flatten(chosen)
     recording = Recording(current_settings())
+    is_outermost, loans_before = running.get() is None, set(borrowed.loans)
     token = running.set(recording)
     try:
         traced = [add_input(recording, leaf) for leaf in originals]
@@ -52,7 +55,7 @@ def linearize(
                 recording.runs_user_code = (
                     type(function) is not FunctionType or function not in transformed
                 )
-                result = function(*arguments, **kwargs)
+                result = lifting.traced_views(lifting.call(function, *arguments, **kwargs))
         except Exception as error:
             if recording.refusal is None or isinstance(error, FlattapeError):
                 raise
@@ -64,11 +67,18 @@ def linearize(
             raise recording.refusal  # the user's code has swallowed it
         return read_result(recording, inputs, result, has_aux, is_native)
     except BaseException:
+        borrowed.give_back(recording)
         recording.release()
         raise
     finally:
         running.reset(token)
+        if borrowed.loans:
+            borrowed.give_back(recording)
         recording.end()
+        if is_outermost:
+            lifting.forget()
+        if borrowed.loans and recording.outer is not None:
+            borrowed.check_none_escapes(recording.outer, loans_before)
 
 
 def _input_slots(traced: list[Any], originals: list[Any]) -> list[Slot]:

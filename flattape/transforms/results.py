@@ -6,7 +6,8 @@ import numpy as np
 import optree
 
 from flattape.eager.array import Array, wrap
-from flattape.eager.operands import hides_traced, open_operand, shape_of
+from flattape.eager.borrowed import check_no_stray_handle
+from flattape.eager.operands import array_behind, as_real, hides_traced, open_operand, shape_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var, scalar_from_word
 from flattape.errors import OutputTypeError, describe
@@ -39,6 +40,8 @@ def read_result(
     values: list[Any] = []
     nodes: list[Any] = []
     for leaf in leaves:
+        if type(leaf) in array_behind:
+            leaf = as_real(leaf)
         leaf = real_leaf(leaf, "The function's result", OutputTypeError)
         if is_native:
             leaf = wrap(recording, leaf)
@@ -47,6 +50,8 @@ def read_result(
         slots.append(slot_for(slots[-1].stop if slots else 0, leaf))
         opened = open_operand(recording, leaf)
         values.append(_owned(opened.value))
+        if not is_native and not isinstance(values[-1], Traced):
+            check_no_stray_handle(recording, values[-1])
         nodes.append(opened.nodes().ravel() if slots[-1].is_array else [opened.start])
     if has_aux:
         aux = _native_aux(recording, aux) if is_native else aux

@@ -1,0 +1,40 @@
+"""Whether the code that is using a traced value is lifted. Only such code may see handles."""
+
+import sys
+from types import CodeType, FrameType
+
+LIFTED = object()  # the last constant of every lifted code object
+gateways: set[CodeType] = set()  # our own functions that stand where lifted code would
+why_not_lifted: dict[tuple[str, int], str] = {}  # by a function's file and first line
+
+
+def is_lifted(code: CodeType) -> bool:
+    constants = code.co_consts
+    return bool(constants) and constants[-1] is LIFTED
+
+
+def _unlifted_caller() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("flattape."):
+        if frame.f_code in gateways:
+            return None
+        frame = frame.f_back
+    return None if frame is None or is_lifted(frame.f_code) else frame
+
+
+def called_by_lifted_code() -> bool:
+    return _unlifted_caller() is None
+
+
+def note_if_unlifted() -> str:
+    """For an error message: a line that says so, or nothing."""
+    frame = _unlifted_caller()
+    if frame is None:
+        return ""
+    code = frame.f_code
+    reason = why_not_lifted.get(
+        (code.co_filename, code.co_firstlineno),
+        "only a transform's function and the Python code that it calls directly are, "
+        "and not a Tape block, pandas, or a callback of compiled or standard-library code",
+    )
+    return f"\n{code.co_qualname} ran as it is, because it was not lifted: {reason}."

@@ -1,0 +1,64 @@
+"""`np.interp`, `np.convolve` and `np.correlate`, which NumPy has only in C."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from flattape.eager.dispatch import rule
+from flattape.eager.operands import as_real, plain
+
+
+@rule(np.interp)
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    """At a knot the slope in `x` is that of the next piece; at the last, of the one before."""
+    expected = np.interp(*plain((x, xp, fp, left, right, period)))  # with NumPy's checks
+    x, xp, fp = as_real(x), as_real(xp), as_real(fp)
+    if period is not None:
+        period, left, right = abs(period), None, None
+        x, xp = x % period, xp % period
+        order = np.argsort(xp)
+        xp, fp = xp[order], fp[order]
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        fp = np.concatenate([fp[-1:], fp, fp[:1]])
+    at, knots = np.asarray(plain(x)), plain(xp)
+    if (np.diff(knots) < 0).any():
+        for traced in (x, xp, fp):
+            if hasattr(traced, "lack_rule"):
+                traced.lack_rule("np.interp with xp out of order", "Sort xp, as NumPy requires.")
+    below = np.clip(np.searchsorted(knots, at, "right") - 1, 0, len(knots) - 1)
+    piece = np.maximum(np.minimum(below, len(knots) - 2), 0)
+    after = np.minimum(piece + 1, len(knots) - 1)
+    with np.errstate(all="ignore"):
+        slope = (fp[after] - fp[piece]) / (xp[after] - xp[piece])
+        result = slope * (x - xp[below]) + fp[below]
+    # On a knot, or between equal infinities, NumPy does without a slope that is not finite.
+    result = np.where(np.isnan(result) & ~np.isnan(expected), fp[below], result)
+    result = np.where(at < knots[0], fp[0] if left is None else left, result)
+    result = np.where(at > knots[-1], fp[-1] if right is None else right, result)
+    return result if at.ndim else result[()]
+
+
+def _convolved(a: Any, v: Any, start: int, count: int) -> Any:
+    """That part of the full convolution."""
+    a, v = (a, v) if len(a) >= len(v) else (v, a)
+    margin = np.zeros(len(v) - 1)
+    windows = sliding_window_view(np.concatenate([margin, a, margin]), len(v))
+    return np.matmul(windows[start : start + count], v[::-1])
+
+
+@rule(np.convolve)
+def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    a, v = np.atleast_1d(as_real(a), as_real(v))
+    count = len(np.convolve(np.zeros(a.shape), np.zeros(v.shape), mode))  # with NumPy's checks
+    return _convolved(a, v, (len(a) + len(v) - 1 - count) // 2, count)
+
+
+@rule(np.correlate)
+def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+    a, v = as_real(a), as_real(v)
+    count = len(np.correlate(np.zeros(np.shape(a)), np.zeros(np.shape(v)), mode))
+    left_out = len(a) + len(v) - 1 - count
+    return _convolved(a, v[::-1], (left_out + (len(a) < len(v))) // 2, count)

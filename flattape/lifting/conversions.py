@@ -1,0 +1,186 @@
+"""The functions that make arrays, which NumPy never hands over to a traced argument."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.array import Array, wrap
+from flattape.eager.operands import (
+    as_real,
+    innermost,
+    plain,
+    shape_of,
+    traced_within,
+    words_within,
+)
+from flattape.eager.var import scalar_from_word
+from flattape.lifting.calls import (
+    BY_CALLABLE,
+    BY_KIND,
+    always,
+    call,
+    lifted,
+    on_traced_views,
+    python_method,
+    when_traced,
+)
+from flattape.lifting.for_builtins import as_float
+from flattape.lifting.for_numpy import for_objects
+from flattape.lifting.foreign import guarded
+from flattape.lifting.hooks import OPERANDS
+from flattape.lifting.items import get_item, iterable
+from flattape.lifting.reach import needs_lifting
+from flattape.lifting.views import carries_traced, is_plain_array, traced_view, traced_views
+
+__tracebackhide__ = True
+
+
+def _convert(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args:
+        args = (kwargs.pop("object" if "object" in kwargs else "a"),)
+    source, dtype, rest = args[0], args[1] if len(args) > 1 else kwargs.pop("dtype", None), args[2:]
+    kwargs.pop("like", None)
+    recording = innermost(traced_within([source]))
+    if recording is None:
+        return function(source, dtype, *rest, **kwargs)
+    kind = np.dtype(dtype)  # None gives float64
+    if type(source) is Array and kind == np.float64 and not (rest or kwargs):
+        if function is np.asarray or function is np.asanyarray:
+            return source
+        if function is np.array:
+            return source.copy("K")
+    words = words_within(source)
+    result = function(words, object if kind.kind == "O" else None, *rest, **kwargs)
+    if result.dtype.kind == "O":
+        result = _revived(recording, result)
+        return result if dtype is None or kind.kind == "O" else result.astype(kind)
+    traced = source if result is words else as_real(Array(recording, result))
+    if result.dtype != np.float64:
+        next(traced_within([source])).lack_rule(f"an array of {result.dtype}", "Keep it real.")
+    if kind.kind in "iu" and traced.is_active():
+        traced.lose(
+            f"A traced value cannot be stored as {kind}.",
+            "Keep it in float64. To round on purpose, use int(x) or x.astype(int).",
+        )
+    return traced if kind == np.float64 else np.asarray(traced.astype(kind))
+
+
+def _revived(recording: Any, objects: np.ndarray) -> np.ndarray:
+    """An array of objects, with traced values in place of words."""
+    for index, item in np.ndenumerate(objects):
+        if isinstance(item, float) and item != item:
+            objects[index] = scalar_from_word(recording, item)
+        elif is_plain_array(item) and item.dtype == np.float64:
+            objects[index] = wrap(recording, item)
+        elif type(item) is list:
+            objects[index] = list(_revived(recording, np.fromiter(item, object, len(item))))
+    return objects
+
+
+def _for_conversion(function: Any, args: tuple[Any, ...]) -> Any:
+    if carries_traced(args):
+        return partial(on_traced_views, partial(_convert, function))
+    return function if OPERANDS.types.issuperset(map(type, args)) else for_objects(function, args)
+
+
+for _function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray):
+    BY_CALLABLE[_function] = _for_conversion
+
+
+@always(np.float64)
+def _float64(value: Any = 0.0, /) -> Any:
+    if python_method(type(value), "__float__"):
+        value = as_float(value)
+    if not carries_traced([value]):
+        return guarded(np.float64, (value,))(value)
+    array = call(np.asarray, value, np.float64)
+    return array if array.ndim else get_item(array, ())
+
+
+@always(np.fromiter)
+def _fromiter(iter: Any, dtype: Any, count: int = -1, **kwargs: Any) -> Any:
+    items = np.fromiter(map(_snapshot, iterable(iter)), object, count).tolist()
+    if np.dtype(dtype).kind == "O" or not carries_traced(items):
+        return np.fromiter(items, dtype, count)
+    return call(np.array, items, np.dtype(dtype).base)
+
+
+def _snapshot(item: Any) -> Any:
+    return traced_view(item).copy() if isinstance(item, np.ndarray) else item
+
+
+@when_traced(np.arange)
+def _arange(*args: Any, **kwargs: Any) -> Any:
+    values = np.arange(*plain(args), **{name: plain(x) for name, x in kwargs.items()})
+    bounds = list(args[:3]) if len(args) > 1 or "stop" in kwargs else [0.0, *args]
+    start = kwargs.get("start", bounds[0] if bounds else 0.0)
+    step = bounds[2] if len(bounds) > 2 else kwargs.get("step", 1.0)
+    if values.dtype.kind != "f":
+        return values
+    offsets = (start - plain(start)) + (step - plain(step)) * np.arange(len(values))
+    return np.add(values, offsets, dtype=values.dtype)  # the offsets are zeros with derivatives
+
+
+def _with_like(function: Any, /, *args: Any, like: Any = None, **kwargs: Any) -> Any:
+    return guarded(function, args)(*args, **kwargs)
+
+
+for _function in (np.zeros, np.empty):
+    when_traced(_function)(partial(_with_like, _function))
+
+
+class _Broadcast:
+    """What `np.broadcast` gives, for traced operands."""
+
+    def __init__(self, *operands: Any) -> None:
+        self._operands = [as_real(operand) for operand in operands]
+        self.shape = np.broadcast_shapes(*map(shape_of, self._operands))
+        self.ndim = self.nd = len(self.shape)
+        self.size, self.numiter = int(np.prod(self.shape)), len(operands)
+
+    def __iter__(self) -> Any:
+        return zip(*[np.broadcast_to(x, self.shape).flat for x in self._operands], strict=True)
+
+
+when_traced(np.broadcast)(_Broadcast)
+
+
+@when_traced(np.lib.stride_tricks.as_strided)
+def _as_strided(x: Any, *args: Any, **kwargs: Any) -> Any:
+    x = np.reshape(as_real(x), np.shape(x)) if type(x) is not Array else x
+    return Array(x.recording, np.lib.stride_tricks.as_strided(x.words, *args, **kwargs))
+
+
+def _call_vectorized(self: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's way goes through a cached ufunc of objects, which would not be lifted."""
+    given: dict[Any, Any] = traced_views(dict(enumerate(args)) | kwargs)
+    keys = [key for key in given if key not in self.excluded]
+    arrays = np.broadcast_arrays(*[call(np.asarray, given[key]) for key in keys])
+    arrays = [traced_view(array) for array in arrays]
+    results = []
+    for index in np.ndindex(arrays[0].shape):
+        given.update({key: x.item(*index) for key, x in zip(keys, arrays, strict=True)})
+        named = {key: given[key] for key in kwargs}
+        results.append(call(self.pyfunc, *[given[i] for i in range(len(args))], **named))
+    is_several = isinstance(results[0], tuple)
+    columns = list(zip(*results, strict=True)) if is_several else [results]
+    kinds = self.otypes or [np.asarray(plain(column[0])).dtype for column in columns]
+    outputs = [
+        call(np.array, list(column), kind).reshape(arrays[0].shape)
+        for column, kind in zip(columns, kinds, strict=True)
+    ]
+    return tuple(outputs) if is_several else outputs[0]
+
+
+def _for_vectorized(function: np.vectorize, args: tuple[Any, ...]) -> Any:
+    if not needs_lifting(function, args):
+        return function
+    is_empty = not args or any(0 in shape_of(argument) for argument in args)
+    if function.signature is not None or is_empty:
+        return partial(call, np.vectorize.__call__, function)
+    return partial(_call_vectorized, function)
+
+
+BY_KIND[np.vectorize] = _for_vectorized
+always(np.frompyfunc)(lambda func, /, *args, **kw: np.frompyfunc(lifted(func), *args, **kw))

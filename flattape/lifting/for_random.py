@@ -1,0 +1,68 @@
+"""Random numbers, as functions of their parameters and of draws that have no derivative."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.operands import (
+    SEQUENCES,
+    as_real,
+    plain,
+)
+from flattape.lifting.calls import (
+    BY_KIND,
+    on_traced_views,
+)
+from flattape.lifting.for_builtins import BY_OWNER
+from flattape.lifting.foreign import guarded
+from flattape.lifting.views import carries_traced
+
+_FROM_STANDARD: dict[str, Callable[..., Any]] = {
+    "normal": lambda draw, loc=0.0, scale=1.0: loc + scale * draw(0.0, 1.0),
+    "lognormal": lambda draw, mean=0.0, sigma=1.0: np.exp(mean + sigma * np.log(draw(0.0, 1.0))),
+    "uniform": lambda draw, low=0.0, high=1.0: low + (high - low) * draw(0.0, 1.0),
+    "exponential": lambda draw, scale=1.0: scale * draw(1.0),
+}
+
+
+def _shuffle(method: Any, generator: Any, x: Any, axis: int = 0) -> None:
+    """NumPy would take a traced matrix for a list, and repeat its rows."""
+    order = np.arange(np.shape(x)[axis])
+    generator.shuffle(order)
+    x[...] = np.take(x, order, axis)
+
+
+def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = method.__name__
+    count = 1 if name == "exponential" else 2
+    size = kwargs.pop("size", args[count] if len(args) > count else None)
+    args, kwargs = tuple(map(as_real, args[:count])), {k: as_real(x) for k, x in kwargs.items()}
+    values = {key: plain(x) for key, x in kwargs.items()}
+    # Another generator checks the parameters, and tells the shape.
+    shape = np.shape(getattr(np.random.default_rng(0), name)(*plain(args), **values, size=size))
+    draw = partial(getattr(generator, name), size=shape or size)
+    return _FROM_STANDARD[name](draw, *args, **kwargs)
+
+
+def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
+    if args and type(args[0]) in _GENERATORS and carries_traced(args):
+        if method.__name__ in _FROM_STANDARD:
+            return partial(on_traced_views, partial(_draw, method))
+        if method.__name__ == "shuffle":
+            is_list = isinstance(args[1], SEQUENCES)
+            return method if is_list else partial(on_traced_views, partial(_shuffle, method))
+    return guarded(method, args)
+
+
+def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
+    unbound = getattr(type(method.__self__), method.__name__)
+    chosen = _for_unbound(unbound, (method.__self__, *args))
+    return method if chosen is unbound else partial(chosen, method.__self__)
+
+
+# Cython makes either kind of method, depending on its version.
+_GENERATORS = (np.random.Generator, np.random.RandomState)
+BY_KIND.setdefault(type(np.random.Generator.normal), _for_unbound)
+BY_OWNER.update(dict.fromkeys(_GENERATORS, _for_bound))

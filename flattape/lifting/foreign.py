@@ -1,0 +1,98 @@
+"""Calling what cannot be lifted: compiled code, pandas, and most of the standard library."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from types import GeneratorType
+from typing import Any
+
+from flattape.eager.array import Array
+from flattape.eager.borrowed import borrow, loans
+from flattape.eager.callers import is_lifted
+from flattape.eager.operands import traced_within
+from flattape.eager.traced import COMPILED_CODE
+from flattape.errors import FlattapeError, LostDerivativeError
+from flattape.lifting.hooks import PASSIVE
+from flattape.lifting.reach import check_nothing_hidden, name_of, safe_generators
+from flattape.lifting.views import carries_traced, plain_views, traced_view, traced_views
+
+__tracebackhide__ = True
+
+
+def guarded(function: Any, args: tuple[Any, ...]) -> Any:
+    """The chooser for such code."""
+    if not PASSIVE.types.issuperset(map(type, args)) and (
+        loans or carries_traced(args) or any(map(_is_lifted_generator, args))
+    ):
+        return partial(_call_guarded, function)
+    if loans:
+        check_nothing_hidden(function, function)
+    return function
+
+
+def _is_lifted_generator(value: Any) -> bool:
+    return type(value) is GeneratorType and is_lifted(value.gi_code)
+
+
+def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
+    for item in generator:
+        item = traced_views(item, tuple)
+        check_nothing_hidden("The consumer of a generator", item)
+        yield item
+
+
+safe_generators.add(_viewing.__code__)
+
+
+def _package_of(function: Any) -> str:
+    owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
+    for source in (function, owner, type(owner or function)):
+        if type(module := getattr(source, "__module__", None)) is str:
+            return module.partition(".")[0]
+    return ""
+
+
+def _handed(argument: Any, is_numeric: bool) -> Any:
+    """Lists are not copied, because the callee may mean to change them."""
+    if _is_lifted_generator(argument):
+        return _viewing(argument)
+    argument = traced_views(argument, tuple)
+    if is_numeric and type(argument) is Array and not argument.is_active():
+        borrow(argument.words, argument.recording)  # the callee may keep a view of it
+        return argument.words
+    return argument
+
+
+def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    package = _package_of(function)
+    # The standard library uses a value through its special methods, which raise if they must.
+    is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
+    args = tuple([_handed(argument, is_numeric) for argument in args])
+    kwargs = {name: _handed(argument, is_numeric) for name, argument in kwargs.items()}
+    check_nothing_hidden(function, function, args, kwargs)
+    try:
+        return plain_views(function(*args, **kwargs))
+    except Exception as error:
+        if not is_numeric or (isinstance(error, FlattapeError) and not _is_conversion(error)):
+            raise
+        for traced in traced_within([args, list(kwargs.values())]):
+            if traced.is_active():
+                if _is_conversion(traced.recording.refusal):
+                    traced.recording.refusal = None  # this one names the callee
+                fix = _PANDAS if package == "pandas" else COMPILED_CODE
+                traced.lack_rule(name_of(function), fix)
+        raise
+
+
+_PANDAS = "pandas objects can only hold passive data: compute with .to_numpy() instead."
+
+
+def _is_conversion(error: BaseException | None) -> bool:
+    return isinstance(error, LostDerivativeError) and str(error).startswith("Converting")
+
+
+def operand(value: Any, what: Any) -> Any:
+    """`value`, fit to be handed to an operator that is not lifted."""
+    value = traced_view(value)
+    check_nothing_hidden(what, value)
+    return value

@@ -1,0 +1,79 @@
+"""What lifted code refers to: its hooks, and the sets of types for which it can skip them.
+
+Other modules fill these tables, so that the rewrite does not depend on the hooks that it calls.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, NoneType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flattape.eager.array import Array
+from flattape.eager.borrowed import sets_with_ndarray
+from flattape.eager.var import Var
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HOOKS: dict[str, Callable[..., Any]] = {}
+
+
+def hook(function: Function) -> Function:
+    HOOKS[function.__name__] = function
+    return function
+
+
+class Types:
+    """A set of types. Code objects must be hashable, so a set cannot itself be a constant."""
+
+    __slots__ = ("name", "types")
+
+    def __init__(self, *types: type, name: str = "", plain_arrays: bool = False) -> None:
+        self.types, self.name = set(types), name
+        if plain_arrays:
+            self.types.add(np.ndarray)
+            sets_with_ndarray.append(self.types)
+
+
+_NUMBERS = (float, int, bool, complex, *{np.dtype(code).type for code in "?bhilqBHILQefdgFD"})
+_COLLECTIONS = (list, tuple, dict, set, frozenset, deque, range, str, bytes)
+_ITERATORS = (zip, enumerate, map, filter, *map(type, ({}.keys(), {}.values(), {}.items())))
+_ITERATORS += tuple(type(iter(x)) for x in ([], (), range(0), {}, {}.values(), {}.items(), set()))
+
+PASSIVE = Types(*_NUMBERS, str, NoneType)
+NUMERIC = Types(*_NUMBERS, Var, Array, plain_arrays=True)
+OPERANDS = Types(*PASSIVE.types, Var, Array, plain_arrays=True)
+SCALARS = Types(*PASSIVE.types, Var)
+SIZED = Types(*_COLLECTIONS, Array, np.ndarray)
+TESTABLE = Types(*PASSIVE.types, *_COLLECTIONS, Var, Array, plain_arrays=True)
+INDEXABLE = Types(*_COLLECTIONS, Array, plain_arrays=True)
+HOLDERS = Types(list, dict, set, deque)
+HASHED = Types(dict, set, frozenset, range, str, type({}.keys()))
+ITERABLE = Types(*_COLLECTIONS, *_ITERATORS, Array)
+
+# By the name under which they are usually called: functions that need no hook if the types of
+# all their arguments are in the set (None for any).
+SHORTCUTS: dict[str, tuple[Callable[..., Any], Types | None]] = {}
+HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "setdefault", "values"})
+
+# Functions and classes can change between gradients, so what is known of them is then dropped.
+twins: dict[FunctionType, FunctionType] = {}
+learned: list[tuple[Types, type]] = []
+
+
+def forget() -> None:
+    twins.clear()
+    while learned:
+        try:
+            known, kind = learned.pop()
+        except IndexError:  # another thread was faster
+            return
+        known.types.discard(kind)
+
+
+@cache
+def attribute_site(name: str, is_store: bool) -> Types:
+    """The types on which reading or writing this attribute is known to run no code."""
+    return Types(name=name)

@@ -1,0 +1,153 @@
+"""Searching what a call could get at through its arguments, closures and globals."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.array import Array
+from flattape.eager.borrowed import borrower, loans
+from flattape.eager.var import Var
+from flattape.errors import LostDerivativeError, describe
+from flattape.lifting.hooks import PASSIVE
+from flattape.lifting.origins import Origin, may_keep_arrays, origin_of, origin_of_module
+from flattape.tape.recording import Recording, refused, running
+
+_LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.random.Generator}
+_LEAVES |= {np.random.RandomState, type(np.dtype(np.float64))}
+# How many objects to visit. A traced value that is missed only ever causes an error, so that
+# search may be short. A borrowed array that is missed causes a wrong number.
+_GLANCE, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
+
+
+@lru_cache(maxsize=4096)
+def _names(code: CodeType) -> frozenset[str]:
+    nested = [_names(constant) for constant in code.co_consts if type(constant) is CodeType]
+    return frozenset(code.co_names).union(*nested)
+
+
+def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) -> list[Any]:
+    """The globals that code with these names can read, also as attributes of modules."""
+    found = []
+    for value in [namespace[name] for name in names if name in namespace]:
+        if not issubclass(type(value), ModuleType):
+            found.append(value)
+        elif id(value) not in seen and may_keep_arrays(origin_of_module(value.__name__)):
+            seen.add(id(value))
+            found += _named_in(vars(value), names, seen)
+    return found
+
+
+def _parts(item: Any) -> list[Any]:
+    kind = type(item)
+    if kind is FunctionType:
+        origin = origin_of(item)
+        parts = [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        if may_keep_arrays(origin):
+            parts += [vars(item), *_named_in(item.__globals__, _names(item.__code__), set())]
+        return parts
+    if issubclass(kind, type):
+        keeps = may_keep_arrays(origin_of_module(item.__module__))
+        return [*vars(item).values(), *item.__bases__] if keeps else []
+    if issubclass(kind, ModuleType):
+        is_users = origin_of_module(item.__name__) is Origin.USER
+        return list(vars(item).values()) if is_users else []
+    if issubclass(kind, np.ndarray):
+        entries = np.asarray(item).ravel().tolist() if item.dtype.hasobject else []
+        return entries + gc.get_referents(item)
+    # The garbage collector does not see these references.
+    if kind is np.flatiter:
+        return [item.base]
+    if kind is np.nditer:
+        return [] if _is_closed(item) else list(item.operands)
+    if kind is np.broadcast:
+        return list(item.iters)
+    if issubclass(kind, weakref.ref):
+        return [item()]
+    if kind in weakref.ProxyTypes:
+        return [item.__repr__.__self__]
+    if kind is GeneratorType and item.gi_code in safe_generators:
+        return []
+    if kind is FrameType or str(kind.__module__).startswith("numba.core"):  # it froze its globals
+        return []
+    return gc.get_referents(item)
+
+
+safe_generators: set[CodeType] = set()  # ours, which hand out no handle
+
+
+def _is_closed(iterator: np.nditer) -> bool:
+    try:
+        return not iterator.operands
+    except ValueError:
+        return True
+
+
+def _holds_handles(array: np.ndarray) -> bool:
+    recording = borrower(array)
+    if recording is None or recording.thread != threading.get_ident():
+        return False
+    return array.dtype != np.float64 or Array(recording, np.asarray(array)).is_active()
+
+
+def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None:
+    """Whether borrowed memory, or a traced value if wanted, is found; None if the limit is hit."""
+    level, seen = list(roots), {}
+    while level:
+        following: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind in _LEAVES or id(item) in seen:
+                continue
+            if kind is Var or kind is Array:
+                if wants_traced:
+                    return True
+                continue
+            if loans and issubclass(kind, np.ndarray) and _holds_handles(item):
+                return True
+            seen[id(item)] = item
+            if len(seen) > limit:
+                return None
+            is_long = limit == _GLANCE and kind in (list, tuple) and len(item) > limit
+            parts = [*item[:limit], item[-1]] if is_long else _parts(item)
+            if len(parts) < 16 or not _LEAVES.issuperset(map(type, parts)):
+                following += parts
+        level = following
+    return False
+
+
+def needs_lifting(function: FunctionType, args: tuple[Any, ...]) -> bool:
+    """Whether a library's function might meet a traced value."""
+    if loans:
+        return _search((*args, function), True, _BEFORE_LIFTING) is not False
+    return bool(_search((*args, function), True, _GLANCE))
+
+
+def hides_handles(*items: Any) -> bool:
+    return bool(loans) and _search(items, False, _BEFORE_REFUSING) is not False
+
+
+def check_nothing_hidden(what: Any, *items: Any) -> None:
+    """Refuse to hand `items` to `what`, which is not lifted, if it could find handles in them."""
+    if running.get() is not None and hides_handles(*items):
+        cause = (
+            f"{name_of(what)} cannot be lifted, and could read a plain array that holds traced "
+            "values through an object, a closure or a global."
+        )
+        fix = (
+            "Hand it only what it needs, and use stop_gradient(array) for values alone. "
+            "Arrays made with np.zeros_like(x) can be kept anywhere."
+        )
+        raise refused(LostDerivativeError(describe(cause, fix)))
+
+
+def name_of(function: Any) -> str:
+    if type(function) is str:
+        return function
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    return name if type(name) is str else f"A {type(function).__name__}"

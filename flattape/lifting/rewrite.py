@@ -1,0 +1,326 @@
+"""Rewriting a function's bytecode so that whatever looks inside a value goes through a hook.
+
+Most instructions become `original if the operands' types are harmless else hook(operands)`, which
+keeps passive code fast. New instructions take the position of the one that they replace, so
+tracebacks and debuggers show the user's lines. No local is added, and nested code is left alone:
+an inner function is lifted when it is called.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
+from types import BuiltinMethodType, CodeType
+from typing import Any
+
+from bytecode import Bytecode, Instr, Label
+
+from flattape.eager.callers import LIFTED
+from flattape.lifting import hooks, opcodes
+from flattape.lifting.hooks import HOOKS, Types
+from flattape.lifting.opcodes import Step, apply, call, jump_if, load_callable
+from flattape.lifting.stack import NULL, Stack, loads_method, name_in, stacks_before
+
+_SPARE_SLOTS = 8  # beyond a copy of a call's arguments
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *_CONSTANTS)
+
+
+class CannotLift(Exception):
+    """Its text says why."""
+
+
+def rewritten(code: CodeType) -> CodeType:
+    if not opcodes.IS_KNOWN_VERSION:
+        raise CannotLift(f"flattape does not know the bytecode of Python {sys.version.split()[0]}")
+    if code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
+        raise CannotLift("it is asynchronous")
+    bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    original, stacks = list(bytecode), stacks_before(bytecode)
+    result: list[Any] = []
+    for position, item in enumerate(original):
+        steps = None
+        if isinstance(item, Instr) and item.name not in opcodes.INERT and position in stacks:
+            if item.name not in _RULES:
+                raise CannotLift(f"flattape does not know its instruction {item.name}")
+            steps = _RULES[item.name](_Site(original, position, stacks[position]))
+        if steps is None:
+            result.append(item)
+        else:
+            place = item.location  # type: ignore[union-attr]
+            result += [x if isinstance(x, Label) else Instr(*x, location=place) for x in steps]
+    bytecode[:] = result
+    size = 2 * code.co_stacksize + _SPARE_SLOTS
+    lifted = bytecode.to_code(stacksize=size, compute_exception_stack_depths=False)
+    return lifted.replace(co_consts=(*lifted.co_consts, LIFTED))
+
+
+class _Site:
+    """One instruction, and what is known around it."""
+
+    def __init__(self, code: list[Any], position: int, stack: Stack) -> None:
+        self._code, self._position, self.stack = code, position, stack
+        self.instruction: Any = code[position]
+        self.arg = self.instruction.arg
+        self.original: Step = self.instruction.name, self.arg
+
+    def near(self, offset: int) -> Any:
+        """A neighbour, which may be a label."""
+        return self._code[self._position + offset]
+
+    def name_at(self, offset: int) -> str:
+        return getattr(self.near(offset), "name", "")
+
+    def is_constant_in(self, types: Types, depth: int) -> bool:
+        if depth > 2 or (depth == 2 and self.name_at(-1) not in _SIMPLE_LOADS):
+            return False
+        return self.name_at(-depth) in _CONSTANTS and type(self.near(-depth).arg) in types.types
+
+    def unless_typed(self, types: Types, depth: int, target: Label) -> list[Step]:
+        """Jump unless the value that is `depth` from the top has one of `types`."""
+        if self.is_constant_in(types, depth):
+            return []
+        return [*_type_of(depth), *_unless_in(types, target)]
+
+    def either(
+        self, guards: Sequence[tuple[Types, int]], fast: list[Step], slow: list[Step]
+    ) -> list[Step]:
+        otherwise, done = Label(), Label()
+        tests = [step for guard in guards for step in self.unless_typed(*guard, otherwise)]
+        return [*tests, *fast, ("JUMP_FORWARD", done), otherwise, *slow, done]
+
+    def or_hook(self, name: str, count: int, *guards: tuple[Types, int]) -> list[Step]:
+        return self.either(guards, [self.original], apply(HOOKS[name], count))
+
+    def after_hook(self, name: str, types: Types, depth: int = 1) -> list[Step]:
+        """The original instruction, with one operand first replaced by the hook's result."""
+        swap: list[Step] = [("SWAP", depth)] * (depth > 1)
+        replace = [*swap, *apply(HOOKS[name], 1), *swap]
+        return [*self.either([(types, depth)], [], replace), self.original]
+
+
+def _type_of(depth: int, attribute: str = "") -> list[Step]:
+    read = [opcodes.load_attribute(attribute)] if attribute else []
+    return [*load_callable(type), ("COPY", depth + 2), *read, *call(1)]
+
+
+def _unless_in(types: Types, target: Label) -> list[Step]:
+    members = [("LOAD_CONST", types), opcodes.load_attribute("types")]
+    return [*members, ("CONTAINS_OP", 0), jump_if(False, target)]
+
+
+def _unless_is(constant: Any, target: Label) -> list[Step]:
+    return [("LOAD_CONST", constant), ("IS_OP", 0), jump_if(False, target)]
+
+
+Rule = Callable[[_Site], list[Step] | None]  # None keeps the instruction
+_RULES: dict[str, Rule] = {}
+
+
+def _rewrites(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+# Operators
+
+
+@_rewrites("BINARY_OP")
+def _binary(site: _Site) -> list[Step] | None:
+    if site.arg == opcodes.SUBSCRIPT:
+        return _subscript(site)
+    name = opcodes.BINARY_NAMES[site.arg]
+    left = hooks.NUMERIC if name.endswith("mod") else hooks.OPERANDS  # str % x formats x
+    return site.or_hook(name, 2, (left, 2), (hooks.OPERANDS, 1))
+
+
+@_rewrites("COMPARE_OP")
+def _compare(site: _Site) -> list[Step]:
+    slow = apply(HOOKS[opcodes.COMPARISON_NAMES[site.arg % opcodes.COMPARISON_TO_BOOL]], 2)
+    if site.arg & opcodes.COMPARISON_TO_BOOL:
+        slow += apply(HOOKS["truth"], 1)
+    return site.either([(hooks.OPERANDS, 2), (hooks.OPERANDS, 1)], [site.original], slow)
+
+
+@_rewrites("CONTAINS_OP")
+def _contains(site: _Site) -> list[Step]:
+    slow = apply(HOOKS["is_in"], 2) + [("UNARY_NOT",)] * site.arg
+    return site.either([(hooks.HASHED, 1)], [site.original], slow)
+
+
+@_rewrites("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CALL_INTRINSIC_1")
+def _unary(site: _Site) -> list[Step] | None:
+    name = getattr(site.arg, "name", site.instruction.name).rpartition("UNARY_")[2]
+    hook = {"NEGATIVE": "neg", "POSITIVE": "pos", "INVERT": "invert"}.get(name)
+    return site.or_hook(hook, 1, (hooks.OPERANDS, 1)) if hook else None
+
+
+@_rewrites("TO_BOOL")
+def _to_bool(site: _Site) -> list[Step]:
+    return site.or_hook("truth", 1, (hooks.TESTABLE, 1))
+
+
+@_rewrites(
+    "UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE "
+    "POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"
+)
+def _test(site: _Site) -> list[Step] | None:
+    if not opcodes.TESTS_CONVERT or site.name_at(-1) in ("IS_OP", "CONTAINS_OP", "CHECK_EXC_MATCH"):
+        return None
+    return site.after_hook("truth", hooks.TESTABLE)
+
+
+@_rewrites("JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP")
+def _short_circuit(site: _Site) -> list[Step]:
+    otherwise, done = Label(), Label()
+    test = [*_type_of(1), *_unless_in(hooks.TESTABLE, otherwise), ("JUMP_FORWARD", done)]
+    leave = jump_if("TRUE" in site.instruction.name, site.arg)
+    return [("COPY", 1), *test, otherwise, *apply(HOOKS["truth"], 1), done, leave, ("POP_TOP",)]
+
+
+# Items and attributes
+
+
+@_rewrites("BINARY_SUBSCR")
+def _subscript(site: _Site) -> list[Step]:
+    return site.or_hook("get_item", 2, (hooks.INDEXABLE, 2))
+
+
+@_rewrites("BINARY_SLICE")
+def _slice(site: _Site) -> list[Step]:
+    slow = [("BUILD_SLICE", 2), *apply(HOOKS["get_item"], 2)]
+    return site.either([(hooks.INDEXABLE, 3)], [site.original], slow)
+
+
+@_rewrites("STORE_SUBSCR")
+def _store_item(site: _Site) -> list[Step]:
+    slow = [*apply(HOOKS["set_item"], 3), ("POP_TOP",)]
+    # A list would iterate over a value that is stored in a slice of it.
+    guards = [(hooks.HOLDERS, 2), (hooks.PASSIVE, 1)]
+    return site.either(guards, [site.original], slow)
+
+
+@_rewrites("STORE_SLICE")
+def _store_slice(site: _Site) -> list[Step]:
+    return [("BUILD_SLICE", 2), *apply(HOOKS["set_item"], 3), ("POP_TOP",)]
+
+
+@_rewrites("DELETE_SUBSCR")
+def _delete_item(site: _Site) -> list[Step]:
+    return [*apply(HOOKS["delete_item"], 2), ("POP_TOP",)]
+
+
+@_rewrites("LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR")
+def _load_attribute(site: _Site) -> list[Step]:
+    """A method is bound here, so that its call has the same form as any other."""
+    name = str(name_in(site.instruction))
+    known = hooks.attribute_site(name, False)
+    steps: list[Step] = [("LOAD_CONST", known), *apply(HOOKS["get_attribute"], 2)]
+    if site.instruction.name == "LOAD_SUPER_ATTR":  # the stack has super, the class and self
+        steps = call(1) + steps
+    else:
+        steps = site.either([(known, 1)], [opcodes.load_attribute(name)], steps)
+    return steps + opcodes.make_callable() if loads_method(site.instruction) else steps
+
+
+@_rewrites("STORE_ATTR")
+def _store_attribute(site: _Site) -> list[Step]:
+    known = hooks.attribute_site(site.arg, True)
+    slow = [("LOAD_CONST", known), *apply(HOOKS["set_attribute"], 3), ("POP_TOP",)]
+    return site.either([(known, 1)], [site.original], slow)
+
+
+# Instructions that are handed a safe stand-in
+
+
+@_rewrites("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE")
+def _iterate(site: _Site) -> list[Step]:
+    return site.after_hook("iterable", hooks.ITERABLE)
+
+
+@_rewrites("DICT_UPDATE DICT_MERGE")
+def _merge(site: _Site) -> list[Step]:
+    return site.after_hook("mapping", hooks.HOLDERS)
+
+
+@_rewrites("BEFORE_WITH LOAD_SPECIAL")
+def _with(site: _Site) -> list[Step]:
+    return [*apply(HOOKS["manager"], 1), site.original]
+
+
+@_rewrites("FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE")
+def _format(site: _Site) -> list[Step]:
+    name = site.instruction.name
+    has_spec = name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and site.arg & 4)
+    return site.after_hook("printable", hooks.OPERANDS, 2 if has_spec else 1)
+
+
+@_rewrites("MATCH_CLASS")
+def _match(site: _Site) -> list[Step]:
+    return [("COPY", 3), *apply(HOOKS["check_subject"], 1), ("POP_TOP",), site.original]
+
+
+# Calls. The hook chooses what to call, and the original instruction calls it. So there is no
+# frame in between, and `super()`, `locals()` and warnings see the one that they expect.
+
+
+@_rewrites("KW_NAMES PRECALL CALL CALL_KW")
+def _call(site: _Site) -> list[Step] | None:
+    if site.name_at(-1) in ("KW_NAMES", "PRECALL"):  # these stay together
+        return None
+    name = site.instruction.name
+    count = site.near(1).arg if name == "KW_NAMES" else site.arg
+    above = int(name == "CALL_KW")  # the tuple of keywords
+    slots = site.stack[-above - count - 2 :][:2]
+    first, depth = above + count, above + count + 2
+    if NULL not in slots:
+        # A decorator or a comprehension gets its argument as `self`. The rest belong to `with`.
+        if count or site.name_at(-1) == "LOAD_SPECIAL":
+            return None
+        return [*_choose("callee", 2, [1]), site.original]
+    depth -= opcodes.NULL_COMES_FIRST
+    arguments = list(range(first, above, -1))
+    hooked = _choose("callee", depth, arguments)
+    otherwise = Label()
+    guess = slots[opcodes.NULL_COMES_FIRST]
+    shortcut = _shortcut(site, guess, depth, arguments, otherwise)
+    if not shortcut:
+        return [*hooked, site.original]
+    done = Label()
+    return [*shortcut, ("JUMP_FORWARD", done), otherwise, *hooked, done, site.original]
+
+
+def _choose(hook: str, depth: int, arguments: list[int]) -> list[Step]:
+    """Replace the callable at `depth` with the hook's choice, given it and the arguments."""
+    depths = [depth, *arguments]
+    copies: list[Step] = [("COPY", at + 2 + i) for i, at in enumerate(depths)]
+    chosen = [*load_callable(HOOKS[hook]), *copies, *call(len(depths))]
+    return [*chosen, ("SWAP", depth + 1), ("POP_TOP",)]
+
+
+def _shortcut(
+    site: _Site, guess: str | None, depth: int, arguments: list[int], otherwise: Label
+) -> list[Step]:
+    """Tests that pass if the callable is what its name suggests, and needs no hook."""
+    if guess in hooks.HOLDER_METHODS:
+        is_builtin = [*_type_of(depth), *_unless_is(BuiltinMethodType, otherwise)]
+        return [*is_builtin, *_type_of(depth, "__self__"), *_unless_in(hooks.HOLDERS, otherwise)]
+    if guess not in hooks.SHORTCUTS:
+        return []
+    function, types = hooks.SHORTCUTS[guess]
+    steps = [("COPY", depth), *_unless_is(function, otherwise)]
+    for at in arguments if types else ():
+        steps += site.unless_typed(types, at, otherwise)  # type: ignore[arg-type]
+    return steps
+
+
+@_rewrites("CALL_FUNCTION_EX")
+def _call_unpacking(site: _Site) -> list[Step]:
+    above = site.arg & 1 if isinstance(site.arg, int) else 1  # a slot for the keywords
+    swap: list[Step] = [("SWAP", 2)] * above
+    keywords = [1] if above and site.stack[-1] is not NULL else []
+    depth = above + 3 - opcodes.NULL_COMES_FIRST
+    spread = [*swap, *apply(HOOKS["spread"], 1), *swap]
+    return [*spread, *_choose("callee_unpacking", depth, [above + 1, *keywords]), site.original]
