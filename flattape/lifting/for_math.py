@@ -15,6 +15,7 @@ from flattape.lifting.calls import BY_CALLABLE, always, lifted
 from flattape.lifting.for_builtins import as_float
 from flattape.lifting.hooks import PASSIVE, SHORTCUTS
 from flattape.lifting.items import iterable
+from flattape.lifting.operators import unary
 from flattape.ops.op import Op
 from flattape.ops.table import BY_FUNCTION, BY_NAME
 
@@ -75,14 +76,16 @@ _DERIVATIONS: dict[str, Derivation] = {
     "fmax": np.fmax,
     "fmin": np.fmin,
 }
-_STEPS = "ceil floor trunc isclose isfinite isinf isnan isnormal issubnormal signbit ulp"
+_STEPS = "isclose isfinite isinf isnan isnormal issubnormal signbit ulp"
 
 for _name, _function in vars(math).items():
     if not callable(_function) or _name.startswith("_"):
         continue
     SHORTCUTS[_name] = SHORTCUTS.get(_name, (_function, PASSIVE))
     _row = BY_FUNCTION.get(_function)
-    if _name in _STEPS.split():
+    if _name in ("ceil", "floor", "trunc"):
+        always(_function)(unary(f"__{_name}__", _function))
+    elif _name in _STEPS.split():
         _register(_function, None)
     elif _name in _DERIVATIONS or _row:
         _register(_function, _DERIVATIONS.get(_name) or partial(apply, _row), _row)  # type: ignore[arg-type]

@@ -122,6 +122,9 @@ def iterable(value: Any) -> Any:
         return _entries(value, value.base)
     if method := python_method(kind, "__iter__"):
         iterator = call(method, value)
+        if hasattr(iterator, "send") and type(iterator) is not GeneratorType:
+            check_nothing_hidden("A class that imitates a generator", iterator)
+            return iterator
         has_own_steps = python_method(type(iterator), "__next__")
         return _stepping(iterator) if has_own_steps or iterator is value else iterable(iterator)
     if lookup(kind, "__iter__") is None:

@@ -10,6 +10,7 @@ Step = tuple[Any, ...] | Label  # an instruction's name and argument, or a place
 _VERSION = sys.version_info[:2]
 IS_KNOWN_VERSION = _VERSION <= (3, 15)
 NULL_COMES_FIRST = _VERSION < (3, 13)  # beneath the callable, and not on top of it
+KEYWORDS_HAVE_A_SLOT = _VERSION >= (3, 14)  # in f(*args), even if there are none
 TESTS_CONVERT = _VERSION < (3, 13)  # later, TO_BOOL comes before a conditional jump
 
 # They never look inside a value. An instruction that is neither here nor has a hook stops the

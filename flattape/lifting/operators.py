@@ -48,7 +48,9 @@ def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
             for attempt in attempts:
                 if (result := _attempt(*attempt)) is not NotImplemented:
                     return result
-            return plain(a, b)  # identity, a sequence's operator, or Python's own error
+            if name in ("eq", "ne"):
+                return (a is b) == (name == "eq")
+            return plain(a, b)  # a sequence's operator, or Python's own error
         if base == "mod" and issubclass(left, str | bytes):
             return printed(plain, a, b)
         if issubclass(left, _ARRAYS) or issubclass(right, _ARRAYS):

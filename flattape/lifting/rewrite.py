@@ -318,7 +318,7 @@ def _shortcut(
 
 @_rewrites("CALL_FUNCTION_EX")
 def _call_unpacking(site: _Site) -> list[Step]:
-    above = site.arg & 1 if isinstance(site.arg, int) else 1  # a slot for the keywords
+    above = 1 if opcodes.KEYWORDS_HAVE_A_SLOT else site.arg & 1
     swap: list[Step] = [("SWAP", 2)] * above
     keywords = [1] if above and site.stack[-1] is not NULL else []
     depth = above + 3 - opcodes.NULL_COMES_FIRST
