@@ -267,7 +267,7 @@ def deliver(result: Any, out: Any) -> Any:
 
 def require_float64(operands: Iterable[Any], dtype: Any) -> None:
     """Check a function's `dtype` argument."""
-    if dtype is not None and np.dtype(dtype) != np.float64:
+    if dtype not in (None, np.dtypes.Float64DType) and np.dtype(dtype) != np.float64:
         next(traced_within(operands)).lose(
             f"Computing in {np.dtype(dtype)} would drop a derivative.", "Leave out dtype."
         )

@@ -46,6 +46,11 @@ def callee(function: Any, *args: Any) -> Any:
         return twins.get(function) or _for_function(function, args)
     if kind is MethodType:
         inner = function.__func__
+        if type(inner) is FunctionType and (twin := twins.get(inner)):
+            bound = MethodType(twin, function.__self__)
+            if len(twins) < _MAX_TWINS // 2:
+                twins[function] = bound
+            return bound
         chosen = callee(inner, function.__self__, *args)
         return function if chosen is inner else MethodType(chosen, function.__self__)
     return BY_KIND.get(kind, for_object)(function, args)
@@ -95,7 +100,7 @@ def on_traced_views(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return plain_views(function(*args, **kwargs))
 
 
-def _on_views_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_views_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return plain_views(function(*traced_views(args), **traced_views(kwargs)))
 
 
@@ -107,7 +112,7 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
         twins[function] = twin
         return twin
     if origin is Origin.OURS:  # transforms lift the functions that they are given
-        return partial(_on_views_unchecked, function) if loans else function
+        return partial(on_views_unchecked, function) if loans else function
     if function in BY_CALLABLE:
         return BY_CALLABLE[function](function, args)
     if function in RULES:

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 from numpy._core import umath  # type: ignore[attr-defined]
 from numpy._core._multiarray_umath import _array_converter
+from numpy.lib import _arraysetops_impl, _nanfunctions_impl
 
 from flattape.eager.array import Array
 from flattape.eager.borrowed import borrower, check_none_escapes, loans
 from flattape.eager.callers import called_by_lifted_code
 from flattape.eager.dispatch import NO_RULE, RULES, dispatch, rule
-from flattape.eager.operands import as_real, innermost, plain, shape_of, traced_within
+from flattape.eager.operands import as_real, deliver, innermost, plain, shape_of, traced_within
 from flattape.eager.passive import without_rule
 from flattape.eager.refusals import REFUSED
 from flattape.eager.traced import Traced
 from flattape.lifting.calls import BY_MODULE, call, on_traced_views, when_traced
+from flattape.lifting.reach import check_nothing_hidden
 from flattape.lifting.twins import twin_of
 from flattape.lifting.views import carries_traced, traced_views
 
@@ -36,6 +38,7 @@ def _lift_or_refuse(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     implementation = python_implementation(function)
     twin = implementation and twin_of(implementation)
     if not twin:
+        check_nothing_hidden(function, args, kwargs)
         return without_rule(function, *args, **kwargs)
     recording = innermost(traced_within([args, list(kwargs.values())]))
     before = set(loans)
@@ -92,7 +95,16 @@ class _ArrayConverter:
         return array[()] if wants_scalar and not shape_of(array) else array
 
 
+def _nanmedian_of_rows(a: Any, axis: int, out: Any = None, overwrite_input: bool = False) -> Any:
+    """NumPy's shortcut for short rows goes through a masked array."""
+    rows = call(np.apply_along_axis, _nanfunctions_impl._nanmedian1d, axis, a)
+    return deliver(traced_views(rows), out)
+
+
 when_traced(_array_converter)(_ArrayConverter)
+when_traced(_nanfunctions_impl._nanmedian_small)(_nanmedian_of_rows)
+if hasattr(_arraysetops_impl, "_unique_hash"):  # declining makes np.unique sort
+    when_traced(_arraysetops_impl._unique_hash)(lambda *args, **kwargs: NotImplemented)
 rule(umath.clip)(lambda a, low, high, out=(None,), **kw: RULES[np.clip](a, low, high, out[0], **kw))
 
 

@@ -286,6 +286,7 @@ def _for_attrgetter(getter: Any, args: tuple[Any, ...]) -> Any:
     return run
 
 
+BY_KIND[weakref.ref] = as_it_is
 BY_KIND.update({operator.itemgetter: _for_itemgetter, operator.attrgetter: _for_attrgetter})
 
 

@@ -22,6 +22,7 @@ from flattape.lifting.calls import (
     BY_KIND,
     call,
     on_traced_views,
+    on_views_unchecked,
     python_method,
 )
 from flattape.lifting.for_builtins import BY_OWNER
@@ -30,12 +31,16 @@ from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item
 from flattape.lifting.origins import Origin, origin_of
 from flattape.lifting.reach import hides_handles, needs_lifting
-from flattape.lifting.views import carries_traced
+from flattape.lifting.views import carries_traced, is_plain_array
 
 _OF_SEQUENCES = (
     "block column_stack concatenate dstack hstack lexsort multi_dot select stack vstack histogramdd"
 )
 _TAKE_SEQUENCES = frozenset(_OF_SEQUENCES.split())
+_LIKE = "eye fromfunction full genfromtxt identity loadtxt ones require tri"
+_ONLY_FOR_LIKE = frozenset(_LIKE.split())  # NumPy's inner versions, which take `like` first
+_OVERRIDABLE = type(np.sum)
+_FEW = 8  # of a list's items, to look at for containers
 __tracebackhide__ = True
 
 
@@ -56,7 +61,9 @@ def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
             break
     else:
         return function
-    if carries_traced(args):
+    if carries_traced(args) and not any(
+        _special(x, "__array__") or _special(x, "__array_ufunc__") for x in args
+    ):
         if getattr(function, "types", [""])[0].endswith("->O") and function.ntypes == 1:
             return partial(on_traced_views, partial(_call_on_objects, function))
         return partial(on_traced_views, partial(_call_ufunc, function))
@@ -68,24 +75,46 @@ def _call_on_objects(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*[x.astype(object) if isinstance(x, Traced) else x for x in args], **kwargs)
 
 
+def _special(value: Any, name: str) -> Any:
+    method = python_method(type(value), name)
+    is_wanted = method and origin_of(method) is not Origin.SEALED and not is_plain_array(value)
+    return method if is_wanted else None
+
+
 def for_objects(function: Any, args: tuple[Any, ...]) -> Any:
-    """The user's containers may take the call over, or turn into traced arrays."""
-    for argument in args:
-        for name in ("__array_ufunc__", "__array_function__", "__array__"):
-            method = python_method(type(argument), name)
-            if method and origin_of(method) is Origin.USER:
-                if name == "__array__":
-                    return partial(_call_converted, function)
-                if name == "__array_ufunc__" and not isinstance(function, type(np.sum)):
-                    ufunc = getattr(function, "__self__", function)
-                    how = "__call__" if ufunc is function else function.__name__
-                    return partial(call, method, argument, ufunc, how)
+    """Containers written in Python may take the call over, or turn into traced arrays."""
+    protocol = "__array_function__" if type(function) is _OVERRIDABLE else "__array_ufunc__"
+    is_ufunc = type(getattr(function, "__self__", function)) is np.ufunc
+    takes_over = (is_ufunc or type(function) is _OVERRIDABLE) and _owner(args, protocol)
+    if (takes_over or any(_special(x, "__array__") for x in args)) and needs_lifting(
+        function, args
+    ):
+        if takes_over:
+            return partial(_hand_over, function, takes_over[0], protocol)
+        return partial(_call_converted, function)
     return guarded(function, args)
 
 
+def _owner(args: Any, protocol: str) -> list[Any]:
+    items = [x for arg in args for x in (arg[:_FEW] if type(arg) in (list, tuple) else [arg])]
+    return [x for x in items if _special(x, protocol)]
+
+
+def _hand_over(function: Any, owner: Any, protocol: str, /, *args: Any, **kwargs: Any) -> Any:
+    if protocol == "__array_function__":
+        result = call(owner.__array_function__, function, (type(owner),), args, kwargs)
+    else:
+        ufunc = getattr(function, "__self__", function)
+        method = "__call__" if ufunc is function else function.__name__
+        if kwargs.get("out") is not None and type(kwargs["out"]) is not tuple:
+            kwargs["out"] = (kwargs["out"],)
+        result = call(owner.__array_ufunc__, ufunc, method, *args, **kwargs)
+    return guarded(function, args)(*args, **kwargs) if result is NotImplemented else result
+
+
 def _converted(value: Any) -> Any:
-    method = python_method(type(value), "__array__")
-    return call(method, value) if method and origin_of(method) is Origin.USER else value
+    method = _special(value, "__array__")
+    return call(method, value) if method else value
 
 
 def _call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,27 +124,32 @@ def _call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_overridable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and function.__name__ not in _TAKE_SEQUENCES:
         args = (_as_array(args[0]), *args[1:])
-    for argument in args:
-        if type(argument) in array_behind and hasattr(argument, "__array_function__"):
-            return argument.__array_function__(function, (), args, kwargs)
     return dispatch(function, args, kwargs)
 
 
 def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
-    if carries_traced(args):
-        if not loans and type(args[0]) is Array and OPERANDS.types.issuperset(map(type, args)):
-            return function
-        return partial(on_traced_views, partial(_call_overridable, function))
     if OPERANDS.types.issuperset(map(type, args)):
+        if not loans and (not args or type(args[0]) is Array or not carries_traced(args)):
+            return function
+    elif _owner(args, "__array_function__") or (
+        function in RULES and any(_special(x, "__array__") for x in args)
+    ):
+        return for_objects(function, args)
+    if function.__name__ in _ONLY_FOR_LIKE:
         return function
-    if function.__name__ in ("apply_along_axis", "apply_over_axes", "piecewise", "pad"):
-        if needs_lifting(function, args):  # it has a callback
-            return partial(RULES[NO_RULE], function)
-        return function
-    return for_objects(function, args)
+    if args and type(args[0]) in array_behind and hasattr(args[0], "__array_function__"):
+        return partial(on_traced_views, function)
+    if carries_traced(args):
+        return partial(
+            on_traced_views if function in RULES else on_views_unchecked,
+            partial(_call_overridable, function),
+        )
+    if function not in RULES or function is np.pad:  # an argument may be a callback
+        return partial(RULES[NO_RULE], function) if needs_lifting(function, args) else function
+    return guarded(function, args)
 
 
-BY_KIND.update({np.ufunc: _for_ufunc, type(np.sum): _for_overridable})
+BY_KIND.update({np.ufunc: _for_ufunc, _OVERRIDABLE: _for_overridable})
 BY_OWNER[np.ufunc] = _for_ufunc
 
 

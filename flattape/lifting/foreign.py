@@ -65,6 +65,8 @@ def _handed(argument: Any, is_numeric: bool) -> Any:
 
 def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     package = _package_of(function)
+    if package == "optree":  # it only takes containers apart and puts them together
+        return function(*args, **kwargs)
     # The standard library uses a value through its special methods, which raise if they must.
     is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
     args = tuple([_handed(argument, is_numeric) for argument in args])

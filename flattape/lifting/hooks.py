@@ -6,7 +6,7 @@ Other modules fill these tables, so that the rewrite does not depend on the hook
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType, NoneType
+from types import FunctionType, MethodType, NoneType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,12 +43,14 @@ _ITERATORS = (zip, enumerate, map, filter, *map(type, ({}.keys(), {}.values(), {
 _ITERATORS += tuple(type(iter(x)) for x in ([], (), range(0), {}, {}.values(), {}.items(), set()))
 
 PASSIVE = Types(*_NUMBERS, str, NoneType)
+NUMBERS = Types(*_NUMBERS, Var)
 NUMERIC = Types(*_NUMBERS, Var, Array, plain_arrays=True)
 OPERANDS = Types(*PASSIVE.types, Var, Array, plain_arrays=True)
 SCALARS = Types(*PASSIVE.types, Var)
 SIZED = Types(*_COLLECTIONS, Array, np.ndarray)
 TESTABLE = Types(*PASSIVE.types, *_COLLECTIONS, Var, Array, plain_arrays=True)
 INDEXABLE = Types(*_COLLECTIONS, Array, plain_arrays=True)
+PYTHON_CALLABLES = Types(FunctionType, MethodType)
 HOLDERS = Types(list, dict, set, deque)
 HASHED = Types(dict, set, frozenset, range, str, type({}.keys()))
 ITERABLE = Types(*_COLLECTIONS, *_ITERATORS, Array)
@@ -59,7 +61,7 @@ SHORTCUTS: dict[str, tuple[Callable[..., Any], Types | None]] = {}
 HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "setdefault", "values"})
 
 # Functions and classes can change between gradients, so what is known of them is then dropped.
-twins: dict[FunctionType, FunctionType] = {}
+twins: dict[Any, Any] = {}  # of the user's functions and bound methods
 learned: list[tuple[Types, type]] = []
 
 

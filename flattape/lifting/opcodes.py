@@ -12,6 +12,9 @@ IS_KNOWN_VERSION = _VERSION <= (3, 15)
 NULL_COMES_FIRST = _VERSION < (3, 13)  # beneath the callable, and not on top of it
 KEYWORDS_HAVE_A_SLOT = _VERSION >= (3, 14)  # in f(*args), even if there are none
 TESTS_CONVERT = _VERSION < (3, 13)  # later, TO_BOOL comes before a conditional jump
+CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_JUMP_IF = "POP_JUMP_FORWARD_IF" if _VERSION == (3, 11) else "POP_JUMP_IF"
+LOAD_CHECKED = "LOAD_FAST" if _VERSION == (3, 11) else "LOAD_FAST_CHECK"
 
 # They never look inside a value. An instruction that is neither here nor has a hook stops the
 # rewrite: skipping it could be silently wrong.
@@ -45,8 +48,11 @@ COMPARISON_TO_BOOL = 16
 
 def jump_if(outcome: bool, target: Label) -> Step:
     """Forwards only."""
-    direction = "FORWARD_" if _VERSION == (3, 11) else ""
-    return f"POP_JUMP_{direction}IF_{str(outcome).upper()}", target
+    return f"{_JUMP_IF}_{str(outcome).upper()}", target
+
+
+def jump_unless_none(target: Label) -> Step:
+    return f"{_JUMP_IF}_NOT_NONE", target
 
 
 def load_attribute(name: str) -> Step:

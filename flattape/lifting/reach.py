@@ -121,7 +121,7 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
     return False
 
 
-def needs_lifting(function: FunctionType, args: tuple[Any, ...]) -> bool:
+def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a library's function might meet a traced value."""
     if loans:
         return _search((*args, function), True, _BEFORE_LIFTING) is not False

@@ -7,7 +7,7 @@ an inner function is lifted when it is called.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import BuiltinMethodType, CodeType
 from typing import Any
@@ -16,13 +16,13 @@ from bytecode import Bytecode, Instr, Label
 
 from flattape.eager.callers import LIFTED
 from flattape.lifting import hooks, opcodes
+from flattape.lifting.formulas import Formula, formula_at, unpaired
 from flattape.lifting.hooks import HOOKS, Types
 from flattape.lifting.opcodes import Step, apply, call, jump_if, load_callable
 from flattape.lifting.stack import NULL, Stack, loads_method, name_in, stacks_before
 
 _SPARE_SLOTS = 8  # beyond a copy of a call's arguments
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *_CONSTANTS)
+_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *opcodes.CONSTANTS)
 
 
 class CannotLift(Exception):
@@ -35,23 +35,51 @@ def rewritten(code: CodeType) -> CodeType:
     if code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
         raise CannotLift("it is asynchronous")
     bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
-    original, stacks = list(bytecode), stacks_before(bytecode)
-    result: list[Any] = []
-    for position, item in enumerate(original):
-        steps = None
-        if isinstance(item, Instr) and item.name not in opcodes.INERT and position in stacks:
-            if item.name not in _RULES:
-                raise CannotLift(f"flattape does not know its instruction {item.name}")
-            steps = _RULES[item.name](_Site(original, position, stacks[position]))
-        if steps is None:
-            result.append(item)
-        else:
-            place = item.location  # type: ignore[union-attr]
-            result += [x if isinstance(x, Label) else Instr(*x, location=place) for x in steps]
-    bytecode[:] = result
+    original = list(unpaired(list(bytecode)))
+    bytecode[:] = original
+    bytecode[:] = list(_Rewriter(original, stacks_before(bytecode)).everything())
     size = 2 * code.co_stacksize + _SPARE_SLOTS
     lifted = bytecode.to_code(stacksize=size, compute_exception_stack_depths=False)
     return lifted.replace(co_consts=(*lifted.co_consts, LIFTED))
+
+
+class _Rewriter:
+    def __init__(self, code: list[Any], stacks: dict[int, Stack]) -> None:
+        self._code, self._stacks = code, stacks
+
+    def everything(self) -> Iterator[Any]:
+        position = 0
+        while position < len(self._code):
+            formula = formula_at(self._code, position)
+            yield from self._formula(position, formula) if formula else self._one(position)
+            position = formula.stop if formula else position + 1
+
+    def _one(self, position: int) -> list[Any]:
+        item = self._code[position]
+        if not isinstance(item, Instr) or item.name in opcodes.INERT:
+            return [item]
+        if item.name not in _RULES:
+            raise CannotLift(f"flattape does not know its instruction {item.name}")
+        if position not in self._stacks:
+            return [item]
+        steps = _RULES[item.name](_Site(self._code, position, self._stacks[position]))
+        return [item] if steps is None else _placed(steps, item)
+
+    def _formula(self, start: int, formula: Formula) -> Iterator[Any]:
+        """Arithmetic on numbers gives numbers, so only the variables need a test."""
+        otherwise, done = Label(), Label()
+        for load in formula.variables:
+            test = [*load_callable(type), load, *call(1), *_unless_in(hooks.NUMBERS, otherwise)]
+            yield from _placed(test, self._code[start])
+        yield from (item.copy() for item in self._code[start : formula.stop])
+        yield from _placed([("JUMP_FORWARD", done), otherwise], self._code[formula.stop - 1])
+        for position in range(start, formula.stop):
+            yield from self._one(position)
+        yield done
+
+
+def _placed(steps: list[Step], at: Instr) -> list[Any]:
+    return [x if isinstance(x, Label) else Instr(*x, location=at.location) for x in steps]
 
 
 class _Site:
@@ -73,7 +101,9 @@ class _Site:
     def is_constant_in(self, types: Types, depth: int) -> bool:
         if depth > 2 or (depth == 2 and self.name_at(-1) not in _SIMPLE_LOADS):
             return False
-        return self.name_at(-depth) in _CONSTANTS and type(self.near(-depth).arg) in types.types
+        return (
+            self.name_at(-depth) in opcodes.CONSTANTS and type(self.near(-depth).arg) in types.types
+        )
 
     def unless_typed(self, types: Types, depth: int, target: Label) -> list[Step]:
         """Jump unless the value that is `depth` from the top has one of `types`."""
@@ -286,8 +316,6 @@ def _call(site: _Site) -> list[Step] | None:
     otherwise = Label()
     guess = slots[opcodes.NULL_COMES_FIRST]
     shortcut = _shortcut(site, guess, depth, arguments, otherwise)
-    if not shortcut:
-        return [*hooked, site.original]
     done = Label()
     return [*shortcut, ("JUMP_FORWARD", done), otherwise, *hooked, done, site.original]
 
@@ -303,17 +331,25 @@ def _choose(hook: str, depth: int, arguments: list[int]) -> list[Step]:
 def _shortcut(
     site: _Site, guess: str | None, depth: int, arguments: list[int], otherwise: Label
 ) -> list[Step]:
-    """Tests that pass if the callable is what its name suggests, and needs no hook."""
+    """A way round the hook, for the callable that the name suggests."""
     if guess in hooks.HOLDER_METHODS:
         is_builtin = [*_type_of(depth), *_unless_is(BuiltinMethodType, otherwise)]
         return [*is_builtin, *_type_of(depth, "__self__"), *_unless_in(hooks.HOLDERS, otherwise)]
     if guess not in hooks.SHORTCUTS:
-        return []
+        return _known_twin(depth, otherwise)
     function, types = hooks.SHORTCUTS[guess]
     steps = [("COPY", depth), *_unless_is(function, otherwise)]
     for at in arguments if types else ():
         steps += site.unless_typed(types, at, otherwise)  # type: ignore[arg-type]
     return steps
+
+
+def _known_twin(depth: int, otherwise: Label) -> list[Step]:
+    found = Label()
+    steps = [*_type_of(depth), *_unless_in(hooks.PYTHON_CALLABLES, otherwise)]
+    steps += [*load_callable(hooks.twins.get), ("COPY", depth + 2), *call(1)]
+    steps += [("COPY", 1), opcodes.jump_unless_none(found), ("POP_TOP",)]
+    return [*steps, ("JUMP_FORWARD", otherwise), found, ("SWAP", depth + 1), ("POP_TOP",)]
 
 
 @_rewrites("CALL_FUNCTION_EX")
