@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import cache
+from functools import cache, partial
 
 import mpmath as mp
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numba import njit, types
+from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
@@ -17,71 +18,12 @@ import flattape as ft
 from flattape.eager.dispatch import RULES
 from flattape.eager.elementwise import apply
 from flattape.native import marks
+from flattape.ops import elementary
 from flattape.ops.table import BY_NAME, OPS
+from exact_rows import derivative, exact
 from support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def trunc(x):
-    return mp.sign(x) * mp.floor(abs(x))
-
-
-def identity(x, y=None):
-    return x
-
-
-def constant(x, y=None):
-    return mp.mpf(0)
-
-
-EXACT = {
-    "add": lambda x, y: x + y,
-    "subtract": lambda x, y: x - y,
-    "multiply": lambda x, y: x * y,
-    "chain": lambda x, y: x * y,
-    "divide": lambda x, y: x / y,
-    "negative": lambda x: -x,
-    "positive": identity,
-    "reciprocal": lambda x: 1 / x,
-    "square": lambda x: x * x,
-    "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
-    "remainder": lambda x, y: x - y * mp.floor(x / y),
-    "fmod": lambda x, y: x - y * trunc(x / y),
-    "ieee_remainder": lambda x, y: x - y * mp.nint(x / y),
-    "floor_divide": lambda x, y: mp.floor(x / y),
-    "trunc": trunc,
-    "rint": mp.nint,
-    "fraction": lambda x: x - trunc(x),
-    "absolute": abs,
-    "copysign": lambda x, y: abs(x) * mp.sign(y),
-    "heaviside": lambda x, y: mp.mpf(x > 0),
-    "maximum": max,
-    "minimum": min,
-    "fmax": max,
-    "fmin": min,
-    "ldexp": lambda x, y: x * 2**y,
-    "mantissa": lambda x: mp.frexp(x)[0],
-    "nextafter": identity,
-    "spacing": constant,
-    "exp2": lambda x: 2**x,
-    "exp10": lambda x: 10**x,
-    "log2": lambda x: mp.log(x, 2),
-    "expit": lambda x: 1 / (1 + mp.exp(-x)),
-    "logaddexp": lambda x, y: mp.log(mp.exp(x) + mp.exp(y)),
-    "logaddexp2": lambda x, y: mp.log(2**x + 2**y, 2),
-    "sinc": mp.sincpi,
-    "lgamma": lambda x: mp.log(abs(mp.gamma(x))),
-    "polygamma": lambda x, y: mp.polygamma(int(x), y),
-    "i0": lambda x: mp.besseli(0, x),
-    "bessel_i": lambda x, y: mp.besseli(int(x), y),
-}
-SLOW = {"gamma", "lgamma", "digamma", "polygamma", "i0", "bessel_i"}
-CROSSES_ZERO = {"sinc", "gamma", "lgamma"}  # their derivatives do, away from the origin
-
-
-def exact(op):
-    return EXACT.get(op.name) or getattr(mp, op.name.replace("arc", "a"))
 
 
 def floats_in(interval):
@@ -92,19 +34,8 @@ def floats_in(interval):
     return (near | st.floats(low, high)).filter(lambda x: abs(x) > 1e-9 and low < x < high)
 
 
-def derivative(op, args, orders):
-    """Both one-sided derivatives must agree, which leaves out kinks, jumps and poles."""
-    with mp.workdps(40 if op.name in SLOW else 330):  # enough for the smallest float64
-        try:
-            left, right = (mp.diff(exact(op), args, orders, direction=d) for d in (-1, 1))
-        except (ValueError, ZeroDivisionError):
-            assume(False)
-        assume(abs(left - right) <= 1e-20 * abs(left) + mp.mpf("1e-310"))
-        return float(left)
-
-
 def variables(op):
-    return [i for i, interval in enumerate(op.domain) if not interval.whole]
+    return [i for i, interval in enumerate(op.domain) if not interval.whole and i not in op.without_rule]
 
 
 def scalar_path(op):
@@ -126,32 +57,68 @@ def nested_path(op):
 
 
 @cache
-def compiled_path(op):
-    """The row's LLVM partials, whether or not Numba has a function for it."""
+def compiled_rows(ops):
+    """The rows' LLVM partials, whether or not Numba has functions for them, in one compilation."""
 
     @intrinsic
-    def row(typing_context, out, operands):
+    def row(typing_context, which, out, operands):
         def emit(context, builder, signature, args):
-            parts = [builder.extract_value(args[1], i) for i in range(len(operands))]
-            return marks.attach(builder, op, args[0], parts)
+            parts = cgutils.unpack_tuple(builder, args[2])
+            result = cgutils.alloca_once_value(builder, args[1])
+            for i, op in enumerate(ops):
+                with builder.if_then(builder.icmp_signed("==", args[0], args[0].type(i))):
+                    attached = marks.attach(builder, op, args[1], parts[: len(op.operands)])
+                    builder.store(attached, result)
+            return builder.load(result)
 
-        return types.float64(out, operands), emit
+        return types.float64(which, out, operands), emit
 
-    gradient = ft.grad(njit(lambda operands, out: row(out, operands)))
-    return lambda args: [gradient(tuple(args), op.numpy(*args))[i] for i in variables(op)]
+    return njit(lambda x, y, z, which, out: row(which, out, (x, y, z)))
 
 
-def check_partials(op, partials, data):
+def compiled_call(op, args):
+    """A compiled function of three operands and two more arguments that acts as `op` at `args`."""
+    start = OPS.index(op) // 12 * 12 if op in OPS else None
+    group = (op,) if start is None else tuple(OPS[start : start + 12])
+    return compiled_rows(group), [*args, 0.0, 0.0][:3] + [group.index(op), op.numpy(*args)]
+
+
+def compiled_path(op):
+    def partials(args):
+        function, arguments = compiled_call(op, args)
+        return ft.grad(function, variables(op))(*arguments)
+
+    return partials
+
+
+def orders_of(args, *which):
+    return [which.count(k) for k in range(len(args))]
+
+
+def allowance(op, args, i, want):
+    """A special function's slope may cross zero or be steep, where 1e-13 of it is less than the
+    effect of rounding an argument. It may be off by that effect, and by SciPy's error in the value.
+    """
+    if op in elementary.ROWS and op.name != "sinc":
+        return 0.0
+    with mp.workdps(30):
+        value = exact(op)(*map(mp.mpf, args))
+        error = float(abs(op.numpy(*args) / value - 1)) if value else 0.0
+    curvatures = [derivative(op, args, orders_of(args, i, j)) or 0.0 for j in variables(op)]
+    steepness = sum(abs(args[j] * c) for j, c in zip(variables(op), curvatures, strict=True))
+    return 1e-15 * steepness + 2 * min(error, 1e-10) * abs(want)
+
+
+def check_partials(op, paths, data):
     args = [data.draw(floats_in(interval)) for interval in op.domain]
     assume(np.isfinite(op.numpy(*args)))
-    orders = np.eye(len(args), dtype=int)[variables(op)].tolist()
-    wanted = [derivative(op, args, order) for order in orders]
-    if op.name in CROSSES_ZERO and abs(args[0]) > 0.5:
-        assume(
-            abs(wanted[0]) > 0.05 * min(abs(derivative(op, args, [2])), abs(op.numpy(*args)) + 1)
-        )
-    for got, want in zip(partials(args), wanted, strict=True):
-        assert got == pytest.approx(want, rel=1e-13, abs=1e-300)
+    wanted = [derivative(op, args, orders_of(args, i)) for i in variables(op)]
+    assume(None not in wanted)
+    for partials in paths:
+        for i, got, want in zip(variables(op), partials(args), wanted, strict=True):
+            if got != pytest.approx(want, rel=1e-13, abs=1e-300):
+                slack = 1e-13 * abs(want) + allowance(op, args, i, want)
+                assert abs(got - want) <= slack, (partials, args, i, got, want)
 
 
 every_row = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
@@ -159,18 +126,17 @@ PATHS = [scalar_path, one_at_a_time_path, array_path, nested_path, compiled_path
 
 
 @every_row
-@pytest.mark.parametrize("path", PATHS)
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(data=st.data())
-def test_partials_match_high_precision(op, path, data):
-    check_partials(op, path(op), data)
+def test_partials_match_high_precision(op, data):
+    check_partials(op, [path(op) for path in PATHS], data)
 
 
 NAMED = [
     pytest.param(op, f, id=f"{getattr(f, '__module__', None) or 'ufunc'}.{f.__name__}")
     for op in OPS
     for f in op.functions
-    if getattr(f, "__module__", None) not in ("flattape.ops.table", "scipy.special._ufuncs")
+    if getattr(f, "__module__", None) in ("math", "builtins", "_operator") or getattr(np, f.__name__, None) is f
 ]
 
 
@@ -204,22 +170,54 @@ def test_each_name_of_a_row_has_its_derivative_and_the_plain_value(op, function,
             assert value == f(*args)
             return gradient
 
-        check_partials(op, partials, data)
+        check_partials(op, [partials], data)
+
+
+def ordinary_point(op):
+    return [
+        2.0 if part.whole else min(max(part.low, 0.0) + 0.3 + 0.4 * i, part.high - 0.2)
+        for i, part in enumerate(op.domain)
+    ]
 
 
 @every_row
 def test_second_derivatives_come_from_the_same_rows(op):
-    args = [
-        2.0 if part.whole else max(part.low, 0.0) + 0.3 + 0.4 * i
-        for i, part in enumerate(op.domain)
-    ]
+    args = ordinary_point(op)
     for i in variables(op):
         for j in variables(op):
             got = ft.grad(ft.grad(lambda *a: apply(op, *a), i), j)(*args)
-            orders = [(k == i) + (k == j) for k in range(len(args))]
-            with mp.workdps(50):
-                want = float(mp.diff(exact(op), args, orders))
+            with mp.workdps(30):
+                want = float(mp.diff(exact(op), [*map(mp.mpf, args)], orders_of(args, i, j)))
             assert got == pytest.approx(want, rel=1e-11, abs=1e-14)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.without_rule], ids=lambda op: op.name)
+def test_an_active_parameter_without_a_rule_is_refused_on_every_path(op):
+    args, last = ordinary_point(op), len(op.operands) - 1
+    function, arguments = compiled_call(op, args)
+    for i, parameter in op.without_rule.items():
+        for attempt in (
+            partial(ft.grad(partial(apply, op), i), *args),
+            partial(ft.grad(lambda *a: np.sum(apply(op, *a)), i), *np.outer(args, np.ones(3))),
+            partial(ft.grad(ft.grad(partial(apply, op), last), i), *args),
+            partial(ft.grad(ft.grad(partial(apply, op), i), last), *args),
+            partial(ft.grad(function, i), *arguments),
+        ):
+            with pytest.raises(ft.NoRuleError, match=parameter):
+                attempt()
+
+
+def test_a_compiled_row_nests_and_refuses_a_parameter_that_is_active_further_out():
+    op = BY_NAME["gammainc"]
+    function = compiled_rows((op,))
+    arguments = 3.0, 1.5, 0.0, 0, op.numpy(3.0, 1.5)
+    close(ft.grad(ft.grad(function, 1), 1)(*arguments), derivative(op, [3, 1.5], [0, 2]))
+    with pytest.raises(ft.NoRuleError, match="parameter a of gammainc"):
+        ft.grad(ft.grad(function, 1), 0)(*arguments)
+
+
+def test_a_row_has_at_most_the_two_edges_that_a_scalar_can_stage():
+    assert max(sum(tree is not None for tree in op.trees) for op in OPS) == 2
 
 
 @pytest.mark.parametrize("x", [0.01, 0.7, 3.0, 25.0, 1e6, -0.3, -2.5, -41.7])
@@ -233,7 +231,7 @@ LGAMMA = njit(lambda x: math.lgamma(x))
 
 
 def test_every_real_ufunc_of_numpy_has_a_rule():
-    ufuncs = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
+    ufuncs = {f for getattr(np, f.__name__, None) is f if isinstance(f, np.ufunc) and not f.signature}
     real = {f for f in ufuncs if any(loop.startswith("d") for loop in f.types)}
     assert len(real) > 60
     assert not {f.__name__ for f in real if f not in RULES}
@@ -249,7 +247,7 @@ def test_a_broken_partial_is_caught(path, monkeypatch):
     @settings(max_examples=20, report_multiple_bugs=False)
     @given(data=st.data())
     def check(data):
-        check_partials(broken, path(broken), data)
+        check_partials(broken, [path(broken)], data)
 
     with pytest.raises(AssertionError):
         check()

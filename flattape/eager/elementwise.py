@@ -27,6 +27,7 @@ from flattape.eager.operands import (
     words_of,
 )
 from flattape.eager.runs import apply_to_runs
+from flattape.eager.traced import Traced
 from flattape.eager.var import Var, not_real, scalar_rule, stage_node
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import Partial, numpy_partials, partials_from
@@ -36,10 +37,14 @@ from flattape_kernels.cpu.append import append_column
 
 _POWER, _SQUARE = BY_NAME["power"], BY_NAME["square"]
 _NO_CONTEXT = nullcontext()
+# The fast paths take one or two operands, and do not look for those that must be passive.
+_UNUSUAL = {op for op in OPS if len(op.operands) > 2 or op.without_rule}
 
 
 def apply(op: Op, *operands: Any) -> Any:
     """`op` of any mix of plain and traced operands."""
+    if op in _UNUSUAL:
+        return _apply_generally(op, operands)
     first, last = operands[0], operands[-1]
     if type(last) is int:
         last = float(last)
@@ -64,15 +69,27 @@ def _apply_generally(op: Op, operands: Sequence[Any]) -> Any:
     recording = innermost(operands)
     if recording is None:
         return op.numpy(*operands)
+    for i, parameter in op.without_rule.items():
+        operands[i] = require_passive(operands[i], parameter)
     if not any(map(shape_of, operands)):
         return _apply_to_scalars(op, partial(apply, op), *operands)
     recording.flush()
     return _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
 
 
+def require_passive(operand: Any, parameter: str) -> Any:
+    """The plain value of what `as_real` returned. It must not be active at any level."""
+    if isinstance(operand, Traced) and operand.is_active():
+        operand.lack_rule(parameter, "Keep that argument constant.")
+    return plain(operand)
+
+
+TRACED_ROWS: dict[str, Callable[..., Any]] = {op.name: partial(apply, op) for op in OPS}
+
+
 @cache
 def _traced_partials(op: Op) -> list[Partial | None]:
-    return partials_from(op, {row.name: partial(apply, row) for row in OPS})
+    return partials_from(op, TRACED_ROWS)
 
 
 def _partials(op: Op, recording: Recording, which: list[int], *inputs: Any) -> list[Any]:
@@ -140,10 +157,10 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
 
 def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
     first, last = shape_of(values[0]), shape_of(values[-1])
-    if first == last or not first or not last:
+    if len(values) < 3 and (first == last or not first or not last):
         return first or last
     with suppress(ValueError):
-        return np.broadcast_shapes(first, last)
+        return np.broadcast_shapes(*map(shape_of, values))
     return op.numpy(*plain(values)).shape  # fails in NumPy's own words
 
 

@@ -22,9 +22,9 @@ def lost(cause: str, fix: str) -> int:
     return _reasons.setdefault(Reason(LostDerivativeError, cause, fix), len(_reasons) + 1)
 
 
-def no_rule(operation: str, subject: str = "A traced value") -> int:
+def no_rule(operation: str, subject: str = "A traced value", fix: str = "") -> int:
     cause = f"{subject} reached {operation}, which has no derivative rule in compiled code."
-    fix = "Write this step with loops and elementwise functions (see docs/operations.md)."
+    fix = fix or "Write this step with loops and elementwise functions (see docs/operations.md)."
     return _reasons.setdefault(Reason(NoRuleError, cause, fix), len(_reasons) + 1)
 
 

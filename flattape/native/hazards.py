@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir as llvm_ir
 from numba.core import ir, types
 
-from flattape.native import marks
+from flattape.native import marks, opaque
 from flattape.ops.table import BY_LLVM
 
 # C functions that take pointers, but only move words or never see any.
@@ -85,7 +85,8 @@ def prints_values(kind: Any, within_list: bool = False) -> bool:
 def may_refuse(instruction: Any) -> bool:
     if isinstance(instruction, llvm_ir.CallInstr):
         name = getattr(instruction.callee, "name", "")
-        return _is_foreign(instruction) or (name in compiled_names and name not in never_refuse)
+        refuses = name == opaque.REFUSE or (name in compiled_names and name not in never_refuse)
+        return refuses or _is_foreign(instruction)
     narrows = instruction.opname in ("fptrunc", "bitcast")
     return narrows and instruction.operands[0].type == marks.DOUBLE
 

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np.arrayobj import load_item, store_item
 
-from flattape.native import opaque
+from flattape.native import faults, opaque
 from flattape.ops.llvm_printer import DETACH, RULE
 from flattape.ops.op import Op
 
@@ -44,6 +44,9 @@ def detach(builder: Any, value: Any) -> Any:
 
 def attach(builder: Any, op: Op, value: Any, operands: Sequence[Any]) -> Any:
     """`value`, with the derivative of `op` of `operands`."""
+    for i, parameter in op.without_rule.items():
+        reason = faults.no_rule(parameter, fix="Keep that argument constant.")
+        _call(builder, opaque.REFUSE, ir.VoidType(), reason, operands[i])
     return _call(builder, RULE + op.name, DOUBLE, value, *operands)
 
 

@@ -16,7 +16,14 @@ COMPARE = "ft.fcmp."
 RULE = "ft.rule."
 DETACH = "ft.detach"  # returns its argument's value, with no derivative at any level
 ARITHMETIC = {"fadd", "fsub", "fmul", "fdiv", "frem", "fneg"}
-_PREDICATES = {ast.Eq: "oeq", ast.NotEq: "une", ast.Lt: "olt", ast.Gt: "ogt"}
+_PREDICATES = {
+    ast.Eq: "oeq",
+    ast.NotEq: "une",
+    ast.Lt: "olt",
+    ast.Gt: "ogt",
+    ast.LtE: "ole",
+    ast.GtE: "oge",
+}
 
 
 def literal(number: float) -> str:
@@ -30,7 +37,7 @@ class LlvmPrinter:
         self._emit = emit
 
     def expression(self, tree: ast.expr, names: Mapping[str, str]) -> str:
-        """Emit `tree`, with `names` giving the IR values of `x`, `y` and `out`."""
+        """Emit `tree`, with `names` giving the IR values of its variables."""
 
         def each(*parts: ast.expr) -> list[str]:
             return [self.expression(part, names) for part in parts]

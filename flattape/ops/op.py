@@ -3,18 +3,22 @@
 import ast
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-OPERANDS = ("x", "y")
+OPERANDS = ("x", "y", "z")
 CONSTANTS = {
     "pi": math.pi,
     "inf": math.inf,
     "ln2": math.log(2.0),
     "ln10": math.log(10.0),
     "root_pi": math.sqrt(math.pi),
+    "root_2": math.sqrt(2.0),
+    "root_2pi": math.sqrt(2.0 * math.pi),
+    "ln_root_2pi": 0.5 * math.log(2.0 * math.pi),
 }
+SCIPY_SYMBOL = "flattape_scipy_"
 INFIX = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -30,18 +34,34 @@ class Interval(NamedTuple):
     whole: bool = False  # only whole numbers
 
 
+REALS = Interval()
+POSITIVE = Interval(0.0)
+UNIT = Interval(-1.0, 1.0)
+PROBABILITY = Interval(0.0, 1.0)
+BELOW_OVERFLOW = Interval(-700.0, 700.0)
+ORDER = Interval(0.0, 4.0, whole=True)
+ONE, TWO = [REALS], [REALS, REALS]
+
+
+class NoRule(NamedTuple):
+    """In place of a partial that is not known. The operand must then be passive."""
+
+    parameter: str  # its name in the function's own documentation
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One scalar operation of `x`, or of `x` and `y`.
+    """One scalar operation of up to three operands: `x`, `y` and `z`.
 
     A partial is a Python expression in the operands, the result `out`, the names in `CONSTANTS`
     and calls to other rows. It may use arithmetic, comparisons, `and`, `or` and `a if c else b`,
-    where both sides may be evaluated. The partial "0" means that the operand gets no edge.
+    where both sides may be evaluated. The partial "0" means that the result does not move with
+    the operand, which gets no edge.
     """
 
     name: str
     numpy: Callable[..., Any]  # computes the value, for arrays and scalars
-    partials: Sequence[str]
+    partials: Sequence[str | NoRule]
     domain: Sequence[Interval]  # where each operand gives a finite result
     python: Callable[..., Any] | None = None  # its counterpart in `math` or `operator`
     aliases: Sequence[Callable[..., Any]] = ()  # other functions with the same values
@@ -50,8 +70,20 @@ class Op:
 
     @cached_property
     def trees(self) -> tuple[ast.expr | None, ...]:
-        """Each partial, parsed; None where it is zero."""
-        return tuple(None if text == "0" else parse(text) for text in self.partials)
+        """Each partial, parsed; None where the operand gets no edge."""
+        return tuple(
+            None if isinstance(text, NoRule) or text == "0" else parse(text)
+            for text in self.partials
+        )
+
+    @cached_property
+    def without_rule(self) -> dict[int, str]:
+        """For each operand that must be passive, how an error refers to it."""
+        return {
+            i: f"the parameter {partial.parameter} of {self.name}"
+            for i, partial in enumerate(self.partials)
+            if isinstance(partial, NoRule)
+        }
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -60,6 +92,15 @@ class Op:
     @property
     def functions(self) -> list[Callable[..., Any]]:
         return [self.numpy, *([self.python] if self.python else []), *self.aliases]
+
+    def computed_by(self, name: str, numpy: Callable[..., Any], **changes: Any) -> "Op":
+        """The row of another implementation, whose values may differ in the last place."""
+        return replace(self, name=name, numpy=numpy, python=None, aliases=(), llvm=(), **changes)
+
+
+def from_scipy(name: str) -> list[str]:
+    """The `llvm` of a row whose value compiled code gets from `scipy.special.cython_special`."""
+    return [SCIPY_SYMBOL + name]
 
 
 def parse(text: str) -> ast.expr:

@@ -1,4 +1,4 @@
-"""Special functions that compiled code needs and SciPy does not export to it."""
+"""Special functions that SciPy does not have, or does not export to compiled code."""
 
 import math
 
@@ -14,14 +14,16 @@ def polygamma(order: float, x: float) -> float:
     """The derivative of digamma of the given whole order, 1 or more."""
     sign = 1.0 if order % 2.0 else -1.0
     if x >= 0.0:
-        return sign * math.gamma(order + 1.0) * _hurwitz_zeta(order + 1.0, x)
-    mirrored = math.gamma(order + 1.0) * _hurwitz_zeta(order + 1.0, 1.0 - x)
+        return sign * math.gamma(order + 1.0) * hurwitz_zeta(order + 1.0, x)
+    mirrored = math.gamma(order + 1.0) * hurwitz_zeta(order + 1.0, 1.0 - x)
     return -mirrored - math.pi ** (order + 1.0) * _cot_derivative(int(order), x - np.rint(x))
 
 
 @kernel
-def _hurwitz_zeta(s: float, x: float) -> float:
+def hurwitz_zeta(s: float, x: float) -> float:
     """The sum of (x + k)**-s over k >= 0: the first terms, then Euler-Maclaurin's tail."""
+    if not (s < math.inf and x > -1e9):  # the loop would not end
+        return math.nan
     total = 0.0
     while x < 12.0 + s:
         total += x**-s
@@ -31,6 +33,67 @@ def _hurwitz_zeta(s: float, x: float) -> float:
         tail += BERNOULLI[k] * term
         term *= (s + 2 * k + 1) * (s + 2 * k + 2) / ((2 * k + 3) * (2 * k + 4) * x * x)
     return total + tail * x ** (1.0 - s)
+
+
+@kernel
+def polygamma_step(order: float, x: float, step: float) -> float:
+    """polygamma(order, x + step) - polygamma(order, x), which does not cancel for a small step."""
+    end = x + step
+    if x > 0.0 and end > 0.0:
+        return _rise(order, x, step) if step >= 0.0 else -_rise(order, end, -step)
+    if x <= 0.0 and end <= 0.0:
+        mirrored = _rise(order, 1.0 - x, -step) if step <= 0.0 else -_rise(order, 1.0 - end, step)
+        if step == np.rint(step):  # the cotangents of the reflection formula cancel, even at poles
+            return -mirrored if order % 2.0 else mirrored
+        if order == 0.0:
+            return mirrored + math.pi * _sin_pi(step) / (_sin_pi(x) * _sin_pi(end))
+    if order > 0.0:
+        return polygamma(order, end) - polygamma(order, x)
+    return _digamma_above_one(end) - _digamma_above_one(x)
+
+
+@kernel
+def polygamma_steps(orders: np.ndarray, xs: np.ndarray, steps: np.ndarray, out: np.ndarray) -> None:
+    for i in range(out.size):
+        out[i] = polygamma_step(orders[i], xs[i], steps[i])
+
+
+@kernel
+def _rise(order: float, x: float, step: float) -> float:
+    """`polygamma_step` for positive arguments: the series of `hurwitz_zeta`, term by term."""
+    s, total = order + 1.0, 0.0
+    while x < 12.0 + s:
+        total += x**-s * _fall(s, x, step) if order else 1.0 / (x + x * (x / step))
+        x += 1.0
+    tail = _fall(order, x, step) / order if order else math.log1p(step / x)
+    tail, term = tail + 0.5 / x * _fall(s, x, step), 0.5 * s / (x * x)
+    # Each fall comes from the one before by sums of positive terms, which cannot cancel.
+    fall, twice = _fall(s + 1.0, x, step), _fall(2.0, x, step)
+    for k in range(len(BERNOULLI)):
+        tail += BERNOULLI[k] * term * fall
+        term *= (s + 2 * k + 1) * (s + 2 * k + 2) / ((2 * k + 3) * (2 * k + 4) * x * x)
+        fall += (1.0 - fall) * twice
+    return (-1.0 if order % 2.0 else 1.0) * math.gamma(s) * (total + tail * x**-order)
+
+
+@kernel
+def _fall(s: float, x: float, step: float) -> float:
+    """The share of x**-s that is lost when x moves by `step`."""
+    return -math.expm1(-s * math.log1p(step / x))
+
+
+@kernel
+def _digamma_above_one(x: float) -> float:
+    """digamma(x) - digamma(1)."""
+    if x > 0.0:
+        return _rise(0.0, 1.0, x) - 1.0 / x
+    return _rise(0.0, 1.0, -x) - math.pi / math.tan(math.pi * (x - np.rint(x)))
+
+
+@kernel
+def _sin_pi(x: float) -> float:
+    nearest = np.rint(x)
+    return math.sin(math.pi * (x - nearest)) * (-1.0 if nearest % 2.0 else 1.0)
 
 
 @kernel

@@ -1,0 +1,56 @@
+"""Expressions that several rows and densities share. Each takes and returns source text."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+
+
+def phrase(function: Callable[..., str]) -> Callable[..., str]:
+    """Bracket the arguments and the result, so that they nest whatever they hold."""
+    return wraps(function)(lambda *parts: f"({function(*(f'({part})' for part in parts))})")
+
+
+def polynomial(coefficients: Sequence[float], x: str) -> str:
+    """By Horner's rule. The constant term comes first."""
+    *others, last = coefficients
+    return "".join(f"({c!r} + ({x}) * " for c in others) + repr(last) + ")" * len(others)
+
+
+@phrase
+def over(a: str, b: str) -> str:
+    """a / b, in which a zero numerator wins and still has its slope."""
+    return f"chain({a}, 1 / {b}) if {b} == 0 else {a} / {b}"
+
+
+@phrase
+def close_to(a: str, b: str) -> str:
+    return f"absolute({a} - {b}) < 0.5 * {b}"
+
+
+@phrase
+def log_ratio(a: str, b: str) -> str:
+    """log(a / b), accurate near 1 and where the ratio is out of range."""
+    in_range = f"{a} / {b} > 1e-300 and {a} / {b} < inf"
+    apart = f"log({a} / {b}) if {in_range} else log({a}) - log({b})"
+    return f"log1p(({a} - {b}) / {b}) if {close_to(a, b)} else {apart}"
+
+
+@phrase
+def log1p_gap(u: str) -> str:
+    """(u / (1 + u) - log1p(u)) / u**2, which cancels near 0."""
+    series = polynomial([(-1) ** (k + 1) * (k + 1) / (k + 2) for k in range(18)], u)
+    return f"{series} if absolute({u}) < 0.1 else (1 / (1 + {u}) - log1p({u}) / {u}) / {u}"
+
+
+LARGE_FREEDOM = 50  # from here on, the asymptotic series of Student's t are exact in float64
+# log(gamma((df + 1) / 2) / gamma(df / 2) / sqrt(df / 2)), in odd powers of 1 / df.
+STUDENT_SERIES = [-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88]
+
+
+@phrase
+def student_log_density(df: str, t: str) -> str:
+    peak = (
+        f"{polynomial(STUDENT_SERIES, f'1 / ({df} * {df})')} / {df} if {df} > {LARGE_FREEDOM} "
+        f"else log(gamma(0.5 * {df} + 0.5) / gamma(0.5 * {df}) / sqrt(0.5 * {df}))"
+    )
+    decay = f"{t} * {t} if {df} == inf else ({df} + 1) * log1p({t} * {t} / {df})"
+    return f"({peak}) - ln_root_2pi - 0.5 * ({decay})"
