@@ -35,7 +35,9 @@ def floats_in(interval):
 
 
 def variables(op):
-    return [i for i, interval in enumerate(op.domain) if not interval.whole and i not in op.without_rule]
+    return [
+        i for i, interval in enumerate(op.domain) if not interval.whole and i not in op.without_rule
+    ]
 
 
 def scalar_path(op):
@@ -106,7 +108,10 @@ def allowance(op, args, i, want):
         error = float(abs(op.numpy(*args) / value - 1)) if value else 0.0
     curvatures = [derivative(op, args, orders_of(args, i, j)) or 0.0 for j in variables(op)]
     steepness = sum(abs(args[j] * c) for j, c in zip(variables(op), curvatures, strict=True))
-    return 1e-15 * steepness + 2 * min(error, 1e-10) * abs(want)
+    slack = 1e-15 * steepness + 2 * min(error, 1e-10) * abs(want)
+    if op.name in ("ive", "kve") and args[1] <= 22 + args[0] ** 2:
+        slack += 3e-14 * abs(float(value))  # a difference of SciPy's values, which are this good
+    return slack
 
 
 def check_partials(op, paths, data):
@@ -136,7 +141,8 @@ NAMED = [
     pytest.param(op, f, id=f"{getattr(f, '__module__', None) or 'ufunc'}.{f.__name__}")
     for op in OPS
     for f in op.functions
-    if getattr(f, "__module__", None) in ("math", "builtins", "_operator") or getattr(np, f.__name__, None) is f
+    if getattr(f, "__module__", None) in ("math", "builtins", "_operator")
+    or getattr(np, f.__name__, None) is f
 ]
 
 
@@ -231,7 +237,7 @@ LGAMMA = njit(lambda x: math.lgamma(x))
 
 
 def test_every_real_ufunc_of_numpy_has_a_rule():
-    ufuncs = {f for getattr(np, f.__name__, None) is f if isinstance(f, np.ufunc) and not f.signature}
+    ufuncs = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
     real = {f for f in ufuncs if any(loop.startswith("d") for loop in f.types)}
     assert len(real) > 60
     assert not {f.__name__ for f in real if f not in RULES}

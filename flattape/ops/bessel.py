@@ -11,21 +11,18 @@ from flattape.ops.phrases import phrase
 _REAL_ORDER = Interval(-10.0, 10.0)
 _RADIUS = Interval(0.0, 700.0)
 _FAR_RADIUS = Interval(0.0, 1e8)
-_HANKEL_TERMS = 15
+_HANKEL_TERMS = 21
 
 
-@phrase
-def _j_slope(v: str, x: str) -> str:
-    return f"0.5 * (jv({v} - 1, {x}) - jv({v} + 1, {x}))"
+def _halves(function: str, v: str, x: str, sign: str = "+") -> str:
+    """The slope of J, Y (with the sign "-"), I or -K, from the orders on either side."""
+    return f"(0.5 * {function}({v} - 1, {x}) {sign} 0.5 * {function}({v} + 1, {x}))"
 
 
-@phrase
-def _y_slope(v: str, x: str) -> str:
-    return f"0.5 * (yv({v} - 1, {x}) - yv({v} + 1, {x}))"
-
-
-def _neighbours(function: str, v: str, x: str) -> str:
-    return f"(0.5 * {function}({v} - 1, {x}) + 0.5 * {function}({v} + 1, {x}))"
+def _of_any_order(function: str, sign: str) -> str:
+    """Near a whole order, J, Y and I are too sensitive for the rounding of x - 1."""
+    upwards = f"x / y * out {sign} {function}(x + 1, y)"
+    return f"({_halves(function, 'x', 'y', sign)} if x == rint(x) or y == 0 else {upwards})"
 
 
 @phrase
@@ -40,7 +37,7 @@ def _hankel_slope(v: str, x: str) -> str:
 
 def _is_far(v: str, x: str) -> str:
     """Where the scaled functions are so flat that their recurrences cancel."""
-    return f"absolute({x}) > 40 + {v} * {v}"
+    return f"absolute({x}) > 22 + {v} * {v}"
 
 
 def _ive_slope(v: str, x: str, neighbours: str) -> str:
@@ -81,28 +78,28 @@ _I0 = _row("i0", ["i1(x)"], [BELOW_OVERFLOW])
 
 # fmt: off
 ROWS = [
-    _row("jv", [NoRule("v"), _j_slope("x", "y")], [_REAL_ORDER, _RADIUS]),
+    _row("jv", [NoRule("v"), _of_any_order("jv", "-")], [_REAL_ORDER, _RADIUS]),
     _row("j0", ["-j1(x)"], [BELOW_OVERFLOW]),
-    _row("j1", [_j_slope("1", "x")], [BELOW_OVERFLOW]),
-    _row("yv", [NoRule("v"), _y_slope("x", "y")], [_REAL_ORDER, _RADIUS]),
-    _row("yn", [NoRule("n"), _y_slope("trunc(x)", "y")], [ORDER, _RADIUS]),
+    _row("j1", [_halves("jv", "1", "x", "-")], [BELOW_OVERFLOW]),
+    _row("yv", [NoRule("v"), _of_any_order("yv", "-")], [_REAL_ORDER, _RADIUS]),
+    _row("yn", [NoRule("n"), _halves("yv", "trunc(x)", "y", "-")], [ORDER, _RADIUS]),
     _row("y0", ["-y1(x)"], [_RADIUS]),
     _row("y1", ["y0(x) - out / x"], [_RADIUS]),
 
-    _row("iv", [NoRule("v"), _neighbours("iv", "x", "y")], [_REAL_ORDER, _RADIUS]),
+    _row("iv", [NoRule("v"), _of_any_order("iv", "+")], [_REAL_ORDER, _RADIUS]),
     _I0,
     Op("numpy_i0", lambda x: np.i0(x)[()], _I0.partials, _I0.domain, aliases=[np.i0]),
-    _row("i1", [_neighbours("iv", "1", "x")], [BELOW_OVERFLOW]),
-    _row("ive", [NoRule("v"), _ive_slope("x", "y", _neighbours("ive", "x", "y"))],
+    _row("i1", [_halves("iv", "1", "x")], [BELOW_OVERFLOW]),
+    _row("ive", [NoRule("v"), _ive_slope("x", "y", _of_any_order("ive", "+"))],
          [_REAL_ORDER, _FAR_RADIUS]),
     _row("i0e", [_ive_slope("0", "x", "i1e(x)")], ONE),
     _row("i1e", [_ive_slope("1", "x", "(0.5 * (i0e(x) + ive(2, x)))")], ONE),
 
-    _row("kv", [NoRule("v"), f"-{_neighbours('kv', 'x', 'y')}"], [_REAL_ORDER, _RADIUS]),
-    Op("kn", special.kn, [NoRule("n"), f"-{_neighbours('kv', 'trunc(x)', 'y')}"], [ORDER, _RADIUS]),
+    _row("kv", [NoRule("v"), f"-{_halves('kv', 'x', 'y')}"], [_REAL_ORDER, _RADIUS]),
+    Op("kn", special.kn, [NoRule("n"), f"-{_halves('kv', 'trunc(x)', 'y')}"], [ORDER, _RADIUS]),
     _row("k0", ["-k1(x)"], [_RADIUS]),
     _row("k1", ["-k0(x) - out / x"], [_RADIUS]),
-    _row("kve", [NoRule("v"), _kve_slope("x", "y", _neighbours("kve", "x", "y"))],
+    _row("kve", [NoRule("v"), _kve_slope("x", "y", _halves("kve", "x", "y"))],
          [_REAL_ORDER, _FAR_RADIUS]),
     _row("k0e", [_kve_slope("0", "x", "k1e(x)")], [Interval(0.0)]),
     _row("k1e", [_kve_slope("1", "x", "(k0e(x) + out / x)")], [Interval(0.0)]),

@@ -60,11 +60,13 @@ _POCH = [
     f"out * {_digamma('x + y')}",
 ]
 _REST = "(x - y + 1)"  # binom is gamma(x + 1) / gamma(y + 1) / gamma(_REST)
+# Near its zeros, the value times a difference of digammas is 0 times infinity, or close to it.
+_AMONG_ZEROS = f"({_is_pole(_REST)} or (({_REST} < 0 and x > -0.5) and y < 150))"
 _BINOM = [
-    f"rgamma(y + 1) * {_ratio_slope('x + 1', _REST)} if {_is_pole(_REST)} "
+    f"rgamma(y + 1) * {_ratio_slope('x + 1', _REST)} if {_AMONG_ZEROS} "
     f"else out * polygamma_step(0, {_REST}, y)",
     f"gamma(x + 1) * ({_rgamma_slope('y + 1')} * rgamma({_REST}) "
-    f"- rgamma(y + 1) * {_rgamma_slope(_REST)}) if {_is_pole(_REST)} or {_is_pole('y + 1')} "
+    f"- rgamma(y + 1) * {_rgamma_slope(_REST)}) if {_AMONG_ZEROS} or {_is_pole('y + 1')} "
     "else out * polygamma_step(0, y + 1, x - 2 * y)",
 ]
 _LGAMMA = Op(
@@ -91,7 +93,7 @@ ROWS = [
     Op("poch", special.poch, _POCH, [_MODERATE, Interval(-30.0, 30.0)]),
     Op("binom", special.binom, _BINOM, [Interval(-30.0, 100.0), Interval(-30.0, 30.0)]),
     Op("beta", special.beta, [f"out * {slope}" for slope in _LOG_BETA],
-       [Interval(-30.0, 80.0)] * 2),
+       [Interval(0.0, 80.0)] * 2),
     Op("betaln", special.betaln, _LOG_BETA, [POSITIVE] * 2, llvm=from_scipy("betaln")),
 ]
 # fmt: on

@@ -35,10 +35,12 @@ def log_ratio(a: str, b: str) -> str:
 
 
 @phrase
-def log1p_gap(u: str) -> str:
-    """(u / (1 + u) - log1p(u)) / u**2, which cancels near 0."""
+def log1p_gap(a: str, b: str) -> str:
+    """The slope of log1p(a * b) / b in b, whose closed form cancels near 0."""
+    u = f"({a} * {b})"
     series = polynomial([(-1) ** (k + 1) * (k + 1) / (k + 2) for k in range(18)], u)
-    return f"{series} if absolute({u}) < 0.1 else (1 / (1 + {u}) - log1p({u}) / {u}) / {u}"
+    closed = f"({u} / (1 + {u}) - log1p({u})) / {b} / {b}"
+    return f"{a} * {a} * {series} if absolute({u}) < 0.1 else {closed}"
 
 
 LARGE_FREEDOM = 50  # from here on, the asymptotic series of Student's t are exact in float64

@@ -1,0 +1,107 @@
+"""`logsumexp`, `softmax` and `log_softmax` of `scipy.special`.
+
+Entries are measured from the largest of their row, which is itself traced and becomes a constant
+0. That keeps the slope p * (1 - p) of a probability near 1, which would otherwise cancel.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from scipy import special
+
+from flattape.eager.dispatch import rule
+from flattape.eager.elementwise import TRACED_ROWS
+from flattape.eager.operands import (
+    append_nodes,
+    as_real,
+    innermost,
+    open_operand,
+    plain,
+    shape_of,
+    words_of,
+)
+from flattape.eager.special import with_scipys_value
+
+_chain = TRACED_ROWS["chain"]
+
+
+def below_peak(rows: Any, counted: Any = True) -> tuple[Any, np.ndarray]:
+    """Each row less its largest counted entry, and a mask of that entry. Call under `errstate`."""
+    entries = plain(rows)
+    peak = np.arange(len(entries)), np.argmax(np.where(counted, entries, -np.inf), axis=1)
+    is_peak = np.zeros(entries.shape, bool)
+    is_peak[peak] = True
+    is_infinite_tie = np.isinf(entries) & (entries == entries[peak][:, None])
+    return np.where(is_peak | is_infinite_tie, 0.0, rows - rows[peak][:, None]), is_peak
+
+
+def _as_rows(array: Any, axis: Any) -> tuple[Any, np.ndarray]:
+    """`array` with a row for each group along `axis`, and the order of axes that this took."""
+    shape = shape_of(array)
+    everything = range(len(shape))
+    reduced = everything if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
+    order = np.array([i for i in everything if i not in reduced] + list(reduced), int)
+    length = math.prod(shape[i] for i in reduced)
+    return np.reshape(np.transpose(array, order), (-1, length)), order
+
+
+def _from_rows(rows: Any, order: np.ndarray, shape: tuple[int, ...]) -> Any:
+    return np.transpose(np.reshape(rows, [shape[i] for i in order]), np.argsort(order))
+
+
+@with_scipys_value(special.softmax)
+def _softmax(x: Any, axis: Any = None) -> Any:
+    x = as_real(x)
+    rows, order = _as_rows(x, axis)
+    weights = np.exp(below_peak(rows)[0])
+    return _from_rows(weights / np.sum(weights, axis=1, keepdims=True), order, shape_of(x))
+
+
+@with_scipys_value(special.log_softmax)
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    x = as_real(x)
+    rows, order = _as_rows(x, axis)
+    shifted = below_peak(rows)[0]
+    total = np.sum(np.exp(shifted), axis=1, keepdims=True)
+    return _from_rows(shifted - np.log(total), order, shape_of(x))
+
+
+@rule(special.logsumexp)
+def _logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    """One node for each result."""
+    operands = [as_real(a)] if b is None else [as_real(a), as_real(b)]
+    recording = innermost(operands)
+    if recording is None:
+        return special.logsumexp(a, axis, b, keepdims, return_sign)
+    recording.flush()
+    opened = [open_operand(recording, operand) for operand in operands]
+    values = [operand.value for operand in opened]
+    result = _logsumexp(values[0], axis, None if b is None else values[1], keepdims, return_sign)
+    shape = np.broadcast_shapes(*map(shape_of, values))
+    which = [i for i, operand in enumerate(opened) if operand.active]
+    if not which or 0 in shape:
+        return result
+
+    def in_rows(array: Any) -> Any:
+        return _as_rows(np.broadcast_to(array, shape), axis)[0]
+
+    with np.errstate(all="ignore"):
+        slopes = _logsumexp_slopes(*map(in_rows, values))
+    nodes = np.hstack([in_rows(opened[i].nodes()) for i in which])
+    partials = np.hstack([words_of(slopes[i]) for i in which])
+    traced = append_nodes(recording, result[0] if return_sign else result, nodes, partials)
+    return (traced, result[1]) if return_sign else traced
+
+
+def _logsumexp_slopes(a: Any, b: Any = None) -> list[Any]:
+    if b is None:
+        weights = np.exp(below_peak(a)[0])
+        return [weights / np.sum(weights, axis=1, keepdims=True)]
+    weights = np.exp(below_peak(a, b != 0)[0])
+    terms = _chain(b, weights)
+    inverse = 1.0 / np.sum(terms, axis=1, keepdims=True)
+    return [_chain(terms, inverse), _chain(weights, inverse)]

@@ -1,0 +1,119 @@
+"""The univariate log-densities, declared once in the expression language of the op table.
+
+Any of the table's printers can print them, and their partials call only rows, so every order of
+derivative exists.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flattape.ops.phrases import (
+    LARGE_FREEDOM,
+    STUDENT_SERIES,
+    log1p_gap,
+    over,
+    polynomial,
+    student_log_density,
+)
+
+
+class Constraint(NamedTuple):
+    test: str  # of one entry, `x`; false for NaN
+    description: str
+
+
+NUMBER = Constraint("x == x", "a number")
+FINITE = Constraint("x > -inf and x < inf", "finite")
+POSITIVE = Constraint("x > 0 and x < inf", "positive and finite")
+NOT_NEGATIVE = Constraint("x >= 0 and x < inf", "at least 0 and finite")
+PROBABILITY = Constraint("x >= 0 and x <= 1", "between 0 and 1")
+WHOLE = Constraint("x == rint(x) and absolute(x) < inf", "a whole number")
+COUNT = Constraint("x == rint(x) and (x >= 0 and x < inf)", "a whole number, at least 0")
+
+
+class Parameter(NamedTuple):
+    name: str
+    constraint: Constraint
+    partial: str | None = None  # None if it is discrete, and must be passive
+
+
+@dataclass(frozen=True, eq=False)
+class Density:
+    name: str
+    parameters: list[Parameter]  # the data first
+    support: str
+    value: str  # of one data point within the support
+
+
+Z = "((x - loc) / scale)"
+
+
+def _located(name: str, shapes: list[Parameter], support: str, value: str, slope: str) -> Density:
+    """The family with `loc` and `scale`, from the log-density of `Z` and its slope."""
+    in_x = f"(({slope}) / scale)"
+    parameters = [
+        Parameter("x", NUMBER, in_x),
+        *shapes,
+        Parameter("loc", FINITE, f"-{in_x}"),
+        Parameter("scale", POSITIVE, f"(-1 - chain({Z}, {slope})) / scale"),
+    ]
+    return Density(name, parameters, support, f"{value} - log(scale)")
+
+
+_ANYWHERE = f"{Z} * {Z} < inf"
+_FROM_ZERO = f"{Z} >= 0 and {Z} < inf"
+_STANDARD_LOG = f"(log({Z}) / s)"
+_SPREAD = f"({Z} * {Z} / df)"
+_PEAK_SERIES = [-(2 * k + 1) * c for k, c in enumerate(STUDENT_SERIES)]
+_PEAK_SLOPE = (
+    f"{polynomial(_PEAK_SERIES, '1 / (df * df)')} / (df * df) if df > {LARGE_FREEDOM} "
+    "else 0.5 * (polygamma_step(0, 0.5 * df, 0.5) - 1 / df)"
+)
+_DECAY_SLOPE = f"({log1p_gap(_SPREAD, 1)} + {_SPREAD} / (1 + {_SPREAD}) / df)"
+_SIGN = "(2 * k - 1)"
+
+# fmt: off
+NORM = _located("norm_logpdf", [], _ANYWHERE, f"-0.5 * ({Z} * {Z}) - ln_root_2pi", f"-{Z}")
+LOGNORM = _located(
+    "lognorm_logpdf",
+    [Parameter("s", POSITIVE, f"({_STANDARD_LOG} * {_STANDARD_LOG} - 1) / s")],
+    f"{Z} > 0 and {Z} < inf",
+    f"-0.5 * {_STANDARD_LOG} * {_STANDARD_LOG} - log({Z}) - (log(s) + ln_root_2pi)",
+    f"(-1 - {_STANDARD_LOG} / s) / {Z}")
+T = _located(
+    "t_logpdf",
+    [Parameter("df", Constraint("x > 0", "positive"), f"({_PEAK_SLOPE}) + 0.5 * {_DECAY_SLOPE}")],
+    _ANYWHERE, student_log_density("df", Z), f"-(1 + 1 / df) * {Z} / (1 + {_SPREAD})")
+GAMMA = _located(
+    "gamma_logpdf", [Parameter("a", POSITIVE, f"log({Z}) - digamma(a)")],
+    _FROM_ZERO, f"xlogy(a - 1, {Z}) - {Z} - lgamma(a)", f"{over('a - 1', Z)} - 1")
+BETA = _located(
+    "beta_logpdf",
+    [Parameter("a", POSITIVE, f"log({Z}) + polygamma_step(0, a, b)"),
+     Parameter("b", POSITIVE, f"log1p(-{Z}) + polygamma_step(0, b, a)")],
+    f"{Z} >= 0 and {Z} <= 1",
+    f"xlog1py(b - 1, -{Z}) + xlogy(a - 1, {Z}) - betaln(a, b)",
+    f"{over('a - 1', Z)} - {over('b - 1', f'1 - {Z}')}")
+EXPON = _located("expon_logpdf", [], _FROM_ZERO, f"-{Z}", "-1")
+
+POISSON = Density(
+    "poisson_logpmf",
+    [Parameter("k", WHOLE), Parameter("mu", NOT_NEGATIVE, f"{over('k', 'mu')} - 1")],
+    "k >= 0", "xlogy(k, mu) - lgamma(k + 1) - mu")
+BERNOULLI_LOGIT = Density(
+    "bernoulli_logit_logpmf",
+    [Parameter("k", WHOLE), Parameter("logit", NUMBER, f"{_SIGN} * expit(-{_SIGN} * logit)")],
+    "k >= 0 and k <= 1", f"log_expit({_SIGN} * logit)")
+BINOM = Density(
+    "binom_logpmf",
+    [Parameter("k", WHOLE), Parameter("n", COUNT),
+     Parameter("p", PROBABILITY, f"{over('k', 'p')} - {over('n - k', '1 - p')}")],
+    "k >= 0 and k <= n",
+    "lgamma(n + 1) - (lgamma(k + 1) + lgamma(n - k + 1)) + xlogy(k, p) + xlog1py(n - k, -p)")
+NBINOM = Density(
+    "nbinom_logpmf",
+    [Parameter("k", WHOLE), Parameter("n", POSITIVE, "polygamma_step(0, n, k) + log(p)"),
+     Parameter("p", Constraint("x > 0 and x <= 1", "above 0 and at most 1"),
+               f"n / p - {over('k', '1 - p')}")],
+    "k >= 0", "lgamma(n + k) - lgamma(k + 1) - lgamma(n) + n * log(p) + xlog1py(k, -p)")
+# fmt: on

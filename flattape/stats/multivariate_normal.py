@@ -1,0 +1,125 @@
+"""The multivariate normal log-density. Only the lower triangle of its matrix has a derivative."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from flattape.eager.dispatch import dispatch
+from flattape.eager.operands import as_real, innermost, plain, shape_of
+from flattape.ops.op import CONSTANTS
+from flattape.stats.checks import common_shape, entry, fail, first, require
+from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
+from flattape.stats.node import record, sum_to
+
+_NAME = "multivariate_normal_logpdf"
+_SYMMETRY_TOLERANCE = 1e-8  # of a correlation
+
+
+def multivariate_normal_logpdf(
+    x: Any, mean: Any = None, cov: Any = None, *, cholesky: Any = None
+) -> Any:
+    """Points along the last axis of `x`, against which `mean` broadcasts.
+
+    `cov` is a matrix, the diagonal of one, or one variance, by default 1. In its place, `cholesky`
+    is a lower triangular factor `L` of the covariance `L @ L.T`.
+    """
+    if cov is not None and cholesky is not None:
+        fail(_NAME, "both cov and cholesky were given", "Pass one of them.")
+    is_factor = cholesky is not None
+    label, matrix = ("cholesky", cholesky) if is_factor else ("cov", 1.0 if cov is None else cov)
+    x, mean, matrix = as_real(x), as_real(0.0 if mean is None else mean), as_real(matrix)
+    require(_NAME, "x", plain(x), NUMBER)
+    require(_NAME, "mean", plain(mean), FINITE)
+    size = (shape_of(matrix) or shape_of(mean) or (1,))[-1]
+    if shape_of(matrix) not in ((), (size,), (size, size)) or not size:
+        fail(_NAME, f"{label} has shape {shape_of(matrix)}", "Pass a square matrix.")
+    if size == 1 and shape_of(x)[-1:] != (1,):
+        x = np.reshape(x, (*shape_of(x), 1))  # as in SciPy, these are points of one dimension
+    for name, shape in (("x", shape_of(x)), ("mean", shape_of(mean) or (size,))):
+        if shape[-1:] != (size,):
+            problem = f"{name} has shape {shape}, but the distribution has dimension {size}"
+            fail(_NAME, problem, f"Give the last axes of x, mean and {label} the same length.")
+    shape = common_shape(_NAME, {"x": shape_of(x), "mean": shape_of(mean)})
+    if len(shape_of(matrix)) < 2:
+        require(_NAME, label, plain(matrix), POSITIVE)
+        matrix = np.diag(np.broadcast_to(matrix, (size,)))
+    factor = (_checked_factor if is_factor else _factorised)(plain(matrix))
+
+    residuals = np.reshape(plain(x) - plain(mean), (-1, size))
+    if not len(residuals):
+        return 0.0
+    if np.isinf(residuals).any():
+        return -math.inf
+    log_volume = np.sum(np.log(np.diag(factor))) + size * CONSTANTS["ln_root_2pi"]
+    with np.errstate(all="ignore"):
+        value = -0.5 * np.sum(_solve(factor, residuals.T) ** 2) - len(residuals) * log_volume
+    if innermost([matrix]) is not None:
+        matrix = np.tril(matrix)  # what is not read gets no edge
+    return record(float(value), [x, mean, matrix], partial(_slopes, shape, factor, is_factor))
+
+
+def _checked_factor(matrix: np.ndarray) -> np.ndarray:
+    factor = np.tril(matrix)
+    require(_NAME, "cholesky", factor, FINITE)
+    if (wrong := np.diag(factor) <= 0.0).any():
+        problem = f"{entry('cholesky', factor, first(wrong) * 2)}, but must be positive"
+        fail(_NAME, problem, "Keep the diagonal positive, for example as the exp of a parameter.")
+    if not np.tril(matrix, -1).any() and (above := np.triu(matrix, 1)).any():
+        problem = f"{entry('cholesky', matrix, first(above != 0))}, so it is upper triangular"
+        fail(_NAME, problem, "Pass its transpose, as np.linalg.cholesky gives it.")
+    return factor
+
+
+def _factorised(cov: np.ndarray) -> np.ndarray:
+    require(_NAME, "cov", cov, FINITE)
+    spread = np.sqrt(abs(np.diag(cov)))
+    if (wrong := abs(cov - cov.T) > np.outer(_SYMMETRY_TOLERANCE * spread, spread)).any():
+        pair = " and ".join(entry("cov", cov, first(wrong)[::step]) for step in (1, -1))
+        fail(
+            _NAME,
+            f"{pair}, but cov must be symmetric",
+            "Pass (cov + cov.T) / 2, or a factor as cholesky=.",
+        )
+    factor, failed_at = linalg.lapack.dpotrf(cov, lower=True)
+    if failed_at:
+        lowest = np.linalg.eigvalsh(cov)[0]
+        problem = f"cov has the eigenvalue {lowest:.3g}, but must be positive definite"
+        fail(
+            _NAME,
+            problem,
+            "Add a little to its diagonal, or fit a factor and pass it as cholesky=.",
+        )
+    return factor
+
+
+def _solve(factor: Any, right: Any, trans: int = 0) -> Any:
+    options = {"trans": trans, "lower": True, "check_finite": False}
+    if innermost([factor, right]) is None:
+        return linalg.solve_triangular(factor, right, **options)
+    return dispatch(linalg.solve_triangular, (factor, right), options)
+
+
+def _slopes(
+    shape: tuple[int, ...], factor: Any, is_factor: bool, values: list[Any], which: tuple[int, ...]
+) -> list[Any]:
+    x, mean, matrix = values
+    if innermost([matrix]) is not None:  # the factor has derivatives further out
+        factor = matrix if is_factor else np.linalg.cholesky(matrix)
+    whitened = _solve(factor, np.reshape(x - mean, (-1, shape[-1])).T)
+    pulls, count = _solve(factor, whitened, trans=1), whitened.shape[1]
+    slopes = []
+    if 0 in which:
+        slopes.append(-sum_to(shape_of(x), pulls.T.reshape(shape), shape))
+    if 1 in which:
+        slopes.append(sum_to(shape_of(mean), pulls.T.reshape(shape), shape))
+    if 2 in which and is_factor:
+        slopes.append(pulls @ whitened.T - np.diag(count / np.diag(factor)))
+    elif 2 in which:
+        identity = np.eye(shape[-1])
+        inverse = _solve(factor, identity)
+        # An entry below the diagonal stands for its mirror image too.
+        slopes.append((pulls @ pulls.T - count * (inverse.T @ inverse)) * (1.0 - 0.5 * identity))
+    return slopes

@@ -1,0 +1,46 @@
+"""Recording a density as one node, at each level of nesting."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.operands import append_nodes, innermost, open_operand, shape_of, words_of
+
+# Takes the arguments' values and the positions of the active ones, and gives a partial for each of
+# those, in its shape. Under nesting the values are traced, so it must use calls that have rules.
+Slopes = Callable[[list[Any], tuple[int, ...]], Sequence[Any]]
+
+
+def record(value: float, arguments: list[Any], slopes: Slopes) -> Any:
+    """`value`, as a function of `arguments`, which have been through `as_real`."""
+    recording = innermost(arguments)
+    if recording is None:
+        return value
+    recording.flush()
+    opened = [open_operand(recording, argument) for argument in arguments]
+    values = [operand.value for operand in opened]
+    result = record(value, values, slopes)
+    which = tuple(i for i, operand in enumerate(opened) if operand.active)
+    if not which:
+        return result
+    with np.errstate(all="ignore"):
+        partials = np.concatenate([np.ravel(words_of(x)) for x in slopes(values, which)])
+    nodes = np.concatenate([opened[i].nodes().ravel() for i in which])
+    return append_nodes(recording, result, nodes[None], partials[None])
+
+
+def sum_to(target: tuple[int, ...], terms: Any, shape: tuple[int, ...]) -> Any:
+    """`terms`, broadcast to `shape` and then summed back to `target`, which broadcasts to it."""
+    own = shape_of(terms)
+    if not target:
+        repeats = math.prod(shape) // math.prod(own)
+        total = terms.sum() if own else terms
+        return total if repeats == 1 else total * repeats
+    if own != shape:
+        terms = np.broadcast_to(terms, shape)
+    if target == shape:
+        return terms
+    padded = (1,) * (len(shape) - len(target)) + target
+    return terms.sum(tuple(i for i, size in enumerate(padded) if size == 1)).reshape(target)

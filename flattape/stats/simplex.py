@@ -1,0 +1,109 @@
+"""The log-densities whose parameters or data are shares of a whole."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from flattape.eager.elementwise import TRACED_ROWS, require_passive
+from flattape.eager.operands import as_real, plain, shape_of
+from flattape.eager.softmax import below_peak
+from flattape.stats.checks import common_shape, entry, fail, first, require
+from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
+from flattape.stats.node import record
+
+_LOGIT = Constraint("x < inf", "below infinity")
+_SIMPLEX_TOLERANCE = 1e-9  # SciPy's
+_chain, _polygamma_step = TRACED_ROWS["chain"], TRACED_ROWS["polygamma_step"]
+
+
+def categorical_logit_logpmf(k: Any, logits: Any) -> Any:
+    """Classes `k` with the probabilities `softmax(logits, axis=-1)`.
+
+    `k` broadcasts against the other axes of `logits`.
+    """
+    name = "categorical_logit_logpmf"
+    k, logits = require_passive(as_real(k), f"the class k of {name}"), as_real(logits)
+    numbers, shape = plain(logits), shape_of(logits)
+    if not shape or not shape[-1]:
+        fail(name, f"logits has shape {shape}", "Give it a last axis with an entry for each class.")
+    classes = shape[-1]
+    is_class = Constraint(
+        f"x == rint(x) and (x >= 0 and x < {classes})", f"a whole number from 0 to {classes - 1}"
+    )
+    require(name, "k", k, is_class, "Number the classes from 0.")
+    require(name, "logits", numbers, _LOGIT)
+    if (impossible := np.all(numbers == -np.inf, axis=-1)).any():
+        problem = f"{entry('logits', numbers, (*first(impossible), 0))}, like all in its row"
+        fail(name, problem, "Give at least one class a finite logit.")
+    common_shape(name, {"k": shape_of(k), "the rows of logits": shape[:-1]})
+    starts = np.arange(0, numbers.size, classes).reshape(shape[:-1])
+    counts = np.bincount(np.ravel(starts + np.asarray(k, int)), minlength=numbers.size)
+    counts = counts.reshape(-1, classes).astype(float)
+    with np.errstate(all="ignore"):
+        shifted, _, _, rest = _softmax_parts(numbers)
+        value = float(np.sum(_chain(counts, shifted - np.log1p(rest))))
+    return record(value, [logits], partial(_categorical_slopes, counts))
+
+
+def _softmax_parts(logits: Any) -> tuple[Any, np.ndarray, Any, Any]:
+    """Rows below their peak, the peak's mask, their exponentials, and the sum of all but its."""
+    shifted, is_peak = below_peak(np.reshape(logits, (-1, logits.shape[-1])))
+    weights = np.exp(shifted)
+    return shifted, is_peak, weights, np.sum(np.where(is_peak, 0.0, weights), axis=1, keepdims=True)
+
+
+def _categorical_slopes(counts: np.ndarray, values: list[Any], which: tuple[int, ...]) -> list[Any]:
+    """counts - trials * p, arranged not to cancel when p is near 1."""
+    _, is_peak, weights, rest = _softmax_parts(values[0])
+    others = np.where(is_peak, rest, 1.0 + rest - weights)
+    misses = counts.sum(axis=1, keepdims=True) - counts
+    return [(counts * others - misses * weights) / (1.0 + rest)]
+
+
+def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
+    """Points on the simplex. As in SciPy, components lie along the first axis of `x`.
+
+    The last component may be left out, and is then what the others leave of 1.
+    """
+    name = "dirichlet_logpdf"
+    arguments = [as_real(x), as_real(alpha)]
+    x, alpha = plain(arguments)
+    if np.ndim(alpha) != 1 or not len(alpha):
+        fail(name, f"alpha has shape {np.shape(alpha)}", "Pass a vector.")
+    if np.ndim(x) not in (1, 2) or len(alpha) - len(x) not in (0, 1):
+        problem = f"x has shape {np.shape(x)}, but alpha has {len(alpha)} entries"
+        fail(name, problem, "Put the components along the first axis of x, a point in each column.")
+    require(name, "alpha", alpha, POSITIVE)
+    require(name, "x", x, PROBABILITY)
+    sums, is_complete = x.sum(axis=0), len(x) == len(alpha)
+    if np.any(wrong := abs(sums - 1.0) > _SIMPLEX_TOLERANCE if is_complete else sums > 1.0):
+        problem = f"{entry('x.sum(axis=0)', sums, first(wrong))}, which is off the simplex"
+        fail(name, problem, "Divide each point by the sum of all its components.")
+    points = _all_components(x, len(alpha))
+    log_beta = np.sum(special.gammaln(alpha)) - special.gammaln(np.sum(alpha))
+    with np.errstate(all="ignore"):
+        value = np.sum(special.xlogy(alpha[:, None] - 1.0, points)) - points.shape[1] * log_beta
+    return record(float(value), arguments, _dirichlet_slopes)
+
+
+def _all_components(x: Any, count: int) -> Any:
+    points = x if x.ndim == 2 else x[:, None]
+    if len(points) == count:
+        return points
+    return np.concatenate([points, 1.0 - np.sum(points, axis=0, keepdims=True)])
+
+
+def _dirichlet_slopes(values: list[Any], which: tuple[int, ...]) -> list[Any]:
+    x, alpha = values
+    points, slopes = _all_components(x, len(alpha)), []
+    if 0 in which:
+        in_points = _chain(alpha[:, None] - 1.0, 1.0 / points)
+        slopes.append(in_points if len(x) == len(alpha) else in_points[:-1] - in_points[-1])
+    if 1 in which:
+        # The sum of the others, without subtracting an entry that may dwarf them.
+        before, after = (np.cumsum(np.concatenate([[0.0], a[:-1]])) for a in (alpha, alpha[::-1]))
+        normaliser = _polygamma_step(0.0, alpha, before + after[::-1])
+        slopes.append(np.sum(np.log(points), axis=1) + points.shape[1] * normaliser)
+    return slopes

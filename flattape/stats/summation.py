@@ -1,0 +1,94 @@
+"""Summing a univariate density and its partials over broadcast arguments.
+
+The data is taken a slab at a time, so that temporaries stay small and in the cache.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.elementwise import TRACED_ROWS, require_passive
+from flattape.eager.operands import as_real, innermost, plain, shape_of
+from flattape.ops.call_printer import as_function
+from flattape.ops.op import parse
+from flattape.ops.python_printer import NUMPY_ROWS
+from flattape.stats.checks import common_shape, require
+from flattape.stats.formulas import Density
+from flattape.stats.node import record, sum_to
+
+SLAB = 8192  # entries
+
+
+def summed(density: Density, *given: Any) -> Any:
+    arguments, shapes = [as_real(argument) for argument in given], {}
+    numbers = plain(arguments)
+    for i, (name, constraint, slope) in enumerate(density.parameters):
+        if slope is None:
+            arguments[i] = require_passive(arguments[i], f"the count {name} of {density.name}")
+        require(density.name, name, numbers[i], constraint)
+        shapes[name] = shape_of(numbers[i])
+    shape = common_shape(density.name, shapes)
+    if 0 in shape:
+        return 0.0
+    evaluate, total = _printed(density, (density.support, density.value), False), 0.0
+    with np.errstate(all="ignore"):
+        for slab, parts in _slabs(numbers, shape):
+            inside, terms = evaluate(*parts)
+            if not (inside.all() if type(inside) is np.ndarray else inside):
+                return -math.inf
+            total += float(sum_to((), terms, slab))
+    return record(total, arguments, partial(_slopes, density, shape))
+
+
+def _slopes(
+    density: Density, shape: tuple[int, ...], values: list[Any], which: tuple[int, ...]
+) -> list[Any]:
+    partials = tuple(density.parameters[i].partial for i in which)
+    evaluate = _printed(density, partials, innermost(values) is not None)
+    pieces: dict[int, list[Any]] = {i: [] for i in which}
+    for slab, parts in _slabs(values, shape):
+        for i, terms in zip(which, evaluate(*parts), strict=True):
+            piece = sum_to(shape_of(parts[i]), terms, slab)
+            if pieces[i] and parts[i] is values[i]:
+                pieces[i][0] = pieces[i][0] + piece
+            else:
+                pieces[i].append(piece)
+    return [
+        found[0] if len(found) == 1 else np.concatenate(found, _longest(shape))
+        for found in pieces.values()
+    ]
+
+
+def _slabs(
+    values: list[Any], shape: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], list[Any]]]:
+    """Each slab's shape and arguments. One that does not vary between slabs is passed as it is."""
+    size = math.prod(shape)
+    if size <= SLAB:
+        yield shape, values
+        return
+    axis = _longest(shape)
+    length = shape[axis]
+    step = max(SLAB * length // size, 1)
+    varies = [len(shape_of(x)) >= -axis and x.shape[axis] > 1 for x in values]
+    slab = list(shape)
+    for start in range(0, length, step):
+        slab[axis] = min(step, length - start)
+        key = (..., slice(start, start + step), *[slice(None)] * (-axis - 1))
+        yield tuple(slab), [x[key] if cut else x for x, cut in zip(values, varies, strict=True)]
+
+
+def _longest(shape: tuple[int, ...]) -> int:
+    """The axis that slabs cut, counted from the end as broadcasting does."""
+    return shape.index(max(shape)) - len(shape)
+
+
+@cache
+def _printed(density: Density, expressions: tuple[str, ...], traced: bool) -> Callable[..., Any]:
+    """One function for them all, so that they share their common parts."""
+    tree = parse("".join(f"({expression}), " for expression in expressions))
+    names = [parameter.name for parameter in density.parameters]
+    return as_function(tree, names, TRACED_ROWS if traced else NUMPY_ROWS)
