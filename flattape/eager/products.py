@@ -1,13 +1,17 @@
-"""`dot` and `matmul`: each output is one node, with an edge for each active factor."""
+"""Matrix products. A small one has a node with edges for each output; a large one is a block."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from flattape.eager import zero_wins
+from flattape.eager.array import Array
+from flattape.eager.blocks import open_for_block
 from flattape.eager.dispatch import rule
 from flattape.eager.elementwise import as_ufunc
+from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import (
     NO_NODES,
     Opened,
@@ -17,31 +21,86 @@ from flattape.eager.operands import (
     dense,
     innermost,
     open_operand,
+    plain,
     shape_of,
     words_of,
 )
+from flattape.eager.sparse import is_sparse, sparse_product
+from flattape.eager.stacks import broadcast_axes
+from flattape.tape.recording import Recording
 from flattape_kernels.cpu.append import append_products
 
-
-@rule(np.dot)
-def dot(a: Any, b: Any, out: Any = None) -> Any:
-    a, b = as_real(a), as_real(b)
-    if not shape_of(a) or not shape_of(b):
-        return deliver(np.multiply(a, b), out)
-    return deliver(_product(np.dot, a, b), out)
+MOST_TERMS_AS_EDGES = 4096  # beyond this many multiplications, a block is faster
 
 
-rule(np.matmul)(as_ufunc(lambda a, b: _product(np.matmul, as_real(a), as_real(b))))
+def product(a: Any, b: Any) -> Any:
+    """`a @ b` for use in derivatives, where zero wins."""
+    if type(a) is type(b) is np.ndarray:
+        return zero_wins.matmul(a, b)
+    return _product(zero_wins.matmul, a, b)
 
 
-def _product(function: Callable[..., Any], a: Any, b: Any) -> Any:
-    recording = innermost([a, b])
+class _Product(Kind):
+    cores = None  # zero wins in its derivatives, which is all that unused members need
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        a, b = call.operands
+        right, cotangent = (b[:, None], cotangent[..., None]) if b.ndim == 1 else (b, cotangent)
+        left, cotangent = (a[None], cotangent[..., None, :]) if a.ndim == 1 else (a, cotangent)
+        return [
+            _summed_product(cotangent, right.mT, left).reshape(a.shape) if call.active[0] else None,
+            _summed_product(left.mT, cotangent, right).reshape(b.shape) if call.active[1] else None,
+        ]
+
+    def pushforward(self, call: Call, da: Any, db: Any) -> Sequence[Any]:
+        a, b = call.operands
+        if da is None or db is None:
+            return [product(a, db) if da is None else product(da, b)]
+        return [product(da, b) + product(a, db)]
+
+
+def _summed_product(p: Any, q: Any, like: Any) -> Any:
+    """`p @ q`, summed over the stack axes along which `like` was broadcast, in one product."""
+    if p.ndim == q.ndim == 2:
+        # A transposed operand's cotangent is added to the adjoints in its own order.
+        return product(q.T, p.T).T if words_of(like).flags.fnc else product(p, q)
+    stack = np.broadcast_shapes(p.shape[:-2], q.shape[:-2])
+    summed = broadcast_axes(stack, like.shape[:-2])
+
+    def folded(x: Any) -> Any:
+        x = np.reshape(x, (1,) * (len(stack) + 2 - x.ndim) + x.shape)
+        x = np.moveaxis(x, summed, range(-len(summed) - 1, -1))
+        return np.reshape(x, (*x.shape[: -len(summed) - 1], -1))
+
+    return product(folded(p), folded(q.mT).mT) if summed else product(p, q)
+
+
+def _product(compute: Callable[..., Any], a: Any, b: Any) -> Any:
+    """`compute` multiplies plain arrays, with the meaning of `matmul`."""
+    recording = innermost((a, b))
     if recording is None:
-        return function(a, b)
+        return compute(a, b)
     recording.flush()
+    if _terms(shape_of(a), shape_of(b)) > MOST_TERMS_AS_EDGES:
+        opened = [open_for_block(recording, a), open_for_block(recording, b)]
+        return _Product(compute).record(recording, opened)
     left, right = open_operand(recording, a), open_operand(recording, b)
-    value = function(left.value, right.value)
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if function is np.matmul else None
+    value = _product(compute, left.value, right.value)
+    return _with_edges(recording, left, right, value)
+
+
+def _terms(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+    """The number of multiplications, if the shapes fit."""
+    if len(b) <= 2:
+        return math.prod(a) * math.prod(b[1:])
+    stack = math.prod(max(pair) for pair in zip(a[-3::-1], b[-3::-1], strict=False))
+    stack *= math.prod(a[: -len(b)]) * math.prod(b[: -max(len(a), 2)])
+    return stack * math.prod(a[-2:]) * b[-1] if 0 not in a + b else 0
+
+
+def _with_edges(recording: Recording, left: Opened, right: Opened, value: Any) -> Any:
+    a, b = left.value.shape, right.value.shape
+    stack = np.broadcast_shapes(a[:-2], b[:-2]) if len(a) > 2 or len(b) > 2 else ()
     sides = _side(left, stack, is_right=False), _side(right, stack, is_right=True)
     results = np.array(words_of(value), order="C").reshape(-1)
     # Each active factor has an edge from every row of the other side.
@@ -51,21 +110,73 @@ def _product(function: Callable[..., Any], a: Any, b: Any) -> Any:
     return as_result(recording, results, value)
 
 
-def _side(
-    operand: Opened, stack: tuple[int, ...] | None, is_right: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Values and nodes, of shape (stack, rows, summed axis). `dot` has no stack."""
+def _side(operand: Opened, stack: tuple[int, ...], is_right: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Values and nodes, of shape (stack, rows, summed axis)."""
 
     def arranged(array: np.ndarray) -> np.ndarray:
         if array.ndim == 1:
             array = array[None]
         elif is_right:
             array = array.swapaxes(-1, -2)
-        if stack is None:
-            return dense(array).reshape(1, math.prod(array.shape[:-1]), array.shape[-1])
         if array.shape[:-2] != stack:
             array = np.broadcast_to(array, stack + array.shape[-2:])
         return dense(array).reshape(math.prod(stack), *array.shape[-2:])
 
     nodes = arranged(operand.nodes()) if operand.active else NO_NODES.reshape(0, 0, 0)
     return arranged(words_of(operand.value)), nodes
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    if (type(a) is not Array and is_sparse(a)) or (type(b) is not Array and is_sparse(b)):
+        return sparse_product(a, b)
+    return _product(np.matmul, as_real(a), as_real(b))
+
+
+rule(np.matmul, np.linalg.matmul)(as_ufunc(_matmul))
+
+
+@rule(np.dot)
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    a, b = as_real(a), as_real(b)
+    if not shape_of(a) or not shape_of(b):
+        return deliver(np.multiply(a, b), out)
+    if b.ndim <= 2:
+        return deliver(_product(np.dot, a, b), out)
+    if a.shape[-1] != b.shape[-2]:
+        np.dot(plain(a), plain(b))  # fails in NumPy's own words
+    rest = b.shape[:-2] + b.shape[-1:]
+    columns = np.moveaxis(b, -2, 0).reshape(b.shape[-2], math.prod(rest))
+    return deliver(_product(np.dot, a, columns).reshape(a.shape[:-1] + rest), out)
+
+
+def _of_vectors(function: Any, is_vector: tuple[bool, bool]) -> Callable[..., Any]:
+    """The rule of a product whose operands are stacks of vectors or of matrices."""
+    row, column = (0 if flag else slice(None) for flag in is_vector)
+    as_matrix = tuple(None if flag else slice(None) for flag in is_vector)
+
+    def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray(function(a[..., row, :], b[..., column]))[(..., *as_matrix)]
+
+    def call(a: Any, b: Any) -> Any:
+        a, b = as_real(a), as_real(b)
+        if np.ndim(a) < 2 - is_vector[0] or np.ndim(b) < 2 - is_vector[1]:
+            function(plain(a), plain(b))  # fails in NumPy's own words
+        result = _product(compute, a[..., as_matrix[0], :], b[..., as_matrix[1]])
+        return result[..., row, column][()]
+
+    return as_ufunc(call)
+
+
+_vecdot = _of_vectors(np.vecdot, (True, True))
+
+
+@rule(np.vecdot, np.linalg.vecdot)
+def vecdot(a: Any, b: Any, axis: int = -1, **options: Any) -> Any:
+    if axis != -1:
+        a, b = np.moveaxis(as_real(a), axis, -1), np.moveaxis(as_real(b), axis, -1)
+    return _vecdot(a, b, **options)
+
+
+for _name, _is_vector in {"matvec": (False, True), "vecmat": (True, False)}.items():
+    if hasattr(np, _name):  # from NumPy 2.2
+        rule(getattr(np, _name))(_of_vectors(getattr(np, _name), _is_vector))

@@ -23,6 +23,7 @@ from flattape.errors import (
     describe,
 )
 from flattape.tape import words
+from flattape.tape.blocks import Block, Constants
 from flattape.tape.memory import available_bytes
 from flattape.tape.storage import Lease
 from flattape_kernels.cpu.append import append_staged
@@ -44,6 +45,8 @@ def refused(error: FlattapeError) -> FlattapeError:
 
 class Recording:
     __slots__ = (
+        "blocks",
+        "constants",
         "edge_limit",
         "flush_at",
         "lease",
@@ -55,6 +58,8 @@ class Recording:
         "outer",
         "refusal",
         "runs_user_code",
+        "saved_bytes",
+        "saved_limit",
         "serial",
         "settings",
         "snapshots",
@@ -81,6 +86,9 @@ class Recording:
         self.was_written = False  # whether any traced array was changed in place
         self.snapshots: tuple[Any, ...] = ()  # plain copies that stand in for views: see `Array`
         self.refusal: FlattapeError | None = None
+        self.blocks: list[Block] = []
+        self.constants: Constants | None = None
+        self.saved_bytes = self.saved_limit = 0  # what blocks hold outside the five arrays
         limited = settings.max_bytes is not None  # then the first node works out the limits
         self.node_limit = 0 if limited else storage.node_capacity
         self.edge_limit = 0 if limited else storage.edge_capacity
@@ -96,11 +104,14 @@ class Recording:
     def release(self) -> None:
         """End, and give up the memory even if traced values are still around."""
         self.end()
-        del self.storage, self.lease
+        del self.storage, self.lease, self.blocks, self.constants
 
     def nbytes(self, n_nodes: int, n_edges: int) -> int:
         index_bytes = self.settings.index_bytes
         return n_nodes * (16 + index_bytes) + n_edges * (8 + index_bytes)
+
+    def bytes_in_use(self) -> int:
+        return self.nbytes(self.n_nodes, self.n_edges) + self.saved_bytes
 
     def levels(self) -> list["Recording"]:
         """This recording and those outside it, innermost first."""
@@ -221,6 +232,26 @@ class Recording:
                 self.lease.discard()  # or the pool would keep what a runaway loop took
                 raise self.refuse(error) from None
 
+    def count_saved(self, size: int) -> None:
+        """Count bytes that a block holds against the tape's limit, or raise."""
+        self.saved_bytes += size
+        if self.saved_bytes > self.saved_limit:
+            self.node_limit = 0  # has `reserve` share out the budget afresh
+            try:
+                self.reserve(0, 0)
+            except FlattapeError:
+                self.saved_bytes -= size
+                raise
+
+    def keep(self, array: np.ndarray) -> np.ndarray:
+        """A copy of a passive array that lives as long as the tape, and must not be written to."""
+        constants = self.constants or Constants()
+        self.constants = None  # if the copy is refused, it must not be found later for free
+        copy, size = constants.keep(array)
+        self.count_saved(size)
+        self.constants = constants
+        return copy
+
     def _extend_limits(self, nodes: int, edges: int) -> None:
         budget = self._checked_budget(nodes, edges)
         countable = largest_index(self.settings.index_bytes)
@@ -234,8 +265,11 @@ class Recording:
             cause = f"The system has no memory for {_size(nodes, edges)} (max_bytes={budget:,})."
             fix = "Free some memory, or differentiate a smaller computation."
             raise TapeMemoryError(describe(cause, fix)) from None
-        # Nodes and edges each get half of what is left, so the limits never add up to too much.
-        more_nodes, more_edges = affordable((budget - self.nbytes(nodes, edges)) // 2)
+        # Nodes, edges and any blocks share what is left, so the limits never add up to too much.
+        shares = 3 if self.saved_bytes else 2
+        share = (budget - self.nbytes(nodes, edges) - self.saved_bytes) // shares
+        more_nodes, more_edges = affordable(share)
+        self.saved_limit = self.saved_bytes + share if self.saved_bytes else 0
         most_nodes = min(countable, words.MAX_NODES, self.storage.node_capacity)
         self.node_limit = min(nodes + more_nodes, most_nodes)
         self.edge_limit = min(edges + more_edges, countable, self.storage.edge_capacity)
@@ -249,7 +283,9 @@ class Recording:
             fix = "Record under config(index_dtype=np.int64), or use Tape(index_dtype=np.int64)."
             raise IndexOverflowError(describe(cause, fix))
         budget = available_bytes() // 2 if max_bytes is None else max_bytes
-        if self.nbytes(nodes, edges) > budget:
+        if self.nbytes(nodes, edges) + self.saved_bytes > budget:
+            if self.saved_bytes:
+                needs += f", and {self.saved_bytes:,} bytes for its blocks"
             origin = " (half the available memory)" if max_bytes is None else ""
             cause = f"{needs}, which is past max_bytes={budget:,}{origin}."
             fix = "Raise the limit with config(max_bytes=...), or make the computation smaller."

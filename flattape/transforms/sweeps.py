@@ -10,6 +10,7 @@ import numpy as np
 
 from flattape.native.call import record_kernel
 from flattape.tape.recording import Recording
+from flattape.transforms import crossing
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.results import Linearization
 from flattape_kernels.cpu import sweeps
@@ -38,7 +39,46 @@ def _edges(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
     adjoints = recording.storage.adjoints
-    _run(sweeps.reverse, level, *_edges(recording), adjoints, adjoints.view(np.uint64), last)
+    arrays = *_edges(recording), adjoints, adjoints.view(np.uint64)
+    for block in reversed(recording.blocks):
+        if block.start <= last:
+            if block.stop <= last:
+                _run(sweeps.reverse, level, *arrays, block.stop, last)
+            crossing.backwards(recording, block, level, adjoints)
+            last = block.start - 1
+    _run(sweeps.reverse, level, *arrays, 0, last)
+
+
+def _forward(
+    recording: Recording, level: Recording | None, tangents: np.ndarray, first: int, last: int
+) -> None:
+    for block in recording.blocks:
+        if block.start <= last:
+            if first < block.start:
+                _run(sweeps.forward, level, *_edges(recording), tangents, first, block.start - 1)
+            crossing.forwards(recording, block, level, tangents)
+            first = block.stop
+    _run(sweeps.forward, level, *_edges(recording), tangents, first, last)
+
+
+def _reverse_lanes(recording: Recording, lanes: np.ndarray, last: int) -> None:
+    for block in reversed(recording.blocks):
+        if block.start <= last:
+            sweeps.reverse_lanes(*_edges(recording), lanes, block.stop, last)
+            for lane in np.flatnonzero(lanes[block.start : block.stop].any(axis=0)):
+                crossing.backwards(recording, block, None, lanes[:, lane])
+            last = block.start - 1
+    sweeps.reverse_lanes(*_edges(recording), lanes, 0, last)
+
+
+def _forward_lanes(recording: Recording, lanes: np.ndarray, first: int, last: int) -> None:
+    for block in recording.blocks:
+        if block.start <= last:
+            sweeps.forward_lanes(*_edges(recording), lanes, first, block.start - 1)
+            for tangents in lanes.T:
+                crossing.forwards(recording, block, None, tangents)
+            first = block.stop
+    sweeps.forward_lanes(*_edges(recording), lanes, first, last)
 
 
 def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:
@@ -65,7 +105,7 @@ def push_forward(linear: Linearization, level: Recording | None, seeds: np.ndarr
     first = FIRST_INPUT + len(seeds)
     tangents = recording.storage.zeroed_adjoints(recording.n_nodes)
     tangents[FIRST_INPUT:first] = seeds
-    _run(sweeps.forward, level, *_edges(recording), tangents, first, int(nodes.max(initial=0)))
+    _forward(recording, level, tangents, first, int(nodes.max(initial=0)))
     return tangents[nodes]
 
 
@@ -75,7 +115,9 @@ def jacobian_matrix(linear: Linearization) -> np.ndarray:
     matrix = np.zeros((len(nodes), linear.inputs.size))
     inputs = np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
     rows = np.flatnonzero(nodes)
-    is_forward = len(inputs) < len(rows)
+    # Without a pushforward, each lane would pay for a pullback of every result of that block.
+    pullbacks = sum(b.stop - b.start for b in recording.blocks if not b.rule.push_forward)
+    is_forward = len(inputs) * max(pullbacks, 1) < len(rows)
     if recording.outer is not None:  # lanes are not recorded
         if is_forward:
             for j, node in enumerate(inputs):
@@ -94,11 +136,11 @@ def jacobian_matrix(linear: Linearization) -> np.ndarray:
         lanes.fill(0.0)
         if is_forward:
             lanes[inputs[chunk], chunk - start] = 1.0
-            sweeps.forward_lanes(*_edges(recording), lanes, first, int(nodes.max()))
+            _forward_lanes(recording, lanes, first, int(nodes.max()))
             matrix[:, chunk] = lanes[nodes, : len(chunk)]
         else:
             seeded = nodes[rows[chunk]]
             lanes[seeded, chunk - start] = 1.0
-            sweeps.reverse_lanes(*_edges(recording), lanes, int(seeded.max()))
+            _reverse_lanes(recording, lanes, int(seeded.max()))
             matrix[rows[chunk]] = lanes[FIRST_INPUT:first, : len(chunk)].T
     return matrix

@@ -95,9 +95,17 @@ class Tape:
         return self._flushed().n_edges
 
     @property
+    def n_blocks(self) -> int:
+        """The number of matrix operations and custom rules whose results have no edges."""
+        return len(self._recording.blocks)
+
+    @property
     def nbytes(self) -> int:
-        """The bytes in use: 20 a node and 12 an edge, or 24 and 16 with 64-bit indices."""
-        return self._recording.nbytes(self.n_nodes, self.n_edges)
+        """The bytes in use.
+
+        That is 20 a node and 12 an edge (24 and 16 with 64-bit indices), plus what blocks hold.
+        """
+        return self._flushed().bytes_in_use()
 
     @property
     def values(self) -> np.ndarray:

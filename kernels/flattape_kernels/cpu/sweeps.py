@@ -30,12 +30,13 @@ def reverse(
     partial: ndarray,
     adjoints: ndarray,
     adjoint_bits: ndarray,
+    first: int,
     last: int,
 ) -> None:
-    """Push the adjoints of nodes up to `last` back to all that they depend on."""
+    """Push the adjoints of nodes `last` down to `first` back along their edges."""
     node = uint64(last)
-    edge = uint64(first_edge[node + ONE])
-    while edge:
+    edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
+    while edge > end:
         stop = uint64(first_edge[node])
         magnitude = adjoint_bits[node] << ONE
         if magnitude - ONE < ORDINARY_BELOW:
@@ -64,7 +65,7 @@ def input_gradient(
     """The derivatives of node `output` with respect to the nodes from 1 to `n_inputs`."""
     adjoints[: max(output, n_inputs) + 1] = 0.0
     adjoints[output] = 1.0
-    reverse(first_edge, expr_index, partial, adjoints, adjoints.view(uint64), output)
+    reverse(first_edge, expr_index, partial, adjoints, adjoints.view(uint64), np.int64(0), output)
     return adjoints[1 : n_inputs + 1].copy()
 
 
@@ -87,13 +88,18 @@ def forward(
 
 @kernel
 def reverse_lanes(
-    first_edge: ndarray, expr_index: ndarray, partial: ndarray, adjoints: ndarray, last: int
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    first: int,
+    last: int,
 ) -> None:
     """`reverse` for each column of `adjoints` at once."""
     lanes = uint64(adjoints.shape[1])
     node = uint64(last)
-    edge = uint64(first_edge[node + ONE])
-    while edge:
+    edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
+    while edge > end:
         stop = uint64(first_edge[node])
         live = False
         for lane in range(lanes):
