@@ -6,6 +6,6 @@ calls, and appends nodes. Under nesting the opened values are traced values of t
 those same calls record the rule itself.
 """
 
-from flattape.eager import composites, elementwise, moves, passive, products, reductions
+from flattape.eager import composites, elementwise, linalg, moves, passive, products, reductions
 
-__all__ = ["composites", "elementwise", "moves", "passive", "products", "reductions"]
+__all__ = ["composites", "elementwise", "linalg", "moves", "passive", "products", "reductions"]

@@ -1,0 +1,133 @@
+"""Cholesky factors, and solves with them."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from flattape.eager.dispatch import rule
+from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg.entries import LOWER, Symmetric, diagonal_of, triangle, with_diagonal
+from flattape.eager.linalg.solve import Solve, triangular_solve
+from flattape.eager.operands import as_real
+from flattape.eager.products import product
+
+
+def _half_lower(matrix: Any) -> Any:
+    """The lower triangle, with half the diagonal."""
+    return with_diagonal(LOWER.expand(matrix), 0.5 * diagonal_of(matrix))
+
+
+class _Cholesky(Kind):
+    """The derivatives are written for a lower factor, and an upper one is transposed."""
+
+    unneeded = (0,)
+
+    def __init__(self, compute: Callable[..., Any], lower: bool, keeps_rest: bool = False) -> None:
+        """With `keeps_rest`, the result's other triangle is the operand's and not zero."""
+        super().__init__(compute)
+        self._lower, self._keeps_rest = bool(lower), keeps_rest
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        factor, cotangent = self._factor(call), self._as_lower(cotangent)
+        inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
+        half = triangular_solve(factor, inner, lower=True, transposed=True)
+        whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
+        return [self._result(Symmetric(lower=True).collect(whole), cotangent)]
+
+    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+        factor, da = self._factor(call), self._as_lower(da)
+        half = triangular_solve(factor, Symmetric(lower=True).expand(da), lower=True)
+        inner = _half_lower(triangular_solve(factor, half.mT, lower=True))
+        return [self._result(product(factor, inner), da)]
+
+    def _as_lower(self, matrix: Any) -> Any:
+        return matrix if self._lower else matrix.mT
+
+    def _factor(self, call: Call) -> Any:
+        factor = self._as_lower(call.results[0])
+        return LOWER.expand(factor) if self._keeps_rest else factor
+
+    def _result(self, derivative: Any, seed: Any) -> Any:
+        return self._as_lower(LOWER.expand(derivative, seed) if self._keeps_rest else derivative)
+
+
+@rule(np.linalg.cholesky)
+def cholesky(a: Any, /, *, upper: bool = False) -> Any:
+    return _Cholesky(partial(np.linalg.cholesky, upper=upper), not upper)(a)
+
+
+def _at_least_2d(a: Any) -> Any:
+    """SciPy takes a number for a 1 x 1 matrix."""
+    a = as_real(a)
+    return a if np.ndim(a) > 1 else np.atleast_2d(a)
+
+
+@rule(scipy.linalg.cholesky)
+def _scipy_cholesky(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    compute = partial(scipy.linalg.cholesky, lower=lower, check_finite=check_finite)
+    return _Cholesky(compute, lower)(_at_least_2d(a))
+
+
+@cache
+def _cho_factor_keeps_rest() -> bool:
+    """SciPy does not promise what it leaves in the other triangle."""
+    return bool(scipy.linalg.cho_factor([[4.0, 0.0], [1.0, 4.0]])[0][1, 0])
+
+
+@rule(scipy.linalg.cho_factor)
+def _cho_factor(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    pairs = []
+
+    def compute(a: np.ndarray) -> np.ndarray:
+        pairs.append(scipy.linalg.cho_factor(a, lower, False, check_finite))
+        return pairs[0][0]
+
+    factor = _Cholesky(compute, lower, _cho_factor_keeps_rest())(_at_least_2d(a))
+    return type(pairs[0])([factor, pairs[0][1]])
+
+
+class _CholeskySolve(Solve):
+    """`M(a)` is `L @ L.T`, where `L` is the lower triangle of `a`, or its upper one transposed."""
+
+    def __init__(self, compute: Callable[..., Any], is_vector: bool, lower: bool) -> None:
+        super().__init__(compute, is_vector)
+        self._lower = lower
+
+    def solve(self, a: Any, b: Any, transposed: bool) -> Any:
+        half = triangular_solve(a, b, self._lower, transposed=not self._lower)
+        return triangular_solve(a, half, self._lower, transposed=self._lower)
+
+    def change(self, a: Any, da: Any, x: Any) -> Any:
+        factor, tangent = self._factor(a), self._factor(da)
+        return product(tangent, product(factor.mT, x)) + product(factor, product(tangent.mT, x))
+
+    def collect(self, a: Any, y: Any, x: Any) -> Any:
+        left = np.concatenate([y, x], axis=-1)
+        right = product(np.concatenate([x, y], axis=-1).mT, self._factor(a))
+        return triangle(self._lower).expand(
+            product(left, right) if self._lower else product(right.mT, left.mT)
+        )
+
+    def _factor(self, a: Any) -> Any:
+        factor = triangle(self._lower).expand(a)
+        return factor if self._lower else factor.mT
+
+
+@rule(scipy.linalg.cho_solve)
+def _cho_solve(
+    c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
+) -> Any:
+    factor, lower = c_and_lower
+
+    def compute(factor: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return scipy.linalg.cho_solve((factor, lower), b, False, check_finite)
+
+    b = as_real(b)
+    return _CholeskySolve(compute, np.ndim(b) == 1, bool(np.all(lower)))(factor, b)

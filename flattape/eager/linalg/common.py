@@ -1,0 +1,56 @@
+"""Small steps that the linear-algebra rules share."""
+
+from functools import reduce
+from operator import add
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.eager.elementwise import apply
+from flattape.eager.operands import append_nodes, innermost, open_operand
+from flattape.eager.var import Var
+from flattape.errors import ON_PURPOSE, NoRuleError, describe
+from flattape.ops.table import BY_NAME
+from flattape.tape.recording import Recording, refused
+
+EPSILON = float(np.finfo(np.float64).eps)
+_CHAIN = BY_NAME["chain"]
+
+
+def times(a: Any, b: Any) -> Any:
+    """`a * b`, where zero wins."""
+    return apply(_CHAIN, a, b)
+
+
+def total(*terms: Any) -> Any:
+    """The sum of the terms that are not None."""
+    return reduce(add, [term for term in terms if term is not None])
+
+
+def with_value(composed: Any, value: Any) -> Any:
+    """The plain function's `value`, with the derivatives of a composition that equals it."""
+    recording = innermost([composed])
+    if recording is None:
+        return value
+    recording.flush()
+    operand = open_operand(recording, composed)
+    nodes = operand.nodes().reshape(-1, 1)
+    return append_as(recording, with_value(operand.value, value), nodes, 1.0)
+
+
+def append_as(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:
+    """`append_nodes`, where a value that is one of Python's floats stays one."""
+    result = append_nodes(recording, value, nodes, partials)
+    if type(result) is Var:
+        result.primal = value
+    return result
+
+
+def refuse_option(call: str, fix: str) -> NoReturn:
+    cause = f"A traced value reached {call}, which has no derivative rule."
+    raise refused(NoRuleError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
+
+
+def no_derivative(what: str, fix: str) -> NoReturn:
+    cause = f"The result depends on {what}, where there is no derivative."
+    raise refused(NoRuleError(describe(cause, f"{fix}\n{ON_PURPOSE}")))

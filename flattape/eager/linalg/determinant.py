@@ -1,0 +1,90 @@
+"""`det` and `slogdet`. The slope of a determinant is the cofactors, also if it is zero."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from flattape.eager.dispatch import rule
+from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg.common import times
+from flattape.eager.linalg.solve import inv
+from flattape.eager.operands import plain
+
+# Derivatives of `det * inv` cancel, and lose about as many digits as the condition number has.
+_WORST_CONDITION = 1e5
+_SMALLEST_NORMAL = np.finfo(np.float64).tiny
+
+
+def _cofactors(a: Any, determinant: Any) -> Any:
+    values, size = plain(a), np.abs(plain(determinant))
+    is_hard = ~((size >= _SMALLEST_NORMAL) & (size < np.inf))
+    is_hard = np.asarray(is_hard & np.isfinite(values).all(axis=(-2, -1)))
+    identity = np.eye(a.shape[-1])
+    inverse = inv(np.where(is_hard[..., None, None], identity, a) if is_hard.any() else a).mT
+    is_traced = values is not a
+    if is_traced:  # a condition number that scaling rows or columns does not change
+        is_hard |= np.abs(values * plain(inverse)).sum(axis=-1).max(axis=-1) > _WORST_CONDITION
+    cofactors = determinant[..., None, None] * inverse
+    if is_hard.any():
+        cofactors[is_hard] = (_by_minors if is_traced else _by_singular_values)(a[is_hard])
+    return cofactors
+
+
+def _by_singular_values(a: np.ndarray) -> np.ndarray:
+    left, values, right = np.linalg.svd(a)
+    others = np.where(np.eye(a.shape[-1], dtype=bool), 1.0, values[..., None, :]).prod(axis=-1)
+    sign = np.sign(np.linalg.det(left) * np.linalg.det(right))
+    return (left * (sign[..., None] * others)[..., None, :]) @ right
+
+
+def _by_minors(a: Any) -> Any:
+    """n**4 in memory, but with derivatives of every order, which singular vectors do not have."""
+    index = np.arange(a.shape[-1])
+    others = index[:-1] + (index[:-1] >= index[:, None])
+    signs = (-1.0) ** (index + index[:, None])
+    return signs * det(a[..., others[:, None, :, None], others[None, :, None, :]])
+
+
+class _Determinant(Kind):
+    def slopes(self, call: Call) -> Any:
+        return _cofactors(call.operands[0], call.results[0])
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        return [times(cotangent[..., None, None], self.slopes(call))]
+
+    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+        return [np.sum(times(da, self.slopes(call)), axis=(-2, -1))]
+
+
+class _LogDeterminant(_Determinant):
+    def slopes(self, call: Call) -> Any:
+        (a,), is_singular = call.operands, np.isneginf(plain(call.results[0]))[..., None, None]
+        if not is_singular.any():
+            return inv(a).mT
+        regular = inv(np.where(is_singular, np.eye(a.shape[-1]), a)).mT
+        return np.where(is_singular, times(np.inf, _cofactors(a, det(a)[...])), regular)
+
+
+@rule(np.linalg.det)
+def det(a: Any) -> Any:
+    return _Determinant(np.linalg.det)(a)
+
+
+@rule(scipy.linalg.det)
+def _scipy_det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    return _Determinant(partial(scipy.linalg.det, check_finite=check_finite))(a)
+
+
+@rule(np.linalg.slogdet)
+def _slogdet(a: Any) -> Any:
+    results = []
+
+    def compute(a: np.ndarray) -> Any:
+        results.append(np.linalg.slogdet(a))
+        return results[0].logabsdet
+
+    logarithm = _LogDeterminant(compute)(a)
+    return results.pop()._replace(logabsdet=logarithm)

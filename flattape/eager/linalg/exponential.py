@@ -1,0 +1,36 @@
+"""The matrix exponential."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from flattape.eager.dispatch import rule
+from flattape.eager.kind import Call, Kind
+from flattape.eager.operands import as_real, plain
+
+
+def _directional(a: Any, direction: Any) -> Any:
+    """The upper right block of the exponential of [[a, direction], [0, a]]."""
+    # A large direction would add squarings, and their errors. Powers of two scale exactly.
+    largest = np.abs(plain(direction)).max(axis=(-2, -1), keepdims=True)
+    scale, size = np.ldexp(0.5, np.frexp(largest)[1]), a.shape[-1]
+    upper = np.concatenate([a, direction / scale], axis=-1)
+    lower = np.concatenate([np.zeros(a.shape), a], axis=-1)
+    return _expm(np.concatenate([upper, lower], axis=-2))[..., :size, size:] * scale
+
+
+class _Exponential(Kind):
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        return [_directional(call.operands[0].mT, cotangent)]
+
+    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+        return [_directional(call.operands[0], da)]
+
+
+@rule(scipy.linalg.expm)
+def _expm(A: Any) -> Any:
+    a = as_real(A)
+    is_number = np.ndim(a) < 2 and np.size(a) == 1
+    return _Exponential(scipy.linalg.expm)(np.reshape(a, (1, 1)) if is_number else a)

@@ -1,0 +1,104 @@
+"""Norms of vectors and matrices."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from flattape.eager.dispatch import rule
+from flattape.eager.linalg.common import append_as, refuse_option, with_value
+from flattape.eager.linalg.svd import svdvals
+from flattape.eager.operands import as_real, innermost, open_operand, plain, shape_of
+from flattape.eager.traced import Traced
+
+Axes = tuple[int, ...]
+_SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow
+
+
+def _euclidean(rows: Any, value: Any) -> Any:
+    """The length of each row, as one node with the given plain value. Its slope at zero is 0."""
+    recording = innermost([rows])
+    if recording is None:
+        return value
+    recording.flush()
+    operand = open_operand(recording, rows)
+    length = _euclidean(operand.value, value)
+    with np.errstate(all="ignore"):
+        if np.all((value > _SAFE_RANGE[0]) & (value < _SAFE_RANGE[1])):
+            slopes = operand.value / np.reshape(length, (-1, 1))
+        else:
+            largest = np.abs(plain(operand.value)).max(axis=1, keepdims=True)
+            scaled = operand.value / np.where(largest == 0, 1.0, largest)
+            squares = np.sum(scaled * scaled, axis=1, keepdims=True)
+            slopes = scaled / np.sqrt(np.where(largest == 0, np.inf, squares))
+    return append_as(recording, length, operand.nodes(), slopes)
+
+
+def _of_vectors(rows: Any, ord: Any) -> Any:
+    sizes = np.abs(rows)
+    if ord in (np.inf, -np.inf):
+        return np.max(sizes, axis=-1) if ord > 0 else np.min(sizes, axis=-1)
+    if ord == 1:
+        return np.sum(sizes, axis=-1)
+    # Scaled by the entry that weighs most, the powers stay in range.
+    scale = (np.max if ord > 0 else np.min)(plain(sizes), axis=-1)
+    scale = np.where((scale == 0) | np.isinf(scale), 1.0, scale)
+    return scale * np.sum((sizes / scale[..., None]) ** ord, axis=-1) ** (1.0 / ord)
+
+
+def _of_matrices(x: Any, ord: Any) -> Any:
+    if ord == "nuc":
+        return np.sum(svdvals(x), axis=-1)
+    sizes = svdvals(x) if abs(ord) == 2 else np.sum(np.abs(x), axis=-2 if abs(ord) == 1 else -1)
+    return np.max(sizes, axis=-1) if ord > 0 else np.min(sizes, axis=-1)
+
+
+def _norm(compute: Callable[..., Any], x: Any, ord: Any, axis: Any, is_matrix: bool | None) -> Any:
+    """`is_matrix` is None if the number of axes decides."""
+    if isinstance(ord, Traced):
+        refuse_option("the ord of a norm", "Write np.sum(np.abs(x) ** p) ** (1 / p).")
+    x = as_real(x)
+    value, ndim = compute(plain(x)), len(shape_of(x))
+    if not np.size(x) or ord == 0:
+        return value
+    axes: Axes = tuple(range(ndim))
+    if axis is not None:
+        axes = normalize_axis_tuple(axis if isinstance(axis, tuple) else int(axis), ndim)
+        x = np.moveaxis(x, axes, range(-len(axes), 0))
+    is_matrix = len(axes) == 2 if is_matrix is None else is_matrix
+    if ord in (None, "fro", "f") or (ord == 2 and not is_matrix):
+        return _euclidean(np.reshape(x, (np.size(value), -1)), value)
+    with np.errstate(all="ignore"):
+        if is_matrix:
+            return with_value(_of_matrices(x, ord), value)
+        return with_value(_of_vectors(np.reshape(x, (np.size(value), -1)), ord), value)
+
+
+@rule(np.linalg.norm)
+def _numpy_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    return _norm(partial(np.linalg.norm, ord=ord, axis=axis, keepdims=keepdims), x, ord, axis, None)
+
+
+@rule(scipy.linalg.norm)
+def _scipy_norm(
+    a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
+) -> Any:
+    def compute(a: np.ndarray) -> Any:
+        return scipy.linalg.norm(a, ord, axis, keepdims, check_finite)
+
+    return _norm(compute, a, ord, axis, None)
+
+
+@rule(np.linalg.vector_norm)
+def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    compute = partial(np.linalg.vector_norm, axis=axis, keepdims=keepdims, ord=ord)
+    return _norm(compute, x, ord, axis, is_matrix=False)
+
+
+@rule(np.linalg.matrix_norm)
+def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    compute = partial(np.linalg.matrix_norm, keepdims=keepdims, ord=ord)
+    return _norm(compute, x, ord, (-2, -1), is_matrix=True)

@@ -1,0 +1,227 @@
+"""Dense and triangular systems, and inverses."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from scipy.linalg import blas, lapack
+
+from flattape.eager.dispatch import rule
+from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg.common import refuse_option
+from flattape.eager.linalg.entries import EVERY, Entries, assumed, triangle
+from flattape.eager.operands import as_real
+from flattape.eager.products import product
+
+# From this size on, a second factorisation would show, and rounding varies with threads anyway.
+_FACTOR_ONCE_FROM = 128
+
+
+class Solve(Kind):
+    """`x` with `M(a) x = b`. A subclass says what `M` is; its methods take matrices for `x`."""
+
+    unneeded = (1,)
+
+    def __init__(self, compute: Callable[..., Any], is_vector: bool = False) -> None:
+        super().__init__(compute)
+        self.cores = 2, 1 if is_vector else 2
+        self._is_vector = is_vector
+
+    def solve(self, a: Any, b: Any, transposed: bool) -> Any:
+        raise NotImplementedError
+
+    def change(self, a: Any, da: Any, x: Any) -> Any:
+        """The tangent of `M(a) x` at a fixed `x`."""
+        raise NotImplementedError
+
+    def collect(self, a: Any, y: Any, x: Any) -> Any:
+        """The cotangent of `a`, if that of `M(a)` is `y @ x.T`."""
+        raise NotImplementedError
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        a = call.operands[0]
+        y = self.solve(a, self._as_matrix(cotangent), transposed=True)
+        of_a = self.collect(a, -y, self._as_matrix(call.results[0])) if call.active[0] else None
+        return of_a, self._as_given(y)
+
+    def pushforward(self, call: Call, da: Any, db: Any) -> Sequence[Any]:
+        a, residual = call.operands[0], 0.0 if db is None else self._as_matrix(db)
+        if da is not None:
+            residual = residual - self.change(a, da, self._as_matrix(call.results[0]))
+        return [self._as_given(self.solve(a, residual, transposed=False))]
+
+    def _as_matrix(self, x: Any) -> Any:
+        return x[..., None] if self._is_vector else x
+
+    def _as_given(self, x: Any) -> Any:
+        return x[..., 0] if self._is_vector else x
+
+
+class _Factored:
+    """Plain solves with one matrix, which is factored at most once."""
+
+    copies = 1  # of the matrix, that it holds
+
+    def __init__(self, entries: Entries) -> None:
+        self.entries = entries
+        self._lu: Any = None
+
+    def factor(self, a: np.ndarray) -> bool:
+        """Returns whether the matrix is regular."""
+        *self._lu, info = lapack.dgetrf(self.entries.expand(a))
+        return info == 0
+
+    def solve(self, transposed: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.ndim > 2:
+            matrix = self.entries.expand(a)
+            return np.linalg.solve(matrix.mT if transposed else matrix, b)
+        if self._lu is None:
+            self.factor(a)
+        return lapack.dgetrs(*self._lu, b, int(transposed))[0]
+
+
+class _Triangular:
+    """Plain solves with a triangular matrix, read in whichever order it lies."""
+
+    copies = 0
+
+    def __init__(self, lower: bool, unit: bool) -> None:
+        self.entries = triangle(lower, strict=unit)
+        self._lower, self._unit = lower, unit
+
+    def solve(self, transposed: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.ndim > 2:
+            matrix = self.entries.expand(a, np.eye(a.shape[-1]) if self._unit else 0.0)
+            if self._lower != transposed:  # reversed, it is upper triangular and is not pivoted
+                matrix, b = matrix[..., ::-1, ::-1], b[..., ::-1, :]
+            x = np.linalg.solve(matrix.mT if transposed else matrix, b)
+            return x[..., ::-1, :] if self._lower != transposed else x
+        lower = self._lower
+        if not a.flags.f_contiguous:
+            a, lower, transposed = a.T, not lower, not transposed
+        if b.flags.f_contiguous:
+            return blas.dtrsm(1.0, a, b, 0, lower, transposed, self._unit)
+        return blas.dtrsm(1.0, a, b.T, 1, lower, not transposed, self._unit).T
+
+
+class _DenseSolve(Solve):
+    def __init__(
+        self,
+        compute: Callable[..., Any] | None,
+        solver: _Factored | _Triangular,
+        transposed: bool = False,
+        is_vector: bool = False,
+    ) -> None:
+        super().__init__(compute or partial(solver.solve, transposed), is_vector)
+        self._solver, self._transposed = solver, transposed
+
+    def compute(self, a: Any, b: Any) -> Any:
+        self.saved_bytes = self._solver.copies * a.nbytes if a.ndim == 2 else 0
+        return super().compute(a, b)
+
+    def solve(self, a: Any, b: Any, transposed: bool) -> Any:
+        return _DenseSolve(None, self._solver, transposed != self._transposed)(a, b)
+
+    def change(self, a: Any, da: Any, x: Any) -> Any:
+        matrix = self._solver.entries.expand(da)
+        return product(matrix.mT if self._transposed else matrix, x)
+
+    def collect(self, a: Any, y: Any, x: Any) -> Any:
+        outer = product(x, y.mT) if self._transposed else product(y, x.mT)
+        return self._solver.entries.collect(outer)
+
+
+def triangular_solve(
+    a: Any, b: Any, lower: bool, transposed: bool = False, unit: bool = False
+) -> Any:
+    """For use in derivatives: `b` is a matrix, with the stack of `a`."""
+    return _DenseSolve(None, _Triangular(lower, unit), transposed)(a, b)
+
+
+@rule(np.linalg.solve)
+def _numpy_solve(a: Any, b: Any) -> Any:
+    a, b, solver = as_real(a), as_real(b), _Factored(EVERY)
+
+    def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        is_large = np.ndim(b) in (1, 2) and len(b) >= _FACTOR_ONCE_FROM and b.size
+        if is_large and np.shape(a) == (len(b), len(b)) and solver.factor(a):
+            return np.ascontiguousarray(solver.solve(False, a, b))
+        return np.linalg.solve(a, b)
+
+    return _DenseSolve(compute, solver, False, getattr(b, "ndim", 0) == 1)(a, b)
+
+
+def _entries_for(name: str, assume_a: Any, lower: bool, plain_call: Callable[[], Any]) -> Entries:
+    entries = assumed(assume_a, lower)
+    if entries is None:
+        plain_call()  # SciPy's own error, if it does not know this structure either
+        refuse_option(f"scipy.linalg.{name} with assume_a={assume_a!r}", "Leave out assume_a.")
+    return entries
+
+
+@rule(scipy.linalg.solve)
+def _scipy_solve(
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    assume_a: Any = None,
+    transposed: bool = False,
+) -> Any:
+    a, b = as_real(a), as_real(b)
+    a, b = a if np.ndim(a) > 1 else np.atleast_2d(a), b if np.ndim(b) else np.atleast_1d(b)
+    options = {"lower": lower, "check_finite": check_finite, "transposed": transposed}
+    compute = partial(scipy.linalg.solve, **options, **{"assume_a": assume_a} if assume_a else {})
+    entries = _entries_for("solve", assume_a, lower, partial(compute, np.eye(1), np.ones(1)))
+    if a.size == 1 and b.shape[-min(b.ndim, 2)] != 1:
+        refuse_option("scipy.linalg.solve with a 1 x 1 matrix and a longer b", "Write b / a.")
+    return _DenseSolve(compute, _Factored(entries), bool(transposed), b.ndim == 1)(a, b)
+
+
+@rule(scipy.linalg.solve_triangular)
+def _solve_triangular(
+    a: Any,
+    b: Any,
+    trans: Any = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Any:
+    def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return scipy.linalg.solve_triangular(a, b, trans, lower, unit_diagonal, False, check_finite)
+
+    b, solver = as_real(b), _Triangular(bool(lower), bool(unit_diagonal))
+    return _DenseSolve(compute, solver, trans not in (0, "N"), np.ndim(b) == 1)(a, b)
+
+
+class _Inverse(Kind):
+    unneeded = (0,)
+
+    def __init__(self, compute: Callable[..., Any], entries: Entries = EVERY) -> None:
+        super().__init__(compute)
+        self._entries = entries
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        transposed = call.results[0].mT
+        return [self._entries.collect(-product(transposed, product(cotangent, transposed)))]
+
+    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+        (inverse,) = call.results
+        return [-product(inverse, product(self._entries.expand(da), inverse))]
+
+
+@rule(np.linalg.inv)
+def inv(a: Any) -> Any:
+    return _Inverse(np.linalg.inv)(a)
+
+
+@rule(scipy.linalg.inv)
+def _scipy_inv(a: Any, overwrite_a: bool = False, check_finite: bool = True, **options: Any) -> Any:
+    compute = partial(scipy.linalg.inv, check_finite=check_finite, **options)
+    structure = options.get("assume_a"), options.get("lower", False)
+    return _Inverse(compute, _entries_for("inv", *structure, partial(compute, np.eye(1))))(a)

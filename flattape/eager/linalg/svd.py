@@ -1,0 +1,162 @@
+"""The singular value decomposition."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from flattape.eager.dispatch import rule
+from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg import ties
+from flattape.eager.linalg.common import no_derivative, total
+from flattape.eager.linalg.entries import EVERY, Entries, Symmetric, diagonal_of
+from flattape.eager.operands import plain
+from flattape.eager.products import product
+from flattape.eager.stacks import is_seeded
+
+
+def _is_degenerate(values: np.ndarray) -> np.ndarray:
+    """A zero singular value is tied with its negative."""
+    return ties.tied(values) | (values <= ties.resolution(values))
+
+
+def _inverses(values: Any) -> tuple[Any, Any]:
+    """`1 / (s[i] + s[j])` and `1 / s[j]`, with 0 where the values are zero."""
+    zero, row = ties.resolution(plain(values))[..., None], values[..., None, :]
+    sums = row + values[..., :, None]
+    return 1.0 / np.where(sums <= zero, np.inf, sums), 1.0 / np.where(row <= zero, np.inf, row)
+
+
+class _Svd(Kind):
+    """The derivatives are written for a tall matrix, `u * s @ v.T`; a wide one is transposed.
+
+    Of the further columns of a full `u`, a single one is the null vector, and has a derivative.
+    """
+
+    unneeded = (0,)
+
+    def __init__(self, compute: Callable[..., Any], entries: Entries = EVERY) -> None:
+        super().__init__(compute)
+        self._entries, self._is_wide = entries, False
+
+    def compute(self, a: Any) -> Any:
+        result = super().compute(a)
+        self._is_wide = a.shape[-2] < a.shape[-1]
+        with np.errstate(all="ignore"):
+            self.watches_reads = bool(_is_degenerate(result[1]).any())
+        return result
+
+    def _as_tall(self, u: Any, s: Any, vh: Any) -> tuple[Any, Any, Any]:
+        v = None if vh is None else vh.mT
+        return (v, s, u) if self._is_wide else (u, s, v)
+
+    def _check_ties(self, call: Call, seeded: Any, values_used: Any) -> np.ndarray:
+        u_read, s_read, v_read = self._as_tall(*call.is_read)
+        read = u_read[..., : s_read.shape[-1]].any(axis=-2) | v_read.any(axis=-2)
+        is_tied = _is_degenerate(plain(call.results[1]))
+        ties.check_unneeded(is_tied, seeded, s_read if values_used is None else values_used, read)
+        return is_tied
+
+    def pullback(self, call: Call, *cotangents: Any) -> Sequence[Any]:
+        full, s, v = self._as_tall(*call.results)
+        of_full, of_s, of_v = self._as_tall(*cotangents)
+        count = s.shape[-1]
+        u, of_u = full[..., :count], None if of_full is None else of_full[..., :count]
+        if self.watches_reads:
+            seeded = ties.seeded_columns(of_u) | ties.seeded_columns(of_v)
+            self._check_ties(call, seeded, of_s is not None and is_seeded(of_s))
+        terms = [] if of_s is None else [u * of_s[..., None, :]]  # each still lacks `@ v.T`
+        if of_u is not None or of_v is not None:
+            over_sums, over_values = _inverses(s)
+            zero = np.zeros(v.shape)
+            left = zero if of_u is None else product(u.mT, of_u)
+            right = zero if of_v is None else product(v.mT, of_v)
+            together, apart = left + right, left - right
+            inner = (together - together.mT) * ties.inverse_gaps(s) + (apart - apart.mT) * over_sums
+            terms.append(product(u, 0.5 * inner))
+            if of_u is not None and u.shape[-2] > count:
+                terms.append((of_u - product(u, left)) * over_values)
+                of_rest, rest = of_full[..., count:], full[..., count:]
+                if is_seeded(of_rest).any():
+                    if (ties.seeded_columns(of_rest) & _is_arbitrary(rest, s)).any():
+                        fix = "Pass full_matrices=False."
+                        no_derivative("a basis of a null space from a full SVD", fix)
+                    terms.append(-product(rest, product(of_rest.mT, u) * over_values))
+        result = product(total(*terms), v.mT)
+        return [self._entries.collect(result.mT if self._is_wide else result)]
+
+    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+        full, s, v = self._as_tall(*call.results)
+        da, count = self._entries.expand(da), s.shape[-1]
+        u, rest = full[..., :count], full[..., count:]
+        moved = product(da.mT if self._is_wide else da, v)
+        inner, (over_sums, over_values) = product(u.mT, moved), _inverses(s)
+        together = 0.5 * (inner + inner.mT) * ties.inverse_gaps(s)
+        apart = 0.5 * (inner - inner.mT) * over_sums
+        du, dv = product(u, together + apart), product(v, together - apart)
+        if u.shape[-2] > count:
+            du = du + (moved - product(u, inner)) * over_values
+        if self.watches_reads:
+            is_tied = self._check_ties(call, False, None)[..., None, :]
+            du, dv = np.where(is_tied, np.nan, du), np.where(is_tied, np.nan, dv)
+        if rest.size:
+            d_rest = -product(u * over_values, product(moved.mT, rest))
+            d_rest = np.where(_is_arbitrary(rest, s)[..., None], np.nan, d_rest)
+            du = np.concatenate([du, d_rest], axis=-1)
+        ds = diagonal_of(inner)
+        return (dv, ds, du.mT) if self._is_wide else (du, ds, dv.mT)
+
+
+def _is_arbitrary(rest: Any, s: Any) -> np.ndarray:
+    """For each member of the stack, whether its null space has more than one dimension."""
+    values = plain(s)
+    return (values[..., -1:] <= ties.resolution(values)) | (rest.shape[-1] > 1)
+
+
+def _values_only(compute: Callable[..., Any], a: Any, entries: Entries = EVERY) -> Any:
+    """The vectors are found too, because the derivatives need them."""
+
+    def with_vectors(a: np.ndarray) -> tuple[Any, ...]:
+        values = compute(a)
+        u, _, vh = np.linalg.svd(entries.expand(a), full_matrices=False)
+        return u, values, vh
+
+    return _Svd(with_vectors, entries)(a)[1]
+
+
+@rule(np.linalg.svd)
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    def compute(a: np.ndarray) -> Any:
+        return np.linalg.svd(a, full_matrices, compute_uv, hermitian)  # type: ignore[call-overload]
+
+    entries = Symmetric(lower=True) if hermitian else EVERY
+    return _Svd(compute, entries)(a) if compute_uv else _values_only(compute, a, entries)
+
+
+@rule(np.linalg.svdvals)
+def svdvals(x: Any, /) -> Any:
+    return _values_only(np.linalg.svdvals, x)
+
+
+@rule(scipy.linalg.svd)
+def _scipy_svd(
+    a: Any,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    lapack_driver: str = "gesdd",
+) -> Any:
+    def compute(a: np.ndarray) -> Any:
+        return scipy.linalg.svd(a, full_matrices, compute_uv, False, check_finite, lapack_driver)
+
+    return _Svd(compute)(a) if compute_uv else _values_only(compute, a)
+
+
+@rule(scipy.linalg.svdvals)
+def _scipy_svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    return _values_only(partial(scipy.linalg.svdvals, check_finite=check_finite), a)

@@ -1,0 +1,261 @@
+"""Matrix operations: values against the plain call, and derivatives against differences."""
+
+import numpy as np
+import pytest
+import scipy.linalg as sl
+import scipy.sparse
+from numpy import linalg as nl
+
+import flattape as ft
+from flattape.eager import products
+from support import check_function, close, directional
+
+RNG = np.random.default_rng(3)
+X = RNG.normal(size=(2, 4, 4))
+DATA = RNG.normal(size=(4, 4))
+SPARSE = scipy.sparse.random_array((5, 4), density=0.5, rng=RNG, format="csr")
+HAS_STACKS = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
+
+
+def heavy(a):
+    """Positive definite by either triangle, and far from symmetric."""
+    return a + 7.0 * np.eye(a.shape[-1])
+
+
+def partly_passive(a):
+    return np.where(np.arange(a.size).reshape(a.shape) % 3, a, 0.5)
+
+
+def low_rank(a):
+    return a[:, :2] @ a[2:, :3]
+
+
+def sparse_times(m, x):
+    return m @ x if type(x) is np.ndarray else np.matmul(m, x)
+
+
+def joined(result):
+    parts = result if isinstance(result, tuple | list) else [result]
+    return np.concatenate([np.ravel(part) for part in parts if part is not None])
+
+
+PRODUCTS = """
+a @ b
+a.T @ b.T
+DATA @ a.T + partly_passive(a) @ DATA
+v @ a + a @ v + v @ v
+a[::2, ::-1] @ np.broadcast_to(v, (4, 4))
+x @ a + a @ x + x @ x.mT
+v @ x + x @ v
+x[:, None] @ x[None, :, :, :3]
+x[:1] @ x
+np.dot(x, a) + np.dot(x, v)[..., None]
+np.dot(x, x[..., :3])
+np.dot(v, x)
+np.vecdot(x, a) + np.vecdot(x, v, axis=-1) + nl.vecdot(a, b, axis=0) + np.vecdot(v, v)
+nl.matmul(a, [v, v, DATA[0], v])
+""".split("\n")[1:-1]
+if hasattr(np, "matvec"):
+    PRODUCTS += ["np.matvec(x, a[:2]) + np.vecmat(v, x) + np.matvec(DATA, v)"]
+
+CASES = """
+sparse_times(SPARSE, v)
+sparse_times(SPARSE.tocoo(), a)
+a @ SPARSE.T
+v @ scipy.sparse.dia_matrix(SPARSE.T)
+nl.solve(heavy(a), b)
+nl.solve(heavy(a).T, v)
+nl.solve(heavy(DATA), b[:, :2])
+nl.solve(heavy(a), DATA[0])
+nl.solve(heavy(partly_passive(a)), [v[0], 1.0, 2.0, v[3]])
+nl.solve(heavy(x), v)
+nl.solve(heavy(a), x)
+nl.solve(heavy(x)[:, None], x[..., :2])
+nl.solve(heavy(x), x)[1]
+nl.inv(heavy(a))
+nl.inv(heavy(x))
+nl.cholesky(heavy(a))
+nl.cholesky(heavy(a), upper=True)
+nl.cholesky(heavy(x))
+nl.cholesky(heavy(x), upper=True)[0]
+nl.det(a)
+nl.det(x)
+nl.det(a[:1, :1])
+nl.det(a - X[0] + np.diag([1.0, 2.0, 3.0, 0.0]))
+nl.det(a - X[0] + np.outer(DATA[0], DATA[1]) + np.outer(DATA[2], DATA[3]))
+nl.det(x - X * [[[1.0]], [[0.0]]])
+nl.det(a[:1, :1] - X[0, 0, 0])
+nl.slogdet(a)
+nl.slogdet(x)
+nl.eigh(a)
+nl.eigh(x, "U")
+nl.eigvalsh(a, UPLO="u")
+nl.eigvalsh(x)
+nl.svd(a)
+nl.svd(a[:, :3])
+nl.svd(a[:3])
+nl.svd(x[..., :2], full_matrices=False)
+nl.svd(x[:, :2], full_matrices=False)
+nl.svd(a[:, :2])[0][:, :2]
+nl.svd(a[:2])[1:][0]
+nl.svd(a[:2], compute_uv=False)
+nl.svd(a, hermitian=True)
+nl.svd(x, compute_uv=False, hermitian=True)
+nl.svdvals(x[..., :3])
+nl.qr(a)
+nl.qr(a[:, :2])
+nl.qr(a[:2])
+nl.qr(x[..., :3])
+nl.qr(x[:, :3], "complete")
+nl.qr(a[:, :2], "complete")[0][:, :2]
+nl.qr(a[:, :2], "complete")[1]
+nl.qr(a[:, :3], mode="r")
+nl.lstsq(a[:, :2], v)
+nl.lstsq(a[:, :3], b[:, :2])
+nl.lstsq(a[:2], v[:2])
+nl.lstsq(DATA[:, :2], b)
+nl.lstsq(heavy(a), DATA)
+nl.lstsq(low_rank(a), b, rcond=1e-10)[0]
+nl.lstsq(low_rank(a).T, v[:3], rcond=1e-10)[0]
+nl.lstsq(a, v, rcond=0.5)
+nl.norm(x)
+nl.norm(a.T, keepdims=True)
+nl.norm(v[0])
+nl.norm(partly_passive(x), axis=0)
+nl.vector_norm(x, axis=(2, 0), ord=3)
+nl.vector_norm(a)
+nl.matrix_norm(x, ord=2, keepdims=True)
+nl.matrix_norm(x)
+sl.norm(v)
+sl.norm(a, 1)
+sl.solve(heavy(a), b)
+sl.solve(heavy(a), v, transposed=True)
+sl.solve(a - X[0] + np.eye(4), v)
+sl.solve(heavy(a), b, assume_a="pos")
+sl.solve(heavy(a), v, assume_a="pos", lower=True)
+sl.solve(heavy(a), b, assume_a="sym", lower=True, overwrite_a=True, overwrite_b=True)
+sl.solve(a[0, 0], v[:1])
+sl.inv(heavy(a))
+sl.det(a)
+sl.det(x)
+sl.cholesky(heavy(a))
+sl.cholesky(heavy(a), lower=True)
+sl.cho_factor(heavy(a))[0]
+sl.cho_factor(heavy(a), lower=True)[0]
+sl.cho_solve(sl.cho_factor(heavy(a)), v)
+sl.cho_solve((heavy(a), True), b)
+sl.cho_solve((heavy(DATA), False), b)
+sl.solve_triangular(heavy(a), v)
+sl.solve_triangular(heavy(a).T, b, lower=True)
+sl.solve_triangular(heavy(a), b.T, trans="T")
+sl.solve_triangular(a, b, 2, True, unit_diagonal=True)
+sl.solve_triangular(heavy(DATA), b, lower=True)
+sl.lu_factor(a)
+sl.lu_solve(sl.lu_factor(a), v)
+sl.lu_solve(sl.lu_factor(a), b, trans=1)
+sl.lu_solve(sl.lu_factor(DATA), b)
+sl.solve_banded((1, 1), a[:3] + [[0], [7], [0]], v)
+sl.solve_banded((1, 2), a + [[0], [0], [7], [0]], b[:, :2])
+sl.solve_banded((1, 0), a[:2] + [[7], [0]], DATA)
+sl.solveh_banded(a[:3] + [[0], [0], [9]], v)
+sl.solveh_banded(a[:2] + [[9], [0]], b, lower=True)
+sl.expm(a)
+sl.expm(x)
+sl.expm(a - X[0])
+sl.expm(v[0])
+sl.eigh(a)[1] ** 2
+sl.eigh(a, driver="evd")
+sl.eigh(a, lower=False, eigvals_only=True)
+sl.eigh(a, heavy(b))
+sl.eigh(a, subset_by_index=[1, 2])
+sl.eigvalsh(a, heavy(b), lower=False, subset_by_index=[3, 3])
+sl.svd(a[:3])
+sl.svd(a, compute_uv=False)
+sl.svdvals(a[:, :2])
+sl.qr(a)
+sl.qr(a[:, :3], mode="economic", pivoting=True)
+sl.qr(a[:, :2], mode="r")
+sl.lstsq(a[:, :2], v)
+sl.lstsq(a[:3], b[:3], lapack_driver="gelsy")
+sl.pinv(a[:, :3])
+sl.pinv(low_rank(a), rtol=1e-10, return_rank=True)
+""".split("\n")[1:-1]
+CASES += [f"nl.norm(x, {p}, 1)" for p in ("0", "1", "2", "3", "0.5", "-1", "np.inf", "-np.inf")]
+CASES += [
+    f"nl.norm(x[..., :3], {p}, (2, 1), True)"
+    for p in ("'fro'", "'nuc'", "1", "-1", "2", "-2", "np.inf", "-np.inf")
+]
+if HAS_STACKS:
+    CASES += """
+sl.solve(heavy(x), v, assume_a="pos")
+sl.solve(heavy(a), x, transposed=True)
+sl.inv(heavy(x), assume_a="pos", lower=True)
+sl.inv(heavy(a), assume_a="upper triangular")
+sl.cho_solve(sl.cho_factor(heavy(x)), b)
+sl.cho_solve((sl.cholesky(heavy(x), True), True), v)
+sl.solve_triangular(heavy(x), v, lower=True)
+sl.solve_triangular(a, x, trans=1, unit_diagonal=True)
+sl.lu_solve(sl.lu_factor(x), v)
+sl.lu_solve(sl.lu_factor(a), x, 1)
+sl.solve_banded((1, 1), x[:, :3] + [[0], [7], [0]], b)
+sl.solveh_banded(x[:, :2] + [[0], [9]], v)
+sl.eigh(x, heavy(b))
+sl.svd(x)
+sl.qr(x, pivoting=True)
+sl.qr(x, mode="r")
+sl.lstsq(x[..., :2], v)
+sl.pinv(x[:, :3])
+""".split("\n")[1:-1]
+    CASES += [
+        f"sl.solve(heavy(a), b, assume_a={name!r}, transposed={flag})"
+        for name in ("diagonal", "tridiagonal", "upper triangular", "lower triangular", "her")
+        for flag in (False, True)
+    ] + ["sl.solve(heavy(a), b, assume_a='banded')"]
+
+
+def function_of(source):
+    names = dict(globals())
+    exec(f"def f(x):\n    a, b, v = x[0], x[1], x[1, 0]\n    return {source}", names)
+    return names["f"]
+
+
+def forms(result):
+    parts = result if isinstance(result, tuple | list) else [result]
+    return result.__class__, [
+        (part.__class__, part.shape, part.flags.f_contiguous)
+        if isinstance(part, np.ndarray) and part.ndim > 1
+        else (part.__class__, np.shape(part))
+        for part in parts
+    ]
+
+
+def check_case(source):
+    f = function_of(source)
+    check_function(lambda x: joined(f(x)), X)
+    seen = []
+    ft.vjp(lambda x: seen.append(forms(f(x))), X)
+    assert seen == [forms(f(X.copy()))]
+
+    def loss(x):
+        return np.sum(np.sin(joined(f(x))))
+
+    v = np.random.default_rng(1).normal(size=X.shape)
+    close(ft.hvp(loss)(X, v), directional(ft.grad(loss), X, v), rtol=1e-5, atol=1e-5)
+    slope = ft.grad(lambda x: ft.jvp(loss, (x,), (v,))[1])(X)
+    close(slope, ft.hvp(loss)(X, v), rtol=1e-8, atol=1e-8)
+
+
+@pytest.fixture(params=["edges", "blocks"])
+def both_paths(request, monkeypatch):
+    if request.param == "blocks":
+        monkeypatch.setattr(products, "MOST_TERMS_AS_EDGES", 0)
+
+
+@pytest.mark.parametrize("source", PRODUCTS)
+def test_products(source, both_paths):
+    check_case(source)
+
+
+@pytest.mark.parametrize("source", CASES)
+def test_rules(source):
+    check_case(source)
