@@ -16,6 +16,7 @@ from flattape.errors import (
     TapeMemoryError,
     TapeMismatchError,
 )
+from flattape.transforms.custom import custom_vjp
 from flattape.transforms.derivatives import grad, hvp, jacobian, jvp, value_and_grad, vjp
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
@@ -36,6 +37,7 @@ __all__ = [
     "TapeMemoryError",
     "TapeMismatchError",
     "config",
+    "custom_vjp",
     "grad",
     "hvp",
     "jacobian",
