@@ -30,10 +30,6 @@ def low_rank(a):
     return a[:, :2] @ a[2:, :3]
 
 
-def sparse_times(m, x):
-    return m @ x if type(x) is np.ndarray else np.matmul(m, x)
-
-
 def joined(result):
     parts = result if isinstance(result, tuple | list) else [result]
     return np.concatenate([np.ravel(part) for part in parts if part is not None])
@@ -59,8 +55,8 @@ if hasattr(np, "matvec"):
     PRODUCTS += ["np.matvec(x, a[:2]) + np.vecmat(v, x) + np.matvec(DATA, v)"]
 
 CASES = """
-sparse_times(SPARSE, v)
-sparse_times(SPARSE.tocoo(), a)
+SPARSE @ v
+SPARSE.tocoo().dot(a)
 a @ SPARSE.T
 v @ scipy.sparse.dia_matrix(SPARSE.T)
 nl.solve(heavy(a), b)

@@ -14,21 +14,19 @@ from flattape.eager.elementwise import as_ufunc
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import (
     NO_NODES,
-    Opened,
     as_real,
     as_result,
     deliver,
     dense,
     innermost,
-    open_operand,
     plain,
     shape_of,
     words_of,
 )
 from flattape.eager.sparse import is_sparse, sparse_product
 from flattape.eager.stacks import broadcast_axes
-from flattape.tape.recording import Recording
-from flattape_kernels.cpu.append import append_products
+from flattape.tape.blocks import Place
+from flattape_kernels.cpu.products import append_product
 
 MOST_TERMS_AS_EDGES = 4096  # beyond this many multiplications, a block is faster
 
@@ -81,49 +79,34 @@ def _product(compute: Callable[..., Any], a: Any, b: Any) -> Any:
     if recording is None:
         return compute(a, b)
     recording.flush()
-    if _terms(shape_of(a), shape_of(b)) > MOST_TERMS_AS_EDGES:
-        opened = [open_for_block(recording, a), open_for_block(recording, b)]
+    opened = [open_for_block(recording, a), open_for_block(recording, b)]
+    (left, left_place), (right, right_place) = opened
+    a_shape, b_shape = shape_of(a), shape_of(b)
+    columns = b_shape[1] if len(b_shape) == 2 else 1
+    terms = math.prod(a_shape) * columns
+    if len(a_shape) > 2 or len(b_shape) > 2 or not 0 < terms <= MOST_TERMS_AS_EDGES:
         return _Product(compute).record(recording, opened)
-    left, right = open_operand(recording, a), open_operand(recording, b)
-    value = _product(compute, left.value, right.value)
-    return _with_edges(recording, left, right, value)
 
-
-def _terms(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    """The number of multiplications, if the shapes fit."""
-    if len(b) <= 2:
-        return math.prod(a) * math.prod(b[1:])
-    stack = math.prod(max(pair) for pair in zip(a[-3::-1], b[-3::-1], strict=False))
-    stack *= math.prod(a[: -len(b)]) * math.prod(b[: -max(len(a), 2)])
-    return stack * math.prod(a[-2:]) * b[-1] if 0 not in a + b else 0
-
-
-def _with_edges(recording: Recording, left: Opened, right: Opened, value: Any) -> Any:
-    a, b = left.value.shape, right.value.shape
-    stack = np.broadcast_shapes(a[:-2], b[:-2]) if len(a) > 2 or len(b) > 2 else ()
-    sides = _side(left, stack, is_right=False), _side(right, stack, is_right=True)
-    results = np.array(words_of(value), order="C").reshape(-1)
-    # Each active factor has an edge from every row of the other side.
-    edges = sum(int(np.count_nonzero(sides[i][1])) * sides[1 - i][0].shape[1] for i in (0, 1))
-    recording.reserve(results.size, edges)
-    recording.advance(*append_products(*recording.cursor(), recording.tag, results, *sides))
+    a, b, length = left.value, right.value, a_shape[-1] if a_shape else 0
+    value = compute(a, b) if recording.outer is None else _product(compute, a, b)
+    results = np.array(words_of(value), order="C").ravel()
+    first, count = recording.n_nodes, len(results)
+    recording.reserve(count, left.active * columns + right.active * (count // columns))
+    sides = *_side(a, left_place), *_side(b, right_place)
+    recording.advance(*append_product(*recording.cursor(), recording.tag, results, length, *sides))
+    if recording.n_nodes - first == count and type(value) is np.ndarray and value.flags.carray:
+        return Array(recording, None, first, value.shape)
     return as_result(recording, results, value)
 
 
-def _side(operand: Opened, stack: tuple[int, ...], is_right: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Values and nodes, of shape (stack, rows, summed axis)."""
-
-    def arranged(array: np.ndarray) -> np.ndarray:
-        if array.ndim == 1:
-            array = array[None]
-        elif is_right:
-            array = array.swapaxes(-1, -2)
-        if array.shape[:-2] != stack:
-            array = np.broadcast_to(array, stack + array.shape[-2:])
-        return dense(array).reshape(math.prod(stack), *array.shape[-2:])
-
-    nodes = arranged(operand.nodes()) if operand.active else NO_NODES.reshape(0, 0, 0)
-    return arranged(words_of(operand.value)), nodes
+def _side(value: Any, place: Place | None) -> tuple[np.ndarray, int, np.ndarray, bool]:
+    """An operand as `append_product` takes it."""
+    words = words_of(value)
+    if place is None:
+        return dense(words).ravel(), 0, NO_NODES, True
+    if place.start:
+        return words.ravel("K"), place.start, NO_NODES, not place.is_fortran
+    return dense(words).ravel(), 0, dense(place.scattered).ravel(), True
 
 
 def _matmul(a: Any, b: Any) -> Any:

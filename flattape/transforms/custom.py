@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import optree
 
+from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.blocks import append_block, kept, open_for_block
 from flattape.eager.operands import innermost, shape_of
@@ -28,7 +29,7 @@ from flattape.errors import (
     describe,
 )
 from flattape.tape.blocks import Block
-from flattape.tape.recording import Recording, refused
+from flattape.tape.recording import Recording, refused, running
 from flattape.transforms.leaves import real_leaf
 from flattape.transforms.results import summary
 
@@ -60,11 +61,11 @@ class custom_vjp:
         self._rule = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = optree.tree_leaves([args, kwargs])
-        if not any(map(_is_active, leaves)):
-            # A value that `f` reaches in some other way is followed through `f` itself.
-            args, kwargs = _without_passive_wrappers(leaves, (args, kwargs))
-            return _call(self._f, *args, **kwargs)
+        if not _any_active([args, kwargs]):
+            result = _call(self._f, *args, **kwargs)
+            if _any_active(result):
+                _captured(_name(self._f), self._f)
+            return result
         if self._rule is None:
             cause = f"{_name(self._f)} is a custom_vjp function, but has no rule yet."
             _fail(NoRuleError, cause, "Call its .defvjp(fwd, bwd) first.", self._f)
@@ -98,7 +99,7 @@ class _Rule:
 
     def record(self, args: tuple[Any, ...], nondiff: tuple[int, ...]) -> Any:
         for i in nondiff:
-            if any(map(_is_active, optree.tree_leaves(args[i]))):
+            if _any_active(args[i]):
                 cause = f"Argument {i} of {self._name} is traced, but is in nondiff_argnums."
                 fix = "Take it out of nondiff_argnums, and have bwd return its cotangent."
                 raise refused(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
@@ -109,7 +110,7 @@ class _Rule:
         recording.flush()
         opened = [open_for_block(recording, leaf) for leaf in leaves]
         self._argument_shapes = [shape_of(leaf) if _is_real(leaf) else None for leaf in leaves]
-        fixed = _without_passive_wrappers(optree.tree_leaves(args), [args[i] for i in nondiff])
+        fixed = [_own(args[i]) if isinstance(args[i], np.ndarray) else args[i] for i in nondiff]
         self._fixed = _kept(recording, fixed)
         given = self._arguments.unflatten([_own(operand.value) for operand, _ in opened])
         by_position = dict(zip([*self._positions, *nondiff], [*given, *fixed], strict=True))
@@ -131,9 +132,7 @@ class _Rule:
             if isinstance(leaf, Traced) and leaf.recording.serial < recording.serial:
                 recording.admit(leaf.recording)
             elif _is_active(leaf):
-                cause = f"The fwd rule of {self._name} used a traced value that is not an argument."
-                fix = f"Pass it as an argument, and have bwd return its cotangent.\n{ON_PURPOSE}"
-                _fail(LostDerivativeError, cause, fix, self._fwd)
+                _captured(f"The fwd rule of {self._name}", self._fwd)
 
     def _result_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Traced):
@@ -206,7 +205,14 @@ class _Rule:
 
 
 def _call(function: Function, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+    """Within a transform, the user's code is lifted like the code that called it."""
+    if running.get() is None:
+        return function(*args, **kwargs)
+    return lifting.traced_views(lifting.call(function, *args, **kwargs))
+
+
+def _any_active(tree: Any) -> bool:
+    return any(map(_is_active, optree.tree_leaves(tree)))
 
 
 def _is_active(leaf: Any) -> bool:
@@ -226,13 +232,6 @@ def _own(leaf: Any) -> Any:
     if isinstance(leaf, Traced) and not _is_active(leaf):
         return leaf.plain()
     return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
-
-
-def _without_passive_wrappers(leaves: list[Any], tree: Any) -> Any:
-    """A traced array that holds only numbers must reach compiled code as a plain one."""
-    if not any(isinstance(leaf, Traced) and not _is_active(leaf) for leaf in leaves):
-        return tree
-    return optree.tree_map(lambda leaf: leaf.plain() if isinstance(leaf, Traced) else leaf, tree)
 
 
 def _kept(recording: Recording, tree: Any) -> Any:
@@ -261,6 +260,12 @@ def _check_callable(taker: str, function: Any) -> None:
 
 def _name(function: Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
+
+
+def _captured(subject: str, function: Function) -> NoReturn:
+    cause = f"{subject} used a traced value that is not among the leaves of its arguments."
+    fix = "Pass it as an argument, or in a tuple, list or dict, and have bwd return its cotangent."
+    _fail(LostDerivativeError, cause, f"{fix}\n{ON_PURPOSE}", function)
 
 
 def _fail(error: type[FlattapeError], cause: str, fix: str, function: Function) -> NoReturn:

@@ -14,10 +14,32 @@ from flattape.eager.linalg.solve import Solve, triangular_solve
 from flattape.eager.operands import as_real
 from flattape.eager.products import product
 
+_LARGEST_WHOLE = 64
+
 
 def _half_lower(matrix: Any) -> Any:
     """The lower triangle, with half the diagonal."""
     return with_diagonal(LOWER.expand(matrix), 0.5 * diagonal_of(matrix))
+
+
+def _pulled_back(factor: Any, cotangent: Any) -> Any:
+    """The symmetric matrix whose `_half_lower` is the operand's cotangent.
+
+    A large factor is undone by halves, as it was made, in a fifth of the multiplications.
+    """
+    size = factor.shape[-1]
+    if size <= _LARGEST_WHOLE:
+        inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
+        half = triangular_solve(factor, inner, lower=True, transposed=True)
+        whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
+        return whole + whole.mT
+    head, tail = slice(size // 2), slice(size // 2, None)
+    first, below = factor[..., head, head], factor[..., tail, head]
+    of_last = _pulled_back(factor[..., tail, tail], cotangent[..., tail, tail])
+    of_below = cotangent[..., tail, head] - product(of_last, below)
+    corner = triangular_solve(first, of_below.mT, lower=True, transposed=True)
+    of_first = _pulled_back(first, cotangent[..., head, head] - product(corner, below))
+    return np.block([[of_first, corner], [corner.mT, of_last]])
 
 
 class _Cholesky(Kind):
@@ -32,10 +54,7 @@ class _Cholesky(Kind):
 
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
         factor, cotangent = self._factor(call), self._as_lower(cotangent)
-        inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
-        half = triangular_solve(factor, inner, lower=True, transposed=True)
-        whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
-        return [self._result(Symmetric(lower=True).collect(whole), cotangent)]
+        return [self._result(_half_lower(_pulled_back(factor, cotangent)), cotangent)]
 
     def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
         factor, da = self._factor(call), self._as_lower(da)

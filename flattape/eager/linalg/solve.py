@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg import blas, lapack
 
 from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
 from flattape.eager.linalg.common import refuse_option
-from flattape.eager.linalg.entries import EVERY, Entries, assumed, triangle
+from flattape.eager.linalg.entries import EVERY, Entries, assumed
+from flattape.eager.linalg.solvers import Factored, Triangular
 from flattape.eager.operands import as_real
 from flattape.eager.products import product
 
 # From this size on, a second factorisation would show, and rounding varies with threads anyway.
-_FACTOR_ONCE_FROM = 128
+_FACTOR_ONCE_FROM = 512
 
 
 class Solve(Kind):
@@ -59,58 +59,11 @@ class Solve(Kind):
         return x[..., 0] if self._is_vector else x
 
 
-class _Factored:
-    """Plain solves with one matrix, which is factored at most once."""
-
-    copies = 1  # of the matrix, that it holds
-
-    def __init__(self, entries: Entries) -> None:
-        self.entries = entries
-        self._lu: Any = None
-
-    def factor(self, a: np.ndarray) -> bool:
-        """Returns whether the matrix is regular."""
-        *self._lu, info = lapack.dgetrf(self.entries.expand(a))
-        return info == 0
-
-    def solve(self, transposed: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if a.ndim > 2:
-            matrix = self.entries.expand(a)
-            return np.linalg.solve(matrix.mT if transposed else matrix, b)
-        if self._lu is None:
-            self.factor(a)
-        return lapack.dgetrs(*self._lu, b, int(transposed))[0]
-
-
-class _Triangular:
-    """Plain solves with a triangular matrix, read in whichever order it lies."""
-
-    copies = 0
-
-    def __init__(self, lower: bool, unit: bool) -> None:
-        self.entries = triangle(lower, strict=unit)
-        self._lower, self._unit = lower, unit
-
-    def solve(self, transposed: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if a.ndim > 2:
-            matrix = self.entries.expand(a, np.eye(a.shape[-1]) if self._unit else 0.0)
-            if self._lower != transposed:  # reversed, it is upper triangular and is not pivoted
-                matrix, b = matrix[..., ::-1, ::-1], b[..., ::-1, :]
-            x = np.linalg.solve(matrix.mT if transposed else matrix, b)
-            return x[..., ::-1, :] if self._lower != transposed else x
-        lower = self._lower
-        if not a.flags.f_contiguous:
-            a, lower, transposed = a.T, not lower, not transposed
-        if b.flags.f_contiguous:
-            return blas.dtrsm(1.0, a, b, 0, lower, transposed, self._unit)
-        return blas.dtrsm(1.0, a, b.T, 1, lower, not transposed, self._unit).T
-
-
 class _DenseSolve(Solve):
     def __init__(
         self,
         compute: Callable[..., Any] | None,
-        solver: _Factored | _Triangular,
+        solver: Factored | Triangular,
         transposed: bool = False,
         is_vector: bool = False,
     ) -> None:
@@ -118,8 +71,9 @@ class _DenseSolve(Solve):
         self._solver, self._transposed = solver, transposed
 
     def compute(self, a: Any, b: Any) -> Any:
-        self.saved_bytes = self._solver.copies * a.nbytes if a.ndim == 2 else 0
-        return super().compute(a, b)
+        x = super().compute(a, b)
+        self.saved_bytes = self._solver.saved_bytes(a)
+        return x
 
     def solve(self, a: Any, b: Any, transposed: bool) -> Any:
         return _DenseSolve(None, self._solver, transposed != self._transposed)(a, b)
@@ -137,12 +91,12 @@ def triangular_solve(
     a: Any, b: Any, lower: bool, transposed: bool = False, unit: bool = False
 ) -> Any:
     """For use in derivatives: `b` is a matrix, with the stack of `a`."""
-    return _DenseSolve(None, _Triangular(lower, unit), transposed)(a, b)
+    return _DenseSolve(None, Triangular(lower, unit), transposed)(a, b)
 
 
 @rule(np.linalg.solve)
 def _numpy_solve(a: Any, b: Any) -> Any:
-    a, b, solver = as_real(a), as_real(b), _Factored(EVERY)
+    a, b, solver = as_real(a), as_real(b), Factored(EVERY)
 
     def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         is_large = np.ndim(b) in (1, 2) and len(b) >= _FACTOR_ONCE_FROM and b.size
@@ -179,7 +133,7 @@ def _scipy_solve(
     entries = _entries_for("solve", assume_a, lower, partial(compute, np.eye(1), np.ones(1)))
     if a.size == 1 and b.shape[-min(b.ndim, 2)] != 1:
         refuse_option("scipy.linalg.solve with a 1 x 1 matrix and a longer b", "Write b / a.")
-    return _DenseSolve(compute, _Factored(entries), bool(transposed), b.ndim == 1)(a, b)
+    return _DenseSolve(compute, Factored(entries), bool(transposed), b.ndim == 1)(a, b)
 
 
 @rule(scipy.linalg.solve_triangular)
@@ -195,7 +149,7 @@ def _solve_triangular(
     def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return scipy.linalg.solve_triangular(a, b, trans, lower, unit_diagonal, False, check_finite)
 
-    b, solver = as_real(b), _Triangular(bool(lower), bool(unit_diagonal))
+    b, solver = as_real(b), Triangular(bool(lower), bool(unit_diagonal))
     return _DenseSolve(compute, solver, trans not in (0, "N"), np.ndim(b) == 1)(a, b)
 
 

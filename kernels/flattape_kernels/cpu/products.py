@@ -1,0 +1,59 @@
+"""Appending a small matrix product as nodes with edges. See `append` for the conventions."""
+
+from numpy import ndarray, uint64
+
+from flattape_kernels.cpu import kernel
+
+ONE = uint64(1)
+
+
+@kernel
+def append_product(
+    values: ndarray,
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    node: int,
+    edge: int,
+    tag: int,
+    results: ndarray,
+    length: int,
+    left: ndarray,
+    left_start: int,
+    left_nodes: ndarray,
+    left_by_rows: bool,
+    right: ndarray,
+    right_start: int,
+    right_nodes: ndarray,
+    right_by_rows: bool,
+) -> tuple[int, int]:
+    """A node for each entry of `left @ right` with an active factor. Returns the new cursors.
+
+    All arrays are flat, by rows or by columns. A side's nodes count up from its start or, if that
+    is 0, are listed; the list of a passive side is empty. `results` is turned into words.
+    """
+    rows, columns = left.size // length, right.size // length
+    left_row, left_step = (length, 1) if left_by_rows else (1, rows)
+    right_column, right_step = (1, columns) if right_by_rows else (length, 1)
+    bits = results.view(uint64)
+    n, e = uint64(node), uint64(edge)
+    for i in range(rows):
+        for j in range(columns):
+            before = e
+            for k in range(length):
+                p = uint64(i * left_row + k * left_step)
+                q = uint64(j * right_column + k * right_step)
+                if left_start or (left_nodes.size and left_nodes[p]):
+                    expr_index[e] = uint64(left_start) + p if left_start else uint64(left_nodes[p])
+                    partial[e] = right[q]
+                    e += ONE
+                if right_start or (right_nodes.size and right_nodes[q]):
+                    operand = uint64(right_start) + q if right_start else uint64(right_nodes[q])
+                    expr_index[e], partial[e] = operand, left[p]
+                    e += ONE
+            if e > before:
+                values[n] = results[i * columns + j]
+                bits[i * columns + j] = uint64(tag) + n
+                n += ONE
+                first_edge[n] = e
+    return int(n), int(e)
