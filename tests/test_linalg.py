@@ -1,5 +1,7 @@
 """Matrix operations: values against the plain call, and derivatives against differences."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import scipy.linalg as sl
@@ -255,3 +257,246 @@ def test_products(source, both_paths):
 @pytest.mark.parametrize("source", CASES)
 def test_rules(source):
     check_case(source)
+
+
+def check_large(f, x):
+    """One direction against differences, and the sweeps against each other."""
+    v = np.random.default_rng(2).normal(size=x.shape)
+
+    def loss(x):
+        return np.sum(np.sin(joined(f(x))))
+
+    value, gradient = ft.value_and_grad(loss)(x)
+    close(value, loss(x), rtol=1e-12)
+    close(np.vdot(gradient, v), directional(loss, x, v), rtol=1e-6)
+    close(ft.jvp(loss, (x,), (v,))[1], np.vdot(gradient, v), rtol=1e-9)
+    close(ft.hvp(loss)(x, v), directional(ft.grad(loss), x, v), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "a @ b.T @ v",
+        "nl.solve(heavy(a), b)",
+        "nl.cholesky(heavy(x), upper=True)",
+        "sl.cho_factor(heavy(a))[0]",
+        "sl.cho_solve(sl.cho_factor(heavy(a), lower=True), b)",
+        "sl.solve_triangular(heavy(a), b, trans=1)",
+        "sl.solve_triangular(a, b[:, :20], lower=True, unit_diagonal=True)",
+        "sl.lu_solve(sl.lu_factor(heavy(a)), v)",
+    ],
+)
+def test_sizes_that_are_worked_by_halves(source):
+    check_large(function_of(source), np.random.default_rng(0).normal(0.0, 0.1, (2, 131, 131)))
+
+
+@pytest.mark.parametrize("size", [70, 520])
+def test_a_saved_factorisation_serves_every_pullback(size):
+    a, b = heavy(RNG.normal(0.0, 0.1, (size, size))), RNG.normal(size=size)
+    x, pullback = ft.vjp(nl.solve, a, b)
+    close(x, nl.solve(a, b), atol=1e-14)
+    for w in RNG.normal(size=(3, size)):
+        y = nl.solve(a.T, w)
+        close(pullback(w)[0], -np.outer(y, x), atol=1e-14)
+        close(pullback(w)[1], y, atol=1e-14)
+
+
+def test_third_derivatives():
+    """log det (A + t B) is the sum of log(1 + t e), over the eigenvalues e of B relative to A."""
+    a, b = heavy(DATA + DATA.T), X[0] + X[0].T
+    expected = 2 * np.sum(sl.eigvalsh(b, a) ** 3)
+    for log_det in (
+        lambda m: nl.slogdet(m).logabsdet,
+        lambda m: np.log(nl.det(m)),
+        lambda m: 2 * np.sum(np.log(np.diag(nl.cholesky(m)))),
+        lambda m: np.sum(np.log(nl.eigvalsh(m))),
+        lambda m: np.sum(np.log(np.abs(np.diag(nl.qr(m).R)))),
+    ):
+        close(ft.grad(ft.grad(ft.grad(lambda t, f=log_det: f(a + t * b))))(0.0), expected, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "a @ b[:3]",
+        "a @ v[0]",
+        "x @ np.ones((3, 4, 4))",
+        "np.dot(a, x[:, :3])",
+        "np.vecdot(a, v[:3])",
+        "SPARSE @ v[:3]",
+        "nl.solve(0 * a, v)",
+        "nl.solve(a, v[:3])",
+        "nl.solve(v[0], v[1])",
+        "nl.inv(a[:3])",
+        "nl.cholesky(-heavy(a))",
+        "nl.det(v)",
+        "nl.eigh(a, 'X')",
+        "nl.svd(v)",
+        "nl.qr(a, 'no')",
+        "nl.lstsq(a, v[:3])",
+        "nl.norm(v, 'fro')",
+        "nl.norm(x, 2)",
+        "sl.solve(a, v, assume_a='no')",
+        "sl.cho_factor(a * np.nan)",
+        "sl.solve_triangular(0 * a, v)",
+        "sl.solve_banded((1, 1), a, v)",
+        "sl.lu_solve(sl.lu_factor(a), v[:3])",
+        "sl.expm(a[:3])",
+    ],
+)
+def test_errors_are_those_of_the_plain_call(source):
+    f = function_of(source)
+    with pytest.raises((ValueError, nl.LinAlgError)) as expected:
+        f(X)
+    with pytest.raises(expected.type) as found:
+        ft.vjp(f, X)
+    assert not isinstance(found.value, ft.FlattapeError)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "nl.qr(a, 'raw')",
+        "sl.qr(a, mode='raw')",
+        "sl.eigh(a, heavy(b), type=2)",
+        "sl.eigh(a, subset_by_value=[0, 1])",
+        "sl.lu_factor(a[:3])",
+        "sl.lstsq(low_rank(a), v, cond=1e-9, lapack_driver='gelsy')",
+        "nl.norm(v, v[0])",
+    ],
+)
+def test_options_without_a_rule_are_refused(source):
+    with pytest.raises(ft.NoRuleError, match="no derivative rule"):
+        ft.vjp(function_of(source), X)
+
+
+@pytest.mark.parametrize("source", ["a[:0] @ b", "a[:, :0] @ b[:0]", "nl.det(a[:0, :0])",
+    "nl.solve(a[:0, :0], v[:0])", "nl.cholesky(x[:0])", "nl.eigh(a[:0, :0])", "nl.norm(v[:0])",
+    "nl.svd(a[:0])", "nl.qr(a[:, :0], 'complete')", "nl.solve(a, b[:, :0])"])  # fmt: skip
+def test_empty_operands(source):
+    f = function_of(source)
+    check_function(lambda x: np.append(joined(f(x)), x[0, 0, 0]), X)
+
+
+def test_operands_are_never_overwritten():
+    def f(a):
+        a = np.copy(heavy(a), order="F")
+        return sl.cho_solve(sl.cho_factor(a, overwrite_a=True), a, overwrite_b=True)
+
+    def reference(a):
+        return sl.cho_solve(sl.cho_factor(heavy(a)), heavy(a))
+
+    close(ft.jacobian(f)(DATA), ft.jacobian(reference)(DATA), atol=1e-15)
+
+
+# Zero wins
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_masked_rows_of_missing_data(form, size, bad):
+    data, mask = RNG.normal(size=(size, size)), np.arange(size) % 2 == 0
+    data[~mask, 1] = bad
+    matrix, x, expected = form(data), np.ones(size), data[mask].sum(axis=0)
+
+    def f(x):
+        return np.sum(np.where(mask, matrix @ x, 0.0))
+
+    close(ft.grad(f)(x), expected, atol=1e-12)
+    close(ft.jvp(f, (x,), (x,))[1], expected.sum(), atol=1e-11)
+    close(ft.hvp(lambda x: f(x) ** 2)(x, x), 2 * expected * expected.sum(), atol=1e-9)
+
+
+def test_a_block_treats_infinities_as_edges_do(monkeypatch):
+    rng = np.random.default_rng(0)
+    choices, odds = [0.0, 1.0, -2.0, np.inf, -np.inf, np.nan], [0.5, 0.2, 0.2, 0.04, 0.04, 0.02]
+    a, b, seed = rng.choice(choices, (3, 8, 8), p=odds)
+
+    def derivatives():
+        with np.errstate(invalid="ignore"):
+            pushed = ft.jvp(lambda a: a @ b, (a,), (seed,))[1]
+            return [*ft.vjp(np.matmul, a, b)[1](seed), pushed]
+
+    by_edges = derivatives()
+    monkeypatch.setattr(products, "MOST_TERMS_AS_EDGES", 0)
+    np.testing.assert_array_equal(derivatives(), by_edges)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["m @ m", "nl.solve(m, DATA)", "nl.inv(m)", "nl.det(m)", "nl.slogdet(m)[1]", "sl.expm(m)"],
+)
+def test_an_unused_member_of_a_stack_does_no_harm(source):
+    f = eval(f"lambda m: {source}")
+
+    def with_nan(a):
+        return f(np.stack([a, a + np.nan]))[0]
+
+    with np.errstate(invalid="ignore"):
+        close(ft.jacobian(with_nan)(DATA), ft.jacobian(f)(DATA), rtol=1e-9, atol=1e-12)
+        pushed = ft.jvp(with_nan, (DATA,), (X[0],))[1]
+    close(pushed, ft.jvp(f, (DATA,), (X[0],))[1], rtol=1e-9, atol=1e-12)
+
+
+# Where a formula breaks down
+
+
+def test_cofactors_of_singular_and_of_badly_scaled_matrices():
+    a = np.array([[1.0, 0.0, 2.0], [0.0, 1.0, 3.0], [1.0, 1.0, 5.0]])
+    cofactors = np.array([[2.0, 3.0, -1.0], [2.0, 3.0, -1.0], [-2.0, -3.0, 1.0]])
+    close(ft.grad(nl.det)(a), cofactors)
+    close(ft.grad(nl.det)(1e-110 * np.eye(3)), 1e-220 * np.eye(3))  # the value underflows
+    assert np.isinf(ft.grad(lambda a: nl.slogdet(a)[1])(a)).all()
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_the_slope_of_a_length_at_any_scale(scale):
+    close(ft.grad(sl.norm)(scale * np.array([3.0, 4.0])), [0.6, 0.8])
+
+
+@pytest.mark.parametrize("order", [None, 1, 2, 3, np.inf, -np.inf])
+def test_a_norm_at_zero_has_a_subgradient(order):
+    gradient = ft.grad(lambda x: nl.norm(x, order))(np.zeros(3))
+    assert np.abs(gradient).sum() <= 1.0
+
+
+REPEATED = np.diag([2.0, 2.0, 5.0])
+
+
+def test_repeated_values_are_harmless_while_their_vectors_are_not_used():
+    for f in (
+        lambda a: np.sum(nl.eigh(a + a.T)[0] ** 3),
+        lambda a: np.sum(nl.svd(a)[1] ** 3),
+        lambda a: nl.eigh(a)[1][:, 2] ** 2 * np.sum(nl.eigh(a)[0]),
+        lambda a: nl.svd(a)[2][0] ** 2,
+        lambda a: nl.lstsq(a, DATA[0, :3])[0],
+        lambda a: nl.norm(a, "nuc"),
+    ):
+        check_function(f, REPEATED, second_order=False)
+
+
+def matrix_logarithm(a):
+    values, vectors = nl.eigh(a)
+    return (vectors * np.log(values)) @ vectors.T
+
+
+@pytest.mark.parametrize(
+    ("f", "a"),
+    [
+        (lambda a: nl.eigh(a)[1][1, 0], REPEATED),
+        (lambda a: matrix_logarithm(a)[1, 0], REPEATED),
+        (lambda a: np.sum(matrix_logarithm(a)), np.eye(3)),  # no cotangent reaches the vectors
+        (lambda a: nl.svd(a)[0][1, 1], REPEATED),
+        (lambda a: nl.svd(a, False)[0][0, 1], np.ones((3, 2))),
+        (lambda a: nl.svd(a)[0][0, 3], DATA[:, :2]),
+        (lambda a: nl.svd(a)[2][2, 0], DATA[:2]),
+        (lambda a: nl.qr(a, "complete")[0][0, 3], DATA[:, :2]),
+        (lambda a: nl.qr(a)[0][0, 1], np.ones((3, 2))),
+    ],
+)
+def test_no_number_is_given_where_there_is_no_derivative(f, a):
+    with pytest.raises(ft.NoRuleError, match="no derivative"):
+        ft.grad(f)(a)
+    with contextlib.suppress(ft.NoRuleError):
+        assert np.isnan(ft.jvp(f, (a,), (DATA[: len(a), : a.shape[1]],))[1])

@@ -78,14 +78,3 @@ def _append_result(recording: Recording, value: Any) -> tuple[Place | None, Any]
     if not words.flags.c_contiguous:
         result = Array(recording, in_order_of(words, result.words))
     return Place(words.shape, start), result
-
-
-def read_later(recording: Recording, block: Block) -> list[np.ndarray | None]:
-    """For each entry of a block's results, whether any later edge or block has it as an operand."""
-    storage, is_read = recording.storage, np.zeros(recording.n_nodes, bool)
-    is_read[storage.expr_index[storage.first_edge[block.stop] : recording.n_edges]] = True
-    for other in recording.blocks:
-        if other.start > block.start:
-            for place in filter(None, other.operands):
-                is_read[place.nodes()] = True
-    return [None if place is None else place.read(is_read) for place in block.results]

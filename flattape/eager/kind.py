@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flattape.eager.array import Array
-from flattape.eager.blocks import append_block, as_values, kept, open_for_block, read_later
+from flattape.eager.blocks import append_block, as_values, kept, open_for_block
 from flattape.eager.operands import Opened, as_real, innermost, shape_of, words_of
 from flattape.eager.stacks import Members, stack_of
 from flattape.tape.blocks import Block, Place
@@ -140,7 +140,9 @@ class _Recorded:
             for saved, place in zip(self.passive_results, block.results, strict=True)
         ]
         active = [place is not None for place in block.operands]
-        is_read = read_later(recording, block) if kind.watches_reads else ()
+        if not kind.watches_reads:
+            return Call(operands, results, active)
+        is_read = [place and place.read(recording.is_operand()) for place in block.results]
         return Call(operands, results, active, is_read)
 
     def _broadcast(self, operands: Sequence[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ import numpy as np
 from flattape_kernels.cpu.blocks import same_bytes
 
 RECORD_BYTES = 1024  # about what the Python objects of one record take
+_SAMPLES, _CANDIDATES = 16, 4  # entries that find the earlier copies to compare, and how many
 
 
 class Place(NamedTuple):
@@ -65,21 +66,23 @@ class Constants:
     """
 
     def __init__(self) -> None:
-        self._latest: dict[Any, np.ndarray] = {}
+        self._by_sample: dict[Any, list[np.ndarray]] = {}
 
     def keep(self, array: np.ndarray) -> tuple[np.ndarray, int]:
         """A copy that nobody may write to, and how many new bytes it took."""
         if array.flags.fnc:
             transposed, size = self.keep(array.T)
             return transposed.T, size
-        # A view is a new object each time, so its owner identifies it. Contents decide, though.
-        key = id(array if array.base is None else array.base), array.shape, array.dtype
+        if array.nbytes <= RECORD_BYTES:
+            return array.copy(), array.nbytes
         dense = array if array.flags.carray else array.copy()
-        copy = self._latest.get(key)
-        if copy is not None and same_bytes(_bytes_of(copy), _bytes_of(dense)):
-            return copy, 0
-        copy = self._latest[key] = array.copy() if dense is array else dense
-        return copy, copy.nbytes
+        sample = dense.reshape(-1)[:: dense.size // _SAMPLES | 1].tobytes()
+        candidates = self._by_sample.setdefault((array.shape, array.dtype, sample), [])
+        for copy in candidates[-_CANDIDATES:]:
+            if same_bytes(_bytes_of(copy), _bytes_of(dense)):
+                return copy, 0
+        candidates.append(array.copy() if dense is array else dense)
+        return candidates[-1], array.nbytes
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

@@ -55,6 +55,7 @@ class Recording:
         "n_flushed",
         "n_nodes",
         "node_limit",
+        "operand_mask",
         "outer",
         "refusal",
         "runs_user_code",
@@ -88,6 +89,7 @@ class Recording:
         self.refusal: FlattapeError | None = None
         self.blocks: list[Block] = []
         self.constants: Constants | None = None
+        self.operand_mask: np.ndarray | None = None
         self.saved_bytes = self.saved_limit = 0  # what blocks hold outside the five arrays
         limited = settings.max_bytes is not None  # then the first node works out the limits
         self.node_limit = 0 if limited else storage.node_capacity
@@ -104,7 +106,7 @@ class Recording:
     def release(self) -> None:
         """End, and give up the memory even if traced values are still around."""
         self.end()
-        del self.storage, self.lease, self.blocks, self.constants
+        del self.storage, self.lease, self.blocks, self.constants, self.operand_mask
 
     def nbytes(self, n_nodes: int, n_edges: int) -> int:
         index_bytes = self.settings.index_bytes
@@ -251,6 +253,18 @@ class Recording:
         self.count_saved(size)
         self.constants = constants
         return copy
+
+    def is_operand(self) -> np.ndarray:
+        """For each node, whether an edge or a block reads it. The stage must be empty."""
+        mask = self.operand_mask
+        if mask is None or len(mask) < self.n_nodes:
+            mask = np.zeros(self.n_nodes, bool)
+            mask[self.storage.expr_index[: self.n_edges]] = True
+            for block in self.blocks:
+                for place in filter(None, block.operands):
+                    mask[place.nodes()] = True
+            self.operand_mask = mask
+        return mask
 
     def _extend_limits(self, nodes: int, edges: int) -> None:
         budget = self._checked_budget(nodes, edges)

@@ -52,7 +52,8 @@ def _by_pullbacks(recording: Recording, block: Block, tangents: list[Any]) -> li
         seeds[which][index] = 1.0
         rows = zip(block.rule.pull_back(recording, block, seeds), tangents, strict=True)
         pairs = [pair for pair in rows if pair[0] is not None and pair[1] is not None]
-        return sum((product(np.ravel(row), np.ravel(tangent)) for row, tangent in pairs), 0.0)
+        with np.errstate(all="ignore"):
+            return sum((product(np.ravel(row), np.ravel(tangent)) for row, tangent in pairs), 0.0)
 
     def result(which: int, shape: tuple[int, ...]) -> Any:
         return np.stack([entry(which, index, shape) for index in np.ndindex(shape)]).reshape(shape)

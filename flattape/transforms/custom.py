@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -71,13 +72,17 @@ class custom_vjp:
             _fail(NoRuleError, cause, "Call its .defvjp(fwd, bwd) first.", self._f)
         return _Rule(self._f, *self._rule).record(self._by_position(args, kwargs), self._nondiff)
 
-    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature | None:
         try:
-            signature = inspect.signature(self._f)
+            return inspect.signature(self._f)
         except ValueError:  # compiled code need not have one
-            pass
-        else:
-            bound = signature.bind(*args, **kwargs)
+            return None
+
+    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        # The defaults of a compiled function, such as a ufunc's `out`, are no business of a rule.
+        if self._signature and (kwargs or _code_of(self._f)):
+            bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, {k: v for k, v in bound.kwargs.items() if k in kwargs}
         if kwargs:
@@ -262,6 +267,10 @@ def _name(function: Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _code_of(function: Function) -> CodeType | None:
+    return getattr(getattr(function, "func", function), "__code__", None)
+
+
 def _captured(subject: str, function: Function) -> NoReturn:
     cause = f"{subject} used a traced value that is not among the leaves of its arguments."
     fix = "Pass it as an argument, or in a tuple, list or dict, and have bwd return its cotangent."
@@ -270,6 +279,6 @@ def _captured(subject: str, function: Function) -> NoReturn:
 
 def _fail(error: type[FlattapeError], cause: str, fix: str, function: Function) -> NoReturn:
     """Raise, pointing at where the user's `function` is defined."""
-    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    line = code and (code.co_filename, code.co_firstlineno)
+    code = _code_of(function)
+    line = None if code is None else (code.co_filename, code.co_firstlineno)
     raise refused(error(describe(cause, fix, line)))

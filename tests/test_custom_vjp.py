@@ -1,0 +1,257 @@
+"""`custom_vjp`."""
+
+import ctypes
+import ctypes.util
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pytest
+import scipy.linalg
+from numba import njit
+
+import flattape as ft
+from support import check_function, close
+
+X = np.array([0.3, -1.2, 2.0])
+
+
+def with_rule(f, fwd, bwd, nondiff_argnums=()):
+    custom = ft.custom_vjp(f, nondiff_argnums)
+    custom.defvjp(fwd, bwd)
+    return custom
+
+
+@ft.custom_vjp
+def scaled_sine(x, scale=2.0):
+    """Its docstring."""
+    return scale * np.sin(x)
+
+
+scaled_sine.defvjp(
+    lambda x, scale: (scaled_sine(x, scale), (x, scale)),
+    lambda saved, g: (g * saved[1] * np.cos(saved[0]), np.sum(g * np.sin(saved[0]))),
+)
+
+
+def test_outside_a_transform_it_is_the_plain_function():
+    close(scaled_sine(X, scale=3.0), 3 * np.sin(X))
+    assert ft.custom_vjp(len)("abc") == 3
+    assert (scaled_sine.__name__, scaled_sine.__doc__) == ("scaled_sine", "Its docstring.")
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        scaled_sine,
+        lambda x: scaled_sine(scale=x[0], x=x * x) * x,
+        lambda x: scaled_sine(X, x[1]),
+        lambda x: scaled_sine(np.where(X > 0, x, 1.0), 3)[::2],
+        lambda x: scaled_sine(x[0]) * np.outer(x, x),
+        lambda x: scaled_sine(np.outer(x, X).T),
+    ],
+)
+def test_every_sweep_and_the_second_order(f):
+    check_function(f, X)
+
+
+def test_the_rule_is_used_and_not_the_body():
+    clipped = with_rule(lambda x: x, lambda x: (x, None), lambda _, g: (np.clip(g, -1.0, 1.0),))
+    close(ft.grad(lambda x: np.sum(clipped(x) * X))(X), [0.3, -1.0, 1.0])
+    with ft.Tape() as t:
+        x = t.var(1.0)
+        t.backward(5 * clipped(x))
+    assert t.adjoint(x) == 1.0
+
+
+def test_higher_orders_lift_the_rule():
+    def fwd(x):
+        saved = np.zeros(1)
+        saved[0] = math.cos(x)
+        return math.sin(x), saved
+
+    sine = with_rule(math.sin, fwd, lambda saved, g: (float(g) * saved[0],))
+    close(ft.grad(ft.grad(ft.grad(sine)))(0.7), -math.cos(0.7))
+    close(ft.jvp(lambda x: ft.jvp(sine, (x,), (1.0,))[1], (0.7,), (1.0,))[1], -math.sin(0.7))
+
+
+def test_compiled_code_in_both_halves():
+    triangle = np.triu(np.outer(X, X)) + np.eye(3)
+
+    @ft.custom_vjp
+    def solve(b):
+        return scipy.linalg.blas.dtrsv(triangle, b, overwrite_x=True)
+
+    solve.defvjp(
+        lambda b: (solve(b), None),
+        lambda _, g: (scipy.linalg.blas.dtrsv(triangle, g, trans=1, overwrite_x=True),),
+    )
+    check_function(lambda x: solve(x * x) * x, X, second_order=False)
+    cube = njit(lambda x: x**3)
+    rule = njit(lambda x: (x**3, x)), njit(lambda x, g: (3 * x**2 * g,))
+    close(ft.grad(with_rule(cube, *rule))(2.0), 12.0)
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("m"), reason="needs the C maths library")
+def test_a_c_function_has_a_second_derivative_if_its_rule_calls_it():
+    c_exp = ctypes.CDLL(ctypes.util.find_library("m")).exp
+    c_exp.argtypes, c_exp.restype = [ctypes.c_double], ctypes.c_double
+    exp = ft.custom_vjp(c_exp)
+    exp.defvjp(lambda x: (y := exp(x), y), lambda y, g: (g * y,))
+    close(ft.grad(ft.grad(lambda x: exp(2 * x)))(0.5), 4 * math.e)
+
+
+def test_pytrees_counts_and_nondiff_arguments():
+    seen = []
+
+    @partial(ft.custom_vjp, nondiff_argnums=(2, 0))
+    def f(function, tree, label, unused, repeats):
+        return {"y": function(tree["a"]) * tree["b"][0], "rest": (tree["b"][1] * repeats, 7, "ok")}
+
+    def fwd(function, tree, label, unused, repeats):
+        seen.append([type(leaf) for leaf in (tree["a"], *tree["b"], unused, repeats)])
+        return f(function, tree, label, unused, repeats), (tree, repeats)
+
+    def bwd(function, label, saved, g):
+        (tree, repeats), (of_second, of_count, of_status) = saved, g["rest"]
+        seen.append([label, of_second, of_count, of_status])
+        of_b = [np.sum(g["y"] * function(tree["a"])), None]
+        return {"a": g["y"] * function(tree["a"]) * tree["b"][0], "b": of_b}, None, None
+
+    f.defvjp(fwd, bwd)
+
+    def loss(a, b):
+        result = f(np.exp, {"a": a, "b": [b, 2 * b]}, "label", a, 3)
+        assert result["rest"][1:] == (7, "ok")
+        return np.sum(result["y"])
+
+    of_a, of_b = ft.grad(loss, (0, 1))(X, 2.0)
+    close(of_a, 2 * np.exp(X))
+    close(of_b, np.sum(np.exp(X)))
+    assert seen == [[np.ndarray, float, float, np.ndarray, int], ["label", 0.0, None, None]]
+
+
+def test_the_rule_owns_its_arrays():
+    workspace, weights = np.zeros(3), np.ones(3)
+
+    def fwd(w, x):
+        workspace[:] = 2 * x
+        x *= x * w
+        return x, workspace
+
+    def bwd(w, saved, g):
+        saved *= w
+        g *= saved
+        return (g,)
+
+    square = with_rule(lambda w, x: w * x * x, fwd, bwd, (0,))
+
+    def f(x):
+        first = square(weights, x)
+        weights[:] = 2.0
+        return square(weights, first) + x
+
+    value, pullback = ft.vjp(f, X)
+    close(value, 2 * X**4 + X)
+    for _ in range(2):
+        close(pullback(np.ones(3))[0], 8 * X**3 + 1)
+
+
+def test_a_rule_may_take_gradients_itself():
+    def body(x):
+        return np.sum(np.exp(x) * x[::-1])
+
+    f = with_rule(body, lambda x: (body(x), x), lambda x, g: (g * ft.grad(body)(x),))
+    check_function(f, X)
+
+
+def test_bwd_is_not_called_for_an_unused_result():
+    f = with_rule(np.sin, lambda x: (np.sin(x), None), lambda *_: pytest.fail("called"))
+    close(ft.grad(lambda x: (f(x), np.sum(x))[1])(X), np.ones(3))
+
+
+def test_residuals_count_against_the_limit():
+    f = with_rule(np.sum, lambda x: (x.sum(), np.ones(10**5)), lambda _, g: (np.full(3, g),))
+    with ft.config(max_bytes=10**5), pytest.raises(ft.TapeMemoryError):
+        ft.grad(f)(X)
+
+
+def good_fwd(x, tree):
+    return np.sum(x), None
+
+
+@pytest.mark.parametrize(
+    ("fwd", "bwd", "words"),
+    [
+        (lambda x, tree: x, None, "fwd rule of total must return a pair, not an array"),
+        (lambda x, tree: (1j, None), None, "result of the fwd rule of total is complex"),
+        (lambda x, tree: (object(), None), None, "of type object"),
+        (None, lambda _, g: g * X, "tuple of length 2, not an array"),
+        (None, lambda _, g: (X,), "tuple of length 2, not a tuple of length 1"),
+        (None, lambda _, g: (g, None), r"argument 0 has shape \(\), where \(3,\)"),
+        (None, lambda _, g: (X, {"a": X}), r"argument 1 has shape \(3,\), where \(\)"),
+        (None, lambda _, g: (X, {"b": g}), "structure .* in argument 1"),
+        (None, lambda _, g: (1j * X, None), "argument 0 is complex"),
+        (None, lambda _, g: ("no", None), "of type str"),
+    ],
+)
+def test_what_a_rule_returns_is_checked(fwd, bwd, words):
+    def total(x, tree):
+        return np.sum(x)
+
+    f = with_rule(total, fwd or good_fwd, bwd or print)
+    with pytest.raises(ft.OutputTypeError, match=words) as error:
+        ft.grad(lambda x: f(x, {"a": x[0]}))(X)
+    assert f"{__file__}:{(fwd or bwd).__code__.co_firstlineno}:" in str(error.value)
+
+
+def test_misuse():
+    with pytest.raises(ft.NoRuleError, match="defvjp"):
+        ft.grad(ft.custom_vjp(np.sin))(1.0)
+    with pytest.raises(ft.InputTypeError, match="needs a function"):
+        ft.custom_vjp(np.sin).defvjp(np.sin, None)
+    for positions in (1, (-1,), (0, 0), ("a",)):
+        with pytest.raises(ft.ArgnumsError):
+            ft.custom_vjp(np.sin, positions)
+    with pytest.raises(ft.ArgnumsError, match="1 arguments"):
+        ft.grad(with_rule(lambda x: x, print, print, (1,)))(1.0)
+    with pytest.raises(ft.InputTypeError, match="keyword 'k'"):
+        ft.grad(with_rule(lambda x, *, k: x, print, print))(1.0, k=2)
+
+
+@dataclass
+class Box:
+    value: float
+
+
+def times_captured(c):
+    return with_rule(lambda x: c * x, lambda x: (c * x, None), lambda _, g: (c * g,))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: times_captured(x)(x),
+        lambda x: times_captured(x)(2.0),
+        lambda x: with_rule(abs, lambda y: (y, x), lambda saved, g: (g,))(x),
+        lambda x: with_rule(np.add, print, print, (0,))(x, x),
+        lambda x: with_rule(lambda box: box.value, print, print)(Box(x)),
+        lambda x: with_rule(np.add, lambda box, y: (box.value + y, None), print, (0,))(Box(x), x),
+    ],
+)
+def test_a_traced_value_that_is_not_an_operand_raises(f):
+    with pytest.raises(ft.LostDerivativeError, match=r"[Aa]rgument"):
+        ft.grad(f)(1.0)
+
+
+def test_a_traced_value_that_only_bwd_captures_raises():
+    def outer(c):
+        return ft.grad(with_rule(abs, lambda x: (x, None), lambda _, g: (c * g,)))(1.0)
+
+    with pytest.raises(ft.LostDerivativeError, match="residuals"):
+        ft.grad(outer)(2.0)
+
+
+def test_an_outer_value_may_be_captured_by_fwd():
+    close(ft.grad(lambda c: ft.grad(lambda x: times_captured(c)(x) ** 2)(3.0))(2.0), 24.0)
