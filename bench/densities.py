@@ -1,10 +1,10 @@
 """A fused normal log-density beside the same sum written in NumPy."""
 
 import numpy as np
-from measure import peak_bytes, print_table
 
 import flattape as ft
 from flattape import stats
+from measure import peak_bytes, print_table
 
 
 def unfused(loc, scale, data):

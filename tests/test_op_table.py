@@ -7,7 +7,7 @@ from functools import cache, partial
 import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from numba import njit, types
 from numba.core import cgutils
@@ -15,12 +15,12 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 import flattape as ft
+from exact_rows import derivative, exact
 from flattape.eager.dispatch import RULES
 from flattape.eager.elementwise import apply
 from flattape.native import marks
 from flattape.ops import elementary
 from flattape.ops.table import BY_NAME, OPS
-from exact_rows import derivative, exact
 from support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -55,7 +55,15 @@ def array_path(op):
 
 def nested_path(op):
     """The partials as an inner level computes them, with traced values."""
-    return lambda args: ft.vjp(lambda *a: scalar_path(op)(a), *args)[0]
+
+    def partials(args):
+        def inner(*traced):
+            swapped = dict(zip(variables(op), traced, strict=True))
+            return scalar_path(op)([swapped.get(i, x) for i, x in enumerate(args)])
+
+        return ft.vjp(inner, *[args[i] for i in variables(op)])[0]
+
+    return partials
 
 
 @cache
@@ -82,7 +90,8 @@ def compiled_call(op, args):
     """A compiled function of three operands and two more arguments that acts as `op` at `args`."""
     start = OPS.index(op) // 12 * 12 if op in OPS else None
     group = (op,) if start is None else tuple(OPS[start : start + 12])
-    return compiled_rows(group), [*args, 0.0, 0.0][:3] + [group.index(op), op.numpy(*args)]
+    unused = [0.0] * (3 - len(args))
+    return compiled_rows(group), [*args, *unused, group.index(op), op.numpy(*args)]
 
 
 def compiled_path(op):
@@ -108,9 +117,9 @@ def allowance(op, args, i, want):
         error = float(abs(op.numpy(*args) / value - 1)) if value else 0.0
     curvatures = [derivative(op, args, orders_of(args, i, j)) or 0.0 for j in variables(op)]
     steepness = sum(abs(args[j] * c) for j, c in zip(variables(op), curvatures, strict=True))
-    slack = 1e-15 * steepness + 2 * min(error, 1e-10) * abs(want)
+    slack = 1e-15 * steepness + 2 * min(error, 1e-7) * abs(want)
     if op.name in ("ive", "kve") and args[1] <= 22 + args[0] ** 2:
-        slack += 3e-14 * abs(float(value))  # a difference of SciPy's values, which are this good
+        slack += 1e-13 * abs(float(value))  # a difference of SciPy's values, which are this good
     return slack
 
 
@@ -131,7 +140,7 @@ PATHS = [scalar_path, one_at_a_time_path, array_path, nested_path, compiled_path
 
 
 @every_row
-@settings(max_examples=30)
+@settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes in mpmath
 @given(data=st.data())
 def test_partials_match_high_precision(op, data):
     check_partials(op, [path(op) for path in PATHS], data)

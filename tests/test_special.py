@@ -9,6 +9,7 @@ import scipy.stats
 from scipy import special
 
 import flattape as ft
+from flattape.eager.dispatch import dispatch
 from flattape.ops.table import OPS
 from support import check_function, close
 
@@ -153,24 +154,35 @@ def test_softplus():
     close(ft.grad(lambda x: special.softplus(x))(-50.0), math.exp(-50.0))
 
 
+COUNTS = [0, 2, 5]
+
+
 @pytest.mark.parametrize(
-    ("ufunc", "args", "which"),
+    "f",
     [
-        ("_beta_pdf", [0.3, 2.5, 20.0], [0, 1, 2]),
-        ("_binom_pmf", [[0, 2, 5], 5, 0.3], [2]),
-        ("_binom_cdf", [[0, 2, 5], 5, 0.3], [2]),
-        ("_binom_sf", [[0, 2, 5], 5, 0.3], [2]),
-        ("_nbinom_pmf", [[0, 2], 2.5, 0.3], [1, 2]),
-        ("_nbinom_cdf", [[0, 2], 2.5, 0.3], [2]),
-        ("_nbinom_sf", [[0, 2], 2.5, 0.3], [2]),
+        lambda p: scipy.stats.beta.pdf(p[0], p[1], 8 * p[2]),
+        lambda p: scipy.stats.beta.logpdf(p[0], p[1], p[2]),
+        lambda p: scipy.stats.beta.cdf(p / 3, 2.0, 3.0),
+        lambda p: scipy.stats.binom.pmf(COUNTS, 5, p[0]),
+        lambda p: scipy.stats.binom.cdf(COUNTS, 5, p[0]),
+        lambda p: scipy.stats.binom.sf(COUNTS, 5, p[0]),
+        lambda p: scipy.stats.nbinom.pmf(COUNTS, p[1], p[0]),
+        lambda p: scipy.stats.nbinom.cdf(COUNTS, 2.5, p[0]),
+        lambda p: scipy.stats.nbinom.sf(COUNTS, 2.5, p[0]),
+        lambda p: scipy.stats.poisson.cdf(COUNTS, p),
+        lambda p: scipy.stats.norm.logcdf(X, p[0], p[1]),
+        lambda p: scipy.stats.t.logpdf(X, *p),
+        lambda p: scipy.stats.gamma.sf(X, 2.5, scale=p),
+        lambda p: scipy.stats.f.cdf(p, 3, 7),
+        lambda p: scipy.stats.vonmises.logpdf(X, p[1], p[0]),
     ],
 )
-def test_the_ufuncs_behind_scipys_distributions(ufunc, args, which):
-    def f(x):
-        varied = dict(zip(which, x, strict=True))
-        return getattr(special._ufuncs, ufunc)(*(varied.get(i, a) for i, a in enumerate(args)))
+def test_the_functions_behind_scipys_distributions(f):
+    check_function(f, X)
 
-    check_function(f, np.array([args[i] for i in which]))
+
+def test_a_binomial_probability_at_the_boundary():
+    close(ft.jacobian(lambda p: special._ufuncs._binom_pmf([0, 1, 2], 5, p))(0.0), [-5.0, 5.0, 0.0])
 
 
 def test_logsumexp_of_huge_and_infinite_entries():
@@ -187,7 +199,7 @@ def test_logsumexp_is_one_node_and_returns_the_sign():
     with ft.Tape() as tape:
         a = tape.var(X)
         nodes = tape.n_nodes
-        assert (lambda: special.logsumexp(a, b=-1, return_sign=True))()[1] == -1.0
+        assert dispatch(special.logsumexp, (a,), {"b": -1, "return_sign": True})[1] == -1.0
         assert (tape.n_nodes - nodes, tape.n_edges) == (1, 3)
 
 
@@ -208,7 +220,6 @@ def test_a_probability_near_one_keeps_its_slope():
         (lambda n: special.polygamma(n, 2.0), "parameter n of polygamma"),
         (lambda n: special.spherical_jn(n, 2.0), "parameter n of spherical_jn"),
         (lambda x: special.zeta(x), "parameter x of zeta"),
-        (lambda d: special.multigammaln(3.0, d), "parameter d of multigammaln"),
         (lambda n: special.comb(n, 1, exact=True), "exact=True"),
     ],
 )

@@ -53,21 +53,25 @@ def _factorial(n: Any, exact: bool = False, extend: str = "zero") -> Any:
     return np.where((n >= 0) | (extend != "zero"), special.gamma(n + 1.0), 0.0)
 
 
-@with_scipys_value(special.comb)
+@rule(special.comb)
 def _comb(N: Any, k: Any, *, exact: bool = False, repetition: bool = False) -> Any:
-    n, k = as_real(N), as_real(k)
     if exact:
-        return require_passive(n, "comb with exact=True") + require_passive(
-            k, "comb with exact=True"
-        )
+        N, k = (require_passive(x, "comb with exact=True") for x in (N, k))
+        return special.comb(N, k, exact=True, repetition=repetition)
+    return _restated(special.comb, _inexact_comb, N, k, repetition=repetition)
+
+
+def _inexact_comb(n: Any, k: Any, repetition: bool) -> Any:
+    n, k = as_real(n), as_real(k)
     if repetition:
-        return special.binom(n + k - 1.0, k)
+        n = n + k - 1.0
+        if special.comb(0.5, 2, repetition=True):  # older releases cut this case off too
+            return special.binom(n, k)
     return np.where((k <= n) & (k >= 0), special.binom(n, k), 0.0)
 
 
 @with_scipys_value(special.multigammaln)
 def _multigammaln(a: Any, d: Any) -> Any:
-    d = require_passive(as_real(d), "the parameter d of multigammaln")
     return np.sum(special.gammaln(np.subtract.outer(as_real(a), np.arange(d) / 2)), axis=-1)
 
 

@@ -15,7 +15,10 @@ def _chain(x: Any, y: Any) -> Any:
     product = np.multiply(x, y)
     if np.ndim(x) == 0 and 0.0 < abs(x) < math.inf:
         return product
-    return np.where(np.isnan(product) & ((x == 0) | (y == 0)), 0.0, product)[()]
+    spoilt = np.isnan(product)
+    if not np.count_nonzero(spoilt):
+        return product
+    return np.where(spoilt & ((x == 0) | (y == 0)), 0.0, product)[()]
 
 
 def _ieee_remainder(x: Any, y: Any) -> Any:

@@ -61,7 +61,7 @@ _POCH = [
 ]
 _REST = "(x - y + 1)"  # binom is gamma(x + 1) / gamma(y + 1) / gamma(_REST)
 # Near its zeros, the value times a difference of digammas is 0 times infinity, or close to it.
-_AMONG_ZEROS = f"({_is_pole(_REST)} or (({_REST} < 0 and x > -0.5) and y < 150))"
+_AMONG_ZEROS = f"({_is_pole(_REST)} or (({_REST} < 0.5 and x > -0.5) and y < 150))"
 _BINOM = [
     f"rgamma(y + 1) * {_ratio_slope('x + 1', _REST)} if {_AMONG_ZEROS} "
     f"else out * polygamma_step(0, {_REST}, y)",

@@ -34,7 +34,8 @@ def float_source(tree: ast.expr) -> str:
 
 def partials_from(op: Op, rows: dict[str, Callable[..., Any]]) -> list[Partial | None]:
     """The partials as functions that do all their arithmetic by calling `rows`."""
-    return [tree and as_function(tree, [*op.operands, "out"], rows) for tree in op.trees]
+    parameters = [*op.operands, "out"]
+    return [as_function(tree, parameters, rows) if tree else None for tree in op.trees]
 
 
 @cache

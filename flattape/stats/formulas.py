@@ -50,11 +50,10 @@ Z = "((x - loc) / scale)"
 
 def _located(name: str, shapes: list[Parameter], support: str, value: str, slope: str) -> Density:
     """The family with `loc` and `scale`, from the log-density of `Z` and its slope."""
-    in_x = f"(({slope}) / scale)"
     parameters = [
-        Parameter("x", NUMBER, in_x),
+        Parameter("x", NUMBER, f"({slope}) / scale"),
         *shapes,
-        Parameter("loc", FINITE, f"-{in_x}"),
+        Parameter("loc", FINITE, f"({slope}) / -scale"),
         Parameter("scale", POSITIVE, f"(-1 - chain({Z}, {slope})) / scale"),
     ]
     return Density(name, parameters, support, f"{value} - log(scale)")

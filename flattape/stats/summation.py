@@ -19,7 +19,7 @@ from flattape.stats.checks import common_shape, require
 from flattape.stats.formulas import Density
 from flattape.stats.node import record, sum_to
 
-SLAB = 8192  # entries
+SLAB = 16000  # entries; a larger temporary would be fresh pages from the system each time
 
 
 def summed(density: Density, *given: Any) -> Any:
