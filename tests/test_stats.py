@@ -433,6 +433,11 @@ def test_a_domain_error_can_be_caught_inside_a_gradient():
     assert ft.grad(f)(-1.0) == 3.0
 
 
+def test_an_argument_that_is_not_real_is_named():
+    with pytest.raises(ft.InputTypeError, match="norm_logpdf: loc is of type NoneType"):
+        stats.norm_logpdf(1.0, None)
+
+
 def test_a_count_has_no_derivative():
     with pytest.raises(ft.NoRuleError, match="count n of binom_logpmf"):
         ft.grad(stats.binom_logpmf, 1)(1, 3.0, 0.5)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from flattape.eager.operands import as_real, real_array, traced_within
 from flattape.errors import ArgumentError, describe
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
@@ -19,6 +20,13 @@ _FIND_NAN = "Leave out missing data, or find the step that gave NaN."
 def fail(function: str, problem: str, fix: str) -> NoReturn:
     """Not a refusal of the recording: a sampler may catch it and go on."""
     raise ArgumentError(describe(f"{function}: {problem}.", fix))
+
+
+def real(function: str, name: str, value: Any) -> Any:
+    """`as_real`, with the argument's name in the error."""
+    if type(value) is float or next(traced_within([value]), None) is not None:
+        return as_real(value)
+    return real_array(value, f"{function}: {name}")[()]
 
 
 def entry(name: str, values: Any, index: tuple[Any, ...]) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import linalg
 
 from flattape.eager.dispatch import dispatch
-from flattape.eager.operands import as_real, innermost, plain, shape_of
+from flattape.eager.operands import innermost, plain, shape_of
 from flattape.ops.op import CONSTANTS
-from flattape.stats.checks import common_shape, entry, fail, first, require
+from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
 from flattape.stats.node import record, sum_to
 
@@ -30,7 +30,8 @@ def multivariate_normal_logpdf(
         fail(_NAME, "both cov and cholesky were given", "Pass one of them.")
     is_factor = cholesky is not None
     label, matrix = ("cholesky", cholesky) if is_factor else ("cov", 1.0 if cov is None else cov)
-    x, mean, matrix = as_real(x), as_real(0.0 if mean is None else mean), as_real(matrix)
+    x, matrix = real(_NAME, "x", x), real(_NAME, label, matrix)
+    mean = 0.0 if mean is None else real(_NAME, "mean", mean)
     require(_NAME, "x", plain(x), NUMBER)
     require(_NAME, "mean", plain(mean), FINITE)
     size = (shape_of(matrix) or shape_of(mean) or (1,))[-1]

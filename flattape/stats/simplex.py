@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from flattape.eager.elementwise import TRACED_ROWS, require_passive
-from flattape.eager.operands import as_real, plain, shape_of
+from flattape.eager.operands import plain, shape_of
 from flattape.eager.softmax import below_peak
-from flattape.stats.checks import common_shape, entry, fail, first, require
+from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
 from flattape.stats.node import record
 
@@ -24,7 +24,8 @@ def categorical_logit_logpmf(k: Any, logits: Any) -> Any:
     `k` broadcasts against the other axes of `logits`.
     """
     name = "categorical_logit_logpmf"
-    k, logits = require_passive(as_real(k), f"the class k of {name}"), as_real(logits)
+    k = require_passive(real(name, "k", k), f"the class k of {name}")
+    logits = real(name, "logits", logits)
     numbers, shape = plain(logits), shape_of(logits)
     if not shape or not shape[-1]:
         fail(name, f"logits has shape {shape}", "Give it a last axis with an entry for each class.")
@@ -68,7 +69,7 @@ def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
     The last component may be left out, and is then what the others leave of 1.
     """
     name = "dirichlet_logpdf"
-    arguments = [as_real(x), as_real(alpha)]
+    arguments = [real(name, "x", x), real(name, "alpha", alpha)]
     x, alpha = plain(arguments)
     if np.ndim(alpha) != 1 or not len(alpha):
         fail(name, f"alpha has shape {np.shape(alpha)}", "Pass a vector.")

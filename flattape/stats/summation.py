@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.elementwise import TRACED_ROWS, require_passive
-from flattape.eager.operands import as_real, innermost, plain, shape_of
+from flattape.eager.operands import innermost, plain, shape_of
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
 from flattape.ops.python_printer import NUMPY_ROWS
-from flattape.stats.checks import common_shape, require
+from flattape.stats.checks import common_shape, real, require
 from flattape.stats.formulas import Density
 from flattape.stats.node import record, sum_to
 
@@ -23,8 +23,9 @@ SLAB = 16000  # entries; a larger temporary would be fresh pages from the system
 
 
 def summed(density: Density, *given: Any) -> Any:
-    arguments, shapes = [as_real(argument) for argument in given], {}
-    numbers = plain(arguments)
+    named = zip(density.parameters, given, strict=True)
+    arguments = [real(density.name, parameter.name, x) for parameter, x in named]
+    numbers, shapes = plain(arguments), {}
     for i, (name, constraint, slope) in enumerate(density.parameters):
         if slope is None:
             arguments[i] = require_passive(arguments[i], f"the count {name} of {density.name}")
