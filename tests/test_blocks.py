@@ -160,3 +160,13 @@ def test_the_benchmark_programs(program):
     _, f, _, make_data, _, _ = program
     (first, *others), data = make_data(6)
     check_function(lambda x: f(x, *others, *data), first)
+
+
+@pytest.mark.parametrize("other", [(), (1,), (4,), (3, 1), (2, 1, 1), (2, 1, 4), (2, 1, 1, 1)])
+def test_elementwise_operations_that_broadcast_a_run(other):
+    def f(x):
+        small = (2.0 + x.ravel()[: int(np.prod(other))]).reshape(other)[()]
+        data = A[0, :24].reshape(2, 3, 4)
+        return x * small + small / (2.0 + x) + small**x + small * data + x * np.full(other, 3.0)
+
+    check_function(f, A[1, :24].reshape(2, 3, 4).copy())

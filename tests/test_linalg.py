@@ -1,6 +1,7 @@
 """Matrix operations: values against the plain call, and derivatives against differences."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import scipy.sparse
 from numpy import linalg as nl
 
 import flattape as ft
-from flattape.eager import products
+from flattape.eager import edges
 from support import check_function, close, directional
 
 RNG = np.random.default_rng(3)
@@ -56,7 +57,9 @@ nl.matmul(a, [v, v, DATA[0], v])
 if hasattr(np, "matvec"):
     PRODUCTS += ["np.matvec(x, a[:2]) + np.vecmat(v, x) + np.matvec(DATA, v)"]
 
-CASES = """
+CASES = (
+    PRODUCTS
+    + """
 SPARSE @ v
 SPARSE.tocoo().dot(a)
 a @ SPARSE.T
@@ -178,6 +181,7 @@ sl.lstsq(a[:3], b[:3], lapack_driver="gelsy")
 sl.pinv(a[:, :3])
 sl.pinv(low_rank(a), rtol=1e-10, return_rank=True)
 """.split("\n")[1:-1]
+)
 CASES += [f"nl.norm(x, {p}, 1)" for p in ("0", "1", "2", "3", "0.5", "-1", "np.inf", "-np.inf")]
 CASES += [
     f"nl.norm(x[..., :3], {p}, (2, 1), True)"
@@ -243,19 +247,14 @@ def check_case(source):
     close(slope, ft.hvp(loss)(X, v), rtol=1e-8, atol=1e-8)
 
 
-@pytest.fixture(params=["edges", "blocks"])
-def both_paths(request, monkeypatch):
-    if request.param == "blocks":
-        monkeypatch.setattr(products, "MOST_TERMS_AS_EDGES", 0)
-
-
-@pytest.mark.parametrize("source", PRODUCTS)
-def test_products(source, both_paths):
+@pytest.mark.parametrize("source", CASES)
+def test_rules(source):
     check_case(source)
 
 
-@pytest.mark.parametrize("source", CASES)
-def test_rules(source):
+@pytest.mark.parametrize("source", [x for x in CASES if re.search("@|dot|vec|solve|inv|det", x)])
+def test_rules_that_have_edges_also_as_blocks(source, monkeypatch):
+    monkeypatch.setattr(edges, "MOST_TERMS", 0)
     check_case(source)
 
 
@@ -419,7 +418,7 @@ def test_a_block_treats_infinities_as_edges_do(monkeypatch):
             return [*ft.vjp(np.matmul, a, b)[1](seed), pushed]
 
     by_edges = derivatives()
-    monkeypatch.setattr(products, "MOST_TERMS_AS_EDGES", 0)
+    monkeypatch.setattr(edges, "MOST_TERMS", 0)
     np.testing.assert_array_equal(derivatives(), by_edges)
 
 

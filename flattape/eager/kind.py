@@ -17,6 +17,8 @@ from flattape.eager.stacks import Members, stack_of
 from flattape.tape.blocks import Block, Place
 from flattape.tape.recording import Recording
 
+Operands = list[tuple[Opened, Place | None]]
+
 
 class Call(NamedTuple):
     """What a kind's derivatives are taken at. All the arrays have the same stack axes."""
@@ -58,7 +60,8 @@ class Kind:
         recording.flush()
         return self.record(recording, [open_for_block(recording, x) for x in operands])
 
-    def record(self, recording: Recording, opened: list[tuple[Opened, Place | None]]) -> Any:
+    def record(self, recording: Recording, opened: Operands) -> Any:
+        """Append the block. A kind may append edges instead, for small operands."""
         values = [operand.value for operand, _ in opened]
         places = [place for _, place in opened]
         result = self(*values)

@@ -10,14 +10,12 @@ from flattape.eager import zero_wins
 from flattape.eager.array import Array
 from flattape.eager.blocks import open_for_block
 from flattape.eager.dispatch import rule
+from flattape.eager.edges import are_few, product_with_edges
 from flattape.eager.elementwise import as_ufunc
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import (
-    NO_NODES,
     as_real,
-    as_result,
     deliver,
-    dense,
     innermost,
     plain,
     shape_of,
@@ -25,10 +23,6 @@ from flattape.eager.operands import (
 )
 from flattape.eager.sparse import is_sparse, sparse_product
 from flattape.eager.stacks import broadcast_axes
-from flattape.tape.blocks import Place
-from flattape_kernels.cpu.products import append_product
-
-MOST_TERMS_AS_EDGES = 4096  # beyond this many multiplications, a block is faster
 
 
 def product(a: Any, b: Any) -> Any:
@@ -80,33 +74,14 @@ def _product(compute: Callable[..., Any], a: Any, b: Any) -> Any:
         return compute(a, b)
     recording.flush()
     opened = [open_for_block(recording, a), open_for_block(recording, b)]
-    (left, left_place), (right, right_place) = opened
     a_shape, b_shape = shape_of(a), shape_of(b)
-    columns = b_shape[1] if len(b_shape) == 2 else 1
-    terms = math.prod(a_shape) * columns
-    if len(a_shape) > 2 or len(b_shape) > 2 or not 0 < terms <= MOST_TERMS_AS_EDGES:
+    terms = math.prod(a_shape) * (b_shape[1] if len(b_shape) == 2 else 1)
+    if len(a_shape) > 2 or len(b_shape) > 2 or not are_few(terms):
         return _Product(compute).record(recording, opened)
-
-    a, b, length = left.value, right.value, a_shape[-1] if a_shape else 0
+    (left, left_place), (right, right_place) = opened
+    a, b = left.value, right.value
     value = compute(a, b) if recording.outer is None else _product(compute, a, b)
-    results = np.array(words_of(value), order="C").ravel()
-    first, count = recording.n_nodes, len(results)
-    recording.reserve(count, left.active * columns + right.active * (count // columns))
-    sides = *_side(a, left_place), *_side(b, right_place)
-    recording.advance(*append_product(*recording.cursor(), recording.tag, results, length, *sides))
-    if recording.n_nodes - first == count and type(value) is np.ndarray and value.flags.carray:
-        return Array(recording, None, first, value.shape)
-    return as_result(recording, results, value)
-
-
-def _side(value: Any, place: Place | None) -> tuple[np.ndarray, int, np.ndarray, bool]:
-    """An operand as `append_product` takes it."""
-    words = words_of(value)
-    if place is None:
-        return dense(words).ravel(), 0, NO_NODES, True
-    if place.start:
-        return words.ravel("K"), place.start, NO_NODES, not place.is_fortran
-    return dense(words).ravel(), 0, dense(place.scattered).ravel(), True
+    return product_with_edges(recording, value, a, b, [left_place, right_place])
 
 
 def _matmul(a: Any, b: Any) -> Any:

@@ -1,23 +1,23 @@
 """The commonest array operations, with as little Python as can be.
 
-Every operand is a float, a plain array or a run of consecutive nodes, and no broadcasting or
-nesting is involved. Values are then read from the tape and written to it in place.
+Every operand is a float, a plain array, a `Var` or a run of consecutive nodes, and no nesting is
+involved. Values are then read from the tape and written to it in place.
 """
 
 import ast
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flattape.eager.array import Array
-from flattape.eager.operands import start_of_words
-from flattape.eager.var import make_var
+from flattape.eager.operands import dense, start_of_words
+from flattape.eager.var import Var, make_var
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import numpy_partials
 from flattape.tape.recording import Recording
-from flattape_kernels.cpu.append import append_run
+from flattape_kernels.cpu.append import append_repeated, append_run
 
 _FLOAT64 = np.dtype(np.float64)
 _UNUSED = np.empty(1)
@@ -54,17 +54,17 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
         kind, start = type(operand), 0
         if kind is Array:
             if operand.recording is not recording or operand.shape != shape:
-                return None
+                return _apply_repeating(op, plan, recording, operands)
             start = operand.start or start_of_words(operand.words, recording)
             if not start:
                 return None
             operand = tape_values[start : start + count]
         elif kind is np.ndarray:
             if operand.dtype is not _FLOAT64 or operand.shape != shape or not operand.flags.carray:
-                return None
+                return _apply_repeating(op, plan, recording, operands)
             operand = operand.reshape(-1)
-        elif kind is not float:
-            return None
+        elif kind is not float and kind is not np.float64:
+            return _apply_repeating(op, plan, recording, operands)
         values.append(operand)
         starts.append(start)
 
@@ -79,6 +79,66 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
     append_run(*arrays, node, edge, count, x_start, x_slopes, y_start, y_slopes)
     recording.advance(node + count, edge + edges)
     return Array(recording, None, node, shape)
+
+
+def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -> Any:
+    """The same with a `Var` or broadcasting: a run's entries are repeated, or cycled through."""
+    values, starts = [], []
+    for operand in operands:
+        kind, start = type(operand), 0
+        if kind is Var and operand.recording is recording:
+            operand, start = np.float64(operand.primal), operand.node
+        elif kind is Array and operand.recording is recording:
+            start = operand.start or start_of_words(operand.words, recording)
+            if not start:
+                return None
+            operand = recording.storage.values[start : start + operand.size].reshape(operand.shape)
+        elif kind is not np.ndarray or operand.dtype is not _FLOAT64 or not operand.flags.carray:
+            return None
+        values.append(operand)
+        starts.append(start)
+    shape = _broadcast(values[0].shape, values[-1].shape)
+    repeats = [_repeats(value.shape, shape) for value in values]
+    count = math.prod(shape)
+    if not (shape and count) or any(s and not r for s, r in zip(starts, repeats, strict=True)):
+        return None
+
+    arity = len(starts) - starts.count(0)
+    recording.reserve(count, arity * count)
+    tape_values, *arrays, node, edge = recording.cursor()
+    out = op.numpy(*values, out=tape_values[node : node + count].reshape(shape))
+    column = 0
+    for value, start, repeat, rule in zip(values, starts, repeats, plan, strict=False):
+        if start:
+            slopes = _slopes(rule, values, out)
+            if 1 < slopes.size < count:
+                slopes = np.broadcast_to(slopes, shape)
+            run = start, value.size, repeat
+            append_repeated(*arrays, node, edge, count, arity, column, *run, dense(slopes).ravel())
+            column += 1
+    recording.advance(node + count, edge + arity * count)
+    return Array(recording, None, node, shape)
+
+
+@lru_cache(maxsize=256)
+def _broadcast(first: tuple[int, ...], last: tuple[int, ...]) -> tuple[int, ...]:
+    """Empty if they do not fit, which the general path reports in NumPy's words."""
+    try:
+        return np.broadcast_shapes(first, last)
+    except ValueError:
+        return ()
+
+
+@lru_cache(maxsize=256)
+def _repeats(own: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    """How many times in a row broadcasting uses each entry; 0 if it also repeats a middle axis."""
+    axes = [axis for axis in range(-len(own), 0) if own[axis] != 1]
+    if not axes:
+        return math.prod(shape)
+    end = axes[-1] + 1 or None
+    if own[axes[0] : end] != shape[axes[0] : end]:
+        return 0
+    return math.prod(shape[end:]) if end else 1
 
 
 def sum_of_run(run: Array) -> Any:

@@ -37,7 +37,7 @@ class Place(NamedTuple):
         if not self.start:
             return self.scattered
         run = np.arange(self.start, self.start + math.prod(self.shape))
-        return run.reshape(self.shape, order="F" if self.is_fortran else "C")
+        return run.reshape(self.shape[::-1]).T if self.is_fortran else run.reshape(self.shape)
 
 
 class Rule(Protocol):

@@ -8,10 +8,12 @@ import numpy as np
 import scipy.linalg
 
 from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.edges import are_few
+from flattape.eager.kind import Call, Kind, Operands
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
-from flattape.eager.operands import plain
+from flattape.eager.operands import append_nodes, plain
+from flattape.tape.recording import Recording
 
 # Derivatives of `det * inv` cancel, and lose about as many digits as the condition number has.
 _WORST_CONDITION = 1e5
@@ -52,6 +54,15 @@ class _Determinant(Kind):
     def slopes(self, call: Call) -> Any:
         return _cofactors(call.operands[0], call.results[0])
 
+    def record(self, recording: Recording, opened: Operands) -> Any:
+        ((a, place),) = opened
+        if recording.outer or not place or len(place.shape) != 2 or not are_few(a.value.size):
+            return super().record(recording, opened)
+        value = self.compute(a.value)
+        with np.errstate(all="ignore"):
+            slopes = self.slopes(Call([a.value], [np.asarray(value)], [True]))
+        return append_nodes(recording, value, place.nodes().reshape(1, -1), slopes.reshape(1, -1))
+
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
         return [times(cotangent[..., None, None], self.slopes(call))]
 
@@ -61,7 +72,7 @@ class _Determinant(Kind):
 
 class _LogDeterminant(_Determinant):
     def slopes(self, call: Call) -> Any:
-        (a,), is_singular = call.operands, np.isneginf(plain(call.results[0]))[..., None, None]
+        (a,), is_singular = call.operands, (call.results[0] == -np.inf)[..., None, None]
         if not is_singular.any():
             return inv(a).mT
         regular = inv(np.where(is_singular, np.eye(a.shape[-1]), a)).mT

@@ -16,12 +16,12 @@ class Band(NamedTuple):
     low: int | None = None
     high: int | None = None
 
-    def expand(self, a: Any, rest: Any = 0.0) -> Any:
-        """The matrix that the routine sees in `a`."""
+    def expand(self, a: Any, rest: Any = 0) -> Any:
+        """The matrix that the routine sees in `a`. This also works on an array of nodes."""
         if self.low is None and self.high is None:
             return a
         if words_of(a).flags.fnc and a.ndim == 2:  # walk memory in order
-            return self.transposed().expand(a.T, np.transpose(rest)).T
+            return self.transposed().expand(a.T, getattr(rest, "T", rest)).T
         make = _mask if max(a.shape[-2:]) > _LARGEST_CACHED_MASK else _cached_mask
         return np.where(make(self, *a.shape[-2:]), a, rest)
 

@@ -8,12 +8,14 @@ import numpy as np
 import scipy.linalg
 
 from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.edges import are_few, solution_with_edges
+from flattape.eager.kind import Call, Kind, Operands
 from flattape.eager.linalg.common import refuse_option
 from flattape.eager.linalg.entries import EVERY, Entries, assumed
 from flattape.eager.linalg.solvers import Factored, Triangular
-from flattape.eager.operands import as_real
+from flattape.eager.operands import as_real, shape_of
 from flattape.eager.products import product
+from flattape.tape.recording import Recording
 
 # From this size on, a second factorisation would show, and rounding varies with threads anyway.
 _FACTOR_ONCE_FROM = 512
@@ -59,6 +61,11 @@ class Solve(Kind):
         return x[..., 0] if self._is_vector else x
 
 
+def _takes_edges(recording: Recording, a: Any, b: Any) -> bool:
+    is_single = len(shape_of(a)) == 2 and len(shape_of(b)) in (1, 2)
+    return recording.outer is None and is_single and are_few(a.size * b.size)
+
+
 class _DenseSolve(Solve):
     def __init__(
         self,
@@ -74,6 +81,18 @@ class _DenseSolve(Solve):
         x = super().compute(a, b)
         self.saved_bytes = self._solver.saved_bytes(a)
         return x
+
+    def record(self, recording: Recording, opened: Operands) -> Any:
+        (a, a_place), (b, b_place) = opened
+        if not (_takes_edges(recording, a.value, b.value) and (a_place or b_place)):
+            return super().record(recording, opened)
+        x = self.compute(a.value, b.value)
+        inverse = self._solver.solve(self._transposed, a.value, np.eye(len(x)))
+        nodes = None
+        if a_place:
+            nodes = self._solver.entries.expand(a_place.nodes())
+            nodes = nodes.T if self._transposed else nodes
+        return solution_with_edges(recording, x, inverse, nodes, b_place and b_place.nodes())
 
     def solve(self, a: Any, b: Any, transposed: bool) -> Any:
         return _DenseSolve(None, self._solver, transposed != self._transposed)(a, b)
@@ -159,6 +178,13 @@ class _Inverse(Kind):
     def __init__(self, compute: Callable[..., Any], entries: Entries = EVERY) -> None:
         super().__init__(compute)
         self._entries = entries
+
+    def record(self, recording: Recording, opened: Operands) -> Any:
+        ((a, place),) = opened
+        if not (place and _takes_edges(recording, a.value, a.value)):
+            return super().record(recording, opened)
+        inverse, nodes = self.compute(a.value), self._entries.expand(place.nodes())
+        return solution_with_edges(recording, inverse, inverse, nodes, None)
 
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
         transposed = call.results[0].mT

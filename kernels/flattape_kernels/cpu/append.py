@@ -79,6 +79,40 @@ def append_run(
 
 
 @kernel
+def append_repeated(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    node: int,
+    edge: int,
+    count: int,
+    arity: int,
+    column: int,
+    start: int,
+    size: int,
+    repeat: int,
+    partials: ndarray,
+) -> None:
+    """`append_column` for `size` nodes from `start` on, each used `repeat` times, in cycles."""
+    step, at = uint64(arity), uint64(edge + column)
+    for cycle in range(count // (size * repeat)):
+        first = uint64(cycle * size * repeat)
+        if repeat == 1:
+            for i in range(uint64(size)):
+                expr_index[at + (first + i) * step] = uint64(start) + i
+        else:
+            for i in range(uint64(size)):
+                for k in range(uint64(repeat)):
+                    expr_index[at + (first + i * uint64(repeat) + k) * step] = uint64(start) + i
+    advance = uint64(partials.size > 1)
+    for i in range(uint64(count)):
+        partial[at + i * step] = partials[i * advance]
+    if column == 0:
+        for i in range(uint64(count)):
+            first_edge[uint64(node) + i + ONE] = at + (i + ONE) * step
+
+
+@kernel
 def _write_column(
     expr_index: ndarray,
     partial: ndarray,

@@ -1,8 +1,9 @@
-"""Appending a small matrix product as nodes with edges. See `append` for the conventions."""
+"""Appending small products and solves as nodes with edges, by the conventions of `append`."""
 
 from numpy import ndarray, uint64
 
 from flattape_kernels.cpu import kernel
+from flattape_kernels.cpu.sweeps import chain
 
 ONE = uint64(1)
 
@@ -57,3 +58,44 @@ def append_product(
                 n += ONE
                 first_edge[n] = e
     return int(n), int(e)
+
+
+@kernel
+def append_solution(
+    values: ndarray,
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    node: int,
+    edge: int,
+    tag: int,
+    x: ndarray,
+    inverse: ndarray,
+    a_nodes: ndarray,
+    b_nodes: ndarray,
+) -> tuple[int, int, ndarray]:
+    """A node for each entry of the matrix `x` with `a @ x == b`, if it has an active operand.
+
+    The nodes of a passive side are empty. Returns the new cursors, and the flat words of `x`.
+    """
+    words = x.ravel().copy()
+    bits = words.view(uint64)
+    n, e = uint64(node), uint64(edge)
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            before = e
+            for p in range(b_nodes.shape[0]):
+                if b_nodes[p, j]:
+                    expr_index[e], partial[e] = b_nodes[p, j], inverse[i, p]
+                    e += ONE
+            for p in range(a_nodes.shape[0]):
+                for q in range(a_nodes.shape[1]):
+                    if a_nodes[p, q]:
+                        expr_index[e], partial[e] = a_nodes[p, q], -chain(inverse[i, p], x[q, j])
+                        e += ONE
+            if e > before:
+                values[n] = x[i, j]
+                bits[i * x.shape[1] + j] = uint64(tag) + n
+                n += ONE
+                first_edge[n] = e
+    return int(n), int(e), words
