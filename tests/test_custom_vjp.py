@@ -111,10 +111,10 @@ def test_pytrees_counts_and_nondiff_arguments():
 
     def fwd(function, tree, label, unused, repeats):
         seen.append([type(leaf) for leaf in (tree["a"], *tree["b"], unused, repeats)])
-        return f(function, tree, label, unused, repeats), (tree, repeats)
+        return f(function, tree, label, unused, repeats), tree
 
-    def bwd(function, label, saved, g):
-        (tree, repeats), (of_second, of_count, of_status) = saved, g["rest"]
+    def bwd(function, label, tree, g):
+        of_second, of_count, of_status = g["rest"]
         seen.append([label, of_second, of_count, of_status])
         of_b = [np.sum(g["y"] * function(tree["a"])), None]
         return {"a": g["y"] * function(tree["a"]) * tree["b"][0], "b": of_b}, None, None

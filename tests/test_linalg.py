@@ -53,7 +53,7 @@ np.dot(x, x[..., :3])
 np.dot(v, x)
 np.vecdot(x, a) + np.vecdot(x, v, axis=-1) + nl.vecdot(a, b, axis=0) + np.vecdot(v, v)
 nl.matmul(a, [v, v, DATA[0], v])
-""".split("\n")[1:-1]
+""".strip().splitlines()
 if hasattr(np, "matvec"):
     PRODUCTS += ["np.matvec(x, a[:2]) + np.vecmat(v, x) + np.matvec(DATA, v)"]
 
@@ -160,6 +160,17 @@ sl.solve_banded((1, 2), a + [[0], [0], [7], [0]], b[:, :2])
 sl.solve_banded((1, 0), a[:2] + [[7], [0]], DATA)
 sl.solveh_banded(a[:3] + [[0], [0], [9]], v)
 sl.solveh_banded(a[:2] + [[9], [0]], b, lower=True)
+sl.solve_banded((1, 1), a[:3, :1], v[:1])
+sl.solve_banded((0, 3), a[:, :2], v[:2])
+sl.solveh_banded(7 + a[:1], v)
+sl.cho_solve(sl.cho_factor(7 + a[:1, :1]), b[:1])
+sl.lu_solve(sl.lu_factor(a[:1, :1]), v[:1])
+sl.solve(np.arange(16).reshape(4, 4) ** 2 % 7, a)
+nl.solve(heavy(DATA).astype(np.float32), a)
+nl.qr(a[:1])
+nl.svd(a[:1], False)
+nl.eigh(a[:1, :1])
+nl.pinv(a[:3]) @ nl.matrix_power(heavy(a), -2)[:3]
 sl.expm(a)
 sl.expm(x)
 sl.expm(a - X[0])
@@ -180,7 +191,7 @@ sl.lstsq(a[:, :2], v)
 sl.lstsq(a[:3], b[:3], lapack_driver="gelsy")
 sl.pinv(a[:, :3])
 sl.pinv(low_rank(a), rtol=1e-10, return_rank=True)
-""".split("\n")[1:-1]
+""".strip().splitlines()
 )
 CASES += [f"nl.norm(x, {p}, 1)" for p in ("0", "1", "2", "3", "0.5", "-1", "np.inf", "-np.inf")]
 CASES += [
@@ -207,7 +218,7 @@ sl.qr(x, pivoting=True)
 sl.qr(x, mode="r")
 sl.lstsq(x[..., :2], v)
 sl.pinv(x[:, :3])
-""".split("\n")[1:-1]
+""".strip().splitlines()
     CASES += [
         f"sl.solve(heavy(a), b, assume_a={name!r}, transposed={flag})"
         for name in ("diagonal", "tridiagonal", "upper triangular", "lower triangular", "her")
@@ -447,6 +458,18 @@ def test_cofactors_of_singular_and_of_badly_scaled_matrices():
     close(ft.grad(nl.det)(a), cofactors)
     close(ft.grad(nl.det)(1e-110 * np.eye(3)), 1e-220 * np.eye(3))  # the value underflows
     assert np.isinf(ft.grad(lambda a: nl.slogdet(a)[1])(a)).all()
+    rows, columns = np.array([[1e-30], [1.0], [1e30]]), np.array([1e10, 1e-10, 1.0])
+    close(ft.grad(nl.det)(rows * a * columns), cofactors / rows / columns)
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(ft.grad(nl.det)(np.diag([0.0, 1.0, np.nan]))[0, 0])
+
+
+@pytest.mark.parametrize("det", [nl.det, sl.det])
+@pytest.mark.parametrize("size", [5, 120])
+def test_cofactors_where_the_determinant_is_rounding_error(det, size):
+    u, v = nl.qr(RNG.normal(size=(2, size, size))).Q
+    expected = nl.det(u) * nl.det(v) * np.outer(u[:, 0], v[0])
+    close(ft.grad(det)(u[:, 1:] @ v[1:]), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

@@ -28,8 +28,8 @@ def product_with_edges(
     terms = len(results) * length
     recording.reserve(len(results), terms * (2 - places.count(None)))
     sides = *_side(a, places[0]), *_side(b, places[1])
-    cursors = append_product(*recording.cursor(), recording.tag, results, length, *sides)
-    return _advanced(recording, *cursors, results, value)
+    node, edge = append_product(*recording.cursor(), recording.tag, results, length, *sides)
+    return _advanced(recording, node, edge, results, value)
 
 
 def _side(value: Any, place: Place | None) -> tuple[np.ndarray, int, np.ndarray, bool]:

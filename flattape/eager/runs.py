@@ -87,7 +87,7 @@ def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -
     for operand in operands:
         kind, start = type(operand), 0
         if kind is Var and operand.recording is recording:
-            operand, start = np.float64(operand.primal), operand.node
+            start, operand = operand.node, np.float64(operand.primal)
         elif kind is Array and operand.recording is recording:
             start = operand.start or start_of_words(operand.words, recording)
             if not start:

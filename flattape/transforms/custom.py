@@ -109,8 +109,9 @@ class _Rule:
                 fix = "Take it out of nondiff_argnums, and have bwd return its cotangent."
                 raise refused(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
         self._positions = [i for i in range(len(args)) if i not in nondiff]
-        leaves, self._arguments = optree.tree_flatten(tuple(args[i] for i in self._positions))
-        recording = innermost(filter(_is_active, leaves))
+        tree: Any = tuple(args[i] for i in self._positions)
+        leaves, self._arguments = optree.tree_flatten(tree)
+        recording = innermost(leaf for leaf in leaves if _is_active(leaf))
         assert recording is not None
         recording.flush()
         opened = [open_for_block(recording, leaf) for leaf in leaves]
@@ -124,7 +125,7 @@ class _Rule:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             cause = f"The fwd rule of {self._name} must return a pair, not {summary(pair)}."
             _fail(OutputTypeError, cause, "Return (result, residuals).", self._fwd)
-        self._check_captures(recording, optree.tree_leaves(pair))
+        self._check_captures(recording, pair)
         self._residuals = _kept(recording, pair[1])
         leaves, self._result = optree.tree_flatten(pair[0])
         values = [self._result_leaf(leaf) for leaf in leaves]
@@ -132,8 +133,8 @@ class _Rule:
         places = [place for _, place in opened]
         return self._result.unflatten(append_block(recording, self, places, values))
 
-    def _check_captures(self, recording: Recording, leaves: list[Any]) -> None:
-        for leaf in leaves:
+    def _check_captures(self, recording: Recording, tree: Any) -> None:
+        for leaf in optree.tree_leaves(tree):
             if isinstance(leaf, Traced) and leaf.recording.serial < recording.serial:
                 recording.admit(leaf.recording)
             elif _is_active(leaf):
@@ -158,7 +159,7 @@ class _Rule:
             None if shape is None else np.zeros(shape)[()] if seed is None else _own(seed[()])
             for seed, shape in zip(cotangents, self._result_shapes, strict=True)
         ]
-        fixed, residuals = optree.tree_map(_own, (self._fixed, self._residuals))
+        fixed, residuals = (optree.tree_map(_own, x) for x in (self._fixed, self._residuals))
         found = _call(self._bwd, *fixed, residuals, self._result.unflatten(seeds))
         count = len(self._positions)
         if not isinstance(found, tuple) or len(found) != count:

@@ -15,31 +15,39 @@ from flattape.eager.linalg.solve import inv
 from flattape.eager.operands import append_nodes, plain
 from flattape.tape.recording import Recording
 
-# Derivatives of `det * inv` cancel, and lose about as many digits as the condition number has.
+# `det * inv` and its derivatives lose about as many digits as the condition number has.
 _WORST_CONDITION = 1e5
 _SMALLEST_NORMAL = np.finfo(np.float64).tiny
 
 
 def _cofactors(a: Any, determinant: Any) -> Any:
     values, size = plain(a), np.abs(plain(determinant))
-    is_hard = ~((size >= _SMALLEST_NORMAL) & (size < np.inf))
-    is_hard = np.asarray(is_hard & np.isfinite(values).all(axis=(-2, -1)))
+    is_hard = np.asarray(~((size >= _SMALLEST_NORMAL) & (size < np.inf)))
     identity = np.eye(a.shape[-1])
-    inverse = inv(np.where(is_hard[..., None, None], identity, a) if is_hard.any() else a).mT
-    is_traced = values is not a
-    if is_traced:  # a condition number that scaling rows or columns does not change
-        is_hard |= np.abs(values * plain(inverse)).sum(axis=-1).max(axis=-1) > _WORST_CONDITION
+    try:
+        inverse = inv(np.where(is_hard[..., None, None], identity, a) if is_hard.any() else a).mT
+    except np.linalg.LinAlgError:  # rounding gave it a zero pivot that the determinant had not
+        inverse, is_hard = a, np.ones_like(is_hard)
+    # Scaling rows or columns does not change this condition number.
+    is_hard |= np.abs(values * plain(inverse)).sum(axis=-1).max(axis=-1) > _WORST_CONDITION
     cofactors = determinant[..., None, None] * inverse
     if is_hard.any():
-        cofactors[is_hard] = (_by_minors if is_traced else _by_singular_values)(a[is_hard])
+        cofactors[is_hard] = (_by_singular_values if values is a else _by_minors)(a[is_hard])
     return cofactors
 
 
 def _by_singular_values(a: np.ndarray) -> np.ndarray:
-    left, values, right = np.linalg.svd(a)
+    """Rows and columns are scaled first, by powers of two, so that small cofactors are accurate."""
+    is_finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
+    exponents = 0
+    for axis in (-1, -2):
+        own = np.frexp(np.abs(a).max(axis, keepdims=True))[1]
+        a, exponents = np.ldexp(a, -own), exponents + own.sum((-2, -1), keepdims=True) - own
+    left, values, right = np.linalg.svd(np.where(is_finite, a, 0.0))
     others = np.where(np.eye(a.shape[-1], dtype=bool), 1.0, values[..., None, :]).prod(axis=-1)
     sign = np.sign(np.linalg.det(left) * np.linalg.det(right))
-    return (left * (sign[..., None] * others)[..., None, :]) @ right
+    scaled = (left * (sign[..., None] * others)[..., None, :]) @ right
+    return np.where(is_finite, np.ldexp(scaled, exponents), np.nan)
 
 
 def _by_minors(a: Any) -> Any:

@@ -18,23 +18,24 @@ Axes = tuple[int, ...]
 _SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow
 
 
-def _euclidean(rows: Any, value: Any) -> Any:
-    """The length of each row, as one node with the given plain value. Its slope at zero is 0."""
-    recording = innermost([rows])
+def _euclidean(x: Any, value: Any) -> Any:
+    """The plain `value` of lengths over the last axes, each as one node. The slope at zero is 0."""
+    recording = innermost([x])
     if recording is None:
         return value
     recording.flush()
-    operand = open_operand(recording, rows)
-    length = _euclidean(operand.value, value)
+    operand, count = open_operand(recording, x), getattr(value, "size", 1)
+    length, rows = _euclidean(operand.value, value), operand.value.reshape(count, -1)
+    is_safe = (value > _SAFE_RANGE[0]) & (value < _SAFE_RANGE[1])
     with np.errstate(all="ignore"):
-        if np.all((value > _SAFE_RANGE[0]) & (value < _SAFE_RANGE[1])):
-            slopes = operand.value / np.reshape(length, (-1, 1))
+        if is_safe if count == 1 else is_safe.all():
+            slopes = rows / (length.reshape(-1, 1) if shape_of(value) else length)
         else:
-            largest = np.abs(plain(operand.value)).max(axis=1, keepdims=True)
-            scaled = operand.value / np.where(largest == 0, 1.0, largest)
+            largest = np.abs(plain(rows)).max(axis=1, keepdims=True)
+            scaled = rows / np.where(largest == 0, 1.0, largest)
             squares = np.sum(scaled * scaled, axis=1, keepdims=True)
             slopes = scaled / np.sqrt(np.where(largest == 0, np.inf, squares))
-    return append_as(recording, length, operand.nodes(), slopes)
+    return append_as(recording, length, operand.nodes().reshape(count, -1), slopes)
 
 
 def _of_vectors(rows: Any, ord: Any) -> Any:
@@ -62,7 +63,7 @@ def _norm(compute: Callable[..., Any], x: Any, ord: Any, axis: Any, is_matrix: b
         refuse_option("the ord of a norm", "Write np.sum(np.abs(x) ** p) ** (1 / p).")
     x = as_real(x)
     value, ndim = compute(plain(x)), len(shape_of(x))
-    if not np.size(x) or ord == 0:
+    if 0 in shape_of(x) or ord == 0:
         return value
     axes: Axes = tuple(range(ndim))
     if axis is not None:
@@ -70,7 +71,7 @@ def _norm(compute: Callable[..., Any], x: Any, ord: Any, axis: Any, is_matrix: b
         x = np.moveaxis(x, axes, range(-len(axes), 0))
     is_matrix = len(axes) == 2 if is_matrix is None else is_matrix
     if ord in (None, "fro", "f") or (ord == 2 and not is_matrix):
-        return _euclidean(np.reshape(x, (np.size(value), -1)), value)
+        return _euclidean(x if ndim else np.reshape(x, 1), value)
     with np.errstate(all="ignore"):
         if is_matrix:
             return with_value(_of_matrices(x, ord), value)

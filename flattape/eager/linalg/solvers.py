@@ -73,8 +73,9 @@ def _solve_stack(a: np.ndarray, b: np.ndarray, lower: bool, unit: bool) -> np.nd
 def _solve_by_products(a: np.ndarray, x: np.ndarray, lower: bool, unit: bool) -> None:
     """Overwrite the right side `x`, by halving down to diagonal blocks that are inverted."""
     if len(a) <= _LEAF:
-        inverse = lapack.dtrtri(a, lower, unit)[0]
-        x[...] = triangle(lower, unit).expand(inverse, unit * np.eye(len(a))) @ x
+        inverse, is_singular = lapack.dtrtri(a, lower, unit)
+        inverse = triangle(lower, unit).expand(inverse, unit * np.eye(len(a)))
+        x[...] = np.nan if is_singular else inverse @ x
         return
     halves = slice(len(a) // 2), slice(len(a) // 2, None)
     first, second = halves if lower else halves[::-1]
