@@ -16,7 +16,7 @@ from support import check_function, close, directional
 RNG = np.random.default_rng(3)
 X = RNG.normal(size=(2, 4, 4))
 DATA = RNG.normal(size=(4, 4))
-SPARSE = scipy.sparse.random_array((5, 4), density=0.5, rng=RNG, format="csr")
+SPARSE = scipy.sparse.csr_array(np.maximum(RNG.normal(size=(5, 4)), 0.0))
 HAS_STACKS = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
 
 
@@ -143,6 +143,7 @@ sl.cholesky(heavy(a))
 sl.cholesky(heavy(a), lower=True)
 sl.cho_factor(heavy(a))[0]
 sl.cho_factor(heavy(a), lower=True)[0]
+sl.cho_factor(heavy(a).T)[0]
 sl.cho_solve(sl.cho_factor(heavy(a)), v)
 sl.cho_solve((heavy(a), True), b)
 sl.cho_solve((heavy(DATA), False), b)

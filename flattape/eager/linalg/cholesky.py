@@ -94,8 +94,8 @@ def _scipy_cholesky(
 
 @cache
 def _cho_factor_keeps_rest() -> bool:
-    """SciPy does not promise what it leaves in the other triangle."""
-    return bool(scipy.linalg.cho_factor([[4.0, 0.0], [1.0, 4.0]])[0][1, 0])
+    """Up to 1.17 SciPy leaves the other triangle as it was, and later it clears it."""
+    return bool(scipy.linalg.cho_factor(np.array([[4.0, 0.0], [1.0, 4.0]]))[0][1, 0])
 
 
 @rule(scipy.linalg.cho_factor)

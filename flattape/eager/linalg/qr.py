@@ -1,6 +1,6 @@
 """The QR decomposition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -90,10 +90,8 @@ def _scipy_qr(
 ) -> Any:
     if mode == "raw":
         refuse_option("scipy.linalg.qr in mode 'raw'", 'Use "full", "economic" or "r".')
-    a = as_real(a)
-    plain_qr: Callable[..., Any] = partial(
-        scipy.linalg.qr, lwork=lwork, pivoting=pivoting, check_finite=check_finite
-    )
+    a, options = as_real(a), {} if lwork is None else {"lwork": lwork}  # deprecated in 1.18
+    plain_qr = partial(scipy.linalg.qr, pivoting=pivoting, check_finite=check_finite, **options)
     values = plain(a)
     result = plain_qr(values, mode=mode)
     parts = [result] if isinstance(result, np.ndarray) else list(result)
