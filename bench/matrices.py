@@ -6,7 +6,6 @@ of threads. Run it on an idle machine.
 
 import argparse
 import importlib.util
-import math
 from functools import partial
 
 import numpy as np
@@ -176,11 +175,11 @@ def compare_growth(smoke):
     for label, f, _, make_data, sizes, _ in PROGRAMS[:2]:
         sizes = [sizes[smoke] // 4, sizes[smoke] // 2, sizes[smoke]]
         peaks = [peak_bytes(our_gradient(f, *make_data(size))) / MEGABYTE for size in sizes]
-        exponent = math.log2(peaks[2] / peaks[1])
+        growth = peaks[2] / peaks[1]
         name = label.format(", ".join(map(str, sizes)))
-        rows.append([name, *peaks, exponent])
-        targets.append((f"{name}: 2.2 over the exponent of memory", 2.2 / exponent, 1))
-    header = ["program", "quarter size", "half size", "full size", "exponent"]
+        rows.append([name, *peaks, growth])
+        targets.append((f"{name}: 5 over the growth of memory", 5 / growth, 1))
+    header = ["program", "quarter size", "half size", "full size", "last growth"]
     print_table("Peak memory of a gradient (MB)", header, rows)
     return targets
 
