@@ -5,7 +5,8 @@ Node i owns the edges first_edge[i]:first_edge[i + 1]. Edge e says that the deri
 with respect to node expr_index[e] is partial[e]. Node 0 is reserved and means "passive".
 
 Every edge points to an earlier node, so one backward loop visits each node after all its users.
-The tape holds no op codes and cannot be evaluated at new inputs.
+The tape holds no op codes and cannot be evaluated at new inputs. Matrix operations and custom
+rules have results without edges, and a record in a side table: see `blocks`.
 
 Start with `recording.Recording`.
 """
