@@ -8,36 +8,46 @@ import numpy as np
 import scipy.linalg
 
 from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.edges import are_few
+from flattape.eager.kind import Call, Kind, Operands
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
-from flattape.eager.operands import plain
+from flattape.eager.operands import append_nodes, plain
+from flattape.tape.recording import Recording
 
-# Derivatives of `det * inv` cancel, and lose about as many digits as the condition number has.
+# `det * inv` and its derivatives lose about as many digits as the condition number has.
 _WORST_CONDITION = 1e5
 _SMALLEST_NORMAL = np.finfo(np.float64).tiny
 
 
 def _cofactors(a: Any, determinant: Any) -> Any:
     values, size = plain(a), np.abs(plain(determinant))
-    is_hard = ~((size >= _SMALLEST_NORMAL) & (size < np.inf))
-    is_hard = np.asarray(is_hard & np.isfinite(values).all(axis=(-2, -1)))
+    is_hard = np.asarray(~((size >= _SMALLEST_NORMAL) & (size < np.inf)))
     identity = np.eye(a.shape[-1])
-    inverse = inv(np.where(is_hard[..., None, None], identity, a) if is_hard.any() else a).mT
-    is_traced = values is not a
-    if is_traced:  # a condition number that scaling rows or columns does not change
-        is_hard |= np.abs(values * plain(inverse)).sum(axis=-1).max(axis=-1) > _WORST_CONDITION
+    try:
+        inverse = inv(np.where(is_hard[..., None, None], identity, a) if is_hard.any() else a).mT
+    except np.linalg.LinAlgError:  # rounding gave it a zero pivot that the determinant had not
+        inverse, is_hard = a, np.ones_like(is_hard)
+    # Scaling rows or columns does not change this condition number.
+    is_hard |= np.abs(values * plain(inverse)).sum(axis=-1).max(axis=-1) > _WORST_CONDITION
     cofactors = determinant[..., None, None] * inverse
     if is_hard.any():
-        cofactors[is_hard] = (_by_minors if is_traced else _by_singular_values)(a[is_hard])
+        cofactors[is_hard] = (_by_singular_values if values is a else _by_minors)(a[is_hard])
     return cofactors
 
 
 def _by_singular_values(a: np.ndarray) -> np.ndarray:
-    left, values, right = np.linalg.svd(a)
+    """Rows and columns are scaled first, by powers of two, so that small cofactors are accurate."""
+    is_finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
+    exponents = 0
+    for axis in (-1, -2):
+        own = np.frexp(np.abs(a).max(axis, keepdims=True))[1]
+        a, exponents = np.ldexp(a, -own), exponents + own.sum((-2, -1), keepdims=True) - own
+    left, values, right = np.linalg.svd(np.where(is_finite, a, 0.0))
     others = np.where(np.eye(a.shape[-1], dtype=bool), 1.0, values[..., None, :]).prod(axis=-1)
     sign = np.sign(np.linalg.det(left) * np.linalg.det(right))
-    return (left * (sign[..., None] * others)[..., None, :]) @ right
+    scaled = (left * (sign[..., None] * others)[..., None, :]) @ right
+    return np.where(is_finite, np.ldexp(scaled, exponents), np.nan)
 
 
 def _by_minors(a: Any) -> Any:
@@ -52,6 +62,15 @@ class _Determinant(Kind):
     def slopes(self, call: Call) -> Any:
         return _cofactors(call.operands[0], call.results[0])
 
+    def record(self, recording: Recording, opened: Operands) -> Any:
+        ((a, place),) = opened
+        if recording.outer or not place or len(place.shape) != 2 or not are_few(a.value.size):
+            return super().record(recording, opened)
+        value = self.compute(a.value)
+        with np.errstate(all="ignore"):
+            slopes = self.slopes(Call([a.value], [np.asarray(value)], [True]))
+        return append_nodes(recording, value, place.nodes().reshape(1, -1), slopes.reshape(1, -1))
+
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
         return [times(cotangent[..., None, None], self.slopes(call))]
 
@@ -61,7 +80,7 @@ class _Determinant(Kind):
 
 class _LogDeterminant(_Determinant):
     def slopes(self, call: Call) -> Any:
-        (a,), is_singular = call.operands, np.isneginf(plain(call.results[0]))[..., None, None]
+        (a,), is_singular = call.operands, (call.results[0] == -np.inf)[..., None, None]
         if not is_singular.any():
             return inv(a).mT
         regular = inv(np.where(is_singular, np.eye(a.shape[-1]), a)).mT
