@@ -136,8 +136,8 @@ WITH_DERIVATIVE = [
         "histogram", lambda f, x: f(x, 3), lambda f, x: f(X, [-2, 0, 3], weights=x, density=True)
     ),
     *each("histogram_bin_edges", lambda f, x: f(x, 3)),
-    *each("histogram2d", lambda f, x: f(x[0], x[1], 2, weights=x[2])),
-    *each("histogramdd", lambda f, x: f(x.T, 2, weights=x[2])[0]),
+    *each("histogram2d", lambda f, x: f(x[0], x[1], 3, weights=x[2])),
+    *each("histogramdd", lambda f, x: f(x.T, 3, weights=x[2])[0]),
     *each("apply_along_axis", lambda f, x: f(np.cumprod, 0, x), lambda f, x: f(max, 1, x)),
     *each("apply_over_axes", lambda f, x: f(np.sum, x, [0])),
     # Elementwise

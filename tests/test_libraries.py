@@ -94,8 +94,10 @@ CALLS = {
     "circulant": linalg.circulant,
     "detrend": lambda x: signal.detrend(x, type="constant"),
     "softmax": special.softmax,
-    "sparse": lambda x: scipy.sparse.csr_matrix(np.tri(4)) * x
-    + scipy.sparse.coo_array(np.tri(4)).dot(x) * (x @ scipy.sparse.csc_array(np.tri(4))),
+    "sparse": lambda x: (
+        scipy.sparse.csr_matrix(np.tri(4)) * x
+        + scipy.sparse.coo_array(np.tri(4)).dot(x) * (x @ scipy.sparse.csc_array(np.tri(4)))
+    ),
     "r_": lambda x: np.r_[x[0], 0.0, x[1:], np.c_[x, x**2][:, 1]],
 }
 

@@ -175,10 +175,7 @@ def compiled(op, function):
 @settings(max_examples=15)
 @given(data=st.data())
 def test_each_name_of_a_row_has_its_derivative_and_the_plain_value(op, function, data):
-    callables = [compiled(op, function)]
-    if getattr(function, "__module__", None) != "math":  # math's functions convert to float
-        callables.append(caller(op, function))
-    for f in filter(None, callables):
+    for f in filter(None, [compiled(op, function), caller(op, function)]):
 
         def partials(args, f=f):
             value, gradient = ft.value_and_grad(f, variables(op))(*args)

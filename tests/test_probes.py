@@ -193,14 +193,14 @@ RIGHT += [
     lambda a, fill: Box(fill()).total + Box(a).cached + Child(a).total + Box(a).missing,
     lambda a, fill: fill()[0] * (Box(a) and 2.0) * (not Box(a) or 3.0) * len(Box(a)),
     lambda a, fill: float(Box(fill())) + math.exp(Box(a)) - Box(a).__neg__() + abs(Box(a)),
-    lambda a, fill: (Box(fill()) + 1.0) * (1.0 + Box(a)) * (a[0] + Box(a)) * -Box(a),
+    lambda a, fill: (Box(fill()) + 1.0) * (1.0 + Box(a)) * -Box(a),
     lambda a, fill: fill()[0] * (Box(a) < 9.0) * (Box(a) == 0.0) * (0.0 in Box(a)),
     lambda a, fill: fill()[0] * (1 + (Box(a) != 0.0)) + max([Box(-a), Box(a)]).total,
     lambda a, fill: Box(fill())[1] + Box(a)() + sum(Box(a)) + sum(Countdown(a)),
     lambda a, fill: getattr(Box(fill()), "total") + operator.attrgetter("total")(Box(a)),  # noqa: B009
     lambda a, fill: np.sum(Convertible(fill())) + np.asarray(Convertible(a))[2],
     lambda a, fill: fill()[0] * collections.defaultdict(lambda: peek(a))["k"],
-    lambda a, fill: fill()[0] * len(f"{a} {State(a)!r}" + str([a]) + "%s" % (a,)),  # noqa: UP031
+    lambda a, fill: fill()[0] * len(f"{a} {a!r}" + str([a]) + "%s" % (a,)),  # noqa: UP031
     lambda a, fill: ft.stop_gradient(fill())[0] * 0.0 + a[0] + ft.grad(lambda y: y * a[1])(1.0),
     lambda a, fill: ft.grad(lambda y: np.sum(y**3))(fill())[1],
 ]

@@ -20,10 +20,15 @@ def _constant(a: Any, value: Any) -> Any:
 @rule(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Any:
     low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
-    result = a if low is None else np.maximum(a, low)
-    if high is None:
+    result = as_real(a)
+    # On a bound, `a` keeps the whole slope: code clips what rounding may have pushed outside.
+    for bound, is_beyond in ((low, np.less), (high, np.greater)):
+        if bound is not None:
+            bound = as_real(bound)
+            result = np.where(is_beyond(result, bound) | np.isnan(bound), bound, result)
+    if out is not None or bounds or low is high is None:
         return np.positive(result, out, **bounds)
-    return np.minimum(result, high, out=out, **bounds)
+    return result if shape_of(result) else result[()]
 
 
 @rule(np.round, np.around)

@@ -194,9 +194,10 @@ def _call_with_options(
     key: Any = ...
     shapes = [shape_of(target) for target in out if target is not None]
     if where is not True:
+        where = where if isinstance(where, np.ndarray) else np.asarray(where, bool)
         operands = [as_real(operand) for operand in operands]
         shapes.append(np.broadcast_shapes(*shapes, np.shape(where), *map(shape_of, operands)))
-        key = np.broadcast_to(np.asarray(where).astype(bool, casting="safe"), shapes[-1])
+        key = np.broadcast_to(where.astype(bool, casting="safe"), shapes[-1])
         operands = [np.broadcast_to(operand, key.shape)[key] for operand in operands]
     results = function(*operands)
     if not shapes:

@@ -9,7 +9,7 @@ and uphold one invariant: a plain array that holds handles never reaches code th
 Start with `calls.callee`.
 """
 
-from flattape.eager import einsum, interpolation, labelled, scatter, ufunc_methods  # noqa: F401
+from flattape.eager import einsum, interpolation, labelled, scatter, softmax, special, ufunc_methods  # noqa: F401
 from flattape.lifting import (
     attributes,
     conversions,

@@ -51,6 +51,8 @@ def _as_array(argument: Any) -> Any:
 
 
 def _call_ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("out") is ...:  # asks for an array, where NumPy would give a scalar
+        return _call_ufunc(function, *args, **kwargs | {"out": None})[...]
     return function(*map(_as_array, args), **kwargs)
 
 

@@ -80,9 +80,10 @@ def _attempt(this: Any, name: str, other: Any) -> Any:
     if method is None or method is vars(object).get(name):
         return NotImplemented
     if issubclass(kind, _ARRAYS):
-        defers = takes_over_operators(other) or not (
-            isinstance(this, np.ndarray) or hasattr(other, "__array__")
+        is_array_like = hasattr(other, "__array__") or (
+            python_method(type(other), "__len__") and python_method(type(other), "__getitem__")
         )
+        defers = takes_over_operators(other) or not (isinstance(this, np.ndarray) or is_array_like)
         if defers and python_method(type(other), name.replace("__", "__r", 1)):
             return NotImplemented
         if not defers:
