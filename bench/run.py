@@ -21,7 +21,10 @@ import numpy as np
 from numba import njit
 
 import closure_tapes
+import densities
 import flattape as ft
+import matrices
+import passive_loops
 import workloads
 from closure_tapes import Graph, Wengert
 from measure import best_time, figure, peak_bytes, print_table
@@ -145,7 +148,7 @@ def report_indexed_loop(size, time):
     print(f"On the Rosenbrock loop, {WENGERT} / flattape: time {speed:.2f}, memory {memory:.2f}")
 
 
-def report_targets(loop_peers, loop, loop_bytes, vector, time):
+def report_targets(loop_peers, loop, loop_bytes, vector, time, others):
     size = min(10**5, max(n for n, _ in loop))
     ours, theirs = sweep_times(size, time)
     gc.disable()
@@ -167,6 +170,7 @@ def report_targets(loop_peers, loop, loop_bytes, vector, time):
             if (n, EAGER) in vector
         ),
         ("importing Numba and SciPy / a first gradient", imports / first_gradient, 1 / 3),
+        *others,
     ]
     rows = [
         [name, got, figure(least), "met" if got >= least else "MISSED"]
@@ -225,7 +229,9 @@ def main():
 
     six_workloads(time)
 
-    report_targets(loop_peers, loop, loop_bytes, vector, time)
+    parts = (passive_loops, densities, matrices)
+    others = [target for part in parts for target in part.report(time, options.smoke)]
+    report_targets(loop_peers, loop, loop_bytes, vector, time, others)
 
     panels = [
         ("Scalar loop: time", "operations", "seconds", loop),

@@ -1,5 +1,6 @@
 """Exact derivatives of Python, NumPy and Numba code, on a flat tape."""
 
+from flattape import stats
 from flattape.config import config
 from flattape.errors import (
     ArgnumsError,
@@ -42,6 +43,7 @@ __all__ = [
     "hvp",
     "jacobian",
     "jvp",
+    "stats",
     "stop_gradient",
     "value_and_grad",
     "vjp",

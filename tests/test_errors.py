@@ -1,6 +1,8 @@
 """Each mistake gets its own error, which names the user's line; and the next call is right."""
 
+import cmath
 import contextlib
+import contextvars
 import functools
 import math
 import pickle
@@ -9,10 +11,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.special
 from numba import njit
 
 import flattape as ft
-from support import both_recorders, close
+from support import both_recorders, check_function, close
 
 X = np.array([1.0, 2.0])
 
@@ -95,17 +99,18 @@ def write_after_asarray(x):
 
 
 LOSSES = [
+    lambda x: x.astype(np.float32)[0],
+    lambda x: np.sum(x, dtype=np.float32),
+    lambda x: functools.cache(lambda v: v)(x[0]),
+    lambda x: pickle.loads(pickle.dumps(x))[0],
+]
+LOSSES_UNLESS_LIFTED = [
     lambda x: float(x[0]),
     lambda x: math.exp(x[0]),
     lambda x: np.asarray(x)[0],
     lambda x: np.array([x[0], x[1]])[0],
     lambda x: np.float64(x[0]),
-    lambda x: x.astype(np.float32)[0],
-    lambda x: np.sum(x, dtype=np.float32),
     lambda x: np.full(2, x[0])[0],
-    lambda x: functools.cache(lambda v: v)(x[0]),
-    lambda x: pickle.loads(pickle.dumps(x))[0],
-    lambda x: njit(lambda v: v)(x[0]),
     store_in_plain_array,
     add_to_plain_array,
     swallow,
@@ -113,26 +118,40 @@ LOSSES = [
 ]
 
 
-@pytest.mark.parametrize("f", LOSSES)
+def unlifted(f):
+    """The standard library calls it, and so it runs as it is."""
+    return lambda x: contextvars.copy_context().run(f, x)
+
+
+@pytest.mark.parametrize("f", [*LOSSES, *map(unlifted, LOSSES_UNLESS_LIFTED)])
 def test_conversions_that_would_drop_a_derivative(f):
     fails(ft.LostDerivativeError, TypeError, "stop_gradient", lambda: ft.grad(f)(X))
 
 
+@pytest.mark.parametrize("f", LOSSES_UNLESS_LIFTED)
+def test_lifting_makes_them_right(f):
+    check_function(f, X)
+
+
 def test_the_error_shows_the_line_and_its_fix_works():
     message = fails(
-        ft.LostDerivativeError, TypeError, "zeros_like", lambda: ft.grad(store_in_plain_array)(X)
+        ft.LostDerivativeError,
+        TypeError,
+        "zeros_like",
+        lambda: ft.grad(unlifted(store_in_plain_array))(X),
     )
-    assert "out[0] = x[0]" in message
+    assert "out[0] = x[0]" in message and "not lifted" in message
     close(ft.grad(lambda x: x[0] * math.exp(ft.stop_gradient(x[1])))(X), [math.exp(2), 0])
 
 
 @pytest.mark.parametrize(
     ("name", "f"),
     [
-        ("numpy.linalg.solve", lambda x: np.linalg.solve(np.eye(2), x)[0]),
-        ("numpy.nansum", lambda x: np.nansum(x)),
-        ("add.at", lambda x: np.add.at(x, [0], 1.0)),
-        ("np.pad", lambda x: np.pad(x, 1, "mean")[0]),
+        ("numpy.fft.rfft", lambda x: np.fft.rfft(x)[0]),
+        ("ellipk", lambda x: scipy.special.ellipk(x / 4)[0]),
+        ("custom_vjp", lambda x: njit(lambda v: v)(x[0])),
+        ("custom_vjp", lambda x: scipy.linalg.blas.dnrm2(x)),
+        ("complex", lambda x: cmath.exp(x[0])),
         ("bits", lambda x: x.view(np.int64)[0]),
         ("@njit", lambda x: njit(lambda v: v[0])(x)),
     ],
@@ -206,7 +225,7 @@ def test_an_inner_value_stored_in_an_outer_array():
 def test_no_kind_of_refusal_can_be_swallowed():
     with ft.Tape() as tape:
         stale = tape.var(1.0)
-    for mistake in (lambda x: x * 1j, lambda x: np.ones(3, like=x), lambda x: stale * 2):
+    for mistake in (lambda x: x * 1j, lambda x: np.fft.fft([x]), lambda x: stale * 2):
 
         def f(x, mistake=mistake):
             with contextlib.suppress(Exception):

@@ -1,5 +1,7 @@
 """Other people's pure-Python code, imported and called unchanged."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -22,6 +24,14 @@ def decay(t, y, rate):
     return -rate * y
 
 
+def distribution(name, method, n_shapes):
+    f = getattr(getattr(stats, name), method)
+    return lambda x: f(DATA, *x[1 : 1 + n_shapes], loc=x[3], scale=x[0])
+
+
+DISTANCES = (
+    "braycurtis canberra chebyshev cityblock correlation cosine euclidean jensenshannon sqeuclidean"
+)
 CALLS = {
     "rosen": optimize.rosen,
     "rosen_der": optimize.rosen_der,
@@ -31,9 +41,7 @@ CALLS = {
         lambda r: np.cos(x[3] * r), 1.0, xtol=1e-14, method="iteration"
     ),
     **{
-        f"{name}.{method}": lambda x, f=getattr(getattr(stats, name), method), n=n: f(
-            DATA, *x[1 : 1 + n], loc=x[3], scale=x[0]
-        )
+        f"{name}.{method}": distribution(name, method, n)
         for name, n, methods in [
             ("norm", 0, "logpdf pdf cdf logcdf logsf"),
             *((name, 0, "logpdf") for name in ("expon", "cauchy", "laplace", "logistic")),
@@ -46,7 +54,6 @@ CALLS = {
     },
     "beta.logpdf": lambda x: stats.beta.logpdf(DATA / 4, x[0], x[1]),
     "uniform.logpdf": lambda x: stats.uniform.logpdf(DATA, x[3], 2 * x[2]),
-    "truncnorm.logpdf": lambda x: stats.truncnorm.logpdf(DATA, -x[0], 3 * x[1]),
     "frozen": lambda x: stats.norm(x[0], x[1]).logpdf(DATA),
     "norm.ppf": lambda x: stats.norm.ppf(x[3], x[0], x[1]),
     "poisson.logpmf": lambda x: stats.poisson.logpmf(COUNTS, x[1]),
@@ -72,11 +79,7 @@ CALLS = {
     "solve_ivp": lambda x: integrate.solve_ivp(decay, (0, 1), x[1:], args=(x[0],), rtol=1e-9).y[
         :, -1
     ],
-    **{
-        name: lambda x, f=getattr(distance, name): f(x, DATA[:4])
-        for name in "euclidean sqeuclidean cosine correlation cityblock chebyshev canberra "
-        "braycurtis jensenshannon".split()
-    },
+    **{name: partial(getattr(distance, name), DATA[:4]) for name in DISTANCES.split()},
     "minkowski": lambda x: distance.minkowski(x, DATA[:4], 3),
     "mahalanobis": lambda x: distance.mahalanobis(x, DATA[:4], np.diag(x)),
     "seuclidean": lambda x: distance.seuclidean(x, DATA[:4], x),
@@ -107,6 +110,11 @@ def test_against_differences(name):
     f = CALLS[name]
     close(ft.vjp(f, X.copy())[0], f(X.copy()))
     close(ft.jacobian(f)(X.copy()), by_differences(f, X), rtol=1e-6, atol=1e-7)
+
+
+def test_a_density_that_works_in_complex_numbers_is_refused():
+    with pytest.raises(ft.LostDerivativeError, match="complex"):
+        ft.jacobian(lambda x: stats.truncnorm.logpdf(DATA, -x[0], 3 * x[1]))(X)
 
 
 def test_rosen_against_its_own_derivatives():

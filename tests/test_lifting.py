@@ -78,7 +78,7 @@ NUMPY = [
 def test_functions_that_convert_their_arguments(f):
     if f is MATH[3]:  # differences cannot resolve it
         assert ft.vjp(f, X)[0] == f(X)
-        close(ft.grad(f)(X), [1, 0, 0] + by_differences(lambda x: x[0] * np.prod(x), X), 1e-9)
+        close(ft.grad(f)(X), np.eye(3)[0] + by_differences(lambda x: x[0] * np.prod(x), X), 1e-9)
     else:
         check_function(f, X)
 

@@ -90,13 +90,13 @@ def test_refusals_give_their_reason(f):
     assert REFUSED[f] in str(caught.value)
 
 
+WITHOUT_ARGUMENTS = (
+    "all any argmax argmin argsort conj conjugate copy cumprod cumsum diagonal flatten max mean "
+    "min nonzero prod ravel round sort squeeze std sum tolist trace transpose var view"
+)
 METHODS = {
-    **dict.fromkeys(
-        ("conj conjugate copy cumprod cumsum diagonal flatten max mean min prod ravel").split(), ()
-    ),
-    **dict.fromkeys(("round squeeze std sum tolist trace transpose var view").split(), ()),
-    **dict.fromkeys(("all any argmax argmin argsort nonzero sort").split(), ()),
-    **dict.fromkeys(("argpartition fill item partition repeat take").split(), (1,)),
+    **dict.fromkeys(WITHOUT_ARGUMENTS.split(), ()),
+    **dict.fromkeys(["argpartition", "fill", "item", "partition", "repeat", "take"], (1,)),
     "astype": (float,),
     "clip": (-1.0, 1.0),
     "compress": ([False, True],),
@@ -187,7 +187,7 @@ def page():
     return (
         "# NumPy's functions\n\n"
         "A test walks NumPy's own list of functions and of array methods, and checks each against\n"
-        "finite differences, against the plain result, or for its refusal. This page is written by\n"
+        "finite differences, against the plain result, or for its refusal. This page comes from\n"
         "`PYTHONPATH=tests python tests/test_numpy_coverage.py`. Comparisons, `matmul`, `divmod`,\n"
         "`modf` and `frexp` work too. For the options of `linalg`, see\n"
         "[linear algebra](linear-algebra.md).\n\n| support | functions |\n|---|---|\n"

@@ -173,7 +173,7 @@ RIGHT += [
     lambda a, fill: np.concatenate((fill(), a))[1],
     lambda a, fill: np.nansum(a=fill()) + np.nansum(*[a]) + np.nansum(**{"a": a}),
     lambda a, fill: math.hypot(*fill()) + math.fsum(a) + math.prod(a),
-    lambda a, fill: [*fill()][1] + (*a,)[2],  # noqa: RUF015
+    lambda a, fill: [*fill()][1] + (*a,)[2],
     lambda a, fill: peek(fill().T.reshape(3, 1).base),
     lambda a, fill: peek(fill()[[0, 2]]) + peek(a[::-1]) + peek(a.copy()) + peek(a.astype(float)),
     lambda a, fill: peek(copy.copy(fill())) + peek(copy.deepcopy({"k": [a]})["k"][0]),
@@ -200,7 +200,7 @@ RIGHT += [
     lambda a, fill: getattr(Box(fill()), "total") + operator.attrgetter("total")(Box(a)),  # noqa: B009
     lambda a, fill: np.sum(Convertible(fill())) + np.asarray(Convertible(a))[2],
     lambda a, fill: fill()[0] * collections.defaultdict(lambda: peek(a))["k"],
-    lambda a, fill: fill()[0] * len(f"{a} {a!r}" + str([a]) + "%s" % (a,)),  # noqa: UP031
+    lambda a, fill: fill()[0] * (f"{a} {a!r}" + str([a]) + "%s" % (a,)).count("0.3"),  # noqa: UP031
     lambda a, fill: ft.stop_gradient(fill())[0] * 0.0 + a[0] + ft.grad(lambda y: y * a[1])(1.0),
     lambda a, fill: ft.grad(lambda y: np.sum(y**3))(fill())[1],
 ]

@@ -209,7 +209,7 @@ def _call_with_options(
             target = np.zeros(shapes[-1], result.dtype)
             if result.dtype == np.float64:
                 target = wrap(innermost([first, result]), target)
-        elif not np.can_cast(result.dtype, target.dtype, casting):  # type: ignore[arg-type]
+        elif not np.can_cast(result.dtype, target.dtype, casting):
             raise TypeError(f"Cannot cast ufunc output from {result.dtype} to {target.dtype}")
         if key is ... and np.broadcast_shapes(shape_of(result), target.shape) != target.shape:
             raise ValueError(f"out has shape {target.shape}, but the result has {result.shape}")

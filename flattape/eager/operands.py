@@ -225,7 +225,8 @@ def _as_target(array: np.ndarray, value: Traced) -> Array:
         )
     if not called_by_lifted_code():
         value.lose(
-            f"Storing a traced value in a plain array would drop its derivative.{note_if_unlifted()}",
+            "Storing a traced value in a plain array would drop its derivative."
+            + note_if_unlifted(),
             "Make the array with np.zeros_like(x, shape=...), or write a = a + b for a += b.",
         )
     if not array.flags.writeable:

@@ -37,7 +37,7 @@ def _plan(op: Op) -> _Plan | None:
         if isinstance(tree, ast.Constant):
             slopes.append(np.array([tree.value]))
         else:  # only the value may warn, as in the plain call
-            slopes.append(function if is_trivial(tree) else np.errstate(all="ignore")(function))  # type: ignore[type-var]
+            slopes.append(function if is_trivial(tree) else np.errstate(all="ignore")(function))
     return _Plan(slopes[0], slopes[-1])
 
 

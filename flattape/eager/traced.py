@@ -174,7 +174,7 @@ class Traced:
         return self
 
     def to_device(self, device: str, /, *, stream: None = None) -> Any:
-        np.empty(0).to_device(device)  # type: ignore[arg-type]
+        np.empty(0).to_device(device)
         return self
 
     conjugate = conj

@@ -21,7 +21,7 @@ _INERT = {
     *(types.FunctionType, staticmethod, classmethod, types.MethodType, functools.partial),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
-    type(namedtuple("Pair", "a").a),  # type: ignore[name-match]
+    type(vars(namedtuple("Pair", "a"))["a"]),
     type(functools.cache(abs)),
     type(np.sum),
 }

@@ -117,7 +117,7 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
         return BY_CALLABLE[function](function, args)
     if function in RULES:
         return rule_if_traced(RULES[function], function, args)
-    chooser = BY_MODULE.get(function.__module__)
+    chooser = BY_MODULE.get(function.__globals__.get("__name__", ""))
     return (chooser and chooser(function, args)) or _lifted_or_guarded(function, args)
 
 

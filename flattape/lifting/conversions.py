@@ -126,8 +126,8 @@ def _with_like(function: Any, /, *args: Any, like: Any = None, **kwargs: Any) ->
     return guarded(function, args)(*args, **kwargs)
 
 
-for _function in (np.zeros, np.empty):
-    when_traced(_function)(partial(_with_like, _function))
+for _maker in (np.zeros, np.empty):
+    when_traced(_maker)(partial(_with_like, _maker))
 
 
 class _Broadcast:
@@ -156,8 +156,7 @@ def _call_vectorized(self: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's way goes through a cached ufunc of objects, which would not be lifted."""
     given: dict[Any, Any] = traced_views(dict(enumerate(args)) | kwargs)
     keys = [key for key in given if key not in self.excluded]
-    arrays = np.broadcast_arrays(*[call(np.asarray, given[key]) for key in keys])
-    arrays = [traced_view(array) for array in arrays]
+    arrays = np.broadcast_arrays(*[traced_view(call(np.asarray, given[key])) for key in keys])
     results = []
     for index in np.ndindex(arrays[0].shape):
         given.update({key: x.item(*index) for key, x in zip(keys, arrays, strict=True)})

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numpy._core import umath  # type: ignore[attr-defined]
+from numpy._core import umath
 from numpy._core._multiarray_umath import _array_converter
 from numpy.lib import _arraysetops_impl, _nanfunctions_impl
 

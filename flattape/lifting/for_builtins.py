@@ -68,8 +68,7 @@ def _iterating(callbacks: int, iterables: slice) -> Any:
 
 
 _first, _all = _iterating(0, slice(1)), _iterating(0, slice(None))
-for _function in (list, tuple, set, frozenset, deque, enumerate):
-    BY_CALLABLE[_function] = _first
+BY_CALLABLE.update(dict.fromkeys((list, tuple, set, frozenset, deque, enumerate), _first))
 _NAMES = "batched combinations combinations_with_replacement cycle islice pairwise permutations tee"
 for _name in _NAMES.split():
     BY_CALLABLE[getattr(itertools, _name, list)] = _first
@@ -99,8 +98,8 @@ def _selecting(function: Any, args: tuple[Any, ...]) -> Any:
     return run
 
 
-for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile):
-    BY_CALLABLE[_function] = _selecting
+for _selector in (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile):
+    BY_CALLABLE[_selector] = _selecting
 
 
 def _pairs(source: Any) -> Any:
@@ -261,9 +260,14 @@ def _for_eval(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 BY_CALLABLE.update(dict.fromkeys((eval, exec), _for_eval))
-BY_CALLABLE[builtins.__build_class__] = lambda function, args: (
-    check_nothing_hidden("The body of a class", args[0]) or function
-)
+
+
+def _for_class_statement(function: Any, args: tuple[Any, ...]) -> Any:
+    check_nothing_hidden("The body of a class", args[0])
+    return function
+
+
+BY_CALLABLE[builtins.__build_class__] = _for_class_statement
 
 
 def _for_itemgetter(getter: Any, args: tuple[Any, ...]) -> Any:

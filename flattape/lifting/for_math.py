@@ -56,14 +56,14 @@ def _register(function: Any, derivation: Derivation | None, row: Op | None = Non
 
     def choose(function: Any, args: tuple[Any, ...]) -> Any:
         if row and len(args) == len(row.operands) and type(args[0]) is Var:
-            return python_rule(row, function, general)
+            return general if args[0].recording.outer else python_rule(row, function, general)
         return function if _PASSIVE.issuperset(map(type, args)) else general
 
     BY_CALLABLE[function] = choose
 
 
 def _log(x: Any, *base: Any) -> Any:
-    logs = [np.log(x) if type(x) is Var else math.log(x) for x in (x, *base)]
+    logs: list[Any] = [np.log(x) if type(x) is Var else math.log(x) for x in (x, *base)]
     return np.divide(*logs) if base else logs[0]
 
 

@@ -31,7 +31,7 @@ from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item
 from flattape.lifting.origins import Origin, origin_of
 from flattape.lifting.reach import hides_handles, needs_lifting
-from flattape.lifting.views import carries_traced, is_plain_array
+from flattape.lifting.views import carries_traced, is_plain_array, traced_view
 
 _OF_SEQUENCES = (
     "block column_stack concatenate dstack hstack lexsort multi_dot select stack vstack histogramdd"
@@ -62,11 +62,12 @@ def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
         if kind not in OPERANDS.types or (kind is np.ndarray and argument.dtype.hasobject):
             break
     else:
-        return function
+        if function in RULES:
+            return function
     if carries_traced(args) and not any(
         _special(x, "__array__") or _special(x, "__array_ufunc__") for x in args
     ):
-        if getattr(function, "types", [""])[0].endswith("->O") and function.ntypes == 1:
+        if function.__name__.endswith("(vectorized)"):
             return partial(on_traced_views, partial(_call_on_objects, function))
         return partial(on_traced_views, partial(_call_ufunc, function))
     return for_objects(function, args)
@@ -162,13 +163,15 @@ _OF_SHAPE_ALONE = {"__len__", "setflags", "__array_namespace__", "__sizeof__"}
 
 def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name == "fill":
-        return set_item(*args, array, ...)
+        return set_item(args[0], array, ...)
     if name == "__setitem__":
         return set_item(args[1], array, args[0])
     if name == "__getitem__":
         return get_item(array, *args)
     if name == "__iter__":
         return iter(iterable(array))
+    if name in ("__copy__", "__deepcopy__") and borrower(array):
+        return traced_view(array).copy("K")
     if name == "__array__":
         return call(np.asarray, array, *args, **kwargs)
     if name.strip("_") in HOOKS:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from functools import partial
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 from flattape.eager.array import Array
@@ -45,6 +45,8 @@ safe_generators.add(_viewing.__code__)
 
 
 def _package_of(function: Any) -> str:
+    if type(function).__name__ == "fortran":  # it claims to be built in
+        return "f2py"
     owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
     for source in (function, owner, type(owner or function)):
         if type(module := getattr(source, "__module__", None)) is str:
@@ -69,6 +71,7 @@ def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     # The standard library uses a value through its special methods, which raise if they must.
     is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
+    is_numeric &= package == "pandas" or type(function) is not FunctionType
     args = tuple([_handed(argument, is_numeric) for argument in args])
     kwargs = {name: _handed(argument, is_numeric) for name, argument in kwargs.items()}
     check_nothing_hidden(function, function, args, kwargs)
@@ -81,12 +84,12 @@ def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if traced.is_active():
                 if _is_conversion(traced.recording.refusal):
                     traced.recording.refusal = None  # this one names the callee
-                fix = _PANDAS if package == "pandas" else COMPILED_CODE
+                fix = PANDAS if package == "pandas" else COMPILED_CODE
                 traced.lack_rule(name_of(function), fix)
         raise
 
 
-_PANDAS = "pandas objects can only hold passive data: compute with .to_numpy() instead."
+PANDAS = "pandas objects can only hold passive data: compute with .to_numpy() instead."
 
 
 def _is_conversion(error: BaseException | None) -> bool:

@@ -24,7 +24,8 @@ def unpaired(items: list[Any]) -> Iterator[Any]:
     """With each instruction that does two loads, or a store and a load, as two."""
     for item in items:
         if isinstance(item, Instr) and item.name in _PAIRS:
-            for name, arg in zip(_PAIRS[item.name], item.arg, strict=True):  # type: ignore[call-overload]
+            args: Any = item.arg
+            for name, arg in zip(_PAIRS[item.name], args, strict=True):
                 yield Instr(name, arg, location=item.location)
         else:
             yield item

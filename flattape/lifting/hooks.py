@@ -37,10 +37,17 @@ class Types:
             sets_with_ndarray.append(self.types)
 
 
-_NUMBERS = (float, int, bool, complex, *{np.dtype(code).type for code in "?bhilqBHILQefdgFD"})
+_NUMBERS: tuple[type, ...] = (
+    float,
+    int,
+    bool,
+    complex,
+    *{np.dtype(code).type for code in "?bhilqBHILQefdgFD"},
+)
 _COLLECTIONS = (list, tuple, dict, set, frozenset, deque, range, str, bytes)
 _ITERATORS = (zip, enumerate, map, filter, *map(type, ({}.keys(), {}.values(), {}.items())))
-_ITERATORS += tuple(type(iter(x)) for x in ([], (), range(0), {}, {}.values(), {}.items(), set()))
+_EXAMPLES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items(), set()]
+_ITERATORS += tuple(type(iter(x)) for x in _EXAMPLES)
 
 PASSIVE = Types(*_NUMBERS, str, NoneType)
 NUMBERS = Types(*_NUMBERS, Var)

@@ -10,7 +10,7 @@ import numpy as np
 from flattape.eager.array import Array, Flat
 from flattape.eager.borrowed import borrower, loans
 from flattape.eager.callers import is_lifted
-from flattape.eager.operands import store
+from flattape.eager.operands import store, words_of
 from flattape.eager.var import Var
 from flattape.lifting.calls import call, lookup, python_method
 from flattape.lifting.foreign import operand
@@ -63,8 +63,7 @@ def set_item(value: Any, container: Any, key: Any) -> None:
             container[key] = value
             return
         if given is Var and container.dtype is _FLOAT64 and borrower(container) is value.recording:
-            value.recording.check_live()
-            container[key] = value.word
+            container[key] = words_of(value)
             return
     elif kind is Array and (given is Var or given is Array):
         container[key] = value

@@ -18,9 +18,10 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 def loads_method(instruction: Instr) -> bool:
     """Whether it pushes both slots of a call. The rewrite makes one of them NULL."""
-    name, arg = instruction.name, instruction.arg
+    name = instruction.name
+    arg: Any = instruction.arg
     flagged = name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_SUPER_ATTR") and type(arg) is tuple
-    return name == "LOAD_METHOD" or (flagged and arg[0])  # type: ignore[index]
+    return name == "LOAD_METHOD" or (flagged and arg[0])
 
 
 def name_in(instruction: Instr) -> str | None:

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from flattape.config import settings_with
 from flattape.eager.array import Array
+from flattape.eager.borrowed import give_back
 from flattape.eager.operands import shape_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var
@@ -60,6 +61,7 @@ class Tape:
             if error is None:
                 raise
         finally:
+            give_back(self._recording)
             self._recording.end()
         if isinstance(error, ValueError) and isinstance(error.__cause__, FlattapeError):
             raise error.__cause__ from None  # NumPy has disguised it

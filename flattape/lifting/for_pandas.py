@@ -1,0 +1,35 @@
+"""The methods of pandas that need more than the guard on all code that is not lifted."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.dispatch import dispatch
+from flattape.eager.operands import traced_within
+from flattape.eager.traced import LABELLED
+from flattape.lifting.calls import BY_MODULE, on_traced_views
+from flattape.lifting.foreign import PANDAS, guarded
+from flattape.lifting.views import carries_traced, traced_views
+
+_STORES = ("__init__", "__setitem__", "assign", "insert")
+
+
+def _product(frame: Any, other: Any) -> Any:
+    return dispatch(LABELLED, (np.matmul, frame, other), {})
+
+
+def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
+    if function.__name__ in ("dot", "__matmul__") and carries_traced(args):
+        return partial(on_traced_views, _product)
+    if function.__name__ in _STORES:  # pandas would take a traced array for one of its own
+        values = [list(x.values()) if type(x) is dict else x for x in traced_views(args)]
+        for traced in traced_within(values) if carries_traced(values) else ():
+            if traced.is_active():
+                traced.lack_rule(function.__qualname__, PANDAS)
+    return guarded(function, args)
+
+
+for _module in ("frame", "series", "indexing"):
+    BY_MODULE[f"pandas.core.{_module}"] = _for_method
