@@ -42,6 +42,7 @@ def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, 
     ):
         return False
     site.types.add(kind)
+    site.first = kind
     if not is_ours and not kind.__flags__ & _IMMUTABLE_TYPE:
         learned.append((site, kind))
     return True

@@ -1,4 +1,4 @@
-"""Finding arithmetic on variables alone, for which one test of each variable can do."""
+"""Finding stretches of pure arithmetic, for which one test of each input can do."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ _PAIRS = {
     "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST_BORROW", "LOAD_FAST_BORROW"),
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
 }
+_CALL_SLOTS = 2  # those of the call to `type` that tests a variable
 
 
 class Formula(NamedTuple):
@@ -43,7 +44,7 @@ def formula_at(items: list[Any], start: int) -> Formula | None:
     """The formula that begins here, if it has fewer variables than operands that need a test."""
     stack: list[Step | str] = []  # a variable's load, "constant" or "result"
     variables: list[Step] = []
-    tests, stop = 0, start
+    tests, beneath, stop = 0, 0, start
     for position in range(start, len(items)):
         item = items[position]
         if not isinstance(item, Instr) or item.lineno != items[start].lineno:
@@ -54,7 +55,10 @@ def formula_at(items: list[Any], start: int) -> Formula | None:
             stack.append("constant")
         elif load := _load(item):
             stack.append(load)
-        elif 0 < count <= len(stack):
+        elif count:
+            while len(stack) < count:  # it was on the stack before the formula began
+                beneath += 1
+                stack.insert(0, ("COPY", beneath + _CALL_SLOTS))
             for operand in stack[-count:]:
                 tests += operand != "constant"
                 if not isinstance(operand, str) and operand not in variables:

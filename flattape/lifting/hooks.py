@@ -28,10 +28,11 @@ def hook(function: Function) -> Function:
 class Types:
     """A set of types. Code objects must be hashable, so a set cannot itself be a constant."""
 
-    __slots__ = ("name", "types")
+    __slots__ = ("first", "name", "types")
 
     def __init__(self, *types: type, name: str = "", plain_arrays: bool = False) -> None:
         self.types, self.name = set(types), name
+        self.first: type | None = None  # of an attribute's, the one to try before the set
         if plain_arrays:
             self.types.add(np.ndarray)
             sets_with_ndarray.append(self.types)
@@ -80,6 +81,7 @@ def forget() -> None:
         except IndexError:  # another thread was faster
             return
         known.types.discard(kind)
+        known.first = None
 
 
 @cache

@@ -109,7 +109,12 @@ class _Site:
         """Jump unless the value that is `depth` from the top has one of `types`."""
         if self.is_constant_in(types, depth):
             return []
-        return [*_type_of(depth), *_unless_in(types, target)]
+        test = [*_type_of(depth), *_unless_in(types, target)]
+        if not types.name:
+            return test
+        known = Label()
+        first = [("LOAD_CONST", types), opcodes.load_attribute("first"), ("IS_OP", 0)]
+        return [*_type_of(depth), *first, jump_if(True, known), *test, known]
 
     def either(
         self, guards: Sequence[tuple[Types, int]], fast: list[Step], slow: list[Step]
