@@ -51,11 +51,12 @@ def torch_network(torch, w1, b1, w2, b2, x, y):
     return torch.nn.functional.mse_loss(torch.addmm(b2, hidden, w2), y)
 
 
-def network_data(width):
+def network_data(width, inputs=None, outputs=None):
     rng = np.random.default_rng(0)
-    shapes = [(width, width), width] * 2
+    inputs, outputs = inputs or width, outputs or width
+    shapes = [(inputs, width), width, (width, outputs), outputs]
     parameters = [rng.normal(0.0, width**-0.5, shape) for shape in shapes]
-    return parameters, list(rng.normal(size=(2, width // 2, width)))
+    return parameters, [rng.normal(size=(width // 2, n)) for n in (inputs, outputs)]
 
 
 def factor_model(w, observations):
@@ -119,6 +120,8 @@ PROGRAMS = [
     ("Gaussian process, n = {}", gaussian_process, torch_gaussian_process, gaussian_process_data,
      (1000, 60), True),
     ("two-layer network, width {}", network, torch_network, network_data, (512, 32), True),
+    ("network of 64, {} and 10 units", network, torch_network,
+     partial(network_data, inputs=64, outputs=10), (512, 32), False),
     ("factor model, n = {}", factor_model, torch_factor_model, factor_model_data, (200, 20), False),
     ("Kalman filter, {} steps", kalman_filter, torch_kalman_filter, kalman_filter_data,
      (200, 5), False),

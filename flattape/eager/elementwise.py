@@ -57,6 +57,12 @@ def apply(op: Op, *operands: Any) -> Any:
         array = first if type(first) is Array else last
         result = apply_to_runs(op, array.recording, array.shape, operands)
         return _apply_generally(op, operands) if result is None else result
+    if type(first) is np.ndarray or type(last) is np.ndarray:
+        var, array = (first, last) if type(first) is Var else (last, first)
+        result = (
+            apply_to_runs(op, var.recording, array.shape, operands) if type(var) is Var else None
+        )
+        return _apply_generally(op, operands) if result is None else result
     if type(first) is Var and first.recording.outer is None:
         return scalar_rule(op, _apply_generally, False)(*operands)
     if type(last) is Var and last.recording.outer is None:

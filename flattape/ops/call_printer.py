@@ -33,7 +33,10 @@ def _choose(condition: Any, chosen: Callable[[], Any], other: Callable[[], Any])
         return chosen() if condition else other()
     count = np.count_nonzero(condition)
     if 0 < count < condition.size:
-        return np.where(condition, chosen(), other())
+        first, second = chosen(), other()
+        if type(first) is float is type(second) and first == 1.0 and second == 0.0:
+            return condition.astype(np.float64)  # a step, for which `where` is far slower
+        return np.where(condition, first, second)
     return chosen() if count else other()
 
 
