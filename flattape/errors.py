@@ -2,11 +2,12 @@
 
 import linecache
 import sys
+import traceback
 from types import FrameType
 
 ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
 
-# The user's line is the innermost that is in none of these.
+# The user's line is the innermost that is in none of these, and if possible in no other package.
 _LIBRARIES = {"flattape", "numpy", "numba", "optree", "scipy", "pandas"} | sys.stdlib_module_names
 
 
@@ -75,7 +76,12 @@ def _package(frame: FrameType) -> str:
 
 
 def _user_line() -> tuple[str, int]:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and _package(frame) in _LIBRARIES:
-        frame = frame.f_back
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES] or frames[-1:]
+    own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]
+    frame = (own or foreign)[0]
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename

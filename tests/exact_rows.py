@@ -108,7 +108,6 @@ EXACT = {
     "multiply": lambda x, y: x * y,
     "chain": lambda x, y: x * y,
     "divide": lambda x, y: x / y,
-    "restate": identity,
     "negative": lambda x: -x,
     "positive": identity,
     "reciprocal": lambda x: 1 / x,

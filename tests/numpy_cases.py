@@ -190,6 +190,7 @@ WITH_DERIVATIVE = [
     *each([polynomial.polygrid2d, polynomial.polyval2d], lambda f, x: f(x[0], x[1], x)),
     # Linear algebra
     *each([linalg.det, linalg.inv, linalg.slogdet, linalg.cond], lambda f, x: f(square(x))),
+    *each([linalg.cond], *(lambda f, x, p=p: f(square(x), p) for p in (1, -2, "fro", "nuc"))),
     *each([linalg.cholesky, linalg.eigvalsh], lambda f, x: f(definite(x))),
     *each([linalg.eigh], lambda f, x: [part**2 for part in f(definite(x))]),
     *each([linalg.svd], lambda f, x: [part**2 for part in f(x, full_matrices=False)]),
@@ -201,6 +202,11 @@ WITH_DERIVATIVE = [
     *each([linalg.matrix_power], lambda f, x: f(square(x), 5), lambda f, x: f(square(x), -2)),
     *each([linalg.multi_dot], lambda f, x: f([x, x.T, X, x[0]])),
 ]
+
+ONLY_IN_NEWER_NUMPY = each(
+    [polynomial.polyvalnd] if hasattr(polynomial, "polyvalnd") else [],
+    lambda f, x: f((x[0], x[1]), x),
+)
 
 WITHOUT_DERIVATIVE = [
     *each(

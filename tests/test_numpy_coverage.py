@@ -40,6 +40,7 @@ def parametrize(table):
 
 def test_no_function_is_left_out():
     known = {name(f) for f, _ in cases.WITH_DERIVATIVE + cases.WITHOUT_DERIVATIVE + cases.MAKERS}
+    known |= {name(f) for f, _ in cases.ONLY_IN_NEWER_NUMPY}
     known |= cases.NOT_FOR_FLOATS | set(map(name, REFUSED))
     functions = get_overridable_numpy_array_functions()
     assert len(functions) > 250
@@ -47,7 +48,7 @@ def test_no_function_is_left_out():
     assert not set(map(name, wanted)) - known
 
 
-@parametrize(cases.WITH_DERIVATIVE + cases.MAKERS)
+@parametrize(cases.WITH_DERIVATIVE + cases.MAKERS + cases.ONLY_IN_NEWER_NUMPY)
 def test_derivatives_match_differences(f, call):
     def function(x):
         return flat(call(f, x))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from flattape.eager.dispatch import rule
-from flattape.eager.operands import as_real, plain
+from flattape.eager.operands import as_real, plain, with_value
 
 
 @rule(np.interp)
@@ -41,24 +41,25 @@ def interp(
     return result if at.ndim else result[()]
 
 
-def _convolved(a: Any, v: Any, start: int, count: int) -> Any:
-    """That part of the full convolution."""
+def _convolved(a: Any, v: Any, start: int, value: np.ndarray) -> Any:
+    """`value` is the part of the full convolution from `start` on."""
     a, v = (a, v) if len(a) >= len(v) else (v, a)
     margin = np.zeros(len(v) - 1)
     windows = sliding_window_view(np.concatenate([margin, a, margin]), len(v))
-    return np.matmul(windows[start : start + count], v[::-1])
+    with np.errstate(all="ignore"):  # the margins may meet an infinity
+        return with_value(np.matmul(windows[start : start + len(value)], v[::-1]), value)
 
 
 @rule(np.convolve)
 def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     a, v = np.atleast_1d(as_real(a), as_real(v))
-    count = len(np.convolve(np.zeros(a.shape), np.zeros(v.shape), mode))  # with NumPy's checks
-    return _convolved(a, v, (len(a) + len(v) - 1 - count) // 2, count)
+    value = np.convolve(plain(a), plain(v), mode)
+    return _convolved(a, v, (len(a) + len(v) - 1 - len(value)) // 2, value)
 
 
 @rule(np.correlate)
 def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     a, v = as_real(a), as_real(v)
-    count = len(np.correlate(np.zeros(np.shape(a)), np.zeros(np.shape(v)), mode))
-    left_out = len(a) + len(v) - 1 - count
-    return _convolved(a, v[::-1], (left_out + (len(a) < len(v))) // 2, count)
+    value = np.correlate(plain(a), plain(v), mode)
+    left_out = len(a) + len(v) - 1 - len(value)
+    return _convolved(a, v[::-1], (left_out + (len(a) < len(v))) // 2, value)

@@ -208,11 +208,21 @@ def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: 
     return as_result(recording, results, value)
 
 
-def with_value(result: Any, exact: float) -> Any:
-    """A scalar with the derivatives of `result`, and a value that was computed more carefully."""
-    if type(result) is not Var:
-        return exact
-    return stage_node(result.recording, with_value(result.primal, exact), [(result.node, 1.0)])
+def with_value(composed: Any, value: Any) -> Any:
+    """The plain function's `value`, with the derivatives of a composition that equals it."""
+    recording = innermost([composed])
+    if recording is None:
+        return value
+    if not isinstance(value, np.ndarray):
+        scalar = composed if type(composed) is Var else composed.reshape(())[()]
+        if type(scalar) is not Var:
+            return value
+        return stage_node(scalar.recording, with_value(scalar.primal, value), [(scalar.node, 1.0)])
+    recording.flush()
+    fit: Any = np.reshape if composed.size == value.size else np.broadcast_to
+    operand = open_operand(recording, fit(composed, value.shape))
+    nodes = operand.nodes().reshape(-1, 1)
+    return append_nodes(recording, with_value(operand.value, value), nodes, 1.0)
 
 
 def _as_target(array: np.ndarray, value: Traced) -> Array:

@@ -12,7 +12,7 @@ from scipy import special
 
 from flattape.eager.dispatch import rule
 from flattape.eager.elementwise import TRACED_ROWS, as_ufunc, require_passive
-from flattape.eager.operands import as_real, deliver, plain
+from flattape.eager.operands import as_real, deliver, plain, with_value
 from flattape.ops.call_printer import as_function
 from flattape.ops.incomplete import beta_density
 from flattape.ops.op import parse
@@ -27,7 +27,7 @@ def _restated(function: Function, formula: Function, /, *args: Any, **kwargs: An
     if not np.size(value):
         return value
     with np.errstate(all="ignore"):  # SciPy has given the warnings and errors of the plain call
-        return TRACED_ROWS["restate"](formula(*args, **kwargs), value)
+        return with_value(formula(*args, **kwargs), value)
 
 
 def with_scipys_value(function: Function) -> Callable[[Function], Function]:

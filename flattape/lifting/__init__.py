@@ -3,10 +3,13 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
     conversions,
     fallback,
     for_builtins,
+    for_iterables,
     for_math,
+    for_methods,
     for_numpy,
     for_pandas,
     for_random,
+    for_vectorize,
     items,
     operators,
 )

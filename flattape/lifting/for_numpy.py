@@ -25,7 +25,7 @@ from flattape.lifting.calls import (
     on_views_unchecked,
     python_method,
 )
-from flattape.lifting.for_builtins import BY_OWNER
+from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
 from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item

@@ -15,7 +15,7 @@ from flattape.lifting.calls import (
     BY_KIND,
     on_traced_views,
 )
-from flattape.lifting.for_builtins import BY_OWNER
+from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
 from flattape.lifting.views import carries_traced
 

@@ -8,6 +8,8 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
+from flattape.errors import is_installed
+
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 # These parts of the standard library pass the user's values and functions along.
 _STANDARD_BUT_LIFTED = {
@@ -35,7 +37,7 @@ def _origin(module: str, filename: str) -> Origin:
         return Origin.SEALED
     if package in ("numpy", "scipy"):
         return Origin.FAMILIAR
-    if "site-packages" in filename or "dist-packages" in filename:
+    if is_installed(filename):
         return Origin.LIBRARY
     if package in sys.stdlib_module_names and filename.startswith(_STANDARD):
         return Origin.FAMILIAR if package in _STANDARD_BUT_LIFTED else Origin.SEALED

@@ -51,5 +51,6 @@ def printable(value: Any) -> Any:
     return _Printable(value) if loans else value
 
 
-BY_CALLABLE.update(dict.fromkeys((print, str, repr, ascii, format), for_printing))
+_PRINTERS: tuple[Any, ...] = (print, str, repr, ascii, format)
+BY_CALLABLE.update(dict.fromkeys(_PRINTERS, for_printing))
 BY_MODULE.update(dict.fromkeys(("logging", "pprint"), for_printing))

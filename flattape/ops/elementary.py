@@ -67,8 +67,6 @@ ROWS = [
     # The product of the chain rule, in which zero wins over inf and NaN.
     Op("chain", _chain, ["y", "x"], TWO,
        formula="0 if x * y != x * y and (x == 0 or y == 0) else x * y"),
-    # The derivative of x with the value of y, which is the same number but for rounding.
-    Op("restate", lambda x, y: np.positive(y), ["1", "0"], TWO),
 
     # Powers and roots
     Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flattape.eager.elementwise import apply
-from flattape.eager.operands import append_nodes, innermost, open_operand
+from flattape.eager.operands import append_nodes
 from flattape.eager.var import Var
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.ops.table import BY_NAME
@@ -25,17 +25,6 @@ def times(a: Any, b: Any) -> Any:
 def total(*terms: Any) -> Any:
     """The sum of the terms that are not None."""
     return reduce(add, [term for term in terms if term is not None])
-
-
-def with_value(composed: Any, value: Any) -> Any:
-    """The plain function's `value`, with the derivatives of a composition that equals it."""
-    recording = innermost([composed])
-    if recording is None:
-        return value
-    recording.flush()
-    operand = open_operand(recording, composed)
-    nodes = operand.nodes().reshape(-1, 1)
-    return append_as(recording, with_value(operand.value, value), nodes, 1.0)
 
 
 def append_as(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:

@@ -11,10 +11,10 @@ from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
 from flattape.eager.linalg import ties
 from flattape.eager.linalg.cholesky import cholesky
-from flattape.eager.linalg.common import refuse_option, total, with_value
+from flattape.eager.linalg.common import refuse_option, total
 from flattape.eager.linalg.entries import Symmetric, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
-from flattape.eager.operands import as_real, plain
+from flattape.eager.operands import as_real, plain, with_value
 from flattape.eager.products import product
 from flattape.eager.stacks import is_seeded
 

@@ -8,9 +8,9 @@ import scipy.linalg
 
 from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
-from flattape.eager.linalg.common import EPSILON, refuse_option, with_value
+from flattape.eager.linalg.common import EPSILON, refuse_option
 from flattape.eager.linalg.svd import svd
-from flattape.eager.operands import as_real, plain
+from flattape.eager.operands import as_real, plain, with_value
 from flattape.eager.products import product
 
 

@@ -9,10 +9,10 @@ import scipy.linalg
 
 from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
-from flattape.eager.linalg.common import no_derivative, refuse_option, with_value
+from flattape.eager.linalg.common import no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
-from flattape.eager.operands import as_real, plain
+from flattape.eager.operands import as_real, plain, with_value
 from flattape.eager.products import product
 
 

@@ -9,9 +9,9 @@ import scipy.linalg
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flattape.eager.dispatch import rule
-from flattape.eager.linalg.common import append_as, refuse_option, with_value
+from flattape.eager.linalg.common import append_as, refuse_option
 from flattape.eager.linalg.svd import svdvals
-from flattape.eager.operands import as_real, innermost, open_operand, plain, shape_of
+from flattape.eager.operands import as_real, innermost, open_operand, plain, shape_of, with_value
 from flattape.eager.traced import Traced
 
 Axes = tuple[int, ...]

@@ -12,7 +12,7 @@ from flattape.eager.kind import Call, Kind
 from flattape.eager.linalg import ties
 from flattape.eager.linalg.common import no_derivative, total
 from flattape.eager.linalg.entries import EVERY, Entries, Symmetric, diagonal_of
-from flattape.eager.operands import plain
+from flattape.eager.operands import as_real, plain, with_value
 from flattape.eager.products import product
 from flattape.eager.stacks import is_seeded
 
@@ -140,6 +140,20 @@ def svd(
 @rule(np.linalg.svdvals)
 def svdvals(x: Any, /) -> Any:
     return _values_only(np.linalg.svdvals, x)
+
+
+@rule(np.linalg.cond)
+def _cond(x: Any, p: Any = None) -> Any:
+    x = as_real(x)
+    expected = np.linalg.cond(plain(x), p)
+    if np.isinf(expected).any():
+        no_derivative("the condition number of a singular matrix", "Keep the matrix regular.")
+    if p in (None, 2, -2):
+        values = svdvals(x)
+        ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    else:
+        ratio = np.multiply(*[np.linalg.norm(a, p, (-2, -1)) for a in (x, np.linalg.inv(x))])
+    return with_value(ratio, expected)
 
 
 @rule(scipy.linalg.svd)
