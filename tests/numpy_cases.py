@@ -105,7 +105,16 @@ WITH_DERIVATIVE = [
             ),
         ]
     ),
+    *each("fill_diagonal", lambda f, x: changed(f, X, [x[0, 0], x[0, 1]])),
+    *each("atleast_1d", lambda f, x: x[0][f(1, x)[0]]),
+    *each("broadcast_arrays meshgrid vdot", lambda f, x: f([1, 2], [x[0, 0], x[0, 1]])),
+    *each("unique", lambda f, x: f(x[[1, 0, 1]], True, True, True, axis=0)),
     # Reductions, scans and statistics
+    *each("mean", lambda f, x: f(x, axis=1, where=[1, 0, 1, 1])),
+    *each("sum", lambda f, x: f(x, axis=1, where=[2, 0, -1, 1])),
+    *each("max", lambda f, x: f(x, where=[2, 0, -1, 1], initial=0)),
+    *each("bincount", lambda f, x: f([True, False, True, True], x[0])),
+    *each("gradient", lambda f, x: f(x[0], np.arange(4.0) + (x[1] - X[1]))),
     *each(
         "amax amin average cumprod cumsum diff gradient max mean median min prod ptp std sum "
         "trapezoid var",
@@ -183,6 +192,8 @@ WITH_DERIVATIVE = [
         lambda f, x: f(X, [0, 1], [3, 1], left=x[0, 0], right=x[0, 1]),
         lambda f, x: f(x[0], x[1], x[2], period=2.7),
     ),
+    *each("interp", lambda f, x: np.nan_to_num(f(X, [-np.inf, 1, 3], x[0, :3]))),
+    *each("convolve", lambda f, x: f(x[0], [1, np.nan, 2])[[0, -1]]),
     *each("poly polyder polyint vander", of_row),
     *each("polyadd polymul polysub polyval", of_rows),
     *each("polydiv", lambda f, x: f(x[0], x[1, :2])),

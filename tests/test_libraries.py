@@ -12,7 +12,7 @@ from scipy.spatial import distance
 from statsmodels.miscmodels.tmodel import TLinearModel
 
 import flattape as ft
-from support import by_differences, close
+from support import by_differences, check_function, close
 
 X = np.array([0.7, 1.3, 2.1, 0.4])
 DATA = np.array([0.9, 2.4, 1.1, 3.2, 1.7])
@@ -115,6 +115,29 @@ def test_against_differences(name):
 def test_a_density_that_works_in_complex_numbers_is_refused():
     with pytest.raises(ft.LostDerivativeError, match="complex"):
         ft.jacobian(lambda x: stats.truncnorm.logpdf(DATA, -x[0], 3 * x[1]))(X)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.poly1d(x)(GRID),
+        lambda x: np.polyval(np.polymul(x, x + 1), GRID),
+        lambda x: (poly.Polynomial(x) * poly.Polynomial([1, 2]) + 1)(GRID),
+        lambda x: stats.multivariate_normal.logpdf(DATA[:2], cov=np.eye(2) + x.reshape(2, 2)),
+        lambda x: stats.multivariate_t.logpdf(DATA[:2], x[:2], (1 + x[2]) * np.eye(2), 4),
+        lambda x: stats.matrix_normal.logpdf(X.reshape(2, 2), np.eye(2), (1 + x[2]) * np.eye(2)),
+    ],
+)
+def test_the_usual_starting_point_is_not_special(f):
+    check_function(f, np.zeros(4))
+
+
+def test_a_model_whose_compiled_part_keeps_a_view_is_refused():
+    model, params = sm.tsa.ARIMA(LEVELS, order=(1, 0, 0)), np.array([0.1, 0.3, 1.0])
+    expected = model.loglike(params)
+    with pytest.raises(ft.FlattapeError, match=__file__):
+        ft.grad(lambda p: np.nansum(model.loglikeobs(p)))(params)
+    assert model.loglike(params) == expected
 
 
 def test_rosen_against_its_own_derivatives():

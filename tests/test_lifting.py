@@ -6,9 +6,11 @@ import collections
 import dataclasses
 import dis
 import fractions
+import logging
 import math
 import numbers
 import opcode
+import statistics
 import subprocess
 import sys
 import threading
@@ -66,6 +68,9 @@ NUMPY = [
     lambda x: (
         np.ones(np.broadcast(x, x[:, None]).shape) * sum(a * b for a, b in np.broadcast(x, 2))
     ),
+    lambda x: np.random.default_rng(0).permutation(x) * np.random.default_rng(0).laplace(x[0]),
+    lambda x: np.arange(x[0], 3, None) * x.__array__()[0],
+    lambda x: statistics.mean(x) * statistics.stdev(v * v for v in x),
     lambda x: np.arange(3).dot(x) + np.arange(3.0).clip(x[0], x[2]),
     lambda x: np.random.default_rng(0).normal(x, x[2], (2, 3)),
     lambda x: np.random.RandomState(0).uniform(low=x[1], high=x[0], size=2),
@@ -106,7 +111,8 @@ QUESTIONS = [
     lambda v: type(np.array(v)),
     lambda v: type(np.float64(v)),
     lambda v: hasattr(v, "__len__"),
-    lambda v: str(v),
+    lambda v: [hasattr(v, name) for name in ("__iter__", "shape", "__getitem__")],
+    lambda v: str(v) + f"{v!r} {[v]}",
 ]
 
 
@@ -274,6 +280,9 @@ def test_nested_derivatives_share_a_workspace():
         lambda a, x: np.add(x, 1, out=a, casting="unsafe"),
         lambda a, x: np.array(list(x), dtype=a.dtype),
         lambda a, x: np.full_like(a, x[0]),
+        lambda a, x: np.insert(a, 1, x[0]),
+        lambda a, x: np.pad(a, 1, constant_values=x[0]),
+        lambda a, x: np.sum(a, initial=x[0]),
     ],
 )
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, complex])
@@ -299,6 +308,15 @@ def test_tracebacks_and_warnings_name_the_users_line():
     assert failing.line == 'return v + {}["missing"]' and failing.colno == 19
     first = f.__code__.co_firstlineno
     assert [(w.filename, w.lineno - first) for w in warned] == [(__file__, 1), (__file__, 2)]
+
+
+def test_logging_shows_values_and_the_users_line(caplog):
+    def f(x):
+        logging.getLogger("fit").warning("%.1f %s", x[0], x)
+        return x[0]
+
+    ft.grad(f)(X)
+    assert [(r.getMessage(), r.funcName) for r in caplog.records] == [(f"0.7 {X}", "f")]
 
 
 def test_a_debugger_steps_through_the_same_lines():

@@ -41,6 +41,7 @@ def parametrize(table):
 def test_no_function_is_left_out():
     known = {name(f) for f, _ in cases.WITH_DERIVATIVE + cases.WITHOUT_DERIVATIVE + cases.MAKERS}
     known |= {name(f) for f, _ in cases.ONLY_IN_NEWER_NUMPY}
+    known.add("in1d")  # NumPy has since removed it
     known |= cases.NOT_FOR_FLOATS | set(map(name, REFUSED))
     functions = get_overridable_numpy_array_functions()
     assert len(functions) > 250
@@ -159,6 +160,19 @@ def test_methods_of_ufuncs(ufunc, call):
 def test_at_of_one_operand_and_reduce_of_everything():
     check_function(lambda x: changed(np.sin.at, x, [0, 0, 2]), X)
     check_function(lambda x: np.logaddexp.reduce(x, None) * np.hypot.reduce(x[0, :0]), X)
+
+
+def test_options_of_ufunc_methods_and_of_flat():
+    def function(x):
+        out, flat_ = np.zeros((4, 4)), x.copy()
+        np.multiply.outer(x[0], x[1], where=X[0] > 0.5, out=out)
+        flat_.flat[[0, 1, 2, 3]] = [x[1, 1], x[2, 2]]
+        fortran = x.astype(float, order="F", copy=False)
+        fortran[0] = 0.0
+        parts = np.add.reduceat(x[0], np.array([3, 1], np.uint8)), np.add.reduce(array=x)
+        return flat([out, flat_, x.clip(0, 1, dtype=float), *parts])
+
+    check_function(function, X)
 
 
 def page():

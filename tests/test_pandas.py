@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import flattape as ft
 from support import check_function
@@ -19,6 +20,12 @@ def residual(x):
     return FRAME["y"] - x[0] * np.exp(x[1] * FRAME.t)
 
 
+def in_place(x):
+    first = second = residual(x)
+    first += x[0]
+    return second.sum()
+
+
 def row_by_row(x):
     out = np.zeros(len(FRAME))
     for i, row in enumerate(FRAME.itertuples()):
@@ -30,6 +37,14 @@ def row_by_row(x):
     "f",
     [
         row_by_row,
+        in_place,
+        lambda x: np.exp(x[0] * FRAME.t).std() + np.square(FRAME.y - x[1]).mean(),
+        lambda x: expit(x[0] * FRAME.t)[0] + np.add(FRAME.y, x[0], dtype=float).sum(),
+        lambda x: np.clip(FRAME.t, 0, x[0] + 1).std() + divmod(FRAME.y, x[0])[1].sum(),
+        lambda x: np.sum(a=residual(x)) + residual(x).clip(5, 0.2).astype(float).sum(),
+        lambda x: FRAME.y.fillna(x[0]).mul(x[1]).where(FRAME.t > 1, x[0]).std(),
+        lambda x: x[0] * isinstance(residual(x), pd.Series) * pd.api.types.is_scalar(x[1]),
+        lambda x: x[0] * pd.notna(x[1]) + round(residual(x)).sum(),
         lambda x: (residual(x) ** 2).sum() + np.sum(residual(x)) + np.mean(residual(x)),
         lambda x: residual(x).std() + 2 * np.std(residual(x)) + residual(x).var(ddof=0),
         lambda x: residual(x).max() * residual(x).min() * residual(x).median(),
@@ -58,6 +73,9 @@ def test_right(f):
         lambda x: FRAME.assign(model=x[0] * FRAME.t).model.sum(),
         lambda x: FRAME.copy().__setitem__("model", x[0] * FRAME.t.to_numpy()),
         lambda x: pd.Series(x).std(),
+        lambda x: np.subtract(x[0] * FRAME.t.iloc[1:], FRAME.t.iloc[:-1]),
+        lambda x: setattr(residual(x), "index", range(4)),
+        lambda x: residual(x).shift(1, None, 0, 2.0),
     ],
 )
 def test_refused(f):

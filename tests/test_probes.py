@@ -8,12 +8,14 @@ import array
 import bisect
 import collections
 import contextlib
+import contextvars
 import copy
 import ctypes
 import dataclasses
 import functools
 import heapq
 import itertools
+import json
 import logging
 import math
 import operator
@@ -217,13 +219,87 @@ REFUSED += [
     lambda a, fill: np.nansum(np.fft.fft(fill()).real),
     lambda a, fill: array.array("d", fill())[0],
     lambda a, fill: fill()[0] + eval("np.nansum(a)"),
-    lambda a, fill: fill()[0] + functools.cache(lambda: peek(a))(),
+    lambda a, fill: fill()[0] + CACHED(Holder(a)),
+    lambda a, fill: ragged(fill(), a[::-1]).sum()[0],
+    lambda a, fill: fill()[0] * len(set().union(a)),
     lambda a, fill: fill()[0] + ThreadPoolExecutor(1).submit(lambda: peek(a)).result(),
     lambda a, fill: fill()[0] + operator.methodcaller("__call__")(Box(a)),
     lambda a, fill: fill()[0] + [Box(a)].count(0.0),
     lambda a, fill: fill()[0] + ([a[:1]] < [a[2:]]),
     lambda a, fill: fill()[0] + bisect.bisect([Box(a)], Box(a + 1)),
 ]
+
+
+class Holder:
+    def __init__(self, a):
+        self.a = a
+
+    @functools.cached_property
+    def total(self):
+        return peek(self.a)
+
+    def __repr__(self):
+        return f"Holder({self.total:.2f})"
+
+
+def ragged(*arrays):
+    objects = np.empty(len(arrays), object)
+    for i, item in enumerate(arrays):
+        objects[i] = np.zeros(1)
+        objects[i] = item
+    return objects
+
+
+CACHED = functools.cache(lambda holder: peek(holder.a))
+CACHED_GLOBAL = functools.cache(lambda: read_global())
+
+
+@right
+def printing_that_computes(a, fill):
+    holder = Holder(fill())
+    assert "nan" not in f"{holder} {[holder]} {types.SimpleNamespace(a=a)}" + json.dumps(a.tolist())
+    "".join(str(a.__imul__(2.0)) for _ in range(2))
+    return holder.total + peek(a)
+
+
+@right
+def caches_made_inside(a, fill):
+    @functools.lru_cache(maxsize=None)  # noqa: UP033
+    def level(n):
+        return peek(a) if n == 0 else math.sin(level(n - 1)) + level(n - 1)
+
+    fill()
+    return level(3)
+
+
+@right
+def arrays_of_arrays_keep_their_items(a, fill):
+    objects = ragged(a, a[:2])
+    fill()
+    return peek(objects[0]) + peek(objects[1])
+
+
+@right
+def descriptors_of_classes(a, fill):
+    class Computed:
+        def __get__(self, instance, owner):
+            return peek(a)
+
+    class Local:
+        value = Computed()
+
+        def __class_getitem__(cls, key):
+            return peek(a[key:])
+
+    fill()
+    return Local.value + Local[1]
+
+
+@refused
+def context_variable(a, fill):
+    variable = contextvars.ContextVar("variable")
+    variable.set(a)
+    return fill()[0] + contextvars.copy_context().run(lambda: peek(variable.get()))
 
 
 @right
@@ -446,7 +522,7 @@ def class_body(a, fill):
 @refused
 def global_read_by_a_cached_helper(a, fill):
     SHARED.a = fill()
-    return functools.cache(read_global)()
+    return CACHED_GLOBAL()
 
 
 @refused

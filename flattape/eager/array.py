@@ -28,6 +28,7 @@ from flattape.tape.words import run_of_handles
 
 _INTEGERS = (int, np.int64)
 SET_ITEM = "set item"  # the key of the rule for `array[key] = value`
+SET_FLAT = "set flat"  # and for `array.flat[key] = value`
 
 
 class Array(Traced):
@@ -230,7 +231,10 @@ class Flat:
         return wrap(self._array.recording, self._array.words.flat[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._array[np.unravel_index(np.arange(len(self))[key], self._array.shape)] = value
+        if type(key) in _INTEGERS:
+            self._array[np.unravel_index(range(len(self))[key], self._array.shape)] = value
+        else:
+            dispatch(SET_FLAT, (self._array, key, value), {})
 
 
 def wrap(recording: Recording | None, words: Any) -> Any:

@@ -9,8 +9,7 @@ Loans are keyed by the array that owns the memory, and end when that array is co
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -150,23 +149,6 @@ def check_none_escapes(recording: Recording, before: set[int]) -> None:
         recording.refuse(LostDerivativeError(describe(cause, fix)))
     if recording.refusal is not None:
         raise recording.refusal
-
-
-@contextmanager
-def showing_values() -> Iterator[None]:
-    """Put this thread's values in place of their handles, for code that only prints them."""
-    saved = []
-    try:
-        for loan in loans.copy().values():
-            array = loan.array()
-            if array is not None and loan.recording.thread == threading.get_ident():
-                saved.append((array, array.copy()))
-                for level in loan.recording.levels():
-                    _restore(array, level)
-        yield
-    finally:
-        for array, words in saved:
-            _write(array, ..., words)
 
 
 def check_no_stray_handle(recording: Recording, values: Any) -> None:

@@ -1,6 +1,7 @@
 """Whether the code that is using a traced value is lifted. Only such code may see handles."""
 
 import sys
+from collections.abc import Container
 from types import CodeType, FrameType
 
 LIFTED = object()  # the last constant of every lifted code object
@@ -13,13 +14,19 @@ def is_lifted(code: CodeType) -> bool:
     return bool(constants) and constants[-1] is LIFTED
 
 
-def _unlifted_caller() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith("flattape."):
-        if frame.f_code in gateways:
-            return None
+def caller(stop_at: Container[CodeType] = ()) -> FrameType:
+    """The innermost frame that is not ours."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("flattape."):
+        if frame.f_code in stop_at:
+            break
         frame = frame.f_back
-    return None if frame is None or is_lifted(frame.f_code) else frame
+    return frame
+
+
+def _unlifted_caller() -> FrameType | None:
+    frame = caller(gateways)
+    return None if frame.f_code in gateways or is_lifted(frame.f_code) else frame
 
 
 def called_by_lifted_code() -> bool:

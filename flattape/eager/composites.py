@@ -55,7 +55,7 @@ rule(np.real, np.real_if_close)(lambda val, tol=None: val)
 rule(np.imag)(lambda val: _constant(val, np.imag(val.plain())))
 rule(np.angle)(lambda z, deg=False: _constant(z, np.angle(z.plain(), deg)))
 rule(np.astype)(lambda x, dtype, copy=True: x.astype(dtype, copy=copy))
-rule(np.vdot)(lambda a, b: np.dot(np.ravel(a), np.ravel(b)))
+rule(np.vdot)(lambda a, b: np.dot(np.ravel(as_real(a)), np.ravel(as_real(b))))
 
 
 @rule(np.outer)
@@ -121,6 +121,8 @@ def var(
     require_float64([a, out, mean], dtype)
     keepdims, where = given(keepdims, False), given(where, True)
     mean, correction = given(mean, None), given(correction, None)
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
     centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else mean
     squares = np.sum(np.square(np.subtract(a, centre)), axis, keepdims=keepdims, where=where)
     if where is True:

@@ -224,9 +224,11 @@ def _call_with_options(
     return tuple(targets) if type(results) is tuple else targets[0]
 
 
-def _outer(function: Callable[..., Any], left: Any, right: Any) -> Any:
+def _outer(function: Callable[..., Any], left: Any, right: Any, **options: Any) -> Any:
     left, right = as_real(left), as_real(right)
-    return function(np.reshape(left, shape_of(left) + (1,) * len(shape_of(right))), right)
+    return function(
+        np.reshape(left, shape_of(left) + (1,) * len(shape_of(right))), right, **options
+    )
 
 
 def _ldexp(x: Any, exponent: Any) -> Any:
@@ -241,7 +243,7 @@ for _op in OPS:
         _apply = partial(apply, _op)
         if type(_function) is np.ufunc:
             rule(_function)(as_ufunc(_apply))
-            rule((_function, "outer"))(as_ufunc(partial(_outer, _apply)))
+            rule((_function, "outer"))(partial(_outer, as_ufunc(_apply)))
         elif getattr(_function, "__module__", None) == "numpy":
             rule(_function)(_apply)
 

@@ -34,11 +34,13 @@ def interp(
     with np.errstate(all="ignore"):
         slope = (fp[after] - fp[piece]) / (xp[after] - xp[piece])
         result = slope * (x - xp[below]) + fp[below]
-    # On a knot, or between equal infinities, NumPy does without a slope that is not finite.
-    result = np.where(np.isnan(result) & ~np.isnan(expected), fp[below], result)
+        if np.isnan(result).any():  # NumPy then works from the other knot, or does without a slope
+            other = slope * (x - xp[after]) + fp[after]
+            other = np.where(np.isnan(other) | (at == knots[below]), fp[below], other)
+            result = np.where(np.isnan(result) & ~np.isnan(expected), other, result)
     result = np.where(at < knots[0], fp[0] if left is None else left, result)
     result = np.where(at > knots[-1], fp[-1] if right is None else right, result)
-    return result if at.ndim else result[()]
+    return with_value(result, expected)
 
 
 def _convolved(a: Any, v: Any, start: int, value: np.ndarray) -> Any:

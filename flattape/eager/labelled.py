@@ -5,14 +5,23 @@ divides a variance by n - 1, and indexes by label. So the result keeps its label
 in the methods below, and refuses the rest. pandas is never imported here.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from flattape.eager.array import wrap
 from flattape.eager.dispatch import dispatch, rule
-from flattape.eager.operands import array_behind, as_real, plain
+from flattape.eager.operands import (
+    array_behind,
+    as_real,
+    innermost,
+    plain,
+    require_float64,
+    traced_within,
+)
 from flattape.eager.traced import LABELLED, Traced, has_labels
 from flattape.eager.var import COMPARISONS, OPERATOR_UFUNCS
 
@@ -28,6 +37,12 @@ _REDUCTIONS = {
     "std": np.nanstd,
 }
 _MOVES = "copy head tail shift sort_index squeeze transpose reindex take drop rename to_frame"
+_ALIGN = "Align the data first."
+_ARITHMETIC = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")},
+    **{"subtract": operator.sub, "multiply": operator.mul, "div": operator.truediv},
+}
+ELEMENTWISE_METHODS = {*_ARITHMETIC, "clip", "fillna", "mask", "where"}
 _OF_VALUES = "all any argmax argmin count idxmax idxmin isna isnull notna notnull"
 _OF_LABELS = "index columns name axes shape ndim size dtype dtypes empty"
 
@@ -40,7 +55,20 @@ class Labelled:
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, values: Any, like: Any) -> None:
-        self.values, self._like = values, like
+        vars(self).update(values=values, _like=like)
+
+    values: Any
+    _like: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._like)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Labelled, (self.values, self._like)
 
     def _filled(self, entries: np.ndarray) -> Any:
         like = self._like
@@ -57,7 +85,9 @@ class Labelled:
         entries = np.append(self.values, np.nan)[positions]
         return Labelled(entries, moved) if positions.ndim else entries
 
-    def to_numpy(self, dtype: Any = np.float64, copy: bool = False) -> Any:
+    def to_numpy(self, dtype: Any = np.float64, copy: bool = False, **options: Any) -> Any:
+        if options:
+            return self.fillna(options["na_value"]).to_numpy(dtype)
         return self.values.astype(dtype or np.float64, copy=copy)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -116,16 +146,36 @@ class Labelled:
     def diff(self, periods: int = 1) -> Any:
         return np.subtract(self, self.shift(periods))
 
+    def round(self, decimals: int = 0) -> Any:
+        return self.plain().round(decimals)
+
+    __round__ = round
+
     def abs(self) -> Any:
         return np.absolute(self)
 
-    def pow(self, other: Any) -> Any:
-        return np.power(self, other)
+    def astype(self, dtype: Any) -> Any:
+        values = self.values.astype(dtype)
+        return Labelled(values, self._like) if isinstance(values, Traced) else self._filled(values)
+
+    def where(self, cond: Any, other: Any = np.nan) -> "Labelled":
+        self._check_aligned(cond, other)
+        return Labelled(np.where(np.asarray(cond, bool), self.values, as_real(other)), self._like)
+
+    def mask(self, cond: Any, other: Any = np.nan) -> "Labelled":
+        return self.where(~cond, other)
+
+    def _check_aligned(self, *others: Any) -> None:
+        for other in filter(has_labels, others):
+            if other.ndim != self.ndim or not all(map(_are_equal, other.axes, self.axes)):
+                self.values.lack_rule("pandas objects whose labels differ", _ALIGN)
 
     def dot(self, other: Any) -> Any:
         return np.matmul(self, other)
 
     def clip(self, lower: Any = None, upper: Any = None) -> Any:
+        if lower is not None and upper is not None and not np.ndim(lower) + np.ndim(upper):
+            lower, upper = sorted([lower, upper])  # as pandas does
         result = self if lower is None else np.fmax(self, lower)
         result = result if upper is None else np.fmin(result, upper)
         return Labelled(np.where(np.isnan(self.values), np.nan, result.values), self._like)
@@ -150,13 +200,15 @@ class Labelled:
             return partial(self._reduced, name)
         if name in _MOVES.split():
             return partial(self._call_move, name)
+        if name in _ARITHMETIC:
+            return lambda other: _ARITHMETIC[name](self, other)
         if not hasattr(type(self._like), name):  # a column
             return self[name]
         return self.values.lack_rule(f"pandas' {name}", _FIX)
 
     def _call_move(self, name: str, *args: Any, **options: Any) -> Any:
-        if options.keys() & {"fill_value", "inplace"}:
-            self.values.lack_rule(f"pandas' {name} with {', '.join(options)}", _FIX)
+        if options.keys() & {"fill_value", "inplace"} or len(args) > 1:
+            self.values.lack_rule(f"pandas' {name} with these options", _FIX)
         return self._moved(lambda positions: getattr(positions, name)(*args, **options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -164,6 +216,8 @@ class Labelled:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy calls a pandas object's method if it has one, and else takes its array."""
+        if kwargs.get("a") is self:
+            args, kwargs = (self,), {key: x for key, x in kwargs.items() if key != "a"}
         name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
         if (
             args
@@ -194,6 +248,17 @@ class _Indexer:
         self._owner[key] = value
 
 
+def _are_equal(labels: Any, others: Any) -> bool:
+    return labels.equals(others)
+
+
+def labelled_like(data: Any, traced: Any) -> Labelled:
+    """A pandas object of data, ready to be combined with the values in `traced`."""
+    if type(data) is Labelled:
+        return data
+    return Labelled(wrap(innermost(traced_within([traced])), np.array(as_real(data))), data)
+
+
 def _unlabelled(operand: Any) -> Any:
     return operand.values if type(operand) is Labelled else operand
 
@@ -202,28 +267,35 @@ def _unlabelled(operand: Any) -> Any:
 def _with_labels(key: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     """pandas works out the result's labels from the values, and we the derivatives."""
     arrays = [as_real(operand) for operand in inputs]
-    if type(key) is tuple or kwargs or key.nout > 1:
-        if type(key) is tuple and key[1] == "reduce":
-            arrays[0].lack_rule("a ufunc's reduce over a pandas object", _FIX)
-        return dispatch(
-            key, tuple(inputs if type(key) is tuple and key[1] == "at" else arrays), kwargs
-        )
+    traced = next(traced_within([arrays, list(kwargs.values())]))
+    if type(key) is tuple and key[1] == "at":
+        return dispatch(key, inputs, kwargs)
+    require_float64([traced], kwargs.pop("dtype", None))
+    if type(key) is tuple or kwargs:
+        traced.lack_rule("this form of a ufunc, with a pandas object", _FIX)
     values = [x.plain() if type(x) is Labelled else plain(x) for x in inputs]
     expected = values[0] @ values[1] if key is np.matmul else key(*values)
-    if np.asarray(expected).dtype == bool:
+    parts = expected if type(expected) is tuple else (expected,)
+    if np.asarray(parts[0]).dtype == bool:
         return expected
     labels = [value.axes for value in values if has_labels(value)]
     if key is np.matmul:
         is_aligned = len(labels) < 2 or labels[0][-1].equals(labels[1][0])
     else:
-        pairs = (zip(axes[::-1], expected.axes[::-1], strict=False) for axes in labels)
+        pairs = (zip(axes[::-1], parts[0].axes[::-1], strict=False) for axes in labels)
         is_aligned = all(own.equals(wanted) for pair in pairs for own, wanted in pair)
     if not is_aligned:
-        traced = next(array for array in arrays if isinstance(array, Traced))
-        traced.lack_rule("pandas objects whose labels differ", "Align the data first.")
+        traced.lack_rule("pandas objects whose labels differ", _ALIGN)
     with np.errstate(all="ignore"):
         result = key(*arrays)
-    return Labelled(result, expected) if has_labels(expected) else result
+    results = tuple(map(_labelled_as, result if type(result) is tuple else [result], parts))
+    return results if type(result) is tuple else results[0]
+
+
+def _labelled_as(result: Any, expected: Any) -> Any:
+    if not has_labels(expected):
+        return result
+    return Labelled(result, expected) if isinstance(result, Traced) else expected
 
 
 def _operator(ufunc: Any, is_reflected: bool) -> Callable[..., Any]:
@@ -234,8 +306,21 @@ def _operator(ufunc: Any, is_reflected: bool) -> Callable[..., Any]:
     return method
 
 
-for _name, _ufunc in (OPERATOR_UFUNCS | COMPARISONS | {"matmul": np.matmul}).items():
+def _in_place(function: Any) -> Callable[..., Any]:
+    def method(self: Labelled, other: Any) -> Labelled:
+        self._check_aligned(result := function(self, other))
+        vars(self).update(values=result.values)
+        return self
+
+    return method
+
+
+for _name, _ufunc in (
+    OPERATOR_UFUNCS | COMPARISONS | {"matmul": np.matmul, "divmod": np.divmod}
+).items():
     setattr(Labelled, f"__{_name}__", _operator(_ufunc, False))
     if _name not in COMPARISONS and _ufunc.nin == 2:
         setattr(Labelled, f"__r{_name}__", _operator(_ufunc, True))
+for _name in ("add", "sub", "mul", "truediv", "pow", "mod", "floordiv"):
+    setattr(Labelled, f"__i{_name}__", _in_place(getattr(operator, _name)))
 array_behind[Labelled] = _unlabelled

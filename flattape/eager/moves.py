@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import Array, wrap
+from flattape.eager.array import SET_FLAT, Array, wrap
 from flattape.eager.dispatch import NO_RULE, RULES, rule
 from flattape.eager.operands import (
     as_real,
+    check_holds_floats,
     deliver,
     innermost,
     plain,
@@ -61,6 +62,8 @@ def _move(function: Any, positions: Sequence[Any], joins: bool, *args: Any, **kw
     require_float64([args, list(kwargs.values())], kwargs.pop("dtype", None))
     rest: dict[Any, Any] = dict(enumerate(args)) | kwargs
     keys = [position if position in rest else names[position] for position in positions]
+    if function in (np.insert, np.pad) and len(keys) > 1:
+        check_holds_floats(rest[keys[0]], rest[keys[1]])
     data = [as_real(item) for item in (rest[keys[0]] if joins else [rest[key] for key in keys])]
     recording = innermost(data)
     words = [words_of(item) for item in data]
@@ -86,19 +89,26 @@ def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     return deliver(wrap(innermost(operands), chosen), out)
 
 
-def _scatter(function: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> None:
-    """`function(target, where, values, ...)`. Run on positions, it says what goes where."""
-    target, where, values = *args[:3], *(kwargs.pop(name) for name in names[len(args) :])
+def _scatter(place: Callable[[np.ndarray, np.ndarray], Any], target: Any, values: Any) -> None:
+    """`place(target, values)`. Run on positions, it says what goes where."""
     values, source = as_real(values), np.full(target.shape, -1)
-    positions = np.arange(np.size(values)).reshape(np.shape(values))
-    function(source, plain(where), positions, *args[3:], **kwargs)
+    place(source, np.arange(np.size(values)).reshape(np.shape(values)))
     store(target, source >= 0, np.ravel(values)[source[source >= 0]])
 
 
-rule(np.put)(partial(_scatter, np.put, ("a", "ind", "v")))
-rule(np.place)(partial(_scatter, np.place, ("arr", "mask", "vals")))
-rule(np.putmask)(partial(_scatter, np.putmask, ("a", "mask", "values")))
-rule(np.put_along_axis)(partial(_scatter, np.put_along_axis, ("arr", "indices", "values")))
+def _put(function: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> None:
+    """`names` are those of the target, of any indices or mask, and of the values."""
+    count = len(names)
+    target, *where, values = *args[:count], *(kwargs.pop(name) for name in names[len(args) :])
+    _scatter(lambda a, b: function(a, *plain(where), b, *args[count:], **kwargs), target, values)
+
+
+rule(np.put)(partial(_put, np.put, ("a", "ind", "v")))
+rule(np.place)(partial(_put, np.place, ("arr", "mask", "vals")))
+rule(np.putmask)(partial(_put, np.putmask, ("a", "mask", "values")))
+rule(np.put_along_axis)(partial(_put, np.put_along_axis, ("arr", "indices", "values")))
+rule(np.fill_diagonal)(partial(_put, np.fill_diagonal, ("a", "val")))
+rule(SET_FLAT)(lambda a, key, values: _scatter(lambda a, b: a.flat.__setitem__(key, b), a, values))
 
 
 @rule(np.pad)
@@ -118,19 +128,40 @@ def where(condition: Any, *choices: Any) -> Any:
     return wrap(recording, np.where(plain(condition), *map(words_of, operands)))
 
 
+def _is_passive(operand: Any) -> bool:
+    """If so, it keeps its type, which may be that of an index."""
+    return next(traced_within([operand]), None) is None
+
+
+def _of_several(function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    """A function that gives a view or a copy of each of its arguments."""
+    operands = [x if _is_passive(x) else as_real(x) for x in arrays]
+    results = function(*map(words_of, operands), **options)
+    return type(results)(
+        wrap(innermost([x]), result) if isinstance(x, Traced) else result
+        for x, result in zip(operands, results, strict=True)
+    )
+
+
+def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[np.ndarray, ...]:
+    """NumPy's own results warn when asked if they are writeable."""
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    return tuple(
+        np.asarray(x) if np.shape(x) == shape else np.broadcast_to(x, shape) for x in arrays
+    )
+
+
+rule(np.broadcast_arrays)(partial(_of_several, _broadcast_arrays))
+rule(np.meshgrid)(partial(_of_several, np.meshgrid))
+
+
 def _each(function: Callable[..., Any], *arrays: Any) -> Any:
-    results = [_move(function, (0,), False, array) for array in arrays]
+    results = [function(x) if _is_passive(x) else _move(function, (0,), False, x) for x in arrays]
     return results[0] if len(results) == 1 else tuple(results)
 
 
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     rule(_function)(partial(_each, _function))
-
-
-@rule(np.broadcast_arrays)
-def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
-    shape = np.broadcast_shapes(*map(np.shape, arrays))
-    return tuple(np.broadcast_to(array, shape) for array in arrays)
 
 
 @rule(np.block)
@@ -141,12 +172,6 @@ def block(arrays: Any) -> Any:
     return wrap(innermost(traced_within([arrays])), np.block(as_words(arrays)))
 
 
-@rule(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, **options: Any) -> Any:
-    places = np.meshgrid(*[np.arange(np.size(x)) for x in xi], **options)
-    return tuple(np.ravel(x)[place] for x, place in zip(xi, places, strict=True))
-
-
 @rule(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if dst.dtype != np.float64:
@@ -154,11 +179,13 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     store(dst, ..., src if where is True else np.where(where, src, dst))
 
 
-@rule(np.fill_diagonal)
-def fill_diagonal(a: Any, val: Any, *args: Any, **kwargs: Any) -> None:
-    source = np.full(a.shape, -1)
-    np.fill_diagonal(source, np.arange(np.size(val)), *args, **kwargs)
-    store(a, source >= 0, np.ravel(as_real(val))[source[source >= 0]])
+@rule(np.unique)
+def unique(ar: Any, return_index: bool = False, *args: Any, **options: Any) -> Any:
+    ar = as_real(ar)
+    _, first, *others = np.unique(plain(ar), True, *args, **options)
+    values = np.take(ar, first, args[2] if len(args) > 2 else options.get("axis"))
+    results = (values, *[first] * bool(return_index), *others)
+    return results if len(results) > 1 else values
 
 
 @rule(np.sort)
@@ -177,7 +204,9 @@ def partition(a: Any, kth: Any, axis: int | None = -1, *args: Any, **kwargs: Any
 
 
 def _reordered(a: Any, order: np.ndarray, axis: int | None) -> Any:
-    result = np.ravel(a).copy() if axis is None else a.copy("K")
+    if axis is None:
+        return np.ravel(a)[order]
+    result = a.copy("K")
     result[...] = np.take_along_axis(a, order, axis)
     return result
 

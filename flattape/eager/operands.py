@@ -225,14 +225,25 @@ def with_value(composed: Any, value: Any) -> Any:
     return append_nodes(recording, with_value(operand.value, value), nodes, 1.0)
 
 
-def _as_target(array: np.ndarray, value: Traced) -> Array:
-    """A plain array, made ready to hold `value`."""
+def check_holds_floats(array: Any, value: Any) -> None:
+    """For functions that convert `value` to the type of `array`."""
+    for traced in traced_within([value]):
+        if next(traced_within([array]), None) is None and traced.is_active():
+            _check_storage(np.asarray(array), traced)
+
+
+def _check_storage(array: np.ndarray, value: Traced) -> None:
     if array.dtype != np.float64 or type(array) is not np.ndarray:
         kind = array.dtype if type(array) is np.ndarray else type(array).__name__
         value.lose(
             f"Storing a traced value in an array of type {kind} would drop its derivative.",
             "Make the array an ordinary one of float64. To round on purpose, use int(x).",
         )
+
+
+def _as_target(array: np.ndarray, value: Traced) -> Array:
+    """A plain array, made ready to hold `value`."""
+    _check_storage(array, value)
     if not called_by_lifted_code():
         value.lose(
             "Storing a traced value in a plain array would drop its derivative."

@@ -56,7 +56,7 @@ for _names, _rule in ((_OF_VALUES, _of_values), (_OF_SHAPE_AND_TYPE, _of_shape_a
         _function = getattr(np, _name)
         rule(_function)(partial(_rule, _function))
         if type(_function) is np.ufunc:
-            for _method in ("outer", "reduce"):
+            for _method in ("accumulate", "outer", "reduce", "reduceat"):
                 rule((_function, _method))(partial(_rule, getattr(_function, _method)))
 
 

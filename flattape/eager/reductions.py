@@ -15,6 +15,7 @@ from flattape.eager.elementwise import apply
 from flattape.eager.operands import (
     append_nodes,
     as_real,
+    check_holds_floats,
     deliver,
     innermost,
     open_operand,
@@ -105,8 +106,11 @@ def _reduce(
     # NumPy's own code passes on a marker for each option that was left out.
     keepdims, initial = given(keepdims, False), given(initial, None)
     where = given(where, True)
+    if not isinstance(where, np.ndarray | bool):
+        where = np.asarray(where, bool)  # as NumPy reads a list
     options = {"axis": axis, "keepdims": keepdims, "where": plain(where)}
     if isinstance(initial, Traced):
+        check_holds_floats(a, initial)
         ufunc = function.__self__  # type: ignore[attr-defined]
         neutral = {np.maximum: -np.inf, np.minimum: np.inf}.get(ufunc, ufunc.identity)
         rest = _reduce(function, slopes, a, axis, None, None, keepdims, neutral, where)

@@ -47,6 +47,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     if weights is None:
         return np.bincount(plain(x), minlength=minlength)
     bins, terms = np.asarray(plain(x)), as_real(weights)
+    bins = bins.astype(np.intp) if bins.dtype == bool else bins
     return binned_sum(lambda terms: np.bincount(bins, terms, minlength), terms, bins)
 
 

@@ -76,7 +76,9 @@ class Traced:
 
     def _lose_by_conversion(self, target: str, in_numpy: str) -> NoReturn:
         note = note_if_unlifted()
-        fix = f"There, {in_numpy}." if note else "Keep it in float64 values and NumPy arrays."
+        fix = "It has reached compiled code, or storage that is not float64."
+        if note:
+            fix = f"In such code, {in_numpy}. A compiled solver cannot take traced results either."
         cause = f"Converting a traced value to {target} would drop its derivative.{note}"
         self.lose(cause, f"{fix}\n{COMPILED_CODE}")
 
@@ -145,12 +147,15 @@ class Traced:
     def astype(self, dtype: Any, order: Any = "K", *_: Any, copy: bool = True, **__: Any) -> Any:
         kind = np.dtype(dtype)
         if kind == np.float64:
-            return self.copy(order) if copy else self
+            return self.copy(order) if copy or not self._is_in_order(order) else self
         if kind.kind == "O":
             return np.fromiter(np.ravel(self), object, self.size).reshape(self.shape)
         if kind.kind not in "biu" and self.is_active():
             self.lose(f"A traced value cannot be stored as {kind}.", "Keep it in float64.")
         return np.asarray(self.plain()).astype(kind, order)[() if self.ndim == 0 else ...]
+
+    def _is_in_order(self: Any, order: str) -> bool:
+        return order not in ("C", "F") or self.ndim == 0 or self.words.flags[order]
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
@@ -161,8 +166,8 @@ class Traced:
     def flatten(self, order: Any = "C") -> Any:
         return dispatch(np.ravel, (self, order), {}).copy()
 
-    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
-        return dispatch(np.clip, (self, min, max, out), {})
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+        return dispatch(np.clip, (self, min, max, out), options)
 
     def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
         return dispatch(np.compress, (condition, self, *args), kwargs)
@@ -203,7 +208,7 @@ _WITHOUT_RULE = (
 for _name in _SAME_AS_FUNCTION.split():
     setattr(Traced, _name, _method(getattr(np, _name)))
 for _name in _WITHOUT_RULE.split():
-    setattr(Traced, _name, _refusal(f"ndarray.{_name}"))
+    setattr(Traced, _name, _refusal(f"the method {_name}"))
 for _name in ("ctypes", "data"):
     setattr(
         Traced, _name, property(_refusal(f"code that reads its memory (.{_name})", COMPILED_CODE))

@@ -62,7 +62,7 @@ def _accumulate(
     require_float64([array, out], dtype)
     result = as_real(array).copy()
     ufunc.accumulate(plain(result), axis)  # NumPy's checks and warnings
-    rows = np.moveaxis(result, axis, 0)
+    rows = np.moveaxis(result, axis or 0, 0)
     with np.errstate(all="ignore"):
         for i in range(1, len(rows)):
             rows[i] = ufunc(rows[i - 1], rows[i])
@@ -75,7 +75,7 @@ def _reduceat(
     require_float64([array, out], dtype)
     array = as_real(array)
     expected = ufunc.reduceat(plain(array), indices, axis)
-    rows, starts = np.moveaxis(array, axis, 0), np.asarray(indices)
+    rows, starts = np.moveaxis(array, axis, 0), np.asarray(indices, np.intp)
     if not expected.size:
         return deliver(expected, out)
     if ufunc is np.add and rows.ndim == 1 and (np.diff(starts) > 0).all():

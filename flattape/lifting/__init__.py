@@ -9,9 +9,11 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
     for_numpy,
     for_pandas,
     for_random,
+    for_sparse,
     for_vectorize,
     items,
     operators,
+    special_points,
 )
 from flattape.lifting.calls import call
 from flattape.lifting.hooks import forget

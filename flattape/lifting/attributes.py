@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.borrowed import loans
+from flattape.eager.var import Var
 from flattape.lifting.calls import always, call, lookup, python_method
 from flattape.lifting.hooks import Types, attribute_site, hook, learned
 from flattape.lifting.items import set_item
@@ -36,6 +37,7 @@ def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, 
     is_ours = origin_of_module(kind.__module__) is Origin.OURS
     if not is_ours and (
         kind is super
+        or (method == "__get__" and issubclass(kind, type))
         or kind in weakref.ProxyTypes
         or _runs_code(lookup(kind, site.name), method)
         or any(python_method(kind, name) for name in overrides)
@@ -75,6 +77,10 @@ def get_without_override(owner: Any, name: str, plain: Any = object.__getattribu
         takes_precedence = lookup(type(found), "__set__") or lookup(type(found), "__delete__")
         if takes_precedence or name not in _own_attributes(owner, plain):
             return _describe(found, owner)
+    if issubclass(type(owner), type):
+        found = lookup(owner, name)
+        if getter := python_method(type(found), "__get__"):
+            return call(getter, found, None, owner)
     return plain(owner, name)
 
 
@@ -141,6 +147,8 @@ def _getattr(owner: Any, name: Any, /, *default: Any) -> Any:
     if type(name) is not str or len(default) > 1:
         return getattr(owner, name, *default)
     try:
+        if type(owner) is Var and not hasattr(owner.__class__, name):
+            return getattr(owner.plain(), name)  # a float has less than a Var
         return get_attribute(owner, attribute_site(name, False))
     except AttributeError:
         if not default:

@@ -111,10 +111,10 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
             twins.clear()
         twins[function] = twin
         return twin
-    if origin is Origin.OURS:  # transforms lift the functions that they are given
-        return partial(on_views_unchecked, function) if loans else function
     if function in BY_CALLABLE:
         return BY_CALLABLE[function](function, args)
+    if origin is Origin.OURS:  # transforms lift the functions that they are given
+        return partial(on_views_unchecked, function) if loans else function
     if function in RULES:
         return rule_if_traced(RULES[function], function, args)
     chooser = BY_MODULE.get(function.__globals__.get("__name__", ""))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.array import Array, wrap
+from flattape.eager.labelled import Labelled
 from flattape.eager.operands import (
     as_real,
     innermost,
@@ -14,6 +15,7 @@ from flattape.eager.operands import (
     traced_within,
     words_within,
 )
+from flattape.eager.traced import Traced
 from flattape.eager.var import scalar_from_word
 from flattape.lifting.calls import (
     BY_CALLABLE,
@@ -85,6 +87,9 @@ for _function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.
     BY_CALLABLE[_function] = _for_conversion
 
 
+always(Traced.__array__, Array.__array__, Labelled.__array__)(partial(call, np.asarray))
+
+
 @always(np.float64)
 def _float64(value: Any = 0.0, /) -> Any:
     if python_method(type(value), "__float__"):
@@ -115,6 +120,7 @@ def _arange(*args: Any, **kwargs: Any) -> Any:
     step = bounds[2] if len(bounds) > 2 else kwargs.get("step", 1.0)
     if values.dtype.kind != "f":
         return values
+    step = 1.0 if step is None else step
     offsets = (start - plain(start)) + (step - plain(step)) * np.arange(len(values))
     return np.add(values, offsets, dtype=values.dtype)  # the offsets are zeros with derivatives
 

@@ -1,26 +1,24 @@
 """NumPy functions that have no rule: their own Python code is lifted.
 
-This is the one place that leans on private names of NumPy and SciPy.
+The private names of NumPy that this needs are all here.
 """
 
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numpy._core import umath
 from numpy._core._multiarray_umath import _array_converter
-from numpy.lib import _arraysetops_impl, _nanfunctions_impl
+from numpy.lib import _nanfunctions_impl
 
 from flattape.eager.array import Array
 from flattape.eager.borrowed import borrower, check_none_escapes, loans
 from flattape.eager.callers import called_by_lifted_code
-from flattape.eager.dispatch import NO_RULE, RULES, dispatch, rule
+from flattape.eager.dispatch import NO_RULE, RULES, rule
 from flattape.eager.operands import as_real, deliver, innermost, plain, shape_of, traced_within
 from flattape.eager.passive import without_rule
 from flattape.eager.refusals import REFUSED
-from flattape.eager.traced import Traced
-from flattape.lifting.calls import BY_MODULE, call, on_traced_views, when_traced
+from flattape.lifting.calls import call, when_traced
 from flattape.lifting.reach import check_nothing_hidden
 from flattape.lifting.twins import twin_of
 from flattape.lifting.views import carries_traced, traced_views
@@ -103,24 +101,4 @@ def _nanmedian_of_rows(a: Any, axis: int, out: Any = None, overwrite_input: bool
 
 when_traced(_array_converter)(_ArrayConverter)
 when_traced(_nanfunctions_impl._nanmedian_small)(_nanmedian_of_rows)
-if hasattr(_arraysetops_impl, "_unique_hash"):  # declining makes np.unique sort
-    when_traced(_arraysetops_impl._unique_hash)(lambda *args, **kwargs: NotImplemented)
 rule(umath.clip)(lambda a, low, high, out=(None,), **kw: RULES[np.clip](a, low, high, out[0], **kw))
-
-
-def _for_sparse_product(function: FunctionType, args: tuple[Any, ...]) -> Any:
-    """Every product with one of SciPy's sparse matrices ends up in this one method."""
-    if function.__name__ == "_matmul_dispatch" and carries_traced(args[1:]):
-        return partial(on_traced_views, _sparse_product)
-    return None
-
-
-def _sparse_product(matrix: Any, other: Any) -> Any:
-    other = as_real(other)
-    if isinstance(other, Traced) and not other.shape:
-        other.lack_rule("a sparse matrix's entries", "Scale the product instead: s * (A @ x).")
-    return dispatch(np.matmul, (matrix, other), {})
-
-
-for _module in ("_base", "_coo"):
-    BY_MODULE[f"scipy.sparse.{_module}"] = _for_sparse_product

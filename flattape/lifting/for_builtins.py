@@ -3,6 +3,7 @@
 import builtins
 import functools
 import operator
+import random
 import sys
 import types
 import typing
@@ -13,6 +14,7 @@ from typing import Any
 
 from flattape.eager.array import Array
 from flattape.eager.borrowed import loans
+from flattape.eager.callers import caller
 from flattape.eager.var import Var
 from flattape.lifting import hooks
 from flattape.lifting.calls import (
@@ -28,7 +30,8 @@ from flattape.lifting.foreign import operand
 from flattape.lifting.hooks import HOOKS, SHORTCUTS
 from flattape.lifting.items import get_item
 from flattape.lifting.operators import truth, unary
-from flattape.lifting.reach import check_nothing_hidden
+from flattape.lifting.reach import check_nothing_hidden, safe_code
+from flattape.tape.recording import running
 
 __tracebackhide__ = True
 
@@ -87,9 +90,7 @@ BY_CALLABLE[type] = _for_type
 def _for_eval(function: Any, args: tuple[Any, ...]) -> Any:
     """Code that is compiled on the spot runs unlifted, with the caller's variables."""
     if loans:
-        frame = sys._getframe()
-        while frame.f_back and str(frame.f_globals.get("__name__")).startswith("flattape."):
-            frame = frame.f_back
+        frame = caller()
         variables = args[1:] or (dict(frame.f_locals), frame.f_globals)
         check_nothing_hidden(function, *variables)
     return function
@@ -104,6 +105,34 @@ def _for_class_statement(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 BY_CALLABLE[builtins.__build_class__] = _for_class_statement
+
+
+def _lifting_callback(function: Any) -> Any:
+    def callback(*args: Any, **kwargs: Any) -> Any:
+        return call(function, *args, **kwargs) if running.get() else function(*args, **kwargs)
+
+    safe_code.add(callback.__code__)
+    return functools.wraps(function)(callback)
+
+
+@always(functools.lru_cache)
+def _lru_cache(maxsize: Any = 128, typed: bool = False) -> Any:
+    """A cache that lifted code makes can have its function lifted."""
+    if callable(maxsize):
+        return _lru_cache()(maxsize)
+    return lambda function: functools.lru_cache(maxsize, typed)(_lifting_callback(function))
+
+
+def _for_cached(function: Any, args: tuple[Any, ...]) -> Any:
+    """A cache only hands back what it holds, so that need not be searched."""
+    inner = function.__wrapped__
+    if loans and getattr(inner, "__code__", None) not in safe_code:
+        check_nothing_hidden(function, inner, args)
+    return function
+
+
+always(functools.cache)(_lru_cache(None))
+BY_KIND[type(functools.cache(abs))] = _for_cached
 
 
 def _for_itemgetter(getter: Any, args: tuple[Any, ...]) -> Any:
@@ -134,4 +163,5 @@ SHORTCUTS.update({f.__name__: (f, None) for f in (range, isinstance, super)})
 SHORTCUTS.update({f.__name__: (f, hooks.SCALARS) for f in (abs, min, max, int, round, bool, pow)})
 SHORTCUTS.update({f.__name__: (f, hooks.PASSIVE) for f in (float, str, divmod)})
 SHORTCUTS.update({f.__name__: (f, hooks.ITERABLE) for f in (zip, enumerate, list, tuple)})
+SHORTCUTS["random"] = random.random, None
 SHORTCUTS["len"] = len, hooks.SIZED

@@ -41,13 +41,13 @@ def iterating(callbacks: int, iterables: slice) -> Any:
     return lambda function, args: partial(run, function)
 
 
-over_first, _all = iterating(0, slice(1)), iterating(0, slice(None))
+over_first, over_all = iterating(0, slice(1)), iterating(0, slice(None))
 BY_CALLABLE.update(dict.fromkeys((list, tuple, set, frozenset, deque, enumerate), over_first))
 _NAMES = "batched combinations combinations_with_replacement cycle islice pairwise permutations tee"
 for _name in _NAMES.split():
     BY_CALLABLE[getattr(itertools, _name, list)] = over_first
 for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
-    BY_CALLABLE[_function] = _all
+    BY_CALLABLE[_function] = over_all
 BY_CALLABLE[map] = iterating(1, slice(1, None))
 BY_CALLABLE[functools.reduce] = iterating(1, slice(1, 2))
 BY_CALLABLE[itertools.repeat] = as_it_is

@@ -1,7 +1,8 @@
-"""`math`'s functions of traced values. Values and errors are `math`'s own."""
+"""The functions of `math` and `statistics`, of traced values. Values and errors are their own."""
 
 import math
 import operator
+import statistics
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -13,6 +14,7 @@ from flattape.eager.operands import as_real, plain, with_value
 from flattape.eager.var import Var, python_rule
 from flattape.lifting.calls import BY_CALLABLE, always, lifted
 from flattape.lifting.for_builtins import as_float
+from flattape.lifting.foreign import guarded
 from flattape.lifting.hooks import PASSIVE, SHORTCUTS
 from flattape.lifting.items import iterable
 from flattape.lifting.operators import unary
@@ -103,3 +105,21 @@ always(math.dist)(partial(_of_sequences, math.dist, lambda p, q: np.hypot.reduce
 if hasattr(math, "sumprod"):
     always(math.sumprod)(partial(_of_sequences, math.sumprod, np.dot))
 always(math.prod)(lambda items, /, *, start=1: reduce(lifted(operator.mul), iterable(items), start))
+
+# These work in exact fractions, which a traced value cannot give.
+_STATISTICS: dict[Any, Derivation] = {
+    statistics.mean: np.mean,
+    statistics.pvariance: np.var,
+    statistics.pstdev: np.std,
+    statistics.variance: partial(np.var, ddof=1),
+    statistics.stdev: partial(np.std, ddof=1),
+}
+
+
+def _for_statistic(function: Any, args: tuple[Any, ...]) -> Any:
+    if len(args) != 1:
+        return guarded(function, args)
+    return lambda data: _of_sequences(function, _STATISTICS[function], data)
+
+
+BY_CALLABLE.update(dict.fromkeys(_STATISTICS, _for_statistic))

@@ -4,6 +4,7 @@ import types
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,16 @@ from flattape.lifting.calls import (
     construct,
     lookup,
 )
-from flattape.lifting.for_iterables import iterating, of_pairs, over_first, sort_key
+from flattape.lifting.for_iterables import iterating, of_pairs, over_all, over_first, sort_key
 from flattape.lifting.foreign import guarded
-from flattape.lifting.items import HOLDERS, iterable
+from flattape.lifting.items import CONTAINERS, iterable
 from flattape.lifting.printing import for_printing
 from flattape.lifting.reach import check_nothing_hidden
 from flattape.lifting.views import traced_view
 
 __tracebackhide__ = True
 
-# By the type of the owner. A chooser may return None to decline.
-BY_OWNER: dict[type, Callable[[Any, tuple[Any, ...]], Any]] = {str: for_printing}
+BY_OWNER: dict[type, Callable[[Any, tuple[Any, ...]], Any]] = {}
 _COMPARING = {"index", "count", "remove", "__contains__", "__eq__", "__ne__", "__lt__", "__gt__"}
 _ITERATING = {"extend", "extendleft", "__iadd__", "fromkeys", "__init__", "update"}
 _OF_ANY_OBJECT = {"__init__", "__init_subclass__", "__reduce_ex__", "__reduce__", "__getstate__"}
@@ -40,6 +40,10 @@ def _for_holder_method(method: Any, args: tuple[Any, ...]) -> Any:
     name, owner = method.__name__, method.__self__
     if name == "sort":
         return lambda *, key=None, reverse=False: method(key=sort_key(key), reverse=reverse)
+    if name == "__setitem__" and type(args[0]) is slice:
+        return lambda key, items: method(key, iterable(items))
+    if isinstance(owner, set | frozenset) and name not in ("add", "discard", "remove", "pop"):
+        return over_all(method, args) if name[0] != "_" or name == "__init__" else method
     if name in _COMPARING and isinstance(owner, SEQUENCES):
         check_nothing_hidden(method, owner, args)
     elif name in _ITERATING and not isinstance(owner, defaultdict):
@@ -57,7 +61,7 @@ def _for_class_method(method: Any, args: tuple[Any, ...]) -> Any:
         return lambda rows, /: method(map(iterable, iterable(rows)))
     if name == "fromkeys":
         return over_first(method, args)
-    is_blind = cls is object or issubclass(cls, (*HOLDERS, type, BaseException))
+    is_blind = cls is object or issubclass(cls, (*CONTAINERS, type, BaseException))
     return method if is_blind else guarded(method, args)
 
 
@@ -69,6 +73,12 @@ def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
     if kind in BY_OWNER:
         return BY_OWNER[kind](function, args)
     name = function.__name__
+    if kind is Random:
+        return guarded(function, args)
+    if kind is str:
+        if name == "join":
+            return over_first(function, args)
+        return for_printing(function, args) if "format" in name or "mod" in name else function
     if name == "__getattribute__":
         return partial(attributes.get_without_override, owner, plain=lambda _, x: function(x))
     if name == "__setattr__":
@@ -76,7 +86,7 @@ def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
         return partial(attributes.set_without_override, owner, plain=plain)
     if issubclass(kind, type):
         return _for_class_method(function, args)
-    if issubclass(kind, HOLDERS):
+    if issubclass(kind, CONTAINERS):
         return _for_holder_method(function, args)
     if name == "__call__":
         return callee(owner, *args)

@@ -12,11 +12,11 @@ import numpy as np
 from flattape.eager.array import Array
 from flattape.eager.borrowed import borrower, loans
 from flattape.eager.dispatch import NO_RULE, RULES, dispatch
+from flattape.eager.labelled import Labelled, labelled_like
 from flattape.eager.operands import (
-    array_behind,
     as_real,
 )
-from flattape.eager.traced import Traced
+from flattape.eager.traced import Traced, has_labels
 from flattape.eager.var import Var
 from flattape.lifting.calls import (
     BY_KIND,
@@ -30,7 +30,7 @@ from flattape.lifting.foreign import guarded
 from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item
 from flattape.lifting.origins import Origin, origin_of
-from flattape.lifting.reach import hides_handles, needs_lifting
+from flattape.lifting.reach import check_nothing_hidden, hides_handles, needs_lifting
 from flattape.lifting.views import carries_traced, is_plain_array, traced_view
 
 _OF_SEQUENCES = (
@@ -45,12 +45,14 @@ __tracebackhide__ = True
 
 
 def _as_array(argument: Any) -> Any:
-    if type(argument) in (Var, Array) or not carries_traced([argument]):
+    if type(argument) in (Var, Array, Labelled) or not carries_traced([argument]):
         return argument
     return as_real(argument)
 
 
 def _call_ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args:
+        args = (kwargs.pop("array"),)
     if kwargs.get("out") is ...:  # asks for an array, where NumPy would give a scalar
         return _call_ufunc(function, *args, **kwargs | {"out": None})[...]
     return function(*map(_as_array, args), **kwargs)
@@ -125,6 +127,8 @@ def _call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_overridable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is np.clip and args and has_labels(args[0]):  # NumPy leaves it to pandas
+        return labelled_like(args[0], [args, list(kwargs.values())]).clip(*args[1:], **kwargs)
     if args and function.__name__ not in _TAKE_SEQUENCES:
         args = (_as_array(args[0]), *args[1:])
     return dispatch(function, args, kwargs)
@@ -140,7 +144,7 @@ def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
         return for_objects(function, args)
     if function.__name__ in _ONLY_FOR_LIKE:
         return function
-    if args and type(args[0]) in array_behind and hasattr(args[0], "__array_function__"):
+    if args and type(args[0]) is Labelled:
         return partial(on_traced_views, function)
     if carries_traced(args):
         return partial(
@@ -178,6 +182,7 @@ def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> 
         return HOOKS[name.strip("_")](array, *args)
     if array.dtype.kind == "O":
         if name != "astype":
+            check_nothing_hidden(f"The method {name} of an array of objects", array, args)
             return getattr(array, name)(*args, **kwargs)
         return call(np.array, array, args[0] if args else kwargs["dtype"])
     if borrower(array):

@@ -7,22 +7,31 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.dispatch import dispatch
-from flattape.eager.operands import traced_within
+from flattape.eager.labelled import ELEMENTWISE_METHODS, labelled_like
+from flattape.eager.operands import plain, traced_within
 from flattape.eager.traced import LABELLED
 from flattape.lifting.calls import BY_MODULE, on_traced_views
 from flattape.lifting.foreign import PANDAS, guarded
 from flattape.lifting.views import carries_traced, traced_views
 
-_STORES = ("__init__", "__setitem__", "assign", "insert")
+_STORES = ("__init__", "__setitem__", "__setattr__", "assign", "insert")
 
 
 def _product(frame: Any, other: Any) -> Any:
     return dispatch(LABELLED, (np.matmul, frame, other), {})
 
 
+def _with_labels(name: str, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(labelled_like(data, [args, list(kwargs.values())]), name)(*args, **kwargs)
+
+
 def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
     if function.__name__ in ("dot", "__matmul__") and carries_traced(args):
         return partial(on_traced_views, _product)
+    if function.__name__ in ("isna", "notna") and carries_traced(args):
+        return partial(on_traced_views, lambda value: function(plain(value)))
+    if function.__name__ in ELEMENTWISE_METHODS and carries_traced(args[1:]):
+        return partial(on_traced_views, partial(_with_labels, function.__name__))
     if function.__name__ in _STORES:  # pandas would take a traced array for one of its own
         values = [list(x.values()) if type(x) is dict else x for x in traced_views(args)]
         for traced in traced_within(values) if carries_traced(values) else ():
@@ -31,5 +40,5 @@ def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
     return guarded(function, args)
 
 
-for _module in ("frame", "series", "indexing"):
+for _module in ("frame", "series", "indexing", "generic", "dtypes.missing"):
     BY_MODULE[f"pandas.core.{_module}"] = _for_method

@@ -19,19 +19,28 @@ from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
 from flattape.lifting.views import carries_traced
 
+
+def _shifted_and_scaled(draw: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
+    return loc + scale * draw(0.0, 1.0)
+
+
 _FROM_STANDARD: dict[str, Callable[..., Any]] = {
-    "normal": lambda draw, loc=0.0, scale=1.0: loc + scale * draw(0.0, 1.0),
     "lognormal": lambda draw, mean=0.0, sigma=1.0: np.exp(mean + sigma * np.log(draw(0.0, 1.0))),
     "uniform": lambda draw, low=0.0, high=1.0: low + (high - low) * draw(0.0, 1.0),
+    **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _shifted_and_scaled),
     "exponential": lambda draw, scale=1.0: scale * draw(1.0),
 }
 
 
-def _shuffle(method: Any, generator: Any, x: Any, axis: int = 0) -> None:
+def _shuffle(generator: Any, x: Any, axis: int = 0) -> None:
     """NumPy would take a traced matrix for a list, and repeat its rows."""
     order = np.arange(np.shape(x)[axis])
     generator.shuffle(order)
     x[...] = np.take(x, order, axis)
+
+
+def _permutation(generator: Any, x: Any, axis: int = 0) -> Any:
+    return np.take(as_real(x), generator.permutation(np.shape(as_real(x))[axis]), axis)
 
 
 def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,9 +59,11 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
     if args and type(args[0]) in _GENERATORS and carries_traced(args):
         if method.__name__ in _FROM_STANDARD:
             return partial(on_traced_views, partial(_draw, method))
+        if method.__name__ == "permutation":
+            return partial(on_traced_views, _permutation)
         if method.__name__ == "shuffle":
             is_list = isinstance(args[1], SEQUENCES)
-            return method if is_list else partial(on_traced_views, partial(_shuffle, method))
+            return method if is_list else partial(on_traced_views, _shuffle)
     return guarded(method, args)
 
 

@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterator
 from functools import partial
-from types import FunctionType, GeneratorType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from flattape.eager.array import Array
 from flattape.eager.borrowed import borrow, loans
 from flattape.eager.callers import is_lifted
-from flattape.eager.operands import traced_within
+from flattape.eager.operands import plain, traced_within
 from flattape.eager.traced import COMPILED_CODE
 from flattape.errors import FlattapeError, LostDerivativeError
-from flattape.lifting.hooks import PASSIVE
-from flattape.lifting.reach import check_nothing_hidden, name_of, safe_generators
+from flattape.lifting.reach import LEAVES, check_nothing_hidden, name_of, safe_code
 from flattape.lifting.views import carries_traced, plain_views, traced_view, traced_views
 
 __tracebackhide__ = True
@@ -21,13 +20,20 @@ __tracebackhide__ = True
 
 def guarded(function: Any, args: tuple[Any, ...]) -> Any:
     """The chooser for such code."""
-    if not PASSIVE.types.issuperset(map(type, args)) and (
+    if not LEAVES.issuperset(map(type, args)) and (
         loans or carries_traced(args) or any(map(_is_lifted_generator, args))
     ):
         return partial(_call_guarded, function)
-    if loans:
+    if loans and not _is_closed(function):
         check_nothing_hidden(function, function)
     return function
+
+
+def _is_closed(function: Any) -> bool:
+    """Whether it is compiled, and bound to nothing that could hold an array."""
+    if type(function) is BuiltinFunctionType:
+        return type(function.__self__) in LEAVES or type(function.__self__) is ModuleType
+    return type(function).__name__ == "cython_function_or_method" and not function.__closure__
 
 
 def _is_lifted_generator(value: Any) -> bool:
@@ -41,7 +47,7 @@ def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
         yield item
 
 
-safe_generators.add(_viewing.__code__)
+safe_code.add(_viewing.__code__)
 
 
 def _package_of(function: Any) -> str:
@@ -69,6 +75,8 @@ def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     package = _package_of(function)
     if package == "optree":  # it only takes containers apart and puts them together
         return function(*args, **kwargs)
+    if package == "pandas" and getattr(function, "__name__", "").startswith("is_"):
+        return function(*plain(traced_views(args)), **kwargs)  # a question about types
     # The standard library uses a value through its special methods, which raise if they must.
     is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
     is_numeric &= package == "pandas" or type(function) is not FunctionType

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import Array, Flat
+from flattape.eager.array import SET_FLAT, Array, Flat
 from flattape.eager.borrowed import borrower, loans
 from flattape.eager.callers import is_lifted
+from flattape.eager.dispatch import dispatch
 from flattape.eager.operands import store, words_of
 from flattape.eager.var import Var
 from flattape.lifting.calls import call, lookup, python_method
 from flattape.lifting.foreign import operand
 from flattape.lifting.hooks import ITERABLE, PASSIVE, hook
-from flattape.lifting.reach import check_nothing_hidden, safe_generators
+from flattape.lifting.reach import check_nothing_hidden, safe_code
 from flattape.lifting.views import (
     carries_traced,
     entry_of,
@@ -25,7 +26,15 @@ from flattape.lifting.views import (
     traced_views,
 )
 
-HOLDERS = (list, tuple, dict, set, frozenset, deque, OrderedDict)  # never look inside their items
+CONTAINERS = (
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    deque,
+    OrderedDict,
+)  # never look inside their items
 _FLOAT64 = np.dtype(np.float64)
 _PASSIVE = PASSIVE.types
 _SEQUENCE_ITERATORS = (type(iter(np.empty(0))), reversed, np.flatiter)
@@ -50,7 +59,10 @@ def get_item(container: Any, key: Any) -> Any:
             return call(method, container, key)
         if isinstance(container, defaultdict) and container.default_factory is not None:
             container[key] = call(container.default_factory)
-    if issubclass(kind, (*HOLDERS, type)):
+    if issubclass(kind, type) and lookup(kind, "__getitem__") is None and container is not type:
+        method = getattr(container, "__class_getitem__", None)
+        return container[key] if method is None else call(method, key)
+    if issubclass(kind, (*CONTAINERS, type)):
         return container[key]
     return plain_views(operand(container, f"Indexing a {kind.__name__}")[key])
 
@@ -70,7 +82,7 @@ def set_item(value: Any, container: Any, key: Any) -> None:
         return
     if method := python_method(kind, "__setitem__"):
         call(method, container, key, value)
-    elif issubclass(kind, HOLDERS):
+    elif issubclass(kind, CONTAINERS):
         is_spliced = type(key) is slice and issubclass(kind, list)
         container[key] = iterable(value) if is_spliced else value
     else:
@@ -79,7 +91,7 @@ def set_item(value: Any, container: Any, key: Any) -> None:
 
 def _store(container: Any, key: Any, value: Any) -> None:
     if is_plain_array(container) and container.dtype.kind == "O":
-        if container[key] is not None and is_plain_array(container[key]):
+        if is_plain_array(np.broadcast_to(0, container.shape)[key]):  # more than one slot
             value = traced_view(value)
             value = value.astype(object) if type(value) is Array else value
         container[key] = value
@@ -87,9 +99,8 @@ def _store(container: Any, key: Any, value: Any) -> None:
     value = traced_views(value)
     check_nothing_hidden("A store into an array", value)
     if type(container) is np.flatiter and carries_traced([value]):
-        container = container.base
-        key = np.unravel_index(np.arange(container.size)[key], container.shape)
-    if is_plain_array(container) and carries_traced([value]):
+        dispatch(SET_FLAT, (traced_view(container.base), key, value), {})
+    elif is_plain_array(container) and carries_traced([value]):
         store(traced_view(container), key, value)
     else:
         operand(container, f"A store into a {type(container).__name__}")[key] = value
@@ -115,7 +126,7 @@ def iterable(value: Any) -> Any:
     if kind in ITERABLE.types or kind is Flat:
         return value
     if kind is GeneratorType:
-        is_safe = is_lifted(value.gi_code) or value.gi_code in safe_generators
+        is_safe = is_lifted(value.gi_code) or value.gi_code in safe_code
         return value if is_safe else _stepping(value)
     if kind is np.flatiter:
         return _entries(value, value.base)
@@ -128,7 +139,7 @@ def iterable(value: Any) -> Any:
         return _stepping(iterator) if has_own_steps or iterator is value else iterable(iterator)
     if lookup(kind, "__iter__") is None:
         return _indexing(value) if python_method(kind, "__getitem__") else value
-    if issubclass(kind, HOLDERS) or kind.__module__ in ("itertools", "builtins"):
+    if issubclass(kind, CONTAINERS) or kind.__module__ in ("itertools", "builtins"):
         reads_memory = kind is memoryview or kind in _SEQUENCE_ITERATORS
         if not reads_memory:
             return value
@@ -152,7 +163,7 @@ def step(iterator: Any) -> Any:
         if type(source) is np.ndarray and source.dtype == _FLOAT64:
             entry = next(iterator)
             return entry if entry.ndim or entry == entry else entry_of(source, entry)
-        if isinstance(source, HOLDERS):
+        if isinstance(source, CONTAINERS):
             return next(iterator)
     elif kind is GeneratorType:
         if is_lifted(iterator.gi_code):
@@ -183,7 +194,7 @@ def _indexing(sequence: Any) -> Iterator[Any]:
         index += 1
 
 
-safe_generators.update(f.__code__ for f in (_entries, _stepping, _indexing))
+safe_code.update(f.__code__ for f in (_entries, _stepping, _indexing))
 
 
 @hook

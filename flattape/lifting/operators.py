@@ -13,7 +13,7 @@ from flattape.eager.var import takes_over_operators
 from flattape.lifting.calls import always, call, lookup, python_method
 from flattape.lifting.foreign import operand
 from flattape.lifting.hooks import HOOKS, PASSIVE, hook
-from flattape.lifting.items import HOLDERS, delete_item, get_item, iterable, set_item
+from flattape.lifting.items import CONTAINERS, delete_item, get_item, iterable, set_item
 from flattape.lifting.opcodes import BINARY_NAMES
 from flattape.lifting.printing import printed
 from flattape.lifting.reach import check_nothing_hidden
@@ -55,7 +55,7 @@ def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
             return printed(plain, a, b)
         if issubclass(left, _ARRAYS) or issubclass(right, _ARRAYS):
             return plain_views(plain(_beside_array(a, b), _beside_array(b, a)))
-        if issubclass(left, HOLDERS) and not is_comparison:
+        if issubclass(left, CONTAINERS) and not is_comparison:
             return plain(a, iterable(b) if name == "iadd" and not isinstance(a, tuple) else b)
         return plain(operand(a, "An operator"), operand(b, "An operator"))
 
@@ -124,7 +124,7 @@ def is_in(item: Any, container: Any) -> bool:
         if type(item) in PASSIVE.types and not loans and issubclass(kind, SEQUENCES):
             return item in container
         return any(x is item or truth(HOOKS["eq"](x, item)) for x in iterable(container))
-    if not issubclass(kind, HOLDERS):
+    if not issubclass(kind, CONTAINERS):
         container = traced_view(container)
         check_nothing_hidden("The operator in", container)
     return traced_view(item) in container

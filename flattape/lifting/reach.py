@@ -1,11 +1,14 @@
 """Searching what a call could get at through its arguments, closures and globals."""
 
 import gc
+import random
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, GetSetDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,8 +21,8 @@ from flattape.lifting.hooks import PASSIVE
 from flattape.lifting.origins import Origin, may_keep_arrays, origin_of, origin_of_module
 from flattape.tape.recording import Recording, refused, running
 
-_LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.random.Generator}
-_LEAVES |= {np.random.RandomState, type(np.dtype(np.float64))}
+LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
+LEAVES |= {np.random.Generator, np.random.RandomState, random.Random}
 # How many objects to visit. A traced value that is missed only ever causes an error, so that
 # search may be short. A borrowed array that is missed causes a wrong number.
 _GLANCE, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
@@ -46,6 +49,8 @@ def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) 
 def _parts(item: Any) -> list[Any]:
     kind = type(item)
     if kind is FunctionType:
+        if item.__code__ in safe_code:
+            return []
         origin = origin_of(item)
         parts = [item.__closure__, item.__defaults__, item.__kwdefaults__]
         if may_keep_arrays(origin):
@@ -58,30 +63,50 @@ def _parts(item: Any) -> list[Any]:
         is_users = origin_of_module(item.__name__) is Origin.USER
         return list(vars(item).values()) if is_users else []
     if issubclass(kind, np.ndarray):
-        entries = np.asarray(item).ravel().tolist() if item.dtype.hasobject else []
-        return entries + gc.get_referents(item)
+        entries: Any = np.asarray(item).ravel() if item.dtype.hasobject else ()
+        is_text = len(entries) > _GLANCE and type(entries[0]) is type(entries[-1]) is str
+        return ([] if is_text else list(entries)) + gc.get_referents(item)
     # The garbage collector does not see these references.
+    if kind is ContextVar:
+        return [item.get(None)]
     if kind is np.flatiter:
         return [item.base]
     if kind is np.nditer:
-        return [] if _is_closed(item) else list(item.operands)
+        return [] if _has_ended(item) else list(item.operands)
     if kind is np.broadcast:
         return list(item.iters)
     if issubclass(kind, weakref.ref):
         return [item()]
     if kind in weakref.ProxyTypes:
         return [item.__repr__.__self__]
-    if kind is GeneratorType and item.gi_code in safe_generators:
+    if kind is GeneratorType and item.gi_code in safe_code:
         return []
     if kind is FrameType or str(kind.__module__).startswith("numba.core"):  # it froze its globals
         return []
+    if hasattr(kind, "__reduce_cython__") or hasattr(kind, "__pyx_vtable__"):
+        return gc.get_referents(item) + _cython_fields(item)
     return gc.get_referents(item)
 
 
-safe_generators: set[CodeType] = set()  # ours, which hand out no handle
+def _cython_fields(item: Any) -> list[Any]:
+    """Typed memoryviews are hidden from the garbage collector, but may be attributes."""
+    if type(item).__name__ in ("memoryview", "_memoryviewslice"):
+        return [item.base]
+    fields = []
+    for base in type(item).__mro__:
+        for field in (
+            vars(base).values() if may_keep_arrays(origin_of_module(base.__module__)) else ()
+        ):
+            if type(field) is GetSetDescriptorType:
+                with suppress(Exception):  # it has not been set
+                    fields.append(field.__get__(item))
+    return fields
 
 
-def _is_closed(iterator: np.nditer) -> bool:
+safe_code: set[CodeType] = set()  # our generators and callbacks, which hand out no handle
+
+
+def _has_ended(iterator: np.nditer) -> bool:
     try:
         return not iterator.operands
     except ValueError:
@@ -102,7 +127,7 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
         following: list[Any] = []
         for item in level:
             kind = type(item)
-            if kind in _LEAVES or id(item) in seen:
+            if kind in LEAVES or id(item) in seen:
                 continue
             if kind is Var or kind is Array:
                 if wants_traced:
@@ -113,16 +138,26 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
             seen[id(item)] = item
             if len(seen) > limit:
                 return None
-            is_long = limit == _GLANCE and kind in (list, tuple) and len(item) > limit
+            is_long = kind in (list, tuple) and len(item) > limit and limit < _BEFORE_REFUSING
+            if is_long and loans:
+                return None
             parts = [*item[:limit], item[-1]] if is_long else _parts(item)
-            if len(parts) < 16 or not _LEAVES.issuperset(map(type, parts)):
+            if len(parts) < 16 or not LEAVES.issuperset(map(type, parts)):
                 following += parts
         level = following
     return False
 
 
+def _is_closed_off(function: Any) -> bool:
+    """Whether it is a library's, and can reach nothing but its arguments."""
+    is_bare = type(function) is FunctionType and function.__closure__ is None
+    return is_bare and not may_keep_arrays(origin_of(function))
+
+
 def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a library's function might meet a traced value."""
+    if LEAVES.issuperset(map(type, args)) and _is_closed_off(function):
+        return False
     if loans:
         return _search((*args, function), True, _BEFORE_LIFTING) is not False
     return bool(_search((*args, function), True, _GLANCE))
@@ -140,8 +175,8 @@ def check_nothing_hidden(what: Any, *items: Any) -> None:
             "values through an object, a closure or a global."
         )
         fix = (
-            "Hand it only what it needs, and use stop_gradient(array) for values alone. "
-            "Arrays made with np.zeros_like(x) can be kept anywhere."
+            "Hand it only what it needs, and use stop_gradient(array) for values alone; or make "
+            "that array afresh in each call, with np.zeros_like(x)."
         )
         raise refused(LostDerivativeError(describe(cause, fix)))
 
@@ -150,4 +185,6 @@ def name_of(function: Any) -> str:
     if type(function) is str:
         return function
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
-    return name if type(name) is str else f"A {type(function).__name__}"
+    if type(name) is not str:
+        return f"a {type(function).__name__}"
+    return name.rpartition(".")[2] if name.startswith("pybind11") else name

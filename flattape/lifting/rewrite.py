@@ -289,7 +289,7 @@ def _with(site: _Site) -> list[Step]:
 def _format(site: _Site) -> list[Step]:
     name = site.instruction.name
     has_spec = name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and site.arg & 4)
-    return site.after_hook("printable", hooks.OPERANDS, 2 if has_spec else 1)
+    return site.after_hook("printable", hooks.PASSIVE, 2 if has_spec else 1)
 
 
 @_rewrites("MATCH_CLASS")

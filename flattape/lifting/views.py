@@ -13,7 +13,7 @@ from flattape.lifting.hooks import PASSIVE
 from flattape.native.leftovers import rebuilt
 
 _PASSIVE = PASSIVE.types
-_MAX_DEPTH = 64  # that of an array; deeper lists contain themselves
+MAX_DEPTH = 64  # that of an array; deeper lists contain themselves
 
 
 def is_plain_array(value: Any) -> bool:
@@ -36,7 +36,7 @@ def carries_traced(items: Iterable[Any], depth: int = 0) -> bool:
             item = item.ravel().tolist() if kind is np.ndarray and item.dtype.kind == "O" else ()
         elif not issubclass(kind, SEQUENCES):
             continue
-        if depth < _MAX_DEPTH and not _PASSIVE.issuperset(map(type, item)):  # noqa: SIM102
+        if depth < MAX_DEPTH and not _PASSIVE.issuperset(map(type, item)):  # noqa: SIM102
             if carries_traced(item, depth + 1):
                 return True
     return False
@@ -56,7 +56,7 @@ def traced_view(value: Any) -> Any:
 
 def traced_views(value: Any, containers: Any = (list, tuple, dict), depth: int = 0) -> Any:
     """`traced_view` within containers, which are copied only if that changes them."""
-    if not loans or not issubclass(type(value), containers) or depth > _MAX_DEPTH:
+    if not loans or not issubclass(type(value), containers) or depth > MAX_DEPTH:
         return traced_view(value)
     old = list(value.values()) if isinstance(value, dict) else value
     if _PASSIVE.issuperset(map(type, old)):
