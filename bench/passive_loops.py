@@ -1,6 +1,7 @@
 """What lifting costs Python loops that touch no traced value."""
 
 import math
+import random
 from functools import partial
 
 import numpy as np
@@ -49,6 +50,15 @@ def array_entries(n, data):
     return out[-1]
 
 
+def random_draws(n, data):
+    random.seed(0)
+    generator, hits = np.random.default_rng(0), 0
+    for _ in range(n):
+        a, b = random.random(), generator.random()
+        hits += a * a + b * b < 1.0
+    return hits
+
+
 def helper(a, b):
     return a * b + 1.0
 
@@ -75,7 +85,16 @@ def methods(n, data):
     return particle.position
 
 
-LOOPS = [arithmetic, floats, math_calls, lists_and_branches, array_entries, function_calls, methods]
+LOOPS = [
+    arithmetic,
+    floats,
+    math_calls,
+    lists_and_branches,
+    array_entries,
+    random_draws,
+    function_calls,
+    methods,
+]
 
 
 def around(loop, stores, x, *args):

@@ -113,6 +113,7 @@ WITH_DERIVATIVE = [
     *each("mean", lambda f, x: f(x, axis=1, where=[1, 0, 1, 1])),
     *each("sum", lambda f, x: f(x, axis=1, where=[2, 0, -1, 1])),
     *each("max", lambda f, x: f(x, where=[2, 0, -1, 1], initial=0)),
+    *each("gradient", lambda f, x: f(X[0], [0, 1, 2, 3 + x[0, 0] - X[0, 0]])),
     *each("bincount", lambda f, x: f([True, False, True, True], x[0])),
     *each("gradient", lambda f, x: f(x[0], np.arange(4.0) + (x[1] - X[1]))),
     *each(

@@ -255,6 +255,20 @@ def test_a_workspace_holds_numbers_after_the_tape_ran_out_of_room():
     assert np.isfinite(work).all() and work[100] == 200.0
 
 
+@pytest.mark.parametrize("make", [np.empty_like, np.ones_like, lambda x: np.full_like(x, 2.0)])
+def test_a_workspace_that_is_made_in_the_first_call(make):
+    cache = {}
+
+    def f(x):
+        work = cache.setdefault("work", make(x))
+        work[:] = x * x
+        return work.sum()
+
+    for _ in range(2):
+        close(ft.grad(f)(X), 2 * X)
+    close(cache["work"], X * X)
+
+
 def test_nested_derivatives_share_a_workspace():
     work = np.zeros(2)
 

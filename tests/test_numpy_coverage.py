@@ -120,7 +120,7 @@ def test_no_method_is_left_out():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("target", [np.zeros_like, lambda x: np.zeros(x.shape)])
+@pytest.mark.parametrize("target", [np.copy, np.zeros_like])
 def test_methods(method, target):
     def function(x):
         array = target(x)

@@ -36,7 +36,9 @@ _REDUCTIONS = {
     "var": np.nanvar,
     "std": np.nanstd,
 }
-_MOVES = "copy head tail shift sort_index squeeze transpose reindex take drop rename to_frame"
+_MOVES = (
+    "copy drop head reindex rename repeat shift sort_index squeeze tail take to_frame transpose"
+)
 _ALIGN = "Align the data first."
 _ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")},

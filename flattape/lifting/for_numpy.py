@@ -31,7 +31,7 @@ from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item
 from flattape.lifting.origins import Origin, origin_of
 from flattape.lifting.reach import check_nothing_hidden, hides_handles, needs_lifting
-from flattape.lifting.views import carries_traced, is_plain_array, traced_view
+from flattape.lifting.views import carries_traced, is_plain_array, traced_view, traced_views
 
 _OF_SEQUENCES = (
     "block column_stack concatenate dstack hstack lexsort multi_dot select stack vstack histogramdd"
@@ -39,6 +39,7 @@ _OF_SEQUENCES = (
 _TAKE_SEQUENCES = frozenset(_OF_SEQUENCES.split())
 _LIKE = "eye fromfunction full genfromtxt identity loadtxt ones require tri"
 _ONLY_FOR_LIKE = frozenset(_LIKE.split())  # NumPy's inner versions, which take `like` first
+_MAKE_LIKE = frozenset({np.empty_like, np.full_like, np.ones_like, np.zeros_like})
 _OVERRIDABLE = type(np.sum)
 _FEW = 8  # of a list's items, to look at for containers
 __tracebackhide__ = True
@@ -134,7 +135,16 @@ def _call_overridable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(function, args, kwargs)
 
 
+def _make_like(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A plain array, which the user can keep as a workspace from one call to the next."""
+    array = _call_overridable(function, *traced_views(args), **traced_views(kwargs))
+    is_blank = type(array) is Array and (function is not np.full_like or not array.is_active())
+    return array.words if is_blank else array
+
+
 def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
+    if function in _MAKE_LIKE and carries_traced(args):
+        return partial(_make_like, function)
     if OPERANDS.types.issuperset(map(type, args)):
         if not loans and (not args or type(args[0]) is Array or not carries_traced(args)):
             return function

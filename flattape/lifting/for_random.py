@@ -17,6 +17,7 @@ from flattape.lifting.calls import (
 )
 from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
+from flattape.lifting.reach import LEAVES
 from flattape.lifting.views import carries_traced
 
 
@@ -56,7 +57,11 @@ def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
-    if args and type(args[0]) in _GENERATORS and carries_traced(args):
+    if args and type(args[0]) in _GENERATORS:
+        if LEAVES.issuperset(map(type, args)):
+            return method
+        if not carries_traced(args):
+            return guarded(method, args)
         if method.__name__ in _FROM_STANDARD:
             return partial(on_traced_views, partial(_draw, method))
         if method.__name__ == "permutation":
@@ -68,6 +73,8 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
+    if LEAVES.issuperset(map(type, args)):
+        return method
     unbound = getattr(type(method.__self__), method.__name__)
     chosen = _for_unbound(unbound, (method.__self__, *args))
     return method if chosen is unbound else partial(chosen, method.__self__)

@@ -175,8 +175,8 @@ def check_nothing_hidden(what: Any, *items: Any) -> None:
             "values through an object, a closure or a global."
         )
         fix = (
-            "Hand it only what it needs, and use stop_gradient(array) for values alone; or make "
-            "that array afresh in each call, with np.zeros_like(x)."
+            "Hand it only what it needs, and use stop_gradient(array) for values alone; or build "
+            "that array in one step, with np.array or np.stack."
         )
         raise refused(LostDerivativeError(describe(cause, fix)))
 

@@ -35,7 +35,7 @@ def _trim_zeros(filt: Any, trim: str = "fb", **options: Any) -> Any:
 @rule(np.gradient)
 def _gradient(f: Any, *spacings: Any, **options: Any) -> Any:
     """Evenly spaced coordinates would be reduced to one step, so they are made a little uneven."""
-    grids = [as_real(x) if carries_traced([x]) and np.ndim(x) == 1 else x for x in spacings]
+    grids = [as_real(x) if carries_traced([x]) else x for x in spacings]
     is_even = [
         isinstance(x, Traced) and x.size > 2 and not np.diff(plain(x), 2).any() for x in grids
     ]
