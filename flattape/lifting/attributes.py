@@ -26,11 +26,14 @@ _INERT = {
     type(functools.cache(abs)),
     type(np.sum),
 }
+# Likewise, from Cython, pybind11 and nanobind, which make these types afresh in each module.
+_BINDERS = ("cython_function_or_method", "fused_cython_function", "instancemethod", "nb_method")
 __tracebackhide__ = True
 
 
 def _runs_code(found: Any, method: str) -> bool:
-    return type(found) not in _INERT and lookup(type(found), method) is not None
+    kind = type(found)
+    return kind not in _INERT and kind.__name__ not in _BINDERS and lookup(kind, method) is not None
 
 
 def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, ...]) -> bool:
