@@ -11,7 +11,7 @@ import numpy as np
 from flattape.eager.borrowed import loans
 from flattape.eager.var import Var
 from flattape.lifting.calls import always, call, lookup, python_method
-from flattape.lifting.hooks import Types, attribute_site, hook, learned
+from flattape.lifting.hooks import PASSIVE, Types, attribute_site, hook, learned
 from flattape.lifting.items import set_item
 from flattape.lifting.origins import Origin, origin_of_module
 from flattape.lifting.reach import check_nothing_hidden
@@ -28,6 +28,8 @@ _INERT = {
 }
 # Likewise, from Cython, pybind11 and nanobind, which make these types afresh in each module.
 _BINDERS = ("cython_function_or_method", "fused_cython_function", "instancemethod", "nb_method")
+_PLAIN_IN_A_CLASS = _INERT | PASSIVE.types
+_READERS = ("__getattribute__", "__getattr__")
 __tracebackhide__ = True
 
 
@@ -56,10 +58,16 @@ def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, 
 @hook
 def get_attribute(owner: Any, site: Types) -> Any:
     kind, name = type(owner), site.name
-    if kind in site.types or _learn_if_inert(
-        site, kind, "__get__", ("__getattribute__", "__getattr__")
-    ):
+    if getter := site.getters.get(kind):
+        return call(getter, owner)
+    if kind is type and type(lookup(owner, name)) in _PLAIN_IN_A_CLASS:
         return getattr(owner, name)
+    if kind in site.types or _learn_if_inert(site, kind, "__get__", _READERS):
+        return getattr(owner, name)
+    found = lookup(kind, name)
+    if type(found) is property and not any(python_method(kind, reader) for reader in _READERS):
+        site.getters[kind] = found.fget
+        learned.append((site, kind))
     if kind is super:
         return _through_super(owner, name)
     try:

@@ -15,7 +15,12 @@ from flattape.eager.dispatch import RULES
 from flattape.lifting.foreign import guarded
 from flattape.lifting.hooks import hook, twins
 from flattape.lifting.origins import Origin, origin_of
-from flattape.lifting.reach import check_nothing_hidden, needs_lifting
+from flattape.lifting.reach import (
+    are_plain_data,
+    check_nothing_hidden,
+    is_closed_off,
+    needs_lifting,
+)
 from flattape.lifting.twins import twin_of
 from flattape.lifting.views import carries_traced, plain_views, traced_views
 
@@ -24,6 +29,7 @@ BY_CALLABLE: dict[Any, Chooser] = {}
 BY_KIND: dict[type, Chooser] = {}  # by the callable's type
 BY_MODULE: dict[str, Chooser] = {}  # for Python functions; may return None to decline
 
+_closed_off: set[FunctionType] = set()  # of the libraries that are loaded for good
 _MAX_TWINS = 1024  # a loop can make any number of closures
 _HEAP_TYPE = 1 << 9
 __tracebackhide__ = True
@@ -104,17 +110,26 @@ def on_views_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return plain_views(function(*traced_views(args), **traced_views(kwargs)))
 
 
+def _remembered(function: Any, choice: Any) -> Any:
+    """For a choice that does not depend on the arguments."""
+    if len(twins) > _MAX_TWINS:
+        twins.clear()
+    twins[function] = choice
+    return choice
+
+
 def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
+    if function in _closed_off and are_plain_data(args):
+        return function
     origin = origin_of(function)
     if origin is Origin.USER and (twin := twin_of(function)):
-        if len(twins) > _MAX_TWINS:
-            twins.clear()
-        twins[function] = twin
-        return twin
+        return _remembered(function, twin)
     if function in BY_CALLABLE:
         return BY_CALLABLE[function](function, args)
     if origin is Origin.OURS:  # transforms lift the functions that they are given
         return partial(on_views_unchecked, function) if loans else function
+    if is_closed_off(function) and "<" not in function.__qualname__:
+        _closed_off.add(function)
     if function in RULES:
         return rule_if_traced(RULES[function], function, args)
     chooser = BY_MODULE.get(function.__globals__.get("__name__", ""))
@@ -166,19 +181,32 @@ def for_class(cls: Any, args: tuple[Any, ...]) -> Any:
     new, init = cls.__new__, cls.__init__
     if type(new) is not FunctionType and type(init) is not FunctionType:
         return cls if issubclass(cls, BaseException) or not args else guarded(cls, args)
+    if new is object.__new__ and origin_of(init) is Origin.USER and (twin := twin_of(init)):
+        return _remembered(cls, partial(_initialised, cls, twin))
+    if init is object.__init__ and str(new.__module__).startswith("namedtuple_"):
+        return _remembered(cls, cls)  # it only holds its fields
     for step in (new, init):
         if type(step) is FunctionType and callee(step, *args) is not step:
             return partial(construct, cls)
     return cls
 
 
+def _initialised(cls: Any, init: Any, /, *args: Any, **kwargs: Any) -> Any:
+    instance = object.__new__(cls)
+    _check_returned(init(instance, *args, **kwargs))
+    return instance
+
+
+def _check_returned(returned: Any) -> None:
+    if returned is not None:
+        raise TypeError(f"__init__() should return None, not '{type(returned).__name__}'")
+
+
 def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     new = cls.__new__
     instance = new(cls) if new is object.__new__ else call(new, cls, *args, **kwargs)
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
-        returned = call(type(instance).__init__, instance, *args, **kwargs)
-        if returned is not None:
-            raise TypeError(f"__init__() should return None, not '{type(returned).__name__}'")
+        _check_returned(call(type(instance).__init__, instance, *args, **kwargs))
     return instance
 
 

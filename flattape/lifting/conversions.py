@@ -28,8 +28,8 @@ from flattape.lifting.calls import (
 from flattape.lifting.for_builtins import as_float
 from flattape.lifting.for_numpy import for_objects
 from flattape.lifting.foreign import guarded
-from flattape.lifting.hooks import OPERANDS
 from flattape.lifting.items import get_item, iterable
+from flattape.lifting.reach import are_plain_data
 from flattape.lifting.views import carries_traced, is_plain_array, traced_view
 
 __tracebackhide__ = True
@@ -80,7 +80,7 @@ def _revived(recording: Any, objects: np.ndarray) -> np.ndarray:
 def _for_conversion(function: Any, args: tuple[Any, ...]) -> Any:
     if carries_traced(args):
         return partial(on_traced_views, partial(_convert, function))
-    return function if OPERANDS.types.issuperset(map(type, args)) else for_objects(function, args)
+    return function if are_plain_data(args) else for_objects(function, args)
 
 
 for _function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray):

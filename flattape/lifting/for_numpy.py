@@ -30,7 +30,12 @@ from flattape.lifting.foreign import guarded
 from flattape.lifting.hooks import HOOKS, OPERANDS
 from flattape.lifting.items import get_item, iterable, set_item
 from flattape.lifting.origins import Origin, origin_of
-from flattape.lifting.reach import check_nothing_hidden, hides_handles, needs_lifting
+from flattape.lifting.reach import (
+    are_plain_data,
+    check_nothing_hidden,
+    hides_handles,
+    needs_lifting,
+)
 from flattape.lifting.views import carries_traced, is_plain_array, traced_view, traced_views
 
 _OF_SEQUENCES = (
@@ -67,6 +72,8 @@ def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
     else:
         if function in RULES:
             return function
+    if function in RULES and are_plain_data(args):
+        return function
     if carries_traced(args) and not any(
         _special(x, "__array__") or _special(x, "__array_ufunc__") for x in args
     ):
@@ -143,6 +150,8 @@ def _make_like(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
+    if are_plain_data(args):
+        return function
     if function in _MAKE_LIKE and carries_traced(args):
         return partial(_make_like, function)
     if OPERANDS.types.issuperset(map(type, args)):
@@ -202,7 +211,7 @@ def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> 
 
 def _for_array_method(method: Any, args: tuple[Any, ...]) -> Any:
     array, name = method.__self__, method.__name__
-    if name in _OF_SHAPE_ALONE:
+    if name in _OF_SHAPE_ALONE or (name != "__iter__" and are_plain_data((array, *args))):
         return method
     if name == "__iter__" or carries_traced((array, *args)):
         return partial(_call_method, array, name)

@@ -12,7 +12,7 @@ from flattape.eager.callers import is_lifted
 from flattape.eager.operands import plain, traced_within
 from flattape.eager.traced import COMPILED_CODE
 from flattape.errors import FlattapeError, LostDerivativeError
-from flattape.lifting.reach import LEAVES, check_nothing_hidden, name_of, safe_code
+from flattape.lifting.reach import LEAVES, are_plain_data, check_nothing_hidden, name_of, safe_code
 from flattape.lifting.views import carries_traced, plain_views, traced_view, traced_views
 
 __tracebackhide__ = True
@@ -20,7 +20,7 @@ __tracebackhide__ = True
 
 def guarded(function: Any, args: tuple[Any, ...]) -> Any:
     """The chooser for such code."""
-    if not LEAVES.issuperset(map(type, args)) and (
+    if not are_plain_data(args) and (
         loans or carries_traced(args) or any(map(_is_lifted_generator, args))
     ):
         return partial(_call_guarded, function)

@@ -28,11 +28,12 @@ def hook(function: Function) -> Function:
 class Types:
     """A set of types. Code objects must be hashable, so a set cannot itself be a constant."""
 
-    __slots__ = ("first", "name", "types")
+    __slots__ = ("first", "getters", "name", "types")
 
     def __init__(self, *types: type, name: str = "", plain_arrays: bool = False) -> None:
         self.types, self.name = set(types), name
         self.first: type | None = None  # of an attribute's, the one to try before the set
+        self.getters: dict[type, Any] = {}  # and the types on which it is a property
         if plain_arrays:
             self.types.add(np.ndarray)
             sets_with_ndarray.append(self.types)
@@ -58,7 +59,7 @@ SCALARS = Types(*PASSIVE.types, Var)
 SIZED = Types(*_COLLECTIONS, Array, np.ndarray)
 TESTABLE = Types(*PASSIVE.types, *_COLLECTIONS, Var, Array, plain_arrays=True)
 INDEXABLE = Types(*_COLLECTIONS, Array, plain_arrays=True)
-PYTHON_CALLABLES = Types(FunctionType, MethodType)
+PYTHON_CALLABLES = Types(FunctionType, MethodType, type)
 HOLDERS = Types(list, dict, set, deque)
 HASHED = Types(dict, set, frozenset, range, str, type({}.keys()))
 ITERABLE = Types(*_COLLECTIONS, *_ITERATORS, Array)
@@ -69,7 +70,7 @@ SHORTCUTS: dict[str, tuple[Callable[..., Any], Types | None]] = {}
 HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "setdefault", "values"})
 
 # Functions and classes can change between gradients, so what is known of them is then dropped.
-twins: dict[Any, Any] = {}  # of the user's functions and bound methods
+twins: dict[Any, Any] = {}  # of the user's functions, bound methods and classes
 learned: list[tuple[Types, type]] = []
 
 
@@ -81,6 +82,7 @@ def forget() -> None:
         except IndexError:  # another thread was faster
             return
         known.types.discard(kind)
+        known.getters.pop(kind, None)
         known.first = None
 
 

@@ -16,7 +16,7 @@ from flattape.lifting.hooks import HOOKS, PASSIVE, hook
 from flattape.lifting.items import CONTAINERS, delete_item, get_item, iterable, set_item
 from flattape.lifting.opcodes import BINARY_NAMES
 from flattape.lifting.printing import printed
-from flattape.lifting.reach import check_nothing_hidden
+from flattape.lifting.reach import are_plain_data, check_nothing_hidden
 from flattape.lifting.views import carries_traced, plain_views, traced_view, traced_views
 
 _MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
@@ -33,6 +33,8 @@ def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
     reflected = f"__{_MIRRORS[name]}__" if is_comparison else f"__r{base}__"
 
     def run(a: Any, b: Any) -> Any:
+        if are_plain_data((a, b)):
+            return plain(a, b)
         left, right = type(a), type(b)
         if (
             python_method(left, own[0])

@@ -148,7 +148,19 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
     return False
 
 
-def _is_closed_off(function: Any) -> bool:
+def are_plain_data(items: Iterable[Any]) -> bool:
+    """Whether all are numbers, text, or arrays of them that are not borrowed: the usual case."""
+    for item in items:
+        kind = type(item)
+        if kind is np.ndarray:
+            if item.dtype.hasobject or (loans and borrower(item)):
+                return False
+        elif kind not in LEAVES:
+            return False
+    return True
+
+
+def is_closed_off(function: Any) -> bool:
     """Whether it is a library's, and can reach nothing but its arguments."""
     is_bare = type(function) is FunctionType and function.__closure__ is None
     return is_bare and not may_keep_arrays(origin_of(function))
@@ -156,7 +168,7 @@ def _is_closed_off(function: Any) -> bool:
 
 def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a library's function might meet a traced value."""
-    if LEAVES.issuperset(map(type, args)) and _is_closed_off(function):
+    if are_plain_data(args) and is_closed_off(function):
         return False
     if loans:
         return _search((*args, function), True, _BEFORE_LIFTING) is not False

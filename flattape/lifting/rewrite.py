@@ -23,6 +23,11 @@ from flattape.lifting.stack import NULL, Stack, loads_method, name_in, stacks_be
 
 _SPARE_SLOTS = 8  # beyond a copy of a call's arguments
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *opcodes.CONSTANTS)
+_TESTS = (
+    "UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE "
+    "POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"
+)
+_GIVE_TRUTH = ("IS_OP", "CONTAINS_OP", "CHECK_EXC_MATCH", "COMPARE_OP")  # the last, before a test
 
 
 class CannotLift(Exception):
@@ -174,7 +179,7 @@ def _binary(site: _Site) -> list[Step] | None:
 @_rewrites("COMPARE_OP")
 def _compare(site: _Site) -> list[Step]:
     slow = apply(HOOKS[opcodes.COMPARISON_NAMES[site.arg % opcodes.COMPARISON_TO_BOOL]], 2)
-    if site.arg & opcodes.COMPARISON_TO_BOOL:
+    if site.arg & opcodes.COMPARISON_TO_BOOL or site.name_at(1) in _TESTS.split():
         slow += apply(HOOKS["truth"], 1)
     return site.either([(hooks.OPERANDS, 2), (hooks.OPERANDS, 1)], [site.original], slow)
 
@@ -197,12 +202,9 @@ def _to_bool(site: _Site) -> list[Step]:
     return site.or_hook("truth", 1, (hooks.TESTABLE, 1))
 
 
-@_rewrites(
-    "UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE "
-    "POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"
-)
+@_rewrites(_TESTS)
 def _test(site: _Site) -> list[Step] | None:
-    if not opcodes.TESTS_CONVERT or site.name_at(-1) in ("IS_OP", "CONTAINS_OP", "CHECK_EXC_MATCH"):
+    if not opcodes.TESTS_CONVERT or site.name_at(-1) in _GIVE_TRUTH:
         return None
     return site.after_hook("truth", hooks.TESTABLE)
 
