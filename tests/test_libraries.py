@@ -132,6 +132,30 @@ def test_the_usual_starting_point_is_not_special(f):
     check_function(f, np.zeros(4))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        *(
+            partial(getattr(family, method), DATA)
+            for family in (stats.skewnorm, stats.genpareto, stats.genextreme)
+            for method in ("logpdf", "pdf")
+        ),
+        lambda a: stats.kappa4.logpdf(DATA / 4, 0.1, a),
+        partial(stats.yeojohnson, DATA),
+        lambda a: stats.yeojohnson_llf(a, DATA),
+    ],
+)
+def test_a_formula_that_leaves_out_its_parameter_is_refused(f):
+    with pytest.raises(ft.NoRuleError, match="special case"):
+        ft.jacobian(f)(0.0)
+    close(ft.jacobian(f)(0.1), by_differences(f, np.array(0.1)), rtol=1e-6)
+
+
+def test_the_box_cox_likelihood_at_zero_is_refused():
+    with pytest.raises(ft.NoRuleError, match="special case"):
+        ft.grad(stats.boxcox_llf)(0.0, DATA)
+
+
 def test_a_model_whose_compiled_part_keeps_a_view_is_refused():
     model, params = sm.tsa.ARIMA(LEVELS, order=(1, 0, 0)), np.array([0.1, 0.3, 1.0])
     expected = model.loglike(params)

@@ -9,10 +9,10 @@ from numpy.polynomial import polyutils
 
 from flattape.eager.callers import caller
 from flattape.eager.dispatch import NO_RULE, RULES, rule
-from flattape.eager.operands import as_real, plain, with_value
+from flattape.eager.operands import as_real, plain, traced_within, with_value
 from flattape.eager.traced import Traced
 from flattape.lifting.calls import BY_MODULE, on_traced_views, when_traced
-from flattape.lifting.views import carries_traced
+from flattape.lifting.views import carries_traced, traced_views
 
 
 def _is_needed(coefficients: Any) -> np.ndarray:
@@ -68,3 +68,32 @@ def _whiten_by_cholesky(original: Any, self: Any, M: Any, *args: Any, **kwargs: 
 
 
 BY_MODULE["scipy.stats._multivariate"] = _for_covariance
+
+
+# By the start of a function's name: where its parameters begin among its arguments, and the values
+# at which it switches to a formula that does not have them.
+_SWITCHES = {
+    **dict.fromkeys(("skewnorm_gen._", "genpareto_gen._", "genextreme_gen._"), (slice(2, 3), [0])),
+    "kappa4_gen._": (slice(2, 4), [0]),
+    "_yeojohnson_transform": (slice(1, 2), [0, 2]),
+    "yeojohnson_llf": (slice(1), [0, 2]),
+    "boxcox_llf": (slice(1), [0]),
+}
+_DENSITIES = ("pdf", "cdf", "sf", "ppf")
+
+
+def _for_switch(function: FunctionType, args: tuple[Any, ...]) -> None:
+    name = function.__qualname__
+    for start, (positions, values) in _SWITCHES.items():
+        if name == start or (name.startswith(start) and name.endswith(_DENSITIES)):
+            for parameter in traced_within(traced_views(args[positions])):
+                at_switch = np.ravel(parameter)[np.isin(np.ravel(plain(parameter)), values)]
+                if at_switch.is_active():
+                    parameter.lack_rule(
+                        f"the special case of {name} for the parameter {plain(at_switch)[0]:g}",
+                        "Start a little away from that value.",
+                    )
+
+
+for _module in ("_continuous_distns", "_morestats"):
+    BY_MODULE[f"scipy.stats.{_module}"] = _for_switch
