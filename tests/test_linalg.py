@@ -172,6 +172,11 @@ nl.qr(a[:1])
 nl.svd(a[:1], False)
 nl.eigh(a[:1, :1])
 nl.pinv(a[:3]) @ nl.matrix_power(heavy(a), -2)[:3]
+nl.pinv(x[..., :3], rtol=None)
+nl.pinv(x, [0.5, 1e-9])
+nl.pinv(a, rtol=0.5, hermitian=True)
+nl.pinv(a[:3], 0.5)
+nl.pinv(low_rank(a), 1e-10)
 sl.expm(a)
 sl.expm(x)
 sl.expm(a - X[0])
@@ -205,6 +210,8 @@ sl.solve(heavy(x), v, assume_a="pos")
 sl.solve(heavy(a), x, transposed=True)
 sl.inv(heavy(x), assume_a="pos", lower=True)
 sl.inv(heavy(a), assume_a="upper triangular")
+sl.inv(heavy(a), assume_a="diagonal")
+sl.inv(heavy(x), assume_a="diagonal")
 sl.cho_solve(sl.cho_factor(heavy(x)), b)
 sl.cho_solve((sl.cholesky(heavy(x), True), True), v)
 sl.solve_triangular(heavy(x), v, lower=True)
@@ -419,6 +426,23 @@ def test_masked_rows_of_missing_data(form, size, bad):
     close(ft.hvp(lambda x: f(x) ** 2)(x, x), 2 * expected * expected.sum(), atol=1e-9)
 
 
+@pytest.mark.parametrize("size", [3, 16, 17, 100])
+@pytest.mark.parametrize("columns", [(), (2,), (40,)])
+@pytest.mark.parametrize("place", [(-1, 0), (-1, -1)])
+def test_an_unused_row_of_a_triangular_system_does_no_harm(size, columns, place):
+    a, b = 2 * np.eye(size), np.ones((size, *columns))
+    a[place] = np.nan
+
+    def f(a, b):
+        return np.sum(sl.solve_triangular(a, b, lower=True, check_finite=False)[:-1])
+
+    of_a, of_b = -0.25 * b[0].size * np.tri(size), 0.5 * b
+    of_a[-1] = of_b[-1] = 0.0
+    close(ft.grad(f)(a, b), of_a)
+    close(ft.grad(f, 1)(a, b), of_b)
+    close(ft.jvp(f, (a, b), (np.ones_like(a), b))[1], of_a.sum() + of_b.sum())
+
+
 def test_a_block_treats_infinities_as_edges_do(monkeypatch):
     rng = np.random.default_rng(0)
     choices, odds = [0.0, 1.0, -2.0, np.inf, -np.inf, np.nan], [0.5, 0.2, 0.2, 0.04, 0.04, 0.02]
@@ -495,8 +519,23 @@ def test_repeated_values_are_harmless_while_their_vectors_are_not_used():
         lambda a: nl.svd(a)[2][0] ** 2,
         lambda a: nl.lstsq(a, DATA[0, :3])[0],
         lambda a: nl.norm(a, "nuc"),
+        lambda a: nl.pinv(a, 0.5),
     ):
         check_function(f, REPEATED, second_order=False)
+
+
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_a_pseudo_inverse_at_repeated_singular_values(hermitian):
+    check_function(lambda a: nl.pinv(a, hermitian=hermitian), np.eye(3))
+
+
+@pytest.mark.parametrize("rows", [3, 4, 5])
+@pytest.mark.parametrize("values", [[2, 2, 1e-9, 0], [2, 2, 0.1, 0.1], [3, 2, 0, 0]])
+def test_a_truncation_among_repeated_singular_values(rows, values):
+    def f(a):
+        return nl.lstsq(a, np.arange(1.0, rows + 1), rcond=0.1)[0]
+
+    check_function(f, np.eye(rows, 4) * values, second_order=False)
 
 
 def matrix_logarithm(a):
@@ -510,6 +549,8 @@ def matrix_logarithm(a):
         (lambda a: nl.eigh(a)[1][1, 0], REPEATED),
         (lambda a: matrix_logarithm(a)[1, 0], REPEATED),
         (lambda a: np.sum(matrix_logarithm(a)), np.eye(3)),  # no cotangent reaches the vectors
+        (lambda a: matrix_logarithm(a)[1, 0], REPEATED + np.diag([0, 1e-13, 0])),
+        (lambda a: nl.svd(a)[0][1, 1], REPEATED + np.diag([0, 1e-11, 0])),
         (lambda a: nl.svd(a)[0][1, 1], REPEATED),
         (lambda a: nl.svd(a, False)[0][0, 1], np.ones((3, 2))),
         (lambda a: nl.svd(a)[0][0, 3], DATA[:, :2]),

@@ -9,12 +9,11 @@ import scipy.linalg
 
 from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg.common import at_least_2d
 from flattape.eager.linalg.entries import LOWER, Symmetric, diagonal_of, triangle, with_diagonal
 from flattape.eager.linalg.solve import Solve, triangular_solve
 from flattape.eager.operands import as_real
 from flattape.eager.products import product
-
-_LARGEST_WHOLE = 64
 
 
 def _half_lower(matrix: Any) -> Any:
@@ -25,21 +24,12 @@ def _half_lower(matrix: Any) -> Any:
 def _pulled_back(factor: Any, cotangent: Any) -> Any:
     """The symmetric matrix whose `_half_lower` is the operand's cotangent.
 
-    A large factor is undone by halves, as it was made, in a fifth of the multiplications.
+    Undoing the factor by halves would take a fifth of the multiplications, but is not stable.
     """
-    size = factor.shape[-1]
-    if size <= _LARGEST_WHOLE:
-        inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
-        half = triangular_solve(factor, inner, lower=True, transposed=True)
-        whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
-        return whole + whole.mT
-    head, tail = slice(size // 2), slice(size // 2, None)
-    first, below = factor[..., head, head], factor[..., tail, head]
-    of_last = _pulled_back(factor[..., tail, tail], cotangent[..., tail, tail])
-    of_below = cotangent[..., tail, head] - product(of_last, below)
-    corner = triangular_solve(first, of_below.mT, lower=True, transposed=True)
-    of_first = _pulled_back(first, cotangent[..., head, head] - product(corner, below))
-    return np.block([[of_first, corner], [corner.mT, of_last]])
+    inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
+    half = triangular_solve(factor, inner, lower=True, transposed=True)
+    whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
+    return whole + whole.mT
 
 
 class _Cholesky(Kind):
@@ -78,18 +68,12 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Any:
     return _Cholesky(partial(np.linalg.cholesky, upper=upper), not upper)(a)
 
 
-def _at_least_2d(a: Any) -> Any:
-    """SciPy takes a number for a 1 x 1 matrix."""
-    a = as_real(a)
-    return a if np.ndim(a) > 1 else np.atleast_2d(a)
-
-
 @rule(scipy.linalg.cholesky)
 def _scipy_cholesky(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
     compute = partial(scipy.linalg.cholesky, lower=lower, check_finite=check_finite)
-    return _Cholesky(compute, lower)(_at_least_2d(a))
+    return _Cholesky(compute, lower)(at_least_2d(a))
 
 
 @cache
@@ -108,7 +92,7 @@ def _cho_factor(
         pairs.append(scipy.linalg.cho_factor(a, lower, False, check_finite))
         return pairs[0][0]
 
-    factor = _Cholesky(compute, lower, _cho_factor_keeps_rest())(_at_least_2d(a))
+    factor = _Cholesky(compute, lower, _cho_factor_keeps_rest())(at_least_2d(a))
     return type(pairs[0])([factor, pairs[0][1]])
 
 

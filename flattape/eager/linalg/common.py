@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flattape.eager.elementwise import apply
-from flattape.eager.operands import append_nodes
+from flattape.eager.operands import append_nodes, as_real
 from flattape.eager.var import Var
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.ops.table import BY_NAME
@@ -25,6 +25,12 @@ def times(a: Any, b: Any) -> Any:
 def total(*terms: Any) -> Any:
     """The sum of the terms that are not None."""
     return reduce(add, [term for term in terms if term is not None])
+
+
+def at_least_2d(a: Any) -> Any:
+    """SciPy takes a number for a 1 x 1 matrix."""
+    a = as_real(a)
+    return a if np.ndim(a) > 1 else np.atleast_2d(a)
 
 
 def append_as(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:

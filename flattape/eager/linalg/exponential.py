@@ -11,6 +11,18 @@ from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import as_real, plain
 
 
+def _as_if_full(a: np.ndarray) -> np.ndarray:
+    """SciPy's shortcut for a triangular matrix cancels where diagonal entries nearly coincide.
+
+    A tiny separate block, with an entry on either side of the diagonal, keeps it from being taken.
+    """
+    size = a.shape[-1]
+    bordered = np.zeros((*a.shape[:-2], size + 2, size + 2))
+    bordered[..., :size, :size] = a
+    bordered[..., -1, -2] = bordered[..., -2, -1] = 2.0**-30
+    return scipy.linalg.expm(bordered)[..., :size, :size]
+
+
 def _directional(a: Any, direction: Any) -> Any:
     """The upper right block of the exponential of [[a, direction], [0, a]]."""
     # A large direction would add squarings, and their errors. Powers of two scale exactly.
@@ -18,7 +30,8 @@ def _directional(a: Any, direction: Any) -> Any:
     scale, size = np.ldexp(0.5, np.frexp(largest)[1]), a.shape[-1]
     upper = np.concatenate([a, direction / scale], axis=-1)
     lower = np.concatenate([np.zeros(a.shape), a], axis=-1)
-    return _expm(np.concatenate([upper, lower], axis=-2))[..., :size, size:] * scale
+    whole = _Exponential(_as_if_full)(np.concatenate([upper, lower], axis=-2))
+    return whole[..., :size, size:] * scale
 
 
 class _Exponential(Kind):

@@ -9,66 +9,96 @@ import scipy.linalg
 from flattape.eager.dispatch import rule
 from flattape.eager.kind import Call, Kind
 from flattape.eager.linalg.common import EPSILON, refuse_option
-from flattape.eager.linalg.svd import svd
-from flattape.eager.operands import as_real, plain, with_value
+from flattape.eager.linalg.entries import Symmetric
+from flattape.eager.linalg.qr import has_dependent_columns, qr
+from flattape.eager.linalg.solve import triangular_solve
+from flattape.eager.linalg.svd import svd, svdvals
+from flattape.eager.operands import as_real, innermost, plain, with_value
 from flattape.eager.products import product
 
 
 class _PseudoInverse(Kind):
-    """Of a matrix whose dropped singular values are zero. It needs no singular vectors' slopes."""
+    """Of a tall matrix. The other operands are its plain SVD, and 1 for each value that is kept."""
 
-    def __init__(self, value: np.ndarray, rank: np.ndarray) -> None:
-        super().__init__(lambda _: value)
-        self._least_rank = rank.min()
+    cores = 2, 2, 1, 2, 1
+
+    def __init__(self) -> None:
+        super().__init__(lambda _, u, s, vh, kept: vh.mT * _inverted(s, kept)[..., None, :] @ u.mT)
 
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
-        # With the roles of the matrix and its transpose swapped, this map is its own adjoint.
-        return [self._change(call.operands[0].mT, call.results[0].mT, cotangent)]
+        # The map from a change of the matrix to that of the transposed result is its own adjoint.
+        return _transposed_change(call, cotangent.mT), None, None, None, None
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
-        return [self._change(call.operands[0], call.results[0], da)]
-
-    def _change(self, a: Any, p: Any, da: Any) -> Any:
-        """The order of the products avoids a square of the longer side."""
-        if a.shape[-2] < a.shape[-1]:
-            return self._change(a.mT, p.mT, da.mT).mT
-        inner = product(p, da)
-        change = -product(inner, p)
-        if self._least_rank < a.shape[-2]:
-            outside = da.mT - product(product(da.mT, a), p)
-            change = change + product(product(p, p.mT), outside)
-        if self._least_rank < a.shape[-1]:
-            turned = product(inner.mT, p)
-            change = change + turned - product(product(p, a), turned)
-        return change
+    def pushforward(self, call: Call, da: Any, *_: None) -> Sequence[Any]:
+        return [_transposed_change(call, da).mT]
 
 
-def _inverted(u: Any, s: Any, vh: Any, is_kept: np.ndarray) -> Any:
-    return (vh.mT / np.where(is_kept, s, np.inf)[..., None, :]) @ u.mT
+def _inverted(s: Any, kept: np.ndarray) -> Any:
+    return 1.0 / np.where(kept > 0, s, np.inf)
 
 
-def _pseudo_inverse(a: Any, rank: Any) -> tuple[Any, Any]:
-    """And the singular values."""
-    u, s, vh = svd(a, full_matrices=False)
-    values, rank = plain(s), np.asarray(rank)
-    is_kept = np.arange(values.shape[-1]) < rank[..., None]
-    if (~is_kept & (values > 4 * EPSILON * max(a.shape[-2:]) * values[..., :1])).any():
-        return _inverted(u, s, vh, is_kept), s  # a truncation, which also turns with the vectors
-    return _PseudoInverse(_inverted(plain(u), values, plain(vh), is_kept), rank)(a), s
+def _transposed_change(call: Call, da: Any) -> Any:
+    a, u, s, vh, kept = call.operands
+    if innermost([a]) is not None:
+        if ((kept > 0) | (s <= 4 * EPSILON * a.shape[-2] * s[..., :1])).all():
+            return _change_at_exact_rank(a, call.results[0], da).mT
+        u, s, vh = svd(a, full_matrices=False)
+    # Only the gaps between a kept and a dropped value enter, so other ties do no harm.
+    is_across, inverted = kept[..., :, None] != kept[..., None, :], _inverted(s, kept)
+    gaps = np.where(is_across, s[..., None, :] - s[..., :, None], 1.0)
+    row, column = inverted[..., None, :], inverted[..., :, None]
+    sums = np.where(is_across, s[..., None, :] + s[..., :, None], 1.0)
+    of_symmetric = np.where(is_across, (row - column) / gaps, -row * column)
+    of_skew = np.where(is_across, (row + column) / sums, row * column)
+    moved = product(da, vh.mT)
+    inner = product(u.mT, moved)
+    change = product(u, 0.5 * ((inner + inner.mT) * of_symmetric + (inner - inner.mT) * of_skew))
+    if u.shape[-2] > u.shape[-1]:
+        change = change + (moved - product(u, inner)) * row * row
+    return product(change, vh)
+
+
+def _change_at_exact_rank(a: Any, p: Any, da: Any) -> Any:
+    """Where the dropped values are zero, higher derivatives need no singular vectors."""
+    inner = product(p, da)
+    outside, turned = da.mT - product(product(da.mT, a), p), product(inner.mT, p)
+    change = product(product(p, p.mT), outside) - product(inner, p)
+    return change + turned - product(product(p, a), turned)
+
+
+def _pseudo_inverse_times(a: Any, rank: Any, b: Any = None) -> Any:
+    """Without `b`, the pseudo-inverse itself."""
+    is_wide, rank = a.shape[-2] < a.shape[-1], np.asarray(rank)
+    tall = a.mT if is_wide else a
+    if (rank == tall.shape[-1]).all():
+        q, r = qr(tall)  # unlike the SVD, it loses nothing to the scales of the columns
+        if not has_dependent_columns(q, r).any():
+            if b is None:
+                inverse = triangular_solve(r, q.mT, lower=False)
+                return inverse.mT if is_wide else inverse
+            stack = np.broadcast_shapes(r.shape[:-2], b.shape[:-2])
+            r, b = (np.broadcast_to(x, stack + x.shape[-2:]) for x in (r, b))
+            if is_wide:
+                return q @ triangular_solve(r, b, lower=False, transposed=True)
+            return triangular_solve(r, q.mT @ b, lower=False)
+    u, s, vh = np.linalg.svd(plain(tall), full_matrices=False)
+    kept = np.broadcast_to(np.arange(s.shape[-1]) < rank[..., None], s.shape)
+    inverse = _PseudoInverse()(tall, u, s, vh, kept.astype(float))
+    inverse = inverse.mT if is_wide else inverse
+    return inverse if b is None else inverse @ b
 
 
 def _least_squares(a: Any, b: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
     x, residuals, rank, singular_values = result
     if not a.size or not b.size:
         return result
-    inverse, s = _pseudo_inverse(a, rank)
     columns = b[:, None] if b.ndim == 1 else b
-    solution = inverse @ columns
+    solution = _pseudo_inverse_times(a, rank, columns)
     if np.size(residuals):
         squares = np.sum(np.square(columns - a @ solution), axis=-2)
         residuals = with_value(squares, residuals)
-    if singular_values is not None:
-        singular_values = with_value(s, singular_values)
+    if singular_values is not None and innermost([a]) is not None:
+        singular_values = with_value(svdvals(a), singular_values)
     return type(result)([with_value(solution, x), residuals, rank, singular_values])
 
 
@@ -97,10 +127,24 @@ def _scipy_lstsq(
     return _least_squares(a, b, result)
 
 
+@rule(np.linalg.pinv)
+def _numpy_pinv(a: Any, rcond: Any = None, hermitian: bool = False, **options: Any) -> Any:
+    a, options = as_real(a), {name: plain(option) for name, option in options.items()}
+    value = np.linalg.pinv(plain(a), plain(rcond), hermitian, **options)
+    if not value.size:
+        return value
+    cutoff = options.get("rtol", 1e-15) if rcond is None else plain(rcond)
+    cutoff = max(a.shape[-2:]) * EPSILON if cutoff is None else cutoff
+    s = np.linalg.svd(plain(a), full_matrices=False, hermitian=hermitian).S  # as NumPy found them
+    rank = np.sum(s > np.asarray(cutoff)[..., None] * s[..., :1], axis=-1)
+    matrix = Symmetric(lower=True).expand(a) if hermitian else a
+    return with_value(_pseudo_inverse_times(matrix, rank), value)
+
+
 @rule(scipy.linalg.pinv)
-def _pinv(a: Any, *, return_rank: bool = False, **options: Any) -> Any:
+def _scipy_pinv(a: Any, *, return_rank: bool = False, **options: Any) -> Any:
     a, options = as_real(a), {name: plain(option) for name, option in options.items()}
     value, rank = scipy.linalg.pinv(plain(a), return_rank=True, **options)
     if value.size:
-        value = with_value(_pseudo_inverse(a, rank)[0], value)
+        value = with_value(_pseudo_inverse_times(a, rank), value)
     return (value, rank) if return_rank else value

@@ -17,7 +17,7 @@ from flattape.eager.products import product
 from flattape.eager.stacks import is_seeded
 
 
-def _is_deficient(q: Any, square: Any) -> np.ndarray:
+def has_dependent_columns(q: Any, square: Any) -> np.ndarray:
     """For each member of the stack, whether a leading column lies in the span of those before."""
     size = np.abs(plain(square))
     return (diagonal_of(size) <= 4 * EPSILON * q.shape[-2] * size.max(axis=-2)).any(axis=-1)
@@ -41,7 +41,7 @@ class _Qr(Kind):
         count, q, square, rest = self._parts(call)
         if of_q is not None and is_seeded(of_q[..., count:]).any():
             no_derivative("the further columns of a complete Q", "Use the reduced decomposition.")
-        if _is_deficient(q, square).any():
+        if has_dependent_columns(q, square).any():
             no_derivative("the QR decomposition of dependent columns", "Use svd or lstsq.")
         of_q = np.zeros(q.shape) if of_q is None else of_q[..., :count]
         of_r = UPPER.expand(np.zeros(call.results[1].shape) if of_r is None else of_r)
@@ -54,7 +54,7 @@ class _Qr(Kind):
 
     def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
         count, q, square, rest = self._parts(call)
-        is_deficient = _is_deficient(q, square)[..., None, None]
+        is_deficient = has_dependent_columns(q, square)[..., None, None]
         square = np.where(is_deficient, np.eye(count), square)
         moved = triangular_solve(square, da[..., :count].mT, lower=False, transposed=True).mT
         inner = product(q.mT, moved)
@@ -70,7 +70,7 @@ class _Qr(Kind):
 
 
 @rule(np.linalg.qr)
-def _numpy_qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: Any, mode: str = "reduced") -> Any:
     if mode == "r":
         return _Qr(np.linalg.qr)(a)[1]
     if mode not in ("reduced", "complete"):

@@ -1,7 +1,7 @@
 """Dense and triangular systems, and inverses."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ import scipy.linalg
 from flattape.eager.dispatch import rule
 from flattape.eager.edges import are_few, solution_with_edges
 from flattape.eager.kind import Call, Kind, Operands
-from flattape.eager.linalg.common import refuse_option
-from flattape.eager.linalg.entries import EVERY, Entries, assumed
+from flattape.eager.linalg.common import at_least_2d, refuse_option
+from flattape.eager.linalg.entries import DIAGONAL, EVERY, Entries, assumed
 from flattape.eager.linalg.solvers import Factored, Triangular
-from flattape.eager.operands import as_real, shape_of
+from flattape.eager.operands import as_real, plain, shape_of, with_value
 from flattape.eager.products import product
 from flattape.tape.recording import Recording
 
 # From this size on, a second factorisation would show, and rounding varies with threads anyway.
 _FACTOR_ONCE_FROM = 512
+# Edges multiply by the inverse, which can lose this factor more than a block's solve does.
+_WORST_CONDITION_FOR_EDGES = 1e3
 
 
 class Solve(Kind):
@@ -88,6 +90,9 @@ class _DenseSolve(Solve):
             return super().record(recording, opened)
         x = self.compute(a.value, b.value)
         inverse = self._solver.solve(self._transposed, a.value, np.eye(len(x)))
+        if not float(abs(inverse).max()) * float(abs(a.value).max()) < _WORST_CONDITION_FOR_EDGES:
+            self._compute = lambda *_: x  # a second call would repeat its warnings
+            return super().record(recording, opened)
         nodes = None
         if a_place:
             nodes = self._solver.entries.expand(a_place.nodes())
@@ -145,8 +150,8 @@ def _scipy_solve(
     assume_a: Any = None,
     transposed: bool = False,
 ) -> Any:
-    a, b = as_real(a), as_real(b)
-    a, b = a if np.ndim(a) > 1 else np.atleast_2d(a), b if np.ndim(b) else np.atleast_1d(b)
+    a, b = at_least_2d(a), as_real(b)
+    b = b if np.ndim(b) else np.atleast_1d(b)
     options = {"lower": lower, "check_finite": check_finite, "transposed": transposed}
     compute = partial(scipy.linalg.solve, **options, **{"assume_a": assume_a} if assume_a else {})
     entries = _entries_for("solve", assume_a, lower, partial(compute, np.eye(1), np.ones(1)))
@@ -200,8 +205,20 @@ def inv(a: Any) -> Any:
     return _Inverse(np.linalg.inv)(a)
 
 
+@cache
+def _diagonal_inverse_keeps_rest() -> bool:
+    """SciPy inverts the diagonal where it lies, and so far leaves the other entries there."""
+    return bool(scipy.linalg.inv(np.ones((2, 2)), assume_a="diagonal")[1, 0])
+
+
 @rule(scipy.linalg.inv)
 def _scipy_inv(a: Any, overwrite_a: bool = False, check_finite: bool = True, **options: Any) -> Any:
     compute = partial(scipy.linalg.inv, check_finite=check_finite, **options)
     structure = options.get("assume_a"), options.get("lower", False)
-    return _Inverse(compute, _entries_for("inv", *structure, partial(compute, np.eye(1))))(a)
+    entries = _entries_for("inv", *structure, partial(compute, np.eye(1)))
+    if entries is not DIAGONAL:
+        return _Inverse(compute, entries)(a)
+    a = as_real(a)
+    value, rest = compute(plain(a)), a if _diagonal_inverse_keeps_rest() else 0.0
+    with np.errstate(all="ignore"):
+        return with_value(DIAGONAL.expand(1.0 / DIAGONAL.expand(a, 1.0), rest), value)

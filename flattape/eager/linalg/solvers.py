@@ -2,16 +2,23 @@
 
 NumPy and SciPy each bring a BLAS with its own threads, which spin for a while after a call and
 slow the other's. So a sweep gives its threaded work to NumPy wherever it can, like its products.
+Every solve substitutes: a product with an inverse, even of a small block, is not backward stable.
 """
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from flattape.eager import zero_wins
 from flattape.eager.linalg.entries import Entries, triangle
+from flattape_kernels.cpu.blocks import any_nan
 
 _KEEP_LU_FROM = 64  # a smaller matrix is factored again faster than SciPy's threads wake
 _THREADED_FROM = 1024  # entries of the right side, for OpenBLAS's triangular solve
-_LEAF = 64
+_LEAF = 32
 
 
 class Factored:
@@ -50,35 +57,46 @@ class Triangular:
 
     def solve(self, transposed: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a, lower = a.mT if transposed else a, self._lower != transposed
+        with np.errstate(all="ignore"):
+            with suppress(np.linalg.LinAlgError):
+                x = self._quickly(a, b, lower)
+                if not any_nan(x.ravel("K")):
+                    return x
+            x = np.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
+            return self._by_halves(a, x.copy(), lower, 1, zero_wins.matmul)
+
+    def _quickly(self, a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
+        """Here zero times NaN is NaN."""
         if a.ndim > 2:
-            return _solve_stack(a, b, lower, self._unit)
-        if b.shape[1] == 1 or b.size < _THREADED_FROM:
-            flip = not a.flags.f_contiguous  # BLAS then reads it where it lies
-            a, lower = a.T if flip else a, lower != flip
-            if b.shape[1] == 1:
-                return blas.dtrsv(a, b[:, 0], lower=lower, trans=flip, diag=self._unit)[:, None]
-            return blas.dtrsm(1.0, a, b, 0, lower, flip, self._unit)
-        x = b.copy()
-        _solve_by_products(a, x, lower, self._unit)
+            return self._by_numpy(a, b, lower)
+        if b.shape[1] > 1 and b.size >= _THREADED_FROM:
+            return self._by_halves(a, b.copy(), lower, _LEAF, np.matmul)
+        flip = not a.flags.f_contiguous  # BLAS then reads it where it lies
+        a, lower = a.T if flip else a, lower != flip
+        if b.shape[1] == 1:
+            return blas.dtrsv(a, b[:, 0], lower=lower, trans=flip, diag=self._unit)[:, None]
+        return blas.dtrsm(1.0, a, b, 0, lower, flip, self._unit)
+
+    def _by_numpy(self, a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
+        """NumPy's general solve does not pivot an upper triangle, such as a reversed lower one."""
+        if lower:
+            return self._by_numpy(a[..., ::-1, ::-1], b[..., ::-1, :], False)[..., ::-1, :]
+        rest = self._unit * np.eye(a.shape[-1])
+        return np.linalg.solve(triangle(False, self._unit).expand(a, rest), b)
+
+    def _by_halves(
+        self, a: np.ndarray, x: np.ndarray, lower: bool, leaf: int, matmul: Callable[..., Any]
+    ) -> np.ndarray:
+        """Overwrite the right side `x`, by halving down to diagonal blocks of `leaf` rows."""
+        size = a.shape[-1]
+        if size > leaf:
+            halves = slice(size // 2), slice(size // 2, None)
+            first, second = halves if lower else halves[::-1]
+            found = self._by_halves(a[..., first, first], x[..., first, :], lower, leaf, matmul)
+            x[..., second, :] -= matmul(a[..., second, first], found)
+            self._by_halves(a[..., second, second], x[..., second, :], lower, leaf, matmul)
+        elif size > 1:
+            x[...] = self._by_numpy(a, x, lower)
+        elif not self._unit:
+            np.divide(x, a, out=x, where=x != 0)
         return x
-
-
-def _solve_stack(a: np.ndarray, b: np.ndarray, lower: bool, unit: bool) -> np.ndarray:
-    """NumPy's general solve does not pivot an upper triangle, and a reversed lower one is that."""
-    if lower:
-        return _solve_stack(a[..., ::-1, ::-1], b[..., ::-1, :], False, unit)[..., ::-1, :]
-    return np.linalg.solve(triangle(False, unit).expand(a, unit * np.eye(a.shape[-1])), b)
-
-
-def _solve_by_products(a: np.ndarray, x: np.ndarray, lower: bool, unit: bool) -> None:
-    """Overwrite the right side `x`, by halving down to diagonal blocks that are inverted."""
-    if len(a) <= _LEAF:
-        inverse, is_singular = lapack.dtrtri(a, lower, unit)
-        inverse = triangle(lower, unit).expand(inverse, unit * np.eye(len(a)))
-        x[...] = np.nan if is_singular else inverse @ x
-        return
-    halves = slice(len(a) // 2), slice(len(a) // 2, None)
-    first, second = halves if lower else halves[::-1]
-    _solve_by_products(a[first, first], x[first], lower, unit)
-    x[second] -= a[second, first] @ x[first]
-    _solve_by_products(a[second, second], x[second], lower, unit)

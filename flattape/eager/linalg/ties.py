@@ -13,6 +13,9 @@ from flattape.eager.linalg.common import EPSILON, no_derivative
 from flattape.eager.operands import plain
 from flattape.eager.stacks import is_seeded
 
+# A derivative divides by the gap, so values that share more digits would leave it fewer than six.
+_NARROWEST_RELATIVE_GAP = 1e-10
+
 
 def resolution(values: np.ndarray) -> np.ndarray:
     """The gap that rounding alone can make between these values."""
@@ -20,9 +23,14 @@ def resolution(values: np.ndarray) -> np.ndarray:
     return 8 * EPSILON * values.shape[-1] * largest
 
 
+def _widest_tie(values: np.ndarray) -> np.ndarray:
+    return resolution(values) + _NARROWEST_RELATIVE_GAP * np.abs(values)
+
+
 def tied(values: np.ndarray) -> np.ndarray:
-    """Which of the sorted `values` have a neighbour within rounding."""
-    is_close = np.abs(values[..., 1:] - values[..., :-1]) <= resolution(values)
+    """Which of the sorted `values` have a neighbour too close to tell their vectors apart."""
+    widest = _widest_tie(values)
+    is_close = np.abs(np.diff(values)) <= np.minimum(widest[..., 1:], widest[..., :-1])
     found = np.zeros(values.shape, bool)
     found[..., 1:] = is_close
     found[..., :-1] |= is_close
@@ -32,7 +40,8 @@ def tied(values: np.ndarray) -> np.ndarray:
 def inverse_gaps(values: Any) -> Any:
     """`1 / (values[j] - values[i])` at (i, j), and 0 where they are tied."""
     gaps = values[..., None, :] - values[..., :, None]
-    is_tie = np.abs(plain(gaps)) <= resolution(plain(values))[..., None]
+    widest = _widest_tie(plain(values))
+    is_tie = np.abs(plain(gaps)) <= np.minimum(widest[..., None, :], widest[..., :, None])
     return 1.0 / np.where(is_tie, np.inf, gaps)
 
 
