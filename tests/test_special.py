@@ -242,3 +242,20 @@ def test_scipys_errors_arrive_as_in_the_plain_call():
         ft.grad(lambda a: special.multigammaln(a, 3))(0.5)
     with pytest.raises(ValueError, match="broadcast"):
         ft.grad(lambda x: special.betainc(1.0, [1.0, 2.0], x).sum())(X / 3)
+
+
+@pytest.mark.filterwarnings("ignore:floating point number truncated")
+@pytest.mark.parametrize("kind", "jyi")
+@pytest.mark.parametrize("derivative", [False, True])
+def test_spherical_functions_of_fractional_order(kind, derivative):
+    function, orders = getattr(special, f"spherical_{kind}n"), np.array([[0.5], [1.5], [2], [2.5]])
+    x = np.array([-1.3, 0.9])
+    x = x[np.isfinite(function(orders, x)).all(axis=0)]  # older releases give NaN below 0
+    check_function(lambda x: function(orders, x, derivative), x)
+
+
+@pytest.mark.parametrize("inverse", [special.inv_boxcox, special.inv_boxcox1p])
+def test_the_inverse_box_cox_transform_at_the_end_of_its_range(inverse):
+    with np.errstate(divide="ignore"):
+        assert ft.grad(inverse, (0, 1))(-1.0, 1.0) == (1.0, -1.0)
+        assert ft.grad(inverse, (0, 1))(-2.0, 0.5) == (0.0, 0.0)

@@ -1,5 +1,6 @@
 from flattape.eager import (  # noqa: F401 (they register their rules)
     composites,
+    distributions,
     einsum,
     elementwise,
     interpolation,

@@ -11,18 +11,15 @@ import numpy as np
 from scipy import special
 
 from flattape.eager.dispatch import rule
-from flattape.eager.elementwise import TRACED_ROWS, as_ufunc, require_passive
+from flattape.eager.elementwise import TRACED_ROWS, require_passive
 from flattape.eager.operands import as_real, deliver, plain, with_value
-from flattape.ops.call_printer import as_function
-from flattape.ops.incomplete import beta_density
-from flattape.ops.op import parse
 from flattape.ops.python_printer import partials_from
 from flattape.ops.table import BY_NAME
 
 Function = Callable[..., Any]
 
 
-def _restated(function: Function, formula: Function, /, *args: Any, **kwargs: Any) -> Any:
+def restated(function: Function, formula: Function, /, *args: Any, **kwargs: Any) -> Any:
     value = function(*plain(args), **{name: plain(x) for name, x in kwargs.items()})
     if not np.size(value):
         return value
@@ -32,7 +29,7 @@ def _restated(function: Function, formula: Function, /, *args: Any, **kwargs: An
 
 def with_scipys_value(function: Function) -> Callable[[Function], Function]:
     """Register a formula that gives the derivatives of `function`, which gives the value."""
-    return lambda formula: rule(function)(partial(_restated, function, formula))
+    return lambda formula: rule(function)(partial(restated, function, formula))
 
 
 @rule(special.polygamma)
@@ -58,7 +55,7 @@ def _comb(N: Any, k: Any, *, exact: bool = False, repetition: bool = False) -> A
     if exact:
         N, k = (require_passive(x, "comb with exact=True") for x in (N, k))
         return special.comb(N, k, exact=True, repetition=repetition)
-    return _restated(special.comb, _inexact_comb, N, k, repetition=repetition)
+    return restated(special.comb, _inexact_comb, N, k, repetition=repetition)
 
 
 def _inexact_comb(n: Any, k: Any, repetition: bool) -> Any:
@@ -76,10 +73,16 @@ def _multigammaln(a: Any, d: Any) -> Any:
 
 
 def _spherical(name: str, n: Any, z: Any, derivative: bool = False) -> Any:
-    value = TRACED_ROWS[name](n, z)
-    if not derivative:
-        return value
-    return _slope_of(name)(as_real(plain(n)), as_real(z), value)
+    order, z = require_passive(as_real(n), f"the parameter n of {name}"), as_real(z)
+    whole = np.trunc(order)
+    result = TRACED_ROWS[name](whole, z)
+    if derivative:
+        result = _slope_of(name)(whole, z, result)
+    if np.all(order == whole):
+        return result
+    # SciPy truncates the order, but some releases reflect to z < 0 as if a fraction were odd.
+    given, truncated = (getattr(special, name)(x % 2, -1.0) for x in (order, whole))
+    return np.where((z < 0) & (given * truncated < 0), -1.0, 1.0) * result
 
 
 @cache
@@ -89,31 +92,3 @@ def _slope_of(name: str) -> Any:
 
 for _name in ("spherical_jn", "spherical_yn", "spherical_in", "spherical_kn"):
     with_scipys_value(getattr(special, _name))(partial(_spherical, _name))
-
-
-# The private ufuncs behind `pdf`, `pmf`, `cdf` and `sf` of three distributions in `scipy.stats`.
-_BEHIND_DISTRIBUTIONS = {
-    "_beta_pdf": ("x a b", beta_density("a", "b", "x", "1 - x")),
-    "_binom_pmf": ("k n p", f"{beta_density('k + 1', 'n - k + 1', 'p', '1 - p')} / (n + 1)"),
-    "_binom_cdf": ("k n p", "betaincc(k + 1, n - k, p) if k < n else 1"),
-    "_binom_sf": ("k n p", "betainc(k + 1, n - k, p) if k < n else 0"),
-    "_nbinom_pmf": ("k n p", f"{beta_density('n', 'k + 1', 'p', '1 - p')} * p / (n + k)"),
-    "_nbinom_cdf": ("k n p", "betainc(n, k + 1, p)"),
-    "_nbinom_sf": ("k n p", "betaincc(n, k + 1, p)"),
-}
-
-
-@cache
-def _printed(name: str) -> Function:
-    parameters, formula = _BEHIND_DISTRIBUTIONS[name]
-    function = as_function(parse(formula), parameters.split(), TRACED_ROWS)
-    return lambda *operands: function(*np.broadcast_arrays(*map(as_real, operands)))
-
-
-def _behind_distribution(ufunc: Any, *operands: Any) -> Any:
-    return _restated(ufunc, _printed(ufunc.__name__), *operands)
-
-
-for _name in _BEHIND_DISTRIBUTIONS.keys() & vars(special._ufuncs):
-    _ufunc = getattr(special._ufuncs, _name)
-    rule(_ufunc)(as_ufunc(partial(_behind_distribution, _ufunc)))

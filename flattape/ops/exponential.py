@@ -37,7 +37,7 @@ def _inverse_boxcox(power: str) -> list[str]:
     """The partials of `power`, which is (1 + x * y) ** (1 / y)."""
     return [
         f"{power} ** (1 - y) if x * y == -1 else {power} / (1 + x * y)",
-        f"chain({power}, {log1p_gap('x', 'y')})",
+        f"{power} ** (1 - y) * x / y if x * y == -1 else chain({power}, {log1p_gap('x', 'y')})",
     ]
 
 
