@@ -307,6 +307,16 @@ def test_multivariate_normal_values(args):
     close(normal(*args), np.sum(scipy.stats.multivariate_normal.logpdf(*args)))
 
 
+def test_a_vector_of_variances_makes_no_matrix():
+    x, gradient = np.linspace(1.0, 2.0, 2000), ft.grad(lambda v: normal(x, cov=v))
+    close(gradient(x), 0.5 - 0.5 / x, atol=1e-15)
+    tracemalloc.start()
+    gradient(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * x.nbytes
+
+
 def test_multivariate_normal_by_its_factor_and_with_a_mean_for_each_point():
     close(normal(POINTS, MEAN, cholesky=FACTOR), normal(POINTS, MEAN, COV))
     close(normal(POINTS, POINTS[::-1], COV), normal(POINTS - POINTS[::-1], cov=COV))
@@ -323,6 +333,9 @@ def test_multivariate_normal_by_its_factor_and_with_a_mean_for_each_point():
         (lambda c: normal(POINTS, MEAN, c + c.T), COV),
         (lambda c: normal(POINTS, MEAN, cholesky=c), FACTOR),
         (lambda v: normal(POINTS, v[0], v), ALPHA),
+        (lambda v: normal(POINTS * v, v, cholesky=v), ALPHA),
+        (lambda v: normal(POINTS[0], POINTS * v, v[0]), ALPHA),
+        (lambda v: normal(v, v[1], cholesky=v[0]), ALPHA),
         (lambda w: normal(w[:2], w[2], w @ w.T), FACTOR),
         (lambda a: stats.dirichlet_logpdf(SHARES, a), ALPHA),
         (lambda x: stats.dirichlet_logpdf(x, ALPHA), SHARES[:2]),
@@ -397,6 +410,7 @@ def test_categorical_with_a_masked_and_a_nearly_certain_class():
         ("multivariate_normal_logpdf", [POINTS, MEAN, -ALPHA], r"cov\[0\] is -0.7"),
         ("multivariate_normal_logpdf", [POINTS, MEAN, POINTS], r"cov has shape \(5, 3\)"),
         ("multivariate_normal_logpdf", [POINTS.T, MEAN, COV], r"x has shape \(3, 5\)"),
+        ("multivariate_normal_logpdf", [COV, MEAN[:, None], 2.0], r"x has shape \(3, 3\)"),
         ("multivariate_normal_logpdf", [POINTS, [0, 0], COV], r"mean has shape \(2,\)"),
     ],
 )

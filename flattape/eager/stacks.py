@@ -40,7 +40,7 @@ class Members:
     def sum_to(self, arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         """Undo the broadcasting of operands of these shapes."""
         return [
-            x if x is None or x.shape == shape else _sum_to(x, shape)
+            x if x is None or x.shape == shape else unbroadcast(x, shape)
             for x, shape in zip(arrays, shapes, strict=True)
         ]
 
@@ -56,5 +56,6 @@ def broadcast_axes(full: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, 
     return tuple(i for i, size in enumerate(full) if size != padded[i])
 
 
-def _sum_to(array: Any, shape: tuple[int, ...]) -> Any:
+def unbroadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    """`array`, summed back to a `shape` that broadcasts to its own."""
     return np.reshape(np.sum(array, broadcast_axes(array.shape, shape)), shape)

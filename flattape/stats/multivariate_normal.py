@@ -37,26 +37,33 @@ def multivariate_normal_logpdf(
     size = (shape_of(matrix) or shape_of(mean) or (1,))[-1]
     if shape_of(matrix) not in ((), (size,), (size, size)) or not size:
         fail(_NAME, f"{label} has shape {shape_of(matrix)}", "Pass a square matrix.")
-    if size == 1 and shape_of(x)[-1:] != (1,):
-        x = np.reshape(x, (*shape_of(x), 1))  # as in SciPy, these are points of one dimension
+    # As in SciPy, these are points of one dimension. A further axis would misalign several means.
+    if size == 1 and shape_of(x)[-1:] != (1,) and (len(shape_of(mean)) < 2 or not shape_of(x)):
+        x = np.reshape(x, (*shape_of(x), 1))
     for name, shape in (("x", shape_of(x)), ("mean", shape_of(mean) or (size,))):
         if shape[-1:] != (size,):
             problem = f"{name} has shape {shape}, but the distribution has dimension {size}"
             fail(_NAME, problem, f"Give the last axes of x, mean and {label} the same length.")
     shape = common_shape(_NAME, {"x": shape_of(x), "mean": shape_of(mean)})
-    if len(shape_of(matrix)) < 2:
+    is_diagonal = len(shape_of(matrix)) < 2
+    if is_diagonal:
         require(_NAME, label, plain(matrix), POSITIVE)
-        matrix = np.diag(np.broadcast_to(matrix, (size,)))
-    factor = (_checked_factor if is_factor else _factorised)(plain(matrix))
+        diagonal = np.broadcast_to(plain(matrix) if is_factor else np.sqrt(plain(matrix)), size)
+    else:
+        factor = (_checked_factor if is_factor else _factorised)(plain(matrix))
+        diagonal = np.diag(factor)
 
     residuals = np.reshape(plain(x) - plain(mean), (-1, size))
     if not len(residuals):
         return 0.0
     if np.isinf(residuals).any():
         return -math.inf
-    log_volume = np.sum(np.log(np.diag(factor))) + size * CONSTANTS["ln_root_2pi"]
+    log_volume = np.sum(np.log(diagonal)) + size * CONSTANTS["ln_root_2pi"]
     with np.errstate(all="ignore"):
-        value = -0.5 * np.sum(_solve(factor, residuals.T) ** 2) - len(residuals) * log_volume
+        whitened = residuals / diagonal if is_diagonal else _solve(factor, residuals.T)
+        value = -0.5 * np.sum(whitened**2) - len(residuals) * log_volume
+    if is_diagonal:
+        return record(float(value), [x, mean, matrix], partial(_diagonal_slopes, shape, is_factor))
     if innermost([matrix]) is not None:
         matrix = np.tril(matrix)  # what is not read gets no edge
     return record(float(value), [x, mean, matrix], partial(_slopes, shape, factor, is_factor))
@@ -101,6 +108,20 @@ def _solve(factor: Any, right: Any, trans: int = 0) -> Any:
     if innermost([factor, right]) is None:
         return linalg.solve_triangular(factor, right, **options)
     return dispatch(linalg.solve_triangular, (factor, right), options)
+
+
+def _diagonal_slopes(
+    shape: tuple[int, ...], is_factor: bool, values: list[Any], which: tuple[int, ...]
+) -> list[Any]:
+    x, mean, spread = values
+    scale = spread if is_factor else np.sqrt(spread)
+    whitened = (x - mean) / scale
+    terms = (
+        lambda: -whitened / scale,
+        lambda: whitened / scale,
+        lambda: (whitened * whitened - 1.0) / (spread if is_factor else 2.0 * spread),
+    )
+    return [sum_to(shape_of(values[i]), terms[i](), shape) for i in which]
 
 
 def _slopes(

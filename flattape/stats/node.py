@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.operands import append_nodes, innermost, open_operand, shape_of, words_of
+from flattape.eager.stacks import unbroadcast
 
 # Takes the arguments' values and the positions of the active ones, and gives a partial for each of
 # those, in its shape. Under nesting the values are traced, so it must use calls that have rules.
@@ -40,7 +41,4 @@ def sum_to(target: tuple[int, ...], terms: Any, shape: tuple[int, ...]) -> Any:
         return total if repeats == 1 else total * repeats
     if own != shape:
         terms = np.broadcast_to(terms, shape)
-    if target == shape:
-        return terms
-    padded = (1,) * (len(shape) - len(target)) + target
-    return terms.sum(tuple(i for i, size in enumerate(padded) if size == 1)).reshape(target)
+    return terms if target == shape else unbroadcast(terms, target)
