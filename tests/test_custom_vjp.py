@@ -1,14 +1,20 @@
 """`custom_vjp`."""
 
+import array
 import ctypes
 import ctypes.util
 import math
+import threading
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
 from numba import njit
 
 import flattape as ft
@@ -137,8 +143,7 @@ def test_the_rule_owns_its_arrays():
 
     def fwd(w, x):
         workspace[:] = 2 * x
-        x *= x * w
-        return x, workspace
+        return x * x * w, workspace
 
     def bwd(w, saved, g):
         saved *= w
@@ -186,6 +191,8 @@ def good_fwd(x, tree):
     [
         (lambda x, tree: x, None, "fwd rule of total must return a pair, not an array"),
         (lambda x, tree: (1j, None), None, "result of the fwd rule of total is complex"),
+        (lambda x, tree: (pd.Series(x), None), None, "is a Series"),
+        (lambda x, tree: (np.ma.masked_less(x, 0), None), None, "is a MaskedArray"),
         (lambda x, tree: (object(), None), None, "of type object"),
         (None, lambda _, g: g * X, "tuple of length 2, not an array"),
         (None, lambda _, g: (X,), "tuple of length 2, not a tuple of length 1"),
@@ -255,3 +262,213 @@ def test_a_traced_value_that_only_bwd_captures_raises():
 
 def test_an_outer_value_may_be_captured_by_fwd():
     close(ft.grad(lambda c: ft.grad(lambda x: times_captured(c)(x) ** 2)(3.0))(2.0), 24.0)
+
+
+def test_a_method():
+    class Spring:
+        stiffness = 3.0
+
+        @partial(ft.custom_vjp, nondiff_argnums=(0,))
+        def energy(self, x):
+            return self.stiffness * np.sum(x * x)
+
+        energy.defvjp(
+            lambda self, x: (self.energy(x), x), lambda self, x, g: (2 * self.stiffness * x * g,)
+        )
+
+    close(Spring.energy(Spring(), X), 3 * X @ X)
+    check_function(Spring().energy, X)
+    check_function(lambda x: Spring().energy(x=x * x), X)
+
+
+def test_a_jacobian_does_not_need_bwd_to_be_linear():
+    clipped = with_rule(lambda x: x, lambda x: (x, None), lambda _, g: (np.clip(g, -1.0, 1.0),))
+    close(ft.jacobian(lambda x: clipped(x) * X)(1.0), [0.3, -1.0, 1.0])
+
+
+# Writes to arguments
+
+
+def sum_of_squares(a, work):
+    work[:] = a * a
+    return work.sum()
+
+
+def with_workspace(nondiff):
+    def bwd(*args):
+        return (2 * args[-2] * args[-1], None)[: 2 - len(nondiff)]
+
+    f = with_rule(sum_of_squares, lambda a, work: (f(a, work), a), bwd, nondiff)
+    return f
+
+
+@pytest.mark.parametrize("nondiff", [(), (1,)])
+def test_what_is_written_to_an_ordinary_array_reaches_the_caller_as_a_constant(nondiff):
+    f, work = with_workspace(nondiff), np.zeros(6)
+    value, gradient = ft.value_and_grad(lambda a: f(a, work[::2]) + work[0])(np.array([1.0, 2, 3]))
+    assert (value, gradient.tolist(), work.tolist()) == (15, [2, 4, 6], [1, 0, 4, 0, 9, 0])
+    close(ft.hvp(lambda a: f(a, work[::2]))(X, X), 2 * X)
+    close(work[::2], X * X)
+
+
+def test_a_status_array_and_arrays_in_pytrees_are_written_too():
+    def fwd(status, x, tree):
+        status[0], tree["out"][:] = 7, x
+        return x, None
+
+    f = with_rule(print, fwd, lambda status, _, g: (status[0] * g, None), (0,))
+    status, tree = np.zeros(1, int), {"out": np.zeros(3)}
+    close(ft.grad(lambda x: np.sum(f(status, x, tree)))(X), np.full(3, 7.0))
+    assert status[0] == 7
+    close(tree["out"], X)
+
+
+@pytest.mark.parametrize("make", [np.zeros_like, np.sin])
+def test_a_traced_array_may_be_scratch_but_its_contents_have_no_derivative(make):
+    f = with_workspace(())
+
+    def reuses(a):
+        work = make(a)
+        return f(a, work) * f(2 * a, work)
+
+    def reads(a):
+        work = make(a)
+        return f(a, work) + work[0]
+
+    check_function(reuses, X)
+    value, pullback = ft.vjp(reads, X)
+    close(value, reads(X))
+    with pytest.raises(ft.NoRuleError, match="wrote to an argument"):
+        pullback(1.0)
+    assert np.isnan(ft.jvp(reads, (X,), (X,))[1])
+
+
+def test_an_overwritten_argument_that_is_returned_has_the_derivative_of_the_result():
+    def square(x):
+        x *= x
+        return x
+
+    def fwd(x):
+        slope = 2 * x
+        return f(x), slope
+
+    def loss(x):
+        y = np.sin(x)
+        f(y[:2])
+        return y
+
+    f = with_rule(square, fwd, lambda slope, g: (slope * g,))
+    check_function(loss, X)
+
+
+def test_writes_that_cannot_be_passed_on_raise():
+    with pytest.raises(ft.ArgumentError, match="shares memory"):
+        ft.grad(lambda a: with_workspace(())(a, a[::-1]))(X.copy())
+    with pytest.raises(ft.ArgumentError, match="changed a list or dict"):
+        ft.grad(with_rule(print, lambda x, log: (x, log.append(x)), print))(1.0, [])
+
+
+# Objects that change between fwd and bwd
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    value: object
+
+
+class Tangled:
+    def __init__(self, value):
+        self.itself, self.lock, self.parts = self, threading.Lock(), [{"value": (value,)}]
+
+    def get(self):
+        return self.itself.parts[0]["value"][0]
+
+
+@pytest.mark.parametrize(
+    ("hide", "find"),
+    [
+        (Box, lambda box: box.value),
+        (Frozen, lambda box: box.value),
+        (lambda a: SimpleNamespace(value=a), lambda box: box.value),
+        (Tangled, Tangled.get),
+        (lambda a: Tangled(a).get, lambda get: get()),
+        (lambda a: lambda: a, lambda get: get()),
+        (lambda a: partial(np.multiply, a), lambda times: times(1.0)),
+    ],
+)
+def test_a_workspace_inside_a_residual_object(hide, find):
+    def loss(x):
+        workspace = np.zeros(3)
+
+        def fwd(x):
+            workspace[:] = np.cos(x)
+            return np.sin(x), hide(workspace)
+
+        sine = with_rule(np.sin, fwd, lambda saved, g: (g * find(saved),))
+        return sine(sine(x))
+
+    check_function(loss, X)
+
+
+@pytest.mark.parametrize("make", [ctypes.c_double * 1, partial(array.array, "d", [0.0])])
+def test_a_c_buffer_among_the_residuals(make):
+    buffer = make()
+
+    def fwd(x):
+        buffer[0] = 2 * x
+        return x * x, buffer
+
+    square = with_rule(np.square, fwd, lambda saved, g: (g * saved[0],))
+    assert ft.grad(lambda x: square(square(x)))(3.0) == 108.0
+
+
+@pytest.mark.parametrize("form", [scipy.sparse.csr_array, scipy.sparse.dia_matrix, pd.DataFrame])
+def test_a_matrix_in_nondiff_argnums_may_change_later(form):
+    def apply(matrix, x):
+        return np.asarray(matrix @ x)
+
+    f = with_rule(apply, lambda m, x: (apply(m, x), None), lambda m, _, g: (apply(m.T, g),), (0,))
+
+    def loss(x):
+        matrix = form(np.diag(X))
+        first = f(matrix, x)
+        matrix *= 2.0
+        return np.sum(f(matrix, first))
+
+    close(ft.grad(loss)(X), 2 * X * X)
+
+
+def test_an_attribute_may_be_rebound_and_an_unchanged_object_is_itself():
+    seen, box = [], Box(2.0)
+
+    def bwd(box, _, g):
+        seen.append(box)
+        return (box.value * g,)
+
+    f = with_rule(print, lambda box, x: (box.value * x, None), bwd, (0,))
+
+    def loss(x):
+        first = f(box, x)
+        box.value = 3.0
+        return f(box, first)
+
+    assert ft.grad(loss)(1.0) == 6.0
+    assert seen[0] is box and box.value == 3.0
+
+
+def test_objects_that_cannot_be_copied():
+    lu = scipy.sparse.linalg.splu(scipy.sparse.csc_array(np.diag(X)))
+    f = with_rule(lu.solve, lambda b: (lu.solve(b), Box(lu)), lambda r, g: (r.value.solve(g, "T"),))
+    close(ft.grad(lambda b: np.sum(f(b)))(X), 1 / X)
+
+    class Handle(Box):
+        def __del__(self):
+            pass
+
+    handle = Handle(np.ones(1))
+    f = with_rule(abs, lambda x: (x, handle), lambda saved, g: (g * saved.value[0],))
+    _, pullback = ft.vjp(f, 1.0)
+    assert pullback(1.0) == (1.0,)
+    handle.value[0] = 2.0
+    with pytest.raises(ft.ArgumentError, match="Handle that a bwd rule needs has changed"):
+        pullback(1.0)

@@ -115,9 +115,8 @@ def jacobian_matrix(linear: Linearization) -> np.ndarray:
     matrix = np.zeros((len(nodes), linear.inputs.size))
     inputs = np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
     rows = np.flatnonzero(nodes)
-    # Without a pushforward, each lane would pay for a pullback of every result of that block.
-    pullbacks = sum(b.stop - b.start for b in recording.blocks if not b.rule.push_forward)
-    is_forward = len(inputs) * max(pullbacks, 1) < len(rows)
+    # A pushforward from pullbacks costs one for each result, and needs them to be linear.
+    is_forward = len(inputs) < len(rows) and all(b.rule.push_forward for b in recording.blocks)
     if recording.outer is not None:  # lanes are not recorded
         if is_forward:
             for j, node in enumerate(inputs):

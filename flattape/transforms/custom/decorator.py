@@ -1,0 +1,105 @@
+"""The decorator, which checks a call and decides whether it needs the rule."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+from flattape.errors import (
+    ArgnumsError,
+    InputTypeError,
+    NoRuleError,
+    describe,
+)
+from flattape.transforms.custom.rule import CustomRule
+from flattape.transforms.custom.user_code import (
+    Function,
+    any_active,
+    call_lifted,
+    captured,
+    code_of,
+    fail,
+    name_of,
+)
+from flattape.transforms.results import summary
+
+
+class custom_vjp:
+    """`f`, with a derivative that you supply through `defvjp`.
+
+    The arguments at `nondiff_argnums` may be anything, and get no derivative. The others, and the
+    result, are floats, arrays or pytrees of them. Outside a transform, this just calls `f`.
+    """
+
+    def __init__(self, f: Function, nondiff_argnums: Sequence[int] = ()) -> None:
+        _check_callable("custom_vjp", f)
+        functools.update_wrapper(self, f, updated=())
+        self._f = f
+        self._nondiff = _positions(nondiff_argnums)
+        self._rule: tuple[Function, Function] | None = None
+
+    def defvjp(self, fwd: Function, bwd: Function) -> None:
+        """Supply the derivative.
+
+        `fwd(*args)` returns `(f(*args), residuals)`. `bwd(*nondiff_args, residuals, cotangent)`
+        returns a tuple with a cotangent for each of the other arguments, or None for a zero one.
+        """
+        _check_callable("defvjp", fwd)
+        _check_callable("defvjp", bwd)
+        self._rule = fwd, bwd
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not any_active([args, kwargs]):
+            result = call_lifted(self._f, *args, **kwargs)
+            if any_active(result):
+                captured(name_of(self._f), self._f)
+            return result
+        if self._rule is None:
+            cause = f"{name_of(self._f)} is a custom_vjp function, but has no rule yet."
+            fail(NoRuleError, cause, "Call its .defvjp(fwd, bwd) first.", self._f)
+        return CustomRule(self._f, *self._rule).record(
+            self._by_position(args, kwargs), self._nondiff
+        )
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self._f)
+        except ValueError:  # compiled code need not have one
+            return None
+
+    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        # The defaults of a compiled function, such as a ufunc's `out`, are no business of a rule.
+        if self._signature and (kwargs or code_of(self._f)):
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, {k: v for k, v in bound.kwargs.items() if k in kwargs}
+        if kwargs:
+            cause = f"The keyword {next(iter(kwargs))!r} of {name_of(self._f)} has no position."
+            fail(InputTypeError, cause, "Make it a positional parameter.", self._f)
+        if self._nondiff and self._nondiff[-1] >= len(args):
+            cause = f"nondiff_argnums is {self._nondiff}, but there are {len(args)} arguments."
+            fail(ArgnumsError, cause, "Count the positions from 0.", self._f)
+        return args
+
+
+def _positions(nondiff_argnums: Any) -> tuple[int, ...]:
+    try:
+        positions = sorted(map(operator.index, nondiff_argnums))
+    except TypeError:
+        positions = [-1]
+    if min(positions, default=0) < 0 or len(set(positions)) < len(positions):
+        cause = f"nondiff_argnums cannot be {nondiff_argnums!r}."
+        raise ArgnumsError(describe(cause, "Pass a tuple of distinct positions, such as (0,)."))
+    return tuple(positions)
+
+
+def _check_callable(taker: str, function: Any) -> None:
+    if not callable(function):
+        cause = f"{taker} needs a function, but got {summary(function)}."
+        raise InputTypeError(describe(cause, "Pass the function itself, without calling it."))

@@ -1,0 +1,195 @@
+"""One call of a `custom_vjp` function, recorded as a block.
+
+`fwd` and `bwd` only ever see arrays of their own, and never a value of the tape that the block is
+on. Under nesting they see the values of the levels outside, which therefore record them.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape import lifting
+from flattape.eager.blocks import append_block, kept, open_for_block
+from flattape.eager.operands import innermost, shape_of
+from flattape.eager.traced import Traced
+from flattape.errors import (
+    ON_PURPOSE,
+    ArgumentError,
+    LostDerivativeError,
+    OutputTypeError,
+    describe,
+)
+from flattape.tape.blocks import Block
+from flattape.tape.recording import Recording, refused
+from flattape.transforms.custom.snapshots import Snapshot
+from flattape.transforms.custom.user_code import (
+    Function,
+    any_active,
+    call_lifted,
+    captured,
+    fail,
+    is_active,
+    name_of,
+    own,
+)
+from flattape.transforms.custom.writes import Writes
+from flattape.transforms.leaves import real_leaf
+from flattape.transforms.results import summary
+
+
+class CustomRule:
+    """One call of a `custom_vjp` function, as the rule of its block."""
+
+    push_forward = None
+
+    def __init__(self, f: Function, fwd: Function, bwd: Function) -> None:
+        self._name, self._fwd, self._bwd = name_of(f), fwd, bwd
+
+    def record(self, args: tuple[Any, ...], nondiff: tuple[int, ...]) -> Any:
+        for i in nondiff:
+            if any_active(args[i]):
+                cause = f"Argument {i} of {self._name} is traced, but is in nondiff_argnums."
+                fix = "Take it out of nondiff_argnums, and have bwd return its cotangent."
+                raise refused(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
+        self._positions = [i for i in range(len(args)) if i not in nondiff]
+        tree: Any = tuple(args[i] for i in self._positions)
+        leaves, self._arguments = optree.tree_flatten(tree)
+        recording = innermost(leaf for leaf in leaves if is_active(leaf))
+        assert recording is not None
+        recording.flush()
+        opened = [open_for_block(recording, leaf) for leaf in leaves]
+        self._argument_shapes = [shape_of(leaf) if _is_real(leaf) else None for leaf in leaves]
+        writes = Writes(self._name, self._fwd)
+        fixed = [args[i] for i in nondiff]
+        fixed = [writes.lend(x, x, False) if isinstance(x, np.ndarray) else x for x in fixed]
+        lent = [writes.lend(x, at.value, True) for x, (at, _) in zip(leaves, opened, strict=True)]
+        given = self._arguments.unflatten(lent)
+        by_position = dict(zip([*self._positions, *nondiff], [*given, *fixed], strict=True))
+        pair = call_lifted(self._fwd, *[by_position[i] for i in range(len(args))])
+
+        self._check_containers(given, lent)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            cause = f"The fwd rule of {self._name} must return a pair, not {summary(pair)}."
+            fail(OutputTypeError, cause, "Return (result, residuals).", self._fwd)
+        self._check_captures(recording, pair)
+        self._saved = _kept(recording, lifting.traced_views([*fixed, pair[1]]))
+        leaves, self._result = optree.tree_flatten(pair[0])
+        values = [self._result_leaf(leaf) for leaf in leaves]
+        self._result_shapes = [shape_of(value) if _is_real(value) else None for value in values]
+        places = [place for _, place in opened]
+        results = append_block(recording, self, places, values)
+        writes.pass_on(recording, places, leaves, results)
+        return self._result.unflatten(results)
+
+    def _check_containers(self, given: Any, lent: list[Any]) -> None:
+        """`fwd` gets new lists and dicts, so the caller would not see a change to them."""
+        leaves, structure = optree.tree_flatten(given)
+        if structure != self._arguments or not all(map(operator.is_, leaves, lent)):
+            cause = f"The fwd rule of {self._name} changed a list or dict among its arguments."
+            fix = "Return the new entries, or put that argument in nondiff_argnums."
+            fail(ArgumentError, cause, fix, self._fwd)
+
+    def _check_captures(self, recording: Recording, tree: Any) -> None:
+        for leaf in optree.tree_leaves(tree):
+            if isinstance(leaf, Traced) and leaf.recording.serial < recording.serial:
+                recording.admit(leaf.recording)
+            elif is_active(leaf):
+                captured(f"The fwd rule of {self._name}", self._fwd)
+
+    def _result_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, Traced):
+            return own(leaf)
+        if isinstance(leaf, int | str) or getattr(leaf, "dtype", np.dtype(float)).kind in "biu":
+            return leaf  # a count or a status
+        role = f"A result of the fwd rule of {self._name}"
+        real = self._real(leaf, role, self._fwd)
+        if np.ndim(real) and type(leaf) is not np.ndarray:  # it would index and align otherwise
+            cause = f"{role} is a {type(leaf).__name__}, which would become an ordinary array."
+            fix = "Return np.asarray of it, and convert the result outside the function."
+            fail(OutputTypeError, cause, fix, self._fwd)
+        return real
+
+    def _real(self, leaf: Any, role: str, function: Function) -> Any:
+        try:
+            return real_leaf(leaf, role, OutputTypeError)
+        except OutputTypeError as error:
+            cause, *_, fix = str(error).splitlines()
+        fail(OutputTypeError, cause, fix, function)
+
+    def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> list[Any]:
+        seeds = [
+            None if shape is None else np.zeros(shape)[()] if seed is None else own(seed[()])
+            for seed, shape in zip(cotangents, self._result_shapes, strict=True)
+        ]
+        saved = optree.tree_map(_restored, self._saved)
+        found = call_lifted(self._bwd, *saved, self._result.unflatten(seeds))
+        count = len(self._positions)
+        if not isinstance(found, tuple) or len(found) != count:
+            cause = (
+                f"The bwd rule of {self._name} must return a tuple of length {count}, "
+                f"not {summary(found)}."
+            )
+            fix = "Return a cotangent for each argument that is not in nondiff_argnums: (dx,)."
+            fail(OutputTypeError, cause, fix, self._bwd)
+        labelled = [
+            (position, leaf)
+            for position, tree, like in zip(
+                self._positions, found, self._arguments.children(), strict=True
+            )
+            for leaf in self._leaves(tree, like, position)
+        ]
+        return [
+            self._cotangent(leaf, shape, position)
+            for (position, leaf), shape in zip(labelled, self._argument_shapes, strict=True)
+        ]
+
+    def _leaves(self, tree: Any, like: optree.PyTreeSpec, position: int) -> list[Any]:
+        """An item for each leaf of `like`. None may stand for a whole subtree."""
+        if tree is None or like.is_leaf():
+            return [tree] * like.num_leaves
+        level = like.one_level()
+        try:
+            children = level.flatten_up_to(tree)  # type: ignore[union-attr]
+        except ValueError:
+            cause = (
+                f"The bwd rule of {self._name} returned the structure "
+                f"{optree.tree_structure(tree)} for {like} in argument {position}."
+            )
+        else:
+            pairs = zip(children, like.children(), strict=True)
+            return [leaf for child, spec in pairs for leaf in self._leaves(child, spec, position)]
+        fail(OutputTypeError, cause, "Give a cotangent its argument's structure.", self._bwd)
+
+    def _cotangent(self, leaf: Any, shape: Any, position: int) -> Any:
+        if leaf is None or shape is None:
+            return None
+        role = f"The cotangent that the bwd rule of {self._name} gave argument {position}"
+        leaf = self._real(leaf, role, self._bwd)
+        if shape_of(leaf) != shape:
+            cause = f"{role} has shape {shape_of(leaf)}, where {shape} is needed."
+            fix = "Give it the argument's shape; sum over any axes that were broadcast."
+            fail(OutputTypeError, cause, fix, self._bwd)
+        return leaf
+
+
+def _is_real(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind == "f"
+    return isinstance(leaf, float)
+
+
+def _kept(recording: Recording, tree: Any) -> Any:
+    def keep(leaf: Any) -> Any:
+        if isinstance(leaf, Traced):
+            return kept(recording, own(leaf))
+        if isinstance(leaf, np.ndarray | np.generic | float | int | str):
+            return kept(recording, leaf)
+        return Snapshot(recording, leaf)
+
+    return optree.tree_map(keep, tree)
+
+
+def _restored(leaf: Any) -> Any:
+    return leaf.restored() if type(leaf) is Snapshot else own(leaf)

@@ -1,0 +1,66 @@
+"""Calling the functions of a custom rule, and pointing at them in errors."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NoReturn
+
+import numpy as np
+import optree
+
+from flattape import lifting
+from flattape.eager.array import Array
+from flattape.eager.traced import Traced
+from flattape.errors import (
+    ON_PURPOSE,
+    FlattapeError,
+    LostDerivativeError,
+    describe,
+)
+from flattape.tape.recording import refused, running
+
+Function = Callable[..., Any]
+
+
+def call_lifted(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Within a transform, the user's code is lifted like the code that called it."""
+    if running.get() is None:
+        return function(*args, **kwargs)
+    return lifting.traced_views(lifting.call(function, *args, **kwargs))
+
+
+def any_active(tree: Any) -> bool:
+    return any(map(is_active, optree.tree_leaves(tree)))
+
+
+def is_active(leaf: Any) -> bool:
+    if type(leaf) is Array and leaf.start and leaf.size:
+        return True  # without writing out its words
+    return isinstance(leaf, Traced) and leaf.is_active()
+
+
+def own(leaf: Any) -> Any:
+    """`leaf` in memory of its own, and plain unless it has a derivative."""
+    if isinstance(leaf, Traced) and not is_active(leaf):
+        return leaf.plain()
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+
+def name_of(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def code_of(function: Function) -> CodeType | None:
+    return getattr(getattr(function, "func", function), "__code__", None)
+
+
+def captured(subject: str, function: Function) -> NoReturn:
+    cause = f"{subject} used a traced value that is not among the leaves of its arguments."
+    fix = "Pass it as an argument, or in a tuple, list or dict, and have bwd return its cotangent."
+    fail(LostDerivativeError, cause, f"{fix}\n{ON_PURPOSE}", function)
+
+
+def fail(error: type[FlattapeError], cause: str, fix: str, function: Function) -> NoReturn:
+    """Raise, pointing at where the user's `function` is defined."""
+    code = code_of(function)
+    line = None if code is None else (code.co_filename, code.co_firstlineno)
+    raise refused(error(describe(cause, fix, line)))

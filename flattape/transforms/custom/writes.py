@@ -1,0 +1,87 @@
+"""Passing on to the caller what `fwd` wrote to its copies of the arguments.
+
+The rule gives no derivative for what was written. Most of it is scratch that nobody reads again, so
+that is no error until a sweep needs one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape import lifting
+from flattape.eager.array import Array
+from flattape.eager.blocks import append_block
+from flattape.eager.operands import plain, words_of
+from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
+from flattape.tape.blocks import Block, Place
+from flattape.tape.recording import Recording
+from flattape.transforms.custom.user_code import Function, fail, own
+
+
+class Writes:
+    """The arrays that one call of `fwd` gets."""
+
+    def __init__(self, name: str, fwd: Function) -> None:
+        self._name, self._fwd = name, fwd
+        self._lent: list[tuple[Any, Any, bytes, bool]] = []
+
+    def lend(self, argument: Any, value: Any, is_differentiable: bool) -> Any:
+        """A copy of `value`, which stands for `argument`."""
+        given = own(value)
+        if isinstance(given, np.ndarray) and isinstance(argument, np.ndarray):
+            self._lent.append((argument, given, _bytes_of(given), is_differentiable))
+        return given
+
+    def pass_on(
+        self,
+        recording: Recording,
+        operands: Sequence[Place | None],
+        returned: Sequence[Any],
+        results: list[Any],
+    ) -> None:
+        """`results` are the traced forms of the leaves that `fwd` has `returned`."""
+        for i, (argument, given, before, is_differentiable) in enumerate(self._lent):
+            if _bytes_of(given) == before:
+                continue
+            self._check_apart(i)
+            value = lifting.traced_views(given)
+            if type(argument) is not Array or not is_differentiable:
+                argument[...] = plain(value)
+            elif same := [k for k, x in enumerate(returned) if _memory_of(x) is _memory_of(given)]:
+                argument[...] = results[same[0]]
+                results[same[0]] = argument  # one array, as in the plain call
+            else:
+                rule = _Unknown(self._name, self._fwd)
+                (argument[...],) = append_block(recording, rule, operands, [value])
+
+    def _check_apart(self, which: int) -> None:
+        """In the plain call, the write would show through the other argument at once."""
+        memories = [_memory_of(argument) for argument, *_ in self._lent]
+        written = memories.pop(which)
+        if any(np.shares_memory(written, other) for other in memories):
+            cause = f"{self._name} wrote to an argument that shares memory with another one."
+            fail(ArgumentError, cause, "Pass a copy as one of them.", self._fwd)
+
+
+def _memory_of(array: Any) -> np.ndarray:
+    return array.words if type(array) is Array else array
+
+
+def _bytes_of(array: Any) -> bytes:
+    return np.asarray(words_of(array)).tobytes("A")
+
+
+class _Unknown:
+    """The rule of what `fwd` left in a traced argument."""
+
+    def __init__(self, name: str, fwd: Function) -> None:
+        self._name, self._fwd = name, fwd
+
+    def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> list[Any]:
+        cause = f"The result depends on what the fwd rule of {self._name} wrote to an argument."
+        fix = f"Return that array among the results, or have fwd work on a copy.\n{ON_PURPOSE}"
+        fail(NoRuleError, cause, fix, self._fwd)
+
+    def push_forward(self, recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
+        return [np.nan]  # a forward sweep cannot know whether it is needed
