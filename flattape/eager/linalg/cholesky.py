@@ -15,18 +15,32 @@ from flattape.eager.linalg.solve import Solve, triangular_solve
 from flattape.eager.operands import as_real
 from flattape.eager.products import product
 
+_LARGEST_WHOLE = 128
+
 
 def _half_lower(matrix: Any) -> Any:
     """The lower triangle, with half the diagonal."""
     return with_diagonal(LOWER.expand(matrix), 0.5 * diagonal_of(matrix))
 
 
+def _lower_of_product(p: Any, q: Any) -> Any:
+    """`p.T @ q` of lower triangles, on and below the diagonal, in a third of the work."""
+    size = p.shape[-1]
+    if size <= _LARGEST_WHOLE:
+        return product(p.mT, q)
+    head, tail = slice(size // 2), slice(size // 2, None)
+    beside = product(p[..., tail, :].mT, q[..., tail, head])
+    first = beside[..., head, :] + _lower_of_product(p[..., head, head], q[..., head, head])
+    below, last = beside[..., tail, :], _lower_of_product(p[..., tail, tail], q[..., tail, tail])
+    return np.block([[first, np.zeros(below.mT.shape)], [below, last]])
+
+
 def _pulled_back(factor: Any, cotangent: Any) -> Any:
     """The symmetric matrix whose `_half_lower` is the operand's cotangent.
 
-    Undoing the factor by halves would take a fifth of the multiplications, but is not stable.
+    Undoing the factor by halves would be less work, but is not stable.
     """
-    inner = _half_lower(product(factor.mT, LOWER.expand(cotangent)))
+    inner = _half_lower(_lower_of_product(factor, LOWER.expand(cotangent)))
     half = triangular_solve(factor, inner, lower=True, transposed=True)
     whole = triangular_solve(factor, half.mT, lower=True, transposed=True)
     return whole + whole.mT
