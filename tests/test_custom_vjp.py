@@ -323,7 +323,7 @@ def test_a_status_array_and_arrays_in_pytrees_are_written_too():
     close(tree["out"], X)
 
 
-@pytest.mark.parametrize("make", [np.zeros_like, np.sin])
+@pytest.mark.parametrize("make", [lambda a: 0.0 * a, np.sin])
 def test_a_traced_array_may_be_scratch_but_its_contents_have_no_derivative(make):
     f = with_workspace(())
 

@@ -157,7 +157,8 @@ NAMED = [
 
 def caller(op, function):
     if op.name == "ldexp":
-        return lambda x, y: function(x, np.int32(y))
+        whole = np.int32 if function is np.ldexp else int  # math takes only its own integers
+        return lambda x, y: function(x, whole(y))
     return (lambda x, y: function(x, y)) if len(op.operands) == 2 else lambda x: function(x)
 
 
