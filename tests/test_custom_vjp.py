@@ -302,9 +302,8 @@ def with_workspace(nondiff):
     return f
 
 
-@pytest.mark.parametrize("nondiff", [(), (1,)])
-def test_what_is_written_to_an_ordinary_array_reaches_the_caller_as_a_constant(nondiff):
-    f, work = with_workspace(nondiff), np.zeros(6)
+def test_what_is_written_to_a_nondiff_array_reaches_the_caller_as_a_constant():
+    f, work = with_workspace((1,)), np.zeros(6)
     value, gradient = ft.value_and_grad(lambda a: f(a, work[::2]) + work[0])(np.array([1.0, 2, 3]))
     assert (value, gradient.tolist(), work.tolist()) == (15, [2, 4, 6], [1, 0, 4, 0, 9, 0])
     close(ft.hvp(lambda a: f(a, work[::2]))(X, X), 2 * X)
@@ -323,8 +322,8 @@ def test_a_status_array_and_arrays_in_pytrees_are_written_too():
     close(tree["out"], X)
 
 
-@pytest.mark.parametrize("make", [lambda a: 0.0 * a, np.sin])
-def test_a_traced_array_may_be_scratch_but_its_contents_have_no_derivative(make):
+@pytest.mark.parametrize("make", [lambda a: 0.0 * a, np.sin, lambda a: np.zeros(3)])
+def test_an_array_may_be_scratch_but_its_contents_have_no_derivative(make):
     f = with_workspace(())
 
     def reuses(a):
@@ -358,6 +357,19 @@ def test_an_overwritten_argument_that_is_returned_has_the_derivative_of_the_resu
         return y
 
     f = with_rule(square, fwd, lambda slope, g: (slope * g,))
+    check_function(loss, X)
+
+
+def test_a_plain_output_argument_that_is_returned_has_the_derivative_of_the_result():
+    def square(x, out):
+        return np.multiply(x, x, out=out)
+
+    def loss(x):
+        out = np.zeros(3)
+        f(x, out)
+        return out
+
+    f = with_rule(square, lambda x, out: (f(x, out), 2 * x), lambda slope, g: (slope * g, None))
     check_function(loss, X)
 
 

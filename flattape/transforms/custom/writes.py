@@ -12,7 +12,7 @@ import numpy as np
 from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.blocks import append_block
-from flattape.eager.operands import plain, words_of
+from flattape.eager.operands import plain, store, words_of
 from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
 from flattape.tape.blocks import Block, Place
 from flattape.tape.recording import Recording
@@ -46,14 +46,14 @@ class Writes:
                 continue
             self._check_apart(i)
             value = lifting.traced_views(given)
-            if type(argument) is not Array or not is_differentiable:
+            if not is_differentiable or argument.dtype.kind != "f":
                 argument[...] = plain(value)
             elif same := [k for k, x in enumerate(returned) if _memory_of(x) is _memory_of(given)]:
-                argument[...] = results[same[0]]
+                store(argument, ..., results[same[0]])
                 results[same[0]] = argument  # one array, as in the plain call
             else:
                 rule = _Unknown(self._name, self._fwd)
-                (argument[...],) = append_block(recording, rule, operands, [value])
+                store(argument, ..., *append_block(recording, rule, operands, [value]))
 
     def _check_apart(self, which: int) -> None:
         """In the plain call, the write would show through the other argument at once."""
@@ -73,7 +73,7 @@ def _bytes_of(array: Any) -> bytes:
 
 
 class _Unknown:
-    """The rule of what `fwd` left in a traced argument."""
+    """The rule of what `fwd` left in an argument."""
 
     def __init__(self, name: str, fwd: Function) -> None:
         self._name, self._fwd = name, fwd
