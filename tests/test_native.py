@@ -208,8 +208,11 @@ def test_a_traced_work_array_keeps_its_outer_derivative():
         return np.sum(ft.grad(f)(x, work) * work)
 
     close(ft.grad(outer)(X, None), by_differences(lambda x: outer(x, None), X), rtol=1e-8)
+    work = np.zeros(4)
+    close(ft.grad(outer)(X, work), ft.grad(outer)(X, None))
+    assert np.isfinite(work).all()
     with pytest.raises(ft.LostDerivativeError, match="plain array"):
-        ft.grad(outer)(X, np.zeros(4))
+        ft.grad(outer)(X, np.frombuffer(bytearray(32)))
 
 
 def test_print_shows_values(capsys):

@@ -64,10 +64,15 @@ def borrower(array: np.ndarray) -> Recording | None:
     return loan and loan.recording
 
 
+def can_borrow(array: np.ndarray) -> bool:
+    root, owner = _root(array)
+    return root.dtype == np.float64 and type(owner).__name__ in _SEALED_OWNERS
+
+
 def borrow(array: np.ndarray, recording: Recording) -> Recording:
     """Let `array` hold the handles of `recording`. Returns the innermost that it now may."""
     root, owner = _root(array)
-    if root.dtype != np.float64 or type(owner).__name__ not in _SEALED_OWNERS:
+    if not can_borrow(array):
         what = f"an array of {root.dtype}" if owner is None else f"a {type(owner).__name__}"
         cause = f"A traced value cannot be stored in memory that belongs to {what}."
         fix = f"Store it in an ordinary float64 array, such as a copy.\n{ON_PURPOSE}"

@@ -2,6 +2,7 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
     attributes,
     conversions,
     fallback,
+    for_array_methods,
     for_builtins,
     for_iterables,
     for_math,

@@ -7,14 +7,7 @@ import numpy as np
 
 from flattape.eager.array import Array, wrap
 from flattape.eager.labelled import Labelled
-from flattape.eager.operands import (
-    as_real,
-    innermost,
-    plain,
-    shape_of,
-    traced_within,
-    words_within,
-)
+from flattape.eager.operands import as_real, innermost, plain, shape_of, traced_within, words_within
 from flattape.eager.traced import Traced
 from flattape.eager.var import scalar_from_word
 from flattape.lifting.calls import (

@@ -13,14 +13,7 @@ from flattape.eager.array import Array
 from flattape.eager.operands import SEQUENCES
 from flattape.eager.var import Var
 from flattape.lifting import attributes
-from flattape.lifting.calls import (
-    BY_CALLABLE,
-    BY_KIND,
-    call,
-    callee,
-    construct,
-    lookup,
-)
+from flattape.lifting.calls import BY_CALLABLE, BY_KIND, call, callee, construct, lookup
 from flattape.lifting.for_iterables import iterating, of_pairs, over_all, over_first, sort_key
 from flattape.lifting.foreign import guarded
 from flattape.lifting.items import CONTAINERS, iterable

@@ -10,33 +10,19 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.array import Array
-from flattape.eager.borrowed import borrower, loans
+from flattape.eager.borrowed import loans
 from flattape.eager.dispatch import NO_RULE, RULES, dispatch
 from flattape.eager.labelled import Labelled, labelled_like
-from flattape.eager.operands import (
-    as_real,
-)
+from flattape.eager.operands import as_real
 from flattape.eager.traced import Traced, has_labels
 from flattape.eager.var import Var
-from flattape.lifting.calls import (
-    BY_KIND,
-    call,
-    on_traced_views,
-    on_views_unchecked,
-    python_method,
-)
+from flattape.lifting.calls import BY_KIND, call, on_traced_views, on_views_unchecked, python_method
 from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
-from flattape.lifting.hooks import HOOKS, OPERANDS
-from flattape.lifting.items import get_item, iterable, set_item
+from flattape.lifting.hooks import OPERANDS, SCALARS
 from flattape.lifting.origins import Origin, origin_of
-from flattape.lifting.reach import (
-    are_plain_data,
-    check_nothing_hidden,
-    hides_handles,
-    needs_lifting,
-)
-from flattape.lifting.views import carries_traced, is_plain_array, traced_view, traced_views
+from flattape.lifting.reach import are_plain_data, needs_lifting
+from flattape.lifting.views import carries_traced, is_plain_array, traced_views
 
 _OF_SEQUENCES = (
     "block column_stack concatenate dstack hstack lexsort multi_dot select stack vstack histogramdd"
@@ -46,6 +32,7 @@ _LIKE = "eye fromfunction full genfromtxt identity loadtxt ones require tri"
 _ONLY_FOR_LIKE = frozenset(_LIKE.split())  # NumPy's inner versions, which take `like` first
 _MAKE_LIKE = frozenset({np.empty_like, np.full_like, np.ones_like, np.zeros_like})
 _OVERRIDABLE = type(np.sum)
+_TRACED = frozenset({*SCALARS.types, Array})  # NumPy hands calls with these over by itself
 _FEW = 8  # of a list's items, to look at for containers
 __tracebackhide__ = True
 
@@ -65,14 +52,7 @@ def _call_ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
-    for argument in args:
-        kind = type(argument)
-        if kind not in OPERANDS.types or (kind is np.ndarray and argument.dtype.hasobject):
-            break
-    else:
-        if function in RULES:
-            return function
-    if function in RULES and are_plain_data(args):
+    if function in RULES and (_TRACED.issuperset(map(type, args)) or are_plain_data(args)):
         return function
     if carries_traced(args) and not any(
         _special(x, "__array__") or _special(x, "__array_ufunc__") for x in args
@@ -177,45 +157,3 @@ def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
 
 BY_KIND.update({np.ufunc: _for_ufunc, _OVERRIDABLE: _for_overridable})
 BY_OWNER[np.ufunc] = _for_ufunc
-
-
-# Methods of plain arrays
-
-_OF_SHAPE_ALONE = {"__len__", "setflags", "__array_namespace__", "__sizeof__"}
-
-
-def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if name == "fill":
-        return set_item(args[0], array, ...)
-    if name == "__setitem__":
-        return set_item(args[1], array, args[0])
-    if name == "__getitem__":
-        return get_item(array, *args)
-    if name == "__iter__":
-        return iter(iterable(array))
-    if name in ("__copy__", "__deepcopy__") and borrower(array):
-        return traced_view(array).copy("K")
-    if name == "__array__":
-        return call(np.asarray, array, *args, **kwargs)
-    if name.strip("_") in HOOKS:
-        return HOOKS[name.strip("_")](array, *args)
-    if array.dtype.kind == "O":
-        if name != "astype":
-            check_nothing_hidden(f"The method {name} of an array of objects", array, args)
-            return getattr(array, name)(*args, **kwargs)
-        return call(np.array, array, args[0] if args else kwargs["dtype"])
-    if borrower(array):
-        return on_traced_views(lambda x, *a, **k: getattr(x, name)(*a, **k), array, *args, **kwargs)
-    return on_traced_views(getattr(Traced, name, getattr(np.ndarray, name)), array, *args, **kwargs)
-
-
-def _for_array_method(method: Any, args: tuple[Any, ...]) -> Any:
-    array, name = method.__self__, method.__name__
-    if name in _OF_SHAPE_ALONE or (name != "__iter__" and are_plain_data((array, *args))):
-        return method
-    if name == "__iter__" or carries_traced((array, *args)):
-        return partial(_call_method, array, name)
-    return method if not hides_handles(array, args) else guarded(method, args)
-
-
-BY_OWNER[np.ndarray] = _for_array_method

@@ -6,15 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.operands import (
-    SEQUENCES,
-    as_real,
-    plain,
-)
-from flattape.lifting.calls import (
-    BY_KIND,
-    on_traced_views,
-)
+from flattape.eager.operands import SEQUENCES, as_real, plain
+from flattape.lifting.calls import BY_KIND, on_traced_views
 from flattape.lifting.for_methods import BY_OWNER
 from flattape.lifting.foreign import guarded
 from flattape.lifting.reach import LEAVES

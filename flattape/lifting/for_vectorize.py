@@ -5,16 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.operands import (
-    plain,
-    shape_of,
-)
-from flattape.lifting.calls import (
-    BY_KIND,
-    always,
-    call,
-    lifted,
-)
+from flattape.eager.operands import plain, shape_of
+from flattape.lifting.calls import BY_KIND, always, call, lifted
 from flattape.lifting.reach import needs_lifting
 from flattape.lifting.views import traced_view, traced_views
 

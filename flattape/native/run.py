@@ -100,7 +100,7 @@ def _restore_arguments(
         restorer.restore((touched, held))
         if restorer.found_any and level is not levels[0] and level.runs_user_code:
             cause = "An inner derivative wrote values of an outer one into a plain array."
-            fix = "Allocate that work array inside the @njit function, or with np.zeros_like(x)."
+            fix = "Allocate that work array inside the @njit function."
             level.refuse(LostDerivativeError(describe(cause, fix)))
 
 

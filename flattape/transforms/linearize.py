@@ -9,6 +9,7 @@ from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
 from flattape.eager.array import Array
+from flattape.eager.callers import called_by_lifted_code
 from flattape.eager.operands import words_of
 from flattape.eager.var import Var
 from flattape.errors import FlattapeError
@@ -36,6 +37,8 @@ def linearize(
     originals, structure = flatten(chosen)
     recording = Recording(current_settings())
     is_outermost, loans_before = running.get() is None, set(borrowed.loans)
+    if is_outermost:
+        lifting.forget()
     token = running.set(recording)
     try:
         traced = [add_input(recording, leaf) for leaf in originals]
@@ -95,7 +98,20 @@ def _call_natively(
     owners: Owners = {}
     args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
     words = tuple([_as_words(recording, owners, argument) for argument in args])
-    return native.record_call(function, recording, words, owners)
+    outer = recording.outer
+    if outer is None or not outer.runs_user_code or not called_by_lifted_code():
+        return native.record_call(function, recording, words, owners)
+    # What the function leaves in a plain work array depends on the outer level's inputs.
+    plain = [x for x in args if type(x) is np.ndarray and x.dtype == np.float64]
+    plain = list(filter(borrowed.can_borrow, plain))
+    try:
+        return native.record_call(
+            function, recording, words, owners | {id(x): outer for x in plain}
+        )
+    finally:
+        for array in plain if recording.was_written else ():
+            if Array(outer, array).is_active():
+                borrowed.borrow(array, outer)
 
 
 def _as_words(recording: Recording, owners: Owners, value: Any) -> Any:

@@ -7,12 +7,7 @@ from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
-from flattape.errors import (
-    ArgnumsError,
-    InputTypeError,
-    NoRuleError,
-    describe,
-)
+from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
 from flattape.transforms.custom.rule import CustomRule
 from flattape.transforms.custom.user_code import (
     Function,

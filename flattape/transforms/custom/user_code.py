@@ -10,12 +10,7 @@ import optree
 from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.traced import Traced
-from flattape.errors import (
-    ON_PURPOSE,
-    FlattapeError,
-    LostDerivativeError,
-    describe,
-)
+from flattape.errors import ON_PURPOSE, FlattapeError, LostDerivativeError, describe
 from flattape.tape.recording import refused, running
 
 Function = Callable[..., Any]
