@@ -5,6 +5,8 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
