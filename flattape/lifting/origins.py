@@ -14,7 +14,7 @@ _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 # These parts of the standard library pass the user's values and functions along.
 _STANDARD_BUT_LIFTED = {
     *("collections", "contextlib", "copy", "copyreg", "dataclasses", "functools", "heapq"),
-    *("inspect", "random", "statistics", "typing"),
+    *("inspect", "random", "reprlib", "statistics", "typing"),
 }
 _NEVER_LIFTED = {"pandas", "numba", "llvmlite"}
 _OURS = {"flattape", "flattape_kernels"}
