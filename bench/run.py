@@ -161,7 +161,7 @@ def report_targets(loop_peers, loop, loop_bytes, vector, time, others):
     closures = f"closure tape / flattape, {size:,} operations:"
     best_time_of, best_bytes = (min(x[size, WENGERT], x[size, GRAPH]) for x in (loop, loop_bytes))
     targets = [
-        (f"{closures} gradient time", best_time_of / loop[size, EAGER], 4),
+        (f"{closures} gradient time", best_time_of / loop[size, EAGER], 3),
         (f"{closures} sweep time", theirs / ours, 50),
         (f"{closures} peak memory", best_bytes / loop_bytes[size, EAGER], 8),
         *(
