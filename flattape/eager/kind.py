@@ -14,6 +14,7 @@ from flattape.eager.array import Array
 from flattape.eager.blocks import append_block, as_values, kept, open_for_block
 from flattape.eager.operands import Opened, as_real, innermost, shape_of, words_of
 from flattape.eager.stacks import Members, stack_of
+from flattape.native.leftovers import rebuilt
 from flattape.tape.blocks import Block, Place
 from flattape.tape.recording import Recording
 
@@ -96,7 +97,7 @@ def _like(result: Any, parts: list[Any]) -> Any:
     """`parts` in the container of `result`: a named tuple, say, or SciPy's list for a stack."""
     if not isinstance(result, tuple | list):
         return parts[0]
-    return getattr(result, "_make", type(result))(parts)
+    return rebuilt(result, parts)
 
 
 class _Recorded:

@@ -16,6 +16,7 @@ from flattape.eager.operands import (
     as_real,
     check_holds_floats,
     deliver,
+    holds_traced,
     innermost,
     plain,
     require_float64,
@@ -130,7 +131,7 @@ def where(condition: Any, *choices: Any) -> Any:
 
 def _is_passive(operand: Any) -> bool:
     """If so, it keeps its type, which may be that of an index."""
-    return next(traced_within([operand]), None) is None
+    return not holds_traced(operand)
 
 
 def _of_several(function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:

@@ -41,6 +41,10 @@ def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
             yield from traced_within(item.flat)
 
 
+def holds_traced(value: Any) -> bool:
+    return next(traced_within([value]), None) is not None
+
+
 def hides_traced(value: Any) -> bool:
     """Whether traced values can be reached through an object that is not itself traced."""
     pending, seen = [value], set()
@@ -228,7 +232,7 @@ def with_value(composed: Any, value: Any) -> Any:
 def check_holds_floats(array: Any, value: Any) -> None:
     """For functions that convert `value` to the type of `array`."""
     for traced in traced_within([value]):
-        if next(traced_within([array]), None) is None and traced.is_active():
+        if not holds_traced(array) and traced.is_active():
             _check_storage(np.asarray(array), traced)
 
 

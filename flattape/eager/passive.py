@@ -10,6 +10,7 @@ from flattape.eager.dispatch import rule
 from flattape.eager.operands import (
     deliver,
     hides_traced,
+    holds_traced,
     innermost,
     plain,
     shape_of,
@@ -35,7 +36,7 @@ _OF_SHAPE_AND_TYPE = (
 
 
 def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if next(traced_within([kwargs.get("out")]), None) is not None and "where" not in kwargs:
+    if holds_traced(kwargs.get("out")) and "where" not in kwargs:
         out = kwargs.pop("out")
         return deliver(_of_values(function, *args, **kwargs), out)
     for target in traced_within([kwargs.get("out")]):

@@ -32,7 +32,7 @@ _CHAIN = BY_NAME["chain"]
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
 
-class _Rows:
+class Rows:
     """Rearranges arrays of one shape so that each output's entries form a row."""
 
     def __init__(self, shape: tuple[int, ...], axis: Any) -> None:
@@ -51,22 +51,27 @@ class _Rows:
             array = np.broadcast_to(array, self._original)
         return np.reshape(array if self._in_order else np.transpose(array, self._order), self.shape)
 
+    def restored(self, rows: Any) -> Any:
+        """The inverse of `of`."""
+        moved = np.reshape(rows, [self._original[i] for i in self._order])
+        return moved if self._in_order else np.transpose(moved, np.argsort(self._order))
+
 
 # A reduction's slopes take its rows, values, result, mask (in rows, or None) and initial value.
 # They return the partials, and a mask of the entries that get an edge.
-Slopes = Callable[[_Rows, Any, Any, np.ndarray | None, Any], tuple[Any, np.ndarray | None]]
+Slopes = Callable[[Rows, Any, Any, np.ndarray | None, Any], tuple[Any, np.ndarray | None]]
 
 
-def _sum_slopes(rows: _Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
+def _sum_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
     return 1.0, mask
 
 
-def _mean_slopes(rows: _Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
+def _mean_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
     counts = rows.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
     return 1.0 / np.maximum(counts, 1), mask
 
 
-def _prod_slopes(rows: _Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
+def _prod_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
     """The product of all the other factors, without the division that a zero would spoil."""
     factors = rows.of(values) if mask is None else np.where(mask, rows.of(values), 1.0)
 
@@ -78,7 +83,7 @@ def _prod_slopes(rows: _Rows, values: Any, out: Any, mask: Any, initial: Any) ->
         return apply(_CHAIN, before, before_each(factors[:, ::-1], 1.0)[:, ::-1]), mask
 
 
-def _extremum_slopes(rows: _Rows, values: Any, out: Any, mask: Any, _: Any) -> tuple[Any, Any]:
+def _extremum_slopes(rows: Rows, values: Any, out: Any, mask: Any, _: Any) -> tuple[Any, Any]:
     """Tied entries share one unit of slope."""
     entries, best = rows.of(plain(values)), np.reshape(plain(out), (-1, 1))
     tied = (entries == best) | np.isnan(entries)
@@ -126,7 +131,7 @@ def _reduce(
     if where is True and slopes is not _extremum_slopes:
         recording.reserve(0, operand.active)  # fail before the work, if the edges cannot fit
     value = function(operand.value, **options)
-    rows = _Rows(a.shape, axis)
+    rows = Rows(a.shape, axis)
     nodes, partials = rows.of(operand.nodes()), 0.0
     if operand.active:
         mask = None if where is True else rows.of(np.asarray(where))

@@ -4,11 +4,9 @@ Entries are measured from the largest of their row, which is itself traced and b
 0. That keeps the slope p * (1 - p) of a probability near 1, which would otherwise cancel.
 """
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import special
 
 from flattape.eager.dispatch import rule
@@ -22,6 +20,7 @@ from flattape.eager.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.reductions import Rows
 from flattape.eager.special import with_scipys_value
 
 _chain = TRACED_ROWS["chain"]
@@ -37,35 +36,21 @@ def below_peak(rows: Any, counted: Any = True) -> tuple[Any, np.ndarray]:
     return np.where(is_peak | is_infinite_tie, 0.0, rows - rows[peak][:, None]), is_peak
 
 
-def _as_rows(array: Any, axis: Any) -> tuple[Any, np.ndarray]:
-    """`array` with a row for each group along `axis`, and the order of axes that this took."""
-    shape = shape_of(array)
-    everything = range(len(shape))
-    reduced = everything if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
-    order = np.array([i for i in everything if i not in reduced] + list(reduced), int)
-    length = math.prod(shape[i] for i in reduced)
-    return np.reshape(np.transpose(array, order), (-1, length)), order
-
-
-def _from_rows(rows: Any, order: np.ndarray, shape: tuple[int, ...]) -> Any:
-    return np.transpose(np.reshape(rows, [shape[i] for i in order]), np.argsort(order))
-
-
 @with_scipys_value(special.softmax)
 def _softmax(x: Any, axis: Any = None) -> Any:
     x = as_real(x)
-    rows, order = _as_rows(x, axis)
-    weights = np.exp(below_peak(rows)[0])
-    return _from_rows(weights / np.sum(weights, axis=1, keepdims=True), order, shape_of(x))
+    rows = Rows(shape_of(x), axis)
+    weights = np.exp(below_peak(rows.of(x))[0])
+    return rows.restored(weights / np.sum(weights, axis=1, keepdims=True))
 
 
 @with_scipys_value(special.log_softmax)
 def _log_softmax(x: Any, axis: Any = None) -> Any:
     x = as_real(x)
-    rows, order = _as_rows(x, axis)
-    shifted = below_peak(rows)[0]
+    rows = Rows(shape_of(x), axis)
+    shifted = below_peak(rows.of(x))[0]
     total = np.sum(np.exp(shifted), axis=1, keepdims=True)
-    return _from_rows(shifted - np.log(total), order, shape_of(x))
+    return rows.restored(shifted - np.log(total))
 
 
 @rule(special.logsumexp)
@@ -86,12 +71,10 @@ def _logsumexp(
     if not which or 0 in shape:
         return result
 
-    def in_rows(array: Any) -> Any:
-        return _as_rows(np.broadcast_to(array, shape), axis)[0]
-
+    rows = Rows(shape, axis)
     with np.errstate(all="ignore"):
-        slopes = _logsumexp_slopes(*map(in_rows, values))
-    nodes = np.hstack([in_rows(opened[i].nodes()) for i in which])
+        slopes = _logsumexp_slopes(*map(rows.of, values))
+    nodes = np.hstack([rows.of(opened[i].nodes()) for i in which])
     partials = np.hstack([words_of(slopes[i]) for i in which])
     traced = append_nodes(recording, result[0] if return_sign else result, nodes, partials)
     return (traced, result[1]) if return_sign else traced

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flattape.eager.operands import as_real, real_array, traced_within
+from flattape.eager.operands import as_real, holds_traced, real_array
 from flattape.errors import ArgumentError, describe
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
@@ -24,7 +24,7 @@ def fail(function: str, problem: str, fix: str) -> NoReturn:
 
 def real(function: str, name: str, value: Any) -> Any:
     """`as_real`, with the argument's name in the error."""
-    if type(value) is float or next(traced_within([value]), None) is not None:
+    if type(value) is float or holds_traced(value):
         return as_real(value)
     return real_array(value, f"{function}: {name}")[()]
 
