@@ -203,7 +203,8 @@ def test_repr():
 
 
 @pytest.mark.parametrize(
-    "source", ["x + x.T", "x[5]", "(x[0, 0] * 2)[-5]", "x.sum(3)", "x @ x", "x[:0].max()"]
+    "source",
+    ["x + x.T", "x[5]", "x[0, 0][-5]", "(x[0, 0] * 2)[-5]", "x.sum(3)", "x @ x", "x[:0].max()"],
 )
 def test_numpys_own_errors_arrive_unchanged(source):
     f = eval(f"lambda x: {source}")

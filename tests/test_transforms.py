@@ -88,8 +88,11 @@ INPUTS = {
 
 
 @both_recorders
-def test_unusual_inputs(jit):
-    g = ft.grad(jit(lambda x: np.sum(x.flatten() ** 2 * 0.25)))
+@pytest.mark.parametrize(
+    "f", [lambda x: np.sum(x * x * 0.25), lambda x: np.sum(x.flatten() ** 2 * 0.25)]
+)
+def test_unusual_inputs(jit, f):
+    g = ft.grad(jit(f))
     for name, x in INPUTS.items():
         before, gradient = x.copy(), g(x)
         assert type(gradient) is np.ndarray, name
