@@ -16,6 +16,7 @@ from flattape.errors import (
     TapeEndedError,
     TapeMemoryError,
     TapeMismatchError,
+    VersionError,
 )
 from flattape.transforms.custom import custom_vjp
 from flattape.transforms.derivatives import grad, hvp, jacobian, jvp, value_and_grad, vjp
@@ -37,6 +38,7 @@ __all__ = [
     "TapeEndedError",
     "TapeMemoryError",
     "TapeMismatchError",
+    "VersionError",
     "config",
     "custom_vjp",
     "grad",

@@ -1,6 +1,7 @@
 """Settings for the tapes that a thread records."""
 
 import operator
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,9 +19,13 @@ class Settings(NamedTuple):
     max_bytes: int | None = None  # None: half the memory available to the process
 
 
-_DEFAULTS = Settings()
-_SETTINGS = ContextVar("flattape_settings", default=_DEFAULTS)
+DEFAULTS = Settings()
+_SETTINGS = ContextVar("flattape_settings", default=DEFAULTS)
 current_settings = _SETTINGS.get
+
+# How many `config` blocks are open in any thread. If none is, compiled code need not ask Python.
+open_blocks = np.zeros(1, np.int64)
+_counting = threading.Lock()
 
 
 def settings_with(
@@ -45,9 +50,13 @@ def config(
     process. `index_dtype` is `np.int32` or `np.int64`. An omitted option keeps its value.
     """
     token = _SETTINGS.set(settings_with(index_dtype, max_bytes))
+    with _counting:
+        open_blocks[0] += 1
     try:
         yield
     finally:
+        with _counting:
+            open_blocks[0] -= 1
         _SETTINGS.reset(token)
 
 

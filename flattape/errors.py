@@ -55,6 +55,10 @@ class FrozenGlobalError(FlattapeError, ValueError):
     """An `@njit` function was compiled with a global that has since changed."""
 
 
+class VersionError(FlattapeError, ImportError):
+    """The installed Numba is not one that the native recorder was tested with."""
+
+
 class IndexOverflowError(FlattapeError, OverflowError, MemoryError):
     """The tape has more nodes or edges than its `index_dtype` can count."""
 

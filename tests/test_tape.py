@@ -112,7 +112,7 @@ def test_a_warm_gradient_allocates_no_tape():
 
 
 def test_tags_are_new_and_never_shared(monkeypatch):
-    monkeypatch.setattr(words, "_TAG_COUNT", 5)
+    monkeypatch.setattr(words, "TAG_COUNT", 5)
     held = recording.Recording(Settings())
     tags = []
     for _ in range(12):

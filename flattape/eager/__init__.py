@@ -1,4 +1,6 @@
 from flattape.eager import (  # noqa: F401 (they register their rules)
+    compiled,
+    compiled_blocks,
     composites,
     distributions,
     einsum,

@@ -4,8 +4,8 @@ A fresh result is a run of consecutive nodes. Its words are only written out whe
 them (a view, a write, a move), so a chain of elementwise operations reads values in place.
 """
 
-import sys
 from collections.abc import Callable, Iterator
+from sys import _getframe
 from typing import Any
 from weakref import ref
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from flattape.eager.dispatch import dispatch
 from flattape.eager.layout import in_order_of
-from flattape.eager.traced import COMPILED_CODE, Traced
+from flattape.eager.traced import Traced
 from flattape.eager.var import (
     COMPARISONS,
     OPERATOR_UFUNCS,
@@ -23,6 +23,7 @@ from flattape.eager.var import (
     usual_operands,
     var_at,
 )
+from flattape.native.intercept import TYPEOF, class_for_numba
 from flattape.tape.recording import Recording
 from flattape.tape.words import run_of_handles
 
@@ -53,7 +54,7 @@ class Array(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return np.ndarray
+        return class_for_numba(np.ndarray) if _getframe(1).f_code is TYPEOF else np.ndarray
 
     @property
     def words(self) -> np.ndarray:
@@ -93,8 +94,6 @@ class Array(Traced):
 
     @property
     def flags(self) -> Any:
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("numba."):  # it is typing us
-            self.lack_rule("a call from Python to compiled code", COMPILED_CODE)
         return self.words.flags
 
     def plain(self) -> np.ndarray:

@@ -9,15 +9,13 @@ import numpy as np
 from flattape.eager.callers import note_if_unlifted
 from flattape.eager.dispatch import dispatch
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
+from flattape.native.call import DUFunc
 from flattape.tape.recording import Recording
 
-COMPILED_CODE = (
-    "Give compiled code a derivative with custom_vjp. To differentiate an @njit function, "
-    "pass that function itself to the transform, with its data as further arguments."
-)
-
+COMPILED_CODE = "Give compiled code a derivative with custom_vjp, or write it with @njit."
 
 LABELLED = "labelled"  # the key of the rule for a ufunc of a traced value and a pandas object
+NUMBA_UFUNC = "numba ufunc"  # and for a call of one that @vectorize made
 
 
 def has_labels(operand: Any) -> bool:
@@ -59,6 +57,8 @@ class Traced:
         key = ufunc if method == "__call__" else (ufunc, method)
         if has_labels(inputs[0]) or has_labels(inputs[-1]):
             return dispatch(LABELLED, (key, *inputs), kwargs)
+        if type(key) is DUFunc:
+            return dispatch(NUMBA_UFUNC, (key, *inputs), kwargs)
         return dispatch(key, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -9,12 +9,14 @@ import operator
 from collections.abc import Callable
 from functools import cache
 from numbers import Number
+from sys import _getframe
 from typing import Any, NoReturn
 
 import numpy as np
 
 from flattape.eager.dispatch import dispatch
 from flattape.eager.traced import LABELLED, Traced, has_labels
+from flattape.native.intercept import TYPEOF, class_for_numba
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
 from flattape.ops.table import BY_NAME
@@ -33,7 +35,8 @@ class Var(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.primal.__class__
+        kind = self.primal.__class__
+        return class_for_numba(kind) if _getframe(1).f_code is TYPEOF else kind
 
     @property
     def word(self) -> float:

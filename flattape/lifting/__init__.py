@@ -7,6 +7,7 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
     for_iterables,
     for_math,
     for_methods,
+    for_numba,
     for_numpy,
     for_pandas,
     for_random,

@@ -1,23 +1,54 @@
-"""Calling the twin of an `@njit` function, and keeping that twin true to the function."""
+"""Calling the twin of an `@njit` function from Python."""
 
+import ctypes
 import inspect
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
-from numba.core import registry
-from numba.core.compiler_lock import global_compiler_lock
+from numba import njit
+from numba.core import ccallback, registry, types
+from numba.experimental.jitclass import _box, boxing
+from numba.np.ufunc import dufunc
 
-from flattape.errors import FrozenGlobalError, InputTypeError, describe
-from flattape.native import frozen, marks, target
-from flattape.native.entry import NewlyCompiled, make_entry
-from flattape.native.leftovers import snapshot, values_only
+from flattape.errors import InputTypeError, describe
+from flattape.native import first_class, requests
+from flattape.native.convention import forwarder
+from flattape.native.door import Doors
+from flattape.native.entry import find_entry
+from flattape.native.frozen import Audit
+from flattape.native.holders import holds_doubles
 from flattape.native.run import Owners, run
+from flattape.native.twin import twins_of
 from flattape.tape.recording import Recording
+
+JITCLASS_MODULE = boxing.__name__
+Dispatcher, DUFunc = registry.CPUDispatcher, dufunc.DUFunc
 
 
 def is_compiled(function: Any) -> bool:
-    return isinstance(function, registry.CPUDispatcher)
+    return isinstance(function, Dispatcher)
+
+
+def method_behind(function: Any, instance: Any) -> Any:
+    """The `@njit` function of a jitclass's method, or None."""
+    is_jitclass = isinstance(instance, _box.Box)
+    return instance._numba_type_.jit_methods.get(function.__name__) if is_jitclass else None
+
+
+_callers: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+
+
+def caller_of(callee: Any, count: int) -> Any:
+    """An `@njit` function that only calls this ufunc, gradient or `@cfunc`."""
+    callers = _callers.setdefault(callee, {})
+    if count not in callers:
+        is_c = isinstance(callee, ccallback.CFunc)
+        function = forwarder(njit(callee._sig)(callee._pyfunc) if is_c else callee, count)
+        function.__name__ = callee.__name__
+        callers[count] = njit(function)
+    return callers[count]
 
 
 def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -26,109 +57,77 @@ def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return (*bound.args, *bound.kwargs.values())
 
 
-def _check_count(function: Any, count: int) -> None:
+def check_count(function: Any, count: int) -> None:
     """Raise Python's own error. Numba takes keyword-only arguments by position too."""
     parameters = inspect.signature(function.py_func).parameters.values()
     if all(parameter.kind != parameter.KEYWORD_ONLY for parameter in parameters):
         inspect.Signature(list(parameters)).bind(*range(count))
 
 
-def check_signatures(function: Any, positions: list[int]) -> None:
+def check_signatures(function: Any, positions: Sequence[int]) -> None:
     """An explicit signature could convert a promoted argument back, dropping its derivative."""
     for position in () if function._can_compile else positions:
         formal = [s.args[position] for s in function.nopython_signatures if position < len(s.args)]
-        if formal and not any(map(marks.holds_doubles, formal)):
+        if formal and not any(map(holds_doubles, formal)):
             cause = f"The signature of {function.__name__} makes argument {position} {formal[0]}."
             fix = "Derivatives are taken in float64: add such a signature, or leave signatures out."
             raise InputTypeError(describe(cause, fix))
 
 
-class _Entries:
-    """A function's entries, by the number of arguments and the index widths of the levels."""
-
-    def __init__(self, function: Any) -> None:
-        self._function: Any = ref(function)
-        self._by_key: dict[tuple[int, ...], Any] = {}
-        self.overloads = list(function.overloads.values())  # the plain ones, at the last audit
-
-    def get(self, levels: list[Recording], count: int) -> Any:
-        key: tuple[int, ...] = (count,)
-        for level in levels:
-            key += (level.settings.index_bytes,)
-        entry = self._by_key.get(key)
-        if entry is None:
-            _check_count(self._function(), count)
-            entry = self._by_key.setdefault(key, make_entry(self._function, key[1:], count))
-        return entry
-
-
-_entries: WeakKeyDictionary[Any, _Entries] = WeakKeyDictionary()
-
-
-def _entries_of(function: Any) -> _Entries:
-    return _entries.get(function) or _entries.setdefault(function, _Entries(function))
-
-
-def _forget(audit: frozen.Audit) -> None:
-    """Have what was audited compiled afresh when it is next needed."""
-    with global_compiler_lock:
-        for function in audit.functions:
-            target.copies.pop(function, None)
-            _entries.pop(function, None)
-
-
-def record_call(function: Any, recording: Recording, args: tuple[Any, ...], owners: Owners) -> Any:
+def record_call(
+    function: Any,
+    recording: Recording,
+    args: tuple[Any, ...],
+    owners: Owners | None,
+    goes_on: bool = False,
+) -> Any:
     """Call the twin of `function` with words for arguments, and return the words that it returns.
 
     Afterwards no argument holds a handle, except that those in `owners` keep their owner's.
     """
-    entries, levels = _entries_of(function), recording.levels()
-    if entries.overloads != list(function.overloads.values()):  # Numba has compiled it since
-        entries.overloads = list(function.overloads.values())
-        audit = frozen.Audit(function, args)
-        if audit.changed or audit.needs_trial:
-            _forget(audit)
-            entries = _entries_of(function)
-    entry = entries.get(levels, len(args))
-    try:
-        return run(function, entry, levels, args, owners)
-    except NewlyCompiled:
-        pass
-    return _first_run(function, entries, levels, args, owners)
-
-
-def _first_run(
-    function: Any, entries: _Entries, levels: list[Recording], args: tuple[Any, ...], owners: Owners
-) -> Any:
-    entry = entries.get(levels, len(args))
-    audit, expected = frozen.Audit(function, args), None
-    _raise_if_changed(audit)
-    if audit.needs_trial:
-        plain_args = frozen.copied(args, partial(values_only, levels))
-        expected = frozen.plain_result(function, plain_args)
-        entries.overloads = list(function.overloads.values())
-    result = run(function, entry, levels, args, owners)
-    if expected is not None:
-        audit.compare(result, values_only(levels, snapshot(result)), expected, plain_args)
-        _raise_if_changed(audit)
-    return result
-
-
-def _raise_if_changed(audit: frozen.Audit) -> None:
-    if audit.changed:
-        _forget(audit)
-        cause = (
-            f"{audit.changed}: a global has changed since Numba compiled it and froze its value."
-        )
-        fix = "Pass that value as an argument, or call .recompile() on the function that reads it."
-        raise FrozenGlobalError(describe(cause, fix))
+    twins, levels = twins_of(function), recording.levels()
+    key: tuple[int, ...] = (len(args),)
+    for level in levels:
+        key += (level.settings.index_bytes,)
+    doors = twins.doors.get(key)
+    if doors is None:
+        check_count(function, len(args))
+        find = partial(_find, function.__name__, partial(find_entry, twins, key[1:]))
+        doors = twins.doors[key] = Doors(1 + len(args), find)
+    return run(function.__name__, doors, levels, args, owners, goes_on)
 
 
 def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:
     """Run the twin of one of our kernels, whose arguments are meant to keep their handles."""
-    levels = recording.levels()
-    entry = _entries_of(kernel).get(levels, len(args))
-    try:
-        run(kernel, entry, levels, args, None)
-    except NewlyCompiled:
-        run(kernel, entry, levels, args, None)
+    record_call(kernel, recording, args, None)
+
+
+def _find(name: str, find: Any, doors: Doors, kinds: Any, args: Any) -> Any:
+    for position, (kind, argument) in enumerate(zip(kinds[1:], args[1:], strict=True)):
+        if kind == types.pyobject:
+            what = type(argument).__name__
+            cause = f"Argument {position} of {name} is a {what} that Numba cannot take."
+            fix = "Pass numbers, arrays, tuples, named tuples or Numba's typed containers."
+            raise InputTypeError(describe(cause, fix))
+    return find(doors, kinds, args)
+
+
+_answers: list[Any] = []  # call sites point to these, and know a function by its address
+
+
+def _first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
+    owner = function = ctypes.cast(question[0], ctypes.py_object).value
+    signature, address = first_class.signatures[question[1]], 0
+    if isinstance(function, ccallback.CFunc):
+        function = caller_of(function, len(signature.args))
+    if is_compiled(function):
+        index_bytes = tuple(level.settings.index_bytes for level in levels)
+        twin = twins_of(function).get(signature.args, index_bytes)
+        Audit(twin)
+        address = twin.address if twin.return_type == signature.return_type else 0
+    answer = (ctypes.c_int64 * 2)(question[2], address)
+    _answers.append((owner, answer))
+    return ctypes.addressof(answer)
+
+
+requests.handlers[requests.Kind.TWIN] = _first_class_twin

@@ -7,15 +7,17 @@ from typing import NamedTuple
 from numba.core.controlflow import CFGraph
 
 from flattape.native.ir import Function, Instruction
+from flattape.native.opaque import OUTER, RULES
 from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 from flattape.ops.op import Op
-from flattape.ops.table import BY_LLVM, BY_NAME
+from flattape.ops.table import BY_LLVM
 
 _MOVES = {"load", "bitcast", "extractvalue", "extractelement", "freeze"}
 _CHOICES = {"phi", "select"}
 _READS = {"fcmp", "fptosi", "fptoui", "fptrunc"}  # `opaque.hide` has put a guard before fptrunc
 _READING_CALLS = (
-    *(COMPARE, DETACH, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
+    *(COMPARE, DETACH, OUTER, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
+    "numba_poisson_ptrs",  # draws a whole number
     *("PyFloat_FromDouble", "PyComplex_FromDoubles"),  # for print; objmode has a guard before it
 )
 
@@ -38,7 +40,7 @@ def as_step(instruction: Instruction) -> Step | None:
     if instruction.opcode in ARITHMETIC:
         return Step(instruction, BY_LLVM[instruction.opcode], operands)
     if name.startswith(RULE):
-        return Step(instruction, BY_NAME[name.removeprefix(RULE)], operands[1:])
+        return Step(instruction, RULES[name.removeprefix(RULE)], operands[1:])
     return Step(instruction, BY_LLVM[name], operands) if name in BY_LLVM else None
 
 

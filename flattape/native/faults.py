@@ -1,10 +1,15 @@
-"""Why a twin gave up. Compiled code leaves small numbers in the header; their meanings are here."""
+"""Why a twin gave up. Compiled code leaves numbers in the header; their meanings are here.
 
-from typing import NamedTuple
+A number is a hash of its meaning, so it is the same in the process that loads a cached twin.
+"""
+
+import hashlib
+import re
+from typing import Any, NamedTuple
 
 from flattape.errors import ON_PURPOSE, FlattapeError, LostDerivativeError, NoRuleError, describe
 
-NO_ROOM = -1  # the tape could not grow
+FAILED = -1  # a request to Python ended in an exception
 
 
 class Reason(NamedTuple):
@@ -13,26 +18,30 @@ class Reason(NamedTuple):
     fix: str
 
 
-# Both are numbered from 1, in the order of insertion.
-_reasons: dict[Reason, int] = {}
-_lines: dict[tuple[str, int], int] = {}
+meanings: dict[int, Any] = {}  # reasons, pairs of a file and a line, and names of functions
+
+
+def code(meaning: Reason | tuple[str, int] | str) -> int:
+    number = int.from_bytes(hashlib.sha256(repr(meaning).encode()).digest()[:7]) | 1 << 60
+    meanings[number] = meaning
+    return number
+
+
+def used_in(text: str) -> dict[int, Any]:
+    numbers = set(map(int, re.findall(r"\b\d{19}\b", text)))
+    return {number: meanings[number] for number in numbers & meanings.keys()}
 
 
 def lost(cause: str, fix: str) -> int:
-    return _reasons.setdefault(Reason(LostDerivativeError, cause, fix), len(_reasons) + 1)
+    return code(Reason(LostDerivativeError, cause, f"{fix}\n{ON_PURPOSE}"))
 
 
 def no_rule(operation: str, subject: str = "A traced value", fix: str = "") -> int:
     cause = f"{subject} reached {operation}, which has no derivative rule in compiled code."
-    fix = fix or "Write this step with loops and elementwise functions (see docs/operations.md)."
-    return _reasons.setdefault(Reason(NoRuleError, cause, fix), len(_reasons) + 1)
+    fix = fix or "Write this step with operations that have one (see docs/numba.md)."
+    return code(Reason(NoRuleError, cause, f"{fix}\n{ON_PURPOSE}"))
 
 
-def line(filename: str, number: int) -> int:
-    return _lines.setdefault((filename, number), len(_lines) + 1)
-
-
-def error(fault: int, line_code: int, function_name: str) -> FlattapeError:
-    kind, cause, fix = list(_reasons)[fault - 1]
-    place = list(_lines)[line_code - 1] if line_code else None
-    return kind(describe(f"In {function_name}: {cause}", f"{fix}\n{ON_PURPOSE}", place))
+def error(fault: int, line: int, function_name: str) -> FlattapeError:
+    kind, cause, fix = meanings[fault]
+    return kind(describe(f"In {function_name}: {cause}", fix, meanings.get(line)))

@@ -6,84 +6,105 @@ modules' attributes, overloads, Numba's disk cache), a trial call of the plain f
 """
 
 import copy
-from collections.abc import Callable, Iterator
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable
 from numbers import Number
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from numba.core import caching, ir, registry, types
+from numba import _helperlib
+from numba.core import caching, ir, registry
 
-from flattape.native import target
+from flattape.errors import FrozenGlobalError, describe
+from flattape.native.notes import RANDOM
+from flattape.native.reads import is_stable, with_nested
+from flattape.native.twin import Twin, forget
 
-_STABLE_MODULES = {"numpy", "math", "cmath", "operator", "numba", "scipy", "flattape", "random"}
+_RANDOM_STATE_BYTES = 2516
 
 
 class Audit:
-    """Compares `function`, called with `args`, and all that it calls with their private copies."""
+    """Compares what a twin has frozen with what its function and all the callees have."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
-        self.changed: str | None = None  # says what differs
-        self.functions: set[Any] = set()
-        self._root = function
-        self._is_uncertain = self._has_effects = False
-        for root in [function, *_dispatchers_in(args)]:
-            self._visit(root)
+    def __init__(self, twin: Twin) -> None:
+        """Raises if they are known to differ."""
+        self._twin, self._expected = twin, None
+        reads = twin.sources.reads
+        self._functions = [f for f in twin.sources.dispatchers if f.py_func in reads]
+        # A compilation holds the statements of the functions that Numba has inlined, too.
+        readers = defaultdict(list)
+        for function, values in reads.items():
+            for code in with_nested(function.__code__):
+                for line in {line for _, _, line in code.co_lines()}:
+                    readers[code.co_filename, line].append(values)
+        for function in self._functions:
+            for compiled in function.overloads.values():
+                self._compare_directly(function.py_func.__name__, compiled, readers)
 
-    @property
-    def needs_trial(self) -> bool:
-        """Whether only a plain call can tell, and making one would go unnoticed."""
-        return self._is_uncertain and not self._has_effects
+    def try_plain_call(self, args: Any, to_values: Callable[[Any], Any]) -> bool:
+        """Make one on copies of the arguments, if only that can tell and it would go unnoticed."""
+        unnoticed = set() if self._has_option("parallel") else {RANDOM}
+        if self._twin.effects <= unnoticed and self._is_uncertain():
+            try:
+                self._args = to_values(copy.deepcopy(args))
+            except Exception:
+                return False
+            self._expected = _plain_result(self._twin.function(), self._args)
+        return self._expected is not None
 
-    def compare(self, words: Any, values: Any, expected: Any, args: Any) -> None:
-        """Judge a trial: the twin returned `words` with these `values`, the function `expected`."""
-        if _agree(values, expected, words):
-            return
-        options = [function.targetoptions for function in self.functions]
-        if any(option.get("fastmath") or option.get("parallel") for option in options):
-            # These round differently from the twin, so ask Numba itself for a second opinion.
-            again = plain_result(_recompiled(self._root, {}), args)
-            if again is None or _agree(again, expected, words):
-                return
-        self.changed = f"{self._root.__name__} gives another result when it is compiled again"
+    def judge(self, words: Any, to_values: Callable[[Any], Any]) -> None:
+        """Raise unless the twin's result, `words`, agrees with the plain call's."""
+        if self._expected is not None and not _agree(to_values(words), self._expected, words):
+            again = None
+            if is_rounded := self._has_option("fastmath") or self._has_option("parallel"):
+                # These round differently from the twin, so ask Numba itself for a second opinion.
+                again = _plain_result(_recompiled(self._twin.function(), {}), self._args)
+            if not is_rounded or not (again is None or _agree(again, self._expected, words)):
+                self._fail(f"{self._twin.name} gives another result when it is compiled again")
+        self._twin.is_audited = True
 
-    def _visit(self, function: Any) -> None:
-        if function in self.functions or function not in target.copies:
-            return
-        self.functions.add(function)
-        ours: dict[str, Any] = {}
-        for compiled in target.copies[function].overloads.values():
-            ours |= _frozen_values(compiled)
-            self._has_effects |= _has_effects(compiled)
-        if function.overloads:
-            self._is_uncertain |= any(map(_can_change_unseen, ours.values()))
-        if not isinstance(function._cache, caching.NullCache):
-            constants = Number | tuple | np.ndarray | registry.CPUDispatcher
-            self._is_uncertain |= any(isinstance(value, constants) for value in ours.values())
-        code = function.py_func.__code__
-        for compiled in function.overloads.values():
-            for name, theirs in _frozen_values(compiled).items():
-                is_named = name in code.co_names or name in code.co_freevars
-                if name in ours and not _same(theirs, ours[name], by_identity=is_named):
-                    self.changed = f"{function.__name__} was compiled with {name} = {theirs!r}"
-        for callee in _dispatchers_in(tuple(ours.values())):
-            self._visit(callee)
+    def _has_option(self, name: str) -> bool:
+        return any(function.targetoptions.get(name) for function in self._functions)
 
+    def _is_uncertain(self) -> bool:
+        constants = Number | tuple | np.ndarray | registry.CPUDispatcher
+        for function in self._functions:
+            ours = self._twin.sources.reads[function.py_func].values()
+            if function.overloads and any(map(_can_change_unseen, ours)):
+                return True
+            is_cached = isinstance(getattr(function, "_cache", None), caching.FunctionCache)
+            if is_cached and any(isinstance(value, constants) for value in ours):
+                return True
+        return False
 
-def copied(args: tuple[Any, ...], to_values: Callable[[Any], Any]) -> Any:
-    """Plain copies of the arguments for a trial; None if they cannot be copied."""
-    try:
-        return to_values(copy.deepcopy(args))
-    except Exception:
-        return None
+    def _compare_directly(self, name: str, compiled: Any, readers: dict[Any, Any]) -> None:
+        for theirs in _frozen_values(compiled):
+            candidates = readers[theirs.loc.filename, theirs.loc.line]
+            ours = [values[theirs.name] for values in candidates if theirs.name in values]
+            if ours and not any(_same(theirs.value, value) for value in ours):
+                self._fail(f"{name} was compiled with {theirs.name} = {theirs.value!r}")
+
+    def _fail(self, difference: str) -> None:
+        for function in self._twin.sources.dispatchers:
+            forget(function)
+        cause = f"{difference}: a global has changed since Numba compiled it and froze its value."
+        fix = "Pass that value as an argument, or call .recompile() on the function that reads it."
+        raise FrozenGlobalError(describe(cause, fix))
 
 
-def plain_result(function: Any, args: Any) -> Any:
-    """What a plain call returns; None if there is no telling."""
+def _plain_result(function: Any, args: Any) -> Any:
+    """What a plain call returns; None if there is no telling. It uses up no random numbers."""
+    states = _helperlib.rnd_get_np_state_ptr(), _helperlib.rnd_get_py_state_ptr()
+    saved = [ctypes.string_at(state, _RANDOM_STATE_BYTES) for state in states]
     try:
         return function(*copy.deepcopy(args))
     except Exception:
         return None
+    finally:
+        for state, content in zip(states, saved, strict=True):
+            ctypes.memmove(state, content, _RANDOM_STATE_BYTES)
 
 
 def _agree(ours: Any, theirs: Any, words: Any) -> bool:
@@ -116,59 +137,29 @@ def _recompiled(value: Any, done: dict[Any, Any]) -> Any:
     return done[value]
 
 
-def _frozen_values(compiled: Any) -> dict[str, Any]:
+def _frozen_values(compiled: Any) -> list[Any]:
     """The globals and closure variables that a compilation read; none if it came from disk."""
     blocks = getattr(compiled.type_annotation, "blocks", {})
-    values, modules = {}, {}
-    for block in blocks.values():
-        for statement in block.find_insts(ir.Assign):
-            value = statement.value
-            if isinstance(value, ir.Global | ir.FreeVar):
-                values[value.name] = value.value
-                modules[statement.target.name] = value.value
-            elif isinstance(value, ir.Expr) and value.op == "getattr":
-                module = modules.get(value.value.name)
-                if _can_change_unseen(module) and isinstance(module, ModuleType):
-                    member = modules[statement.target.name] = getattr(module, value.attr, None)
-                    values[f"{module.__name__}.{value.attr}"] = member
-    return values
+    sources = [s.value for block in blocks.values() for s in block.find_insts(ir.Assign)]
+    return [source for source in sources if isinstance(source, ir.Global | ir.FreeVar)]
 
 
-def _has_effects(compiled: Any) -> bool:
-    """Whether it draws random numbers, prints, or calls Python or C through a pointer."""
-    text = compiled.library.get_llvm_str()
-    kinds = compiled.type_annotation.typemap.values()
-    calls_c = any(
-        isinstance(x, types.ExternalFunctionPointer | types.ExternalFunction) for x in kinds
-    )
-    return calls_c or "random_state()" in text or "call void @numba_gil_ensure" in text
-
-
-def _dispatchers_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _dispatchers_in(item)
-    elif isinstance(value, registry.CPUDispatcher):
-        yield value
-
-
-def _same(a: Any, b: Any, by_identity: bool) -> bool:
-    """Without `by_identity`, other objects pass: Numba makes some afresh for each compilation."""
+def _same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(_same(x, y, by_identity) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, np.ndarray | Number) and isinstance(b, np.ndarray | Number):
         a, b = np.asarray(a), np.asarray(b)
         return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc" and b.dtype.kind in "fc")
-    if isinstance(a, str | registry.CPUDispatcher):
-        return a == b
-    return a is b or not by_identity
+    return a == b if isinstance(a, str) else a is b
 
 
 def _can_change_unseen(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_can_change_unseen, value))
     if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] not in _STABLE_MODULES
+        return not is_stable(value.__name__)
     if isinstance(value, FunctionType):  # an overload, which reads globals of its own
-        return str(value.__module__).partition(".")[0] not in _STABLE_MODULES
+        return not is_stable(value.__module__)
+    if isinstance(value, registry.CPUDispatcher):
+        return value.targetoptions.get("inline", "never") != "never"
     return isinstance(value, np.ndarray)

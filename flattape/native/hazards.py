@@ -6,11 +6,11 @@ calls are recognised from the instructions that a statement emitted, so an unkno
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir as llvm_ir
 from numba.core import ir, types
 
 from flattape.native import marks, opaque
+from flattape.native.holders import holds_doubles
 from flattape.ops.table import BY_LLVM
 
 # C functions that take pointers, but only move words or never see any.
@@ -22,10 +22,12 @@ _HARMLESS = (
     "numba_dict_",  # an active key is refused when it is hashed
     "numba_frexp",
     "numba_list_",
+    "numba_poisson_ptrs",
     "numba_rnd_",
+    "numba_set_",
+    *("numba_xxdot", "numba_xxgemm", "numba_xxgemv"),  # `substitutes` give them passive arrays
 )
-_BLAS = "BLAS or LAPACK (np.dot, @, np.linalg, np.convolve)"
-_C_FUNCTIONS = {"numba_cpow": "a complex power (write z * z for z**2)"}
+_MAY_REFUSE = (opaque.REFUSE, opaque.REQUEST, opaque.INDIRECT)
 _WORDS = (types.float64, types.complex128)
 
 compiled_names: set[str] = set()  # the symbols of functions compiled for the private target
@@ -41,30 +43,30 @@ def reinterpretation(callee: Any, arguments: list[Any], result: Any) -> str | No
     before = getattr(source, "dtype", None)
     if before == result.dtype or (before in _WORDS and result.dtype in _WORDS):
         return None
-    if marks.holds_doubles(source) or (marks.holds_doubles(result) and result.mutable):
+    if holds_doubles(source) or (holds_doubles(result) and result.mutable):
         return f"a view of its bits ({before} as {result.dtype})"
     return None
 
 
-def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], module: str) -> str | None:
+def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any) -> str | None:
     """The name of what the statement does, if none of its variables may then hold a handle."""
-    in_linalg, name = module == "numba.np.linalg", _name_of(callee)
+    module, name = within.modname, _name_of(callee)
     if takes_address(getattr(inst, "value", None)):
-        return _BLAS if in_linalg else "C code (through .ctypes)"
+        if module == "numba.np.linalg":
+            routine = within.qualname.partition(".")[0].removesuffix("_impl").strip("_")
+            return f"LAPACK (np.linalg.{routine} with these types)"
+        return "C code (through .ctypes)"
     if isinstance(callee, types.ObjModeDispatcher):
         return "an objmode block"
     if callee is not None and module == "numba.cpython.hashing":
         return "a hash (as the key of a dict or a member of a set)"
-    if getattr(callee, "typing_key", None) is np.interp:  # Numba's loses the slope at a knot
-        return "np.interp"
     if name in ("from_buffer", "ffi.from_buffer", "tobytes"):
         return f"{name}, that reads its memory"
     for call in emitted:
         if isinstance(call, llvm_ir.CallInstr) and _takes_memory_abroad(call):
             if not isinstance(call.callee, llvm_ir.Function):
-                return "a function pointer (ctypes, cffi or a first-class function)"
-            symbol = call.callee.name
-            return _BLAS if in_linalg else _C_FUNCTIONS.get(symbol, f"the C function {symbol}")
+                return "a function pointer (ctypes or cffi)"
+            return f"the C function {call.callee.name}"
     return None
 
 
@@ -72,21 +74,11 @@ def takes_address(value: Any) -> bool:
     return isinstance(value, ir.Expr) and value.op == "getattr" and value.attr == "ctypes"
 
 
-def prints_values(kind: Any, within_list: bool = False) -> bool:
-    """Whether `print` shows this type's values. Anything else reaches Python by reference."""
-    if isinstance(kind, types.BaseTuple):
-        return all(prints_values(member, within_list) for member in kind)
-    if isinstance(kind, types.List | types.Optional):
-        return prints_values(kind.dtype if isinstance(kind, types.List) else kind.type, True)
-    is_copied = isinstance(kind, types.Array) and kind.dtype in _WORDS and not within_list
-    return is_copied or kind in _WORDS or not marks.holds_doubles(kind)
-
-
 def may_refuse(instruction: Any) -> bool:
     if isinstance(instruction, llvm_ir.CallInstr):
         name = getattr(instruction.callee, "name", "")
-        refuses = name == opaque.REFUSE or (name in compiled_names and name not in never_refuse)
-        return refuses or _is_foreign(instruction)
+        refuses = name in compiled_names and name not in never_refuse
+        return refuses or name in _MAY_REFUSE or _is_foreign(instruction)
     narrows = instruction.opname in ("fptrunc", "bitcast")
     return narrows and instruction.operands[0].type == marks.DOUBLE
 

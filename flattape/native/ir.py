@@ -22,6 +22,7 @@ _PROMISES = re.compile(
     r"|returned|nofpclass\([^)]*\)|range\([^)]*\)) |, !(?!prof)[\w.]+ !\d+"
 )
 _PUNCTUATION = re.compile(r'"[^"]*"|[][(){}<>,]')
+_NAMED_TYPE = re.compile(rf"^(%{_NAME}) = type (.*)$", re.M)
 _LINKAGE = re.compile(r"^define (?:(?:internal|private|linkonce_odr|weak_odr|dso_local|hidden) )*")
 
 CONVERSIONS = {"bitcast", "fpext", "fptosi", "fptoui", "fptrunc", "sitofp", "uitofp"}
@@ -85,6 +86,9 @@ class Module:
 
 
 def parse(text: str) -> Module:
+    while named := _NAMED_TYPE.search(text):  # pointers are opaque, so none contains itself
+        text = text.replace(named[0], "")
+        text = _LOCAL.sub(lambda m, named=named: named[2] if m[0] == named[1] else m[0], text)  # type: ignore[misc]
     functions = [_function(match) for match in _DEFINITION.finditer(text)]
     return Module(_DEFINITION.sub("", text), {function.name: function for function in functions})
 
@@ -148,8 +152,6 @@ def _take_type(text: str) -> tuple[str, str]:
 def _member_type(aggregate: str, index: int) -> str:
     if aggregate[0] == "[":
         return aggregate[1:-1].partition(" x ")[2]
-    if aggregate[0] == "%":
-        raise NotImplementedError(f"members of the named type {aggregate}")
     return _enclosed(aggregate, aggregate.index("{"))[index]
 
 

@@ -1,12 +1,13 @@
 """Turning the handles that a twin left in its arguments or exceptions back into values."""
 
 import array
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
 from numba.typed import Dict, List
 
+from flattape.native.containers import Held, is_container
 from flattape.tape.recording import Recording
 
 
@@ -16,13 +17,14 @@ class Restorer:
     def __init__(self, recording: Recording, spared: Container[int] = ()) -> None:
         """`spared` holds the ids of arrays and lists to leave alone."""
         self._recording, self._spared = recording, spared
-        self.found_any = False
+        self.found_in: Any = None  # something that held a handle
 
     def restore(self, value: Any) -> Any:
         """Change mutable things in place, and return what to use in place of the others."""
         if isinstance(value, float):
             number, node = self._recording.open_word(value)
-            self.found_any |= node != 0
+            if node:
+                self.found_in = value
             return number if node else value
         if isinstance(value, complex):
             return complex(self.restore(value.real), self.restore(value.imag))
@@ -32,12 +34,14 @@ class Restorer:
             self._restore_array(np.asarray(value))
         elif isinstance(value, memoryview | array.array):
             self._restore_array(np.asarray(memoryview(value)))
-        elif isinstance(value, list | List | Dict) and id(value) not in self._spared:
-            for key in list(value) if isinstance(value, Dict) else range(len(value)):
-                item = value[key]
-                restored = self.restore(item)
-                if restored is not item:
+        elif isinstance(value, list | dict) and id(value) not in self._spared:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if (restored := self.restore(item)) is not item:
                     value[key] = restored
+        elif isinstance(value, Held) or is_container(value):
+            held = value if isinstance(value, Held) else Held(value)
+            if id(held.container) not in self._spared and held.restore(self._recording):
+                self.found_in = held.container
         return value
 
     def _restore_array(self, array: np.ndarray) -> None:
@@ -50,18 +54,20 @@ class Restorer:
         elif array.dtype == np.float64 and array.flags.writeable:
             values, _, active = self._recording.open(array)
             if active:
-                array[...], self.found_any = values, True
+                array[...], self.found_in = values, array
 
 
-def arrays_in_containers(value: Any, is_inside: bool = False) -> Iterator[np.ndarray]:
-    """To be collected before a call, which may write to one and then take it out."""
-    if isinstance(value, np.ndarray) and is_inside:
-        yield value
-    elif isinstance(value, tuple | list | List | Dict):
-        for item in value.values() if isinstance(value, Dict) else value:
+def within_containers(value: Any, is_inside: bool = False) -> Iterator[Any]:
+    """To be collected before a call, which may write to one of these and then take it out."""
+    if isinstance(value, np.ndarray):
+        yield from [value] if is_inside else []
+    elif isinstance(value, tuple | list):
+        for item in value:
             if isinstance(item, float | int) and not isinstance(value, tuple):
                 break  # all the items have one type
-            yield from arrays_in_containers(item, is_inside or not isinstance(value, tuple))
+            yield from within_containers(item, is_inside or not isinstance(value, tuple))
+    elif is_container(value):
+        yield Held(value)
 
 
 def values_only(levels: list[Recording], words: Any) -> Any:
@@ -72,9 +78,34 @@ def values_only(levels: list[Recording], words: Any) -> Any:
 
 def snapshot(result: Any) -> Any:
     """`result` with its arrays copied, as they may be views of arguments yet to be restored."""
-    if isinstance(result, tuple | list):
-        return rebuilt(result, [snapshot(item) for item in result])
-    return result.copy(order="K") if isinstance(result, np.ndarray) else result
+    return untyped(result, lambda x: x.copy(order="K") if isinstance(x, np.ndarray) else x)
+
+
+def untyped(tree: Any, of_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """With Python's lists and dicts in place of Numba's."""
+    if isinstance(tree, Dict | dict):
+        return {key: untyped(item, of_leaf) for key, item in tree.items()}
+    if isinstance(tree, tuple | list | List):
+        items = [untyped(item, of_leaf) for item in tree]
+        return items if isinstance(tree, List) else rebuilt(tree, items)
+    return of_leaf(tree)
+
+
+def has_typed(tree: Any) -> bool:
+    if isinstance(tree, tuple):
+        return any(map(has_typed, tree))
+    return type(tree) in (List, Dict)
+
+
+def typed_like(template: Any, tree: Any) -> Any:
+    """Undo `untyped`. The leaves may have other types."""
+    if isinstance(template, List):
+        return List(map(typed_like, template, tree)) if tree else template
+    if isinstance(template, Dict):
+        return Dict({key: typed_like(x, tree[key]) for key, x in template.items()}) or template
+    if isinstance(template, tuple | list):
+        return rebuilt(tree, list(map(typed_like, template, tree)))
+    return tree
 
 
 def rebuilt(sequence: Any, items: list[Any]) -> Any:

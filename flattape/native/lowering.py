@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import numba
-from numba.core import cgutils, compiler, ir, ir_utils, lowering, typed_passes
+from numba.core import cgutils, compiler, ir, ir_utils, lowering, typed_passes, types
 from numba.core.compiler_machinery import register_pass
 
-from flattape.native import faults, hazards, marks
+from flattape.native import detaching, faults, first_class, hazards, marks
+from flattape.native.holders import holds_doubles
+from flattape.native.notes import OBJECT_MODE, OUTSIDE
+from flattape.native.reads import is_stable
 
+_FOREIGN = types.ExternalFunctionPointer | types.ExternalFunction | types.FunctionType
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 
 
@@ -22,6 +26,9 @@ class GuardedLower(lowering.Lower):
         self._may_refuse = False
         # By the id of a `.ctypes` expression: the type of its array, and a slot that holds it.
         self._addressed: dict[int, tuple[Any, Any]] = {}
+        function = self.func_ir.func_id.func
+        if not is_stable(function.__globals__.get("__name__", "numba")):
+            self.library.notes.compiled.add(function.__code__)
         super().lower()
         if not self._may_refuse:
             hazards.never_refuse.add(self.fndesc.mangled_name)
@@ -38,6 +45,7 @@ class GuardedLower(lowering.Lower):
         emitted = block.instructions[position:]
         emitted += [instruction for new in blocks[block_count:] for instruction in new.instructions]
 
+        self.library.notes.effects.update(self._effects(inst))
         rejected, operation, guarded = self._hazard(inst, emitted)
         addressed = self._addressed_arrays(inst)
         if not (rejected or guarded or addressed or any(map(hazards.may_refuse, emitted))):
@@ -45,7 +53,7 @@ class GuardedLower(lowering.Lower):
         self._may_refuse = True
         with self._inserting_at(block, position):
             if self._is_the_users(inst):
-                marks.line(self.builder, faults.line(inst.loc.filename, inst.loc.line))
+                marks.line(self.builder, faults.code((inst.loc.filename, inst.loc.line)))
             if rejected:
                 marks.reject(self.builder, faults.no_rule(rejected, "An array"))
             for name in guarded:
@@ -59,10 +67,33 @@ class GuardedLower(lowering.Lower):
         """The exception's constructor must get values."""
         values = list(exc_args)
         for i, kind in enumerate(nb_types):
-            if kind is not None:
-                values[i] = marks.detached(self.context, self.builder, kind, exc_args[i])
+            if kind is not None and not detaching.can_detach(kind):
+                self._guard(kind, exc_args[i], f"an exception, inside a {kind}")
+            elif kind is not None:
+                values[i] = detaching.detached(self.context, self.builder, kind, exc_args[i])
                 self.decref(kind, exc_args[i])
         super().return_dynamic_exception(exc_class, tuple(values), nb_types, loc)
+
+    def _lower_call_FunctionType(self, fnty: Any, expr: Any, signature: Any) -> Any:
+        signature = types.unliteral(signature)
+        values = self.fold_call_args(fnty, signature, expr.args, expr.vararg, expr.kws)
+
+        def unrecorded() -> Any:
+            for kind, value in zip(signature.args, values, strict=True):
+                self._guard(kind, value, "a function pointer (not an @njit function or a @cfunc)")
+            return super(GuardedLower, self)._lower_call_FunctionType(fnty, expr, signature)
+
+        function = self.loadvar(expr.func.name)
+        return first_class.call(self.context, self.builder, fnty, function, values, unrecorded)
+
+    def _effects(self, inst: Any) -> list[str]:
+        """Why a statement could not be run twice unnoticed."""
+        source = getattr(inst, "value", None)
+        callee = self.typeof(source.func.name) if _is_call(source) else None
+        if isinstance(callee, types.ObjModeDispatcher):
+            return [OBJECT_MODE]
+        is_foreign = isinstance(callee, _FOREIGN) and self._is_the_users(inst)
+        return [OUTSIDE] if is_foreign or isinstance(inst, ir.Print) else []
 
     def _guard(self, kind: Any, value: Any, operation: str) -> None:
         marks.refuse_active(self.context, self.builder, kind, value, faults.no_rule(operation))
@@ -78,16 +109,18 @@ class GuardedLower(lowering.Lower):
         used = source.list_vars() if isinstance(source, ir.Inst) else []
         names = list(dict.fromkeys(variable.name for variable in used))
         if isinstance(inst, ir.Print):
-            return None, "print", [x for x in names if not hazards.prints_values(self.typeof(x))]
+            return None, "print", [x for x in names if not detaching.can_detach(self.typeof(x))]
         if _is_call(source):
             callee, result = self.typeof(source.func.name), self.typeof(inst.target.name)
             arguments = list(self.fndesc.calltypes[source].args)
+            if isinstance(callee, types.FunctionType):
+                return None, "", []
             if rejected := hazards.reinterpretation(callee, arguments, result):
                 return rejected, "", []
-        operation = hazards.unrecorded_operation(inst, callee, emitted, self.fndesc.modname)
+        operation = hazards.unrecorded_operation(inst, callee, emitted, self.fndesc)
         if operation is None:
             return None, "", []
-        return None, operation, [x for x in names if marks.holds_doubles(self.typeof(x))]
+        return None, operation, [x for x in names if holds_doubles(self.typeof(x))]
 
     def _addressed_arrays(self, inst: Any) -> list[tuple[Any, Any]]:
         """The arrays whose addresses a call is given: they may have been written to since."""

@@ -13,11 +13,21 @@ import llvmlite.binding as llvm
 
 from flattape.native import faults, ir
 from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
+from flattape.ops.op import REALS, Op
 from flattape.ops.table import BY_LLVM, BY_NAME
 
 REFUSE = "ft.refuse"  # (reason, x): give up if x is active
 REJECT = "ft.reject"  # (reason): give up
 LINE = "ft.line"  # (line): what is refused next belongs to this line of the user's
+HEADER = "ft.header"  # (): the address of the innermost tape's header
+OUTER = "ft.outer"  # (x): x, with its derivatives at all levels but the innermost
+INDIRECT = "ft.indirect"  # (arguments..., address): calls the twin at that address
+# These are defined in `requests`.
+GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
+
+# Its result is x, plus z times any change in y. That is not a function, so not a row of the table.
+WITH_SLOPE = Op("with_slope", lambda x, y, z: x, ["1", "z", "0"], [REALS] * 3)
+RULES = BY_NAME | {WITH_SLOPE.name: WITH_SLOPE}
 
 _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 
@@ -25,10 +35,11 @@ _MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64"}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
 _OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
-    map(re.escape, [DETACH, _POWER, *_MARKS])
+    map(re.escape, [DETACH, OUTER, _POWER, *_MARKS])
 )
 _OPAQUE_USE = re.compile(rf"@({_OPAQUE})\(")
 _OPAQUE_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_OPAQUE})\(.*$", re.M)
+_INDIRECT_CALL = re.compile(rf'call i32 \(\.\.\.\) @"?{INDIRECT}"?\((.*), ptr[^,]* (%[\w.]+)\)')
 _FAST_MATH = re.compile(rf'("[^"]*")| (?:{ir.FAST_MATH})(?= )')
 _COMPARISON = re.compile(r'= fcmp (\w+) double (%"[^"]*"|[^ ,]+), (%"[^"]*"|[^ ,\n]+)')
 _DROPS_DERIVATIVE = re.compile(r'^  %.* = (fptrunc|bitcast) double (%"[^"]*"|\S+) to ', re.M)
@@ -70,7 +81,7 @@ def hide(text: str) -> str:
 
 def reveal(text: str) -> str:
     """Define the opaque functions, for inlining."""
-    text = _OPAQUE_DECLARATION.sub("", text)
+    text = _INDIRECT_CALL.sub(r"call i32 \2(\1)", _OPAQUE_DECLARATION.sub("", text))
     for name in sorted(set(_OPAQUE_USE.findall(text))):
         result, parameters = _signature(name)
         if name.startswith(COMPARE):
@@ -80,22 +91,21 @@ def reveal(text: str) -> str:
         else:
             body = "ret void" if name in _MARKS else "ret double %0"
         text += f"\ndefine internal {result} @{name}({parameters}) alwaysinline {{\n{body}\n}}"
-    return _declare_libm(text)
+    return _declare_externals(text)
 
 
-def optimised(text: str, machine: llvm.TargetMachine, unroll: bool) -> str:
-    """Inlined and simplified, but not vectorised. Unrolling lets a sum's terms share a node."""
+def declared(text: str) -> str:
+    """Declare the opaque functions, with what the optimiser may assume of them."""
     text = text.replace("call double @llvm.pow.f64(", f"call double @{_POWER}(")
-    text = _declare_libm(_OPAQUE_DECLARATION.sub("", text))
+    text = _declare_externals(_OPAQUE_DECLARATION.sub("", text))
     for name in sorted(set(_OPAQUE_USE.findall(text))):
         result, parameters = _signature(name)
         text += f"\ndeclare {result} @{name}({parameters}) {_ORDERED if name in _MARKS else _PURE}"
-    module = llvm.parse_assembly(text)
-    run_passes(module, machine, unroll)
-    return str(module)
+    return text
 
 
 def run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool) -> None:
+    """Inline and simplify, but do not vectorise. Unrolling lets a sum's terms share a node."""
     tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unroll else 2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = unroll
@@ -110,15 +120,15 @@ def _signature(name: str) -> tuple[str, str]:
         return "void", _MARKS[name]
     if name == _POWER or name.startswith(COMPARE):
         return "double" if name == _POWER else "i1", "double, double"
-    operands = BY_NAME[name.removeprefix(RULE)].operands if name.startswith(RULE) else ()
+    operands = RULES[name.removeprefix(RULE)].operands if name.startswith(RULE) else ()
     return "double", ", ".join(["double"] * (1 + len(operands)))
 
 
-def _declare_libm(text: str) -> str:
-    """Declare the functions that partials have begun to call. Intrinsics need no declaration."""
+def _declare_externals(text: str) -> str:
+    """Declare the functions that a rewrite has begun to call. Intrinsics need no declaration."""
     declared = set(re.findall(r"^declare [^@\n]*@([\w.]+)\(", text, re.M))
     called = set(re.findall(r"call double @(\w+)\(", text))
     for name in sorted((called & BY_LLVM.keys()) - declared - ARITHMETIC):
         parameters = ", ".join(["double"] * len(BY_LLVM[name].operands))
         text += f"\ndeclare double @{name}({parameters}) memory(none) nounwind willreturn"
-    return text
+    return text if GROW in declared else text + f"\ndeclare void @{GROW}(ptr, i64, i64)"

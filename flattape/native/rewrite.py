@@ -5,39 +5,39 @@ that may be active is a value and a node, 0 if passive; in memory and across cal
 Its output is fit to be optimised and rewritten again, for the level outside.
 """
 
+from itertools import count
+
 from flattape.native import faults, nodes
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
-from flattape.native.opaque import LINE, REFUSE, REJECT
+from flattape.native.opaque import HEADER, INDIRECT, LINE, OUTER, REFUSE, REJECT, REQUEST
 from flattape.native.writer import TwinWriter, make_room_function
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
-TWIN = ".taped"
+_NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT}
+_rewrites = count()  # twins of several rewrites can meet in one module
 
 
-def rewrite(module: Module, entry: str, index_bytes: int) -> str:
-    """The module's text, with `entry` replaced by `entry + TWIN`."""
-    twinned = _needing_twins(module) | {entry}
-    wanted, pending = {entry}, [entry]
+def rewrite(module: Module, entry: str, index_bytes: int) -> tuple[str, str]:
+    """The module's text with a twin in place of `entry`, and that twin's name."""
+    twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".taped{next(_rewrites)}"
+    wanted, pending = {entry, INDIRECT}, [entry]
     while pending:
         for instruction in module.functions[pending.pop()].instructions():
             if instruction.callee in twinned - wanted:
                 wanted.add(instruction.callee)
                 pending.append(instruction.callee)
-    make_room = f"ft.make_room.{entry.count(TWIN)}"
+    make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     for name, function in module.functions.items():
         # Originals stay for whatever takes their address; LLVM drops the rest.
-        parts.append(function.source if name != entry else _internal(function.source))
+        parts.append(function.source)
         if name in wanted:
-            twin = _Twin(function, twinned, TwinWriter(index_bytes, make_room)).text()
-            parts.append(twin if name == entry else _internal(twin))
-    return "\n".join(parts)
-
-
-def _internal(definition: str) -> str:
-    return definition.replace("define ", "define internal ", 1)
+            parts.append(
+                _Twin(function, twinned, suffix, TwinWriter(index_bytes, make_room)).text()
+            )
+    return "\n".join(parts), entry + suffix
 
 
 def _needing_twins(module: Module) -> set[str]:
@@ -49,7 +49,7 @@ def _needing_twins(module: Module) -> set[str]:
     found = {
         name
         for name, function in module.functions.items()
-        if "double" in function.source or callees[name] & {REJECT, LINE}
+        if "double" in function.source or callees[name] & _NEED_HEADER
     }
     while callers := {name for name in callees.keys() - found if callees[name] & found}:
         found |= callers
@@ -57,8 +57,8 @@ def _needing_twins(module: Module) -> set[str]:
 
 
 class _Twin:
-    def __init__(self, function: Function, twinned: set[str], out: TwinWriter) -> None:
-        self._function, self._twinned = function, twinned
+    def __init__(self, function: Function, twinned: set[str], suffix: str, out: TwinWriter) -> None:
+        self._function, self._twinned, self._suffix = function, twinned, suffix
         self._expressions = Expressions(function, twinned)
         self._out = out
         self._helpers: list[str] = []
@@ -89,7 +89,9 @@ class _Twin:
 
         parameters = ", ".join(["ptr %H", *map(str, function.parameters)])
         attributes = "cold noinline" if function.name.startswith(nodes.CAREFUL) else ""
-        header = f"define {kind} {symbol(function.name + TWIN)}({parameters}) {attributes} {{"
+        header = (
+            f"define {kind} {symbol(function.name + self._suffix)}({parameters}) {attributes} {{"
+        )
         return "\n".join([header, *out.lines, "}", *self._helpers])
 
     def _value(self, name: str) -> str:
@@ -116,11 +118,15 @@ class _Twin:
             raise NotImplementedError(f"the vector instruction {instruction.opcode}")
         if instruction.opcode == "phi":
             self._phi(instruction)
+        elif instruction.callee == OUTER:
+            out.do(f"{name} = freeze double {self._value(instruction.operands[0])}")
+        elif instruction.callee == HEADER:
+            out.do(f"{name} = ptrtoint ptr %H to i64")
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
             if name in self._expressions.trees:
                 tree = nodes.Tree(self._expressions, name)
-                careful = f"{nodes.CAREFUL}{self._function.name}.{name[1:]}"
+                careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{name[1:]}"
                 self._helpers.append(nodes.record(out, tree, self._value, self._node, careful))
         elif is_choice(instruction):
             self._emit(instruction, instruction.substituted(self._value))
@@ -129,6 +135,11 @@ class _Twin:
                 out.do(f"{self._node(name)} = select {instruction.condition}, {choices}")
         elif instruction.callee in self._twinned:
             self._call_twin(instruction)
+        elif instruction.callee == REQUEST:
+            out.publish()
+            out.join_request(instruction.operands[0])
+            out.do(instruction.text)
+            out.reload()
         elif instruction.opcode == "call":
             self._call_other(instruction)
         else:
@@ -150,7 +161,8 @@ class _Twin:
 
     def _call_twin(self, call: Instruction) -> None:
         out = self._out
-        text = with_callee(call.substituted(self._word), f"{call.callee}{TWIN}", "ptr %H")
+        twin = INDIRECT if call.callee == INDIRECT else f"{call.callee}{self._suffix}"
+        text = with_callee(call.substituted(self._word), twin, "ptr %H")
         out.publish()
         self._emit(call, text)
         out.abort_on_fault()

@@ -1,124 +1,97 @@
-"""One run of a twin: the headers before it, growth during it, and the clean-up after it."""
+"""One run of a twin on Python's recordings: the headers before it, and the clean-up after it."""
 
-import ctypes
 import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.core.errors import TypingError
-from numba.core.types import pyobject
 
-from flattape.errors import InputTypeError, LostDerivativeError, describe
-from flattape.native import faults
-from flattape.native.entry import DoesNotCompile, GaveUp
-from flattape.native.leftovers import Restorer, arrays_in_containers, snapshot, values_only
-from flattape.native.twin import MASK_BITS
+from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
+from flattape.native import requests
+from flattape.native.entry import MASK_BITS, GaveUp
+from flattape.native.leftovers import Restorer, snapshot, values_only, within_containers
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
 
 Owners = dict[int, Recording]  # by the id of its words: the recording that an array belongs to
 
-# Plain integers index the header faster than members of an enum do.
-_NODES, _EDGES, _WRITTEN = int(Field.NODES), int(Field.EDGES), int(Field.WRITTEN)
-_write_fields = struct.Struct(f"{len(Field) - _NODES}q").pack_into
+_FAULT, _WRITTEN = int(Field.FAULT), int(Field.WRITTEN)
+_clear_outcome = struct.Struct(f"{8 * (len(Field) - _FAULT)}x").pack_into
 
 # Arguments of these types are neither traced nor containers.
 FLAT_TYPES = frozenset({np.ndarray, float, int, bool, np.float64, np.int64})
 
-# By the address of their header: the recordings that twins are writing, and why one did not grow.
-_running: dict[int, Recording] = {}
-_growth_errors: dict[int, BaseException] = {}
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-def _grow(address: int, more_edges: int) -> None:
-    """A twin's request for room. It sees for itself whether it got any."""
-    try:
-        recording = _running[address]
-        header = recording.storage.header
-        recording.advance(header[_NODES], header[_EDGES])
-        recording.reserve(1, more_edges)
-        header[Field.NODE_LIMIT] = recording.node_limit
-        header[Field.EDGE_LIMIT] = recording.edge_limit
-    except BaseException as error:  # it cannot pass through compiled code
-        _growth_errors[address] = error
-
-
-_GROW_ADDRESS = ctypes.cast(_grow, ctypes.c_void_p).value
-
 
 def run(
-    function: Any,
+    name: str,
     entry: Callable[..., Any],
     levels: list[Recording],
     args: tuple[Any, ...],
     owners: Owners | None,
+    goes_on: bool,
 ) -> Any:
-    """Call `entry`. With `owners` None, the handles that it leaves in its arguments stay there."""
+    """Call `entry`. With `owners` None, the handles that it leaves in its arguments stay there.
+
+    If the recording `goes_on` afterwards, it would miss any handle that has to be restored.
+    """
+    held = () if FLAT_TYPES.issuperset(map(type, args)) else tuple(within_containers(args))
     addresses: tuple[int, ...] = ()
+    outermost = []  # a request can run a twin in the middle of another
     for level in levels:
-        level.flush()
-        storage = level.storage
-        cursors = level.n_nodes, level.n_edges, level.node_limit, level.edge_limit
-        _write_fields(storage.header, 8 * _NODES, *cursors, level.tag, _GROW_ADDRESS, 0, 0, 0)
-        _running[storage.header_address] = level
-        addresses += (storage.header_address,)
+        requests.hand_over(level)
+        _clear_outcome(level.storage.header, 8 * _FAULT)
+    for level in levels:  # nothing here can raise
+        addresses += (address := level.storage.header_address,)
+        if address not in requests.recordings:
+            requests.recordings[address] = level
+            outermost.append(address)
     result = None
-    held = () if FLAT_TYPES.issuperset(map(type, args)) else tuple(arrays_in_containers(args))
     try:
         try:
             result = entry(addresses, *args)
         finally:
+            for address in outermost:
+                del requests.recordings[address]
             for level in levels:
-                storage = level.storage
-                del _running[storage.header_address]
-                level.advance(storage.header[_NODES], storage.header[_EDGES])
-            if owners is not None and (written := levels[0].storage.header[_WRITTEN]):
+                requests.take_back(level)
+            written = levels[0].storage.header[_WRITTEN]
+            if not goes_on and (written or type(result) not in FLAT_TYPES):
                 result = snapshot(result)
-                _restore_arguments(levels, args, held, owners, written)
-    except DoesNotCompile as error:
-        raise error.args[0] from None
-    except TypingError:
-        _check_types(function, args)
-        raise
+            if written and owners is not None:
+                values = touched(levels[0], args), held
+                _restore_arguments(name, levels, values, owners, goes_on)
     except GaveUp:
-        raise _fault(function, levels) from None
+        level = next(level for level in levels if level.storage.header[_FAULT])
+        raise requests.error_of(level, name) from None
     except Exception as error:
         error.args = values_only(levels, error.args)
         raise
     return result
 
 
+def touched(recording: Recording, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments that the last run may have written to."""
+    written = recording.storage.header[_WRITTEN]
+    return tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
+
+
 def _restore_arguments(
-    levels: list[Recording], args: tuple[Any, ...], held: Any, owners: Owners, written: int
+    name: str, levels: list[Recording], values: Any, owners: Owners, goes_on: bool
 ) -> None:
-    touched = tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
+    error = None
     for level in levels:
         level.was_written = True
         restorer = Restorer(level, {key for key, by in owners.items() if by.serial >= level.serial})
-        restorer.restore((touched, held))
-        if restorer.found_any and level is not levels[0] and level.runs_user_code:
-            cause = "An inner derivative wrote values of an outer one into a plain array."
-            fix = "Allocate that work array inside the @njit function."
-            level.refuse(LostDerivativeError(describe(cause, fix)))
-
-
-def _check_types(function: Any, args: tuple[Any, ...]) -> None:
-    for position, argument in enumerate(args):
-        if function.typeof_pyval(argument) == pyobject:
-            kind = type(argument).__name__
-            cause = (
-                f"Argument {position} of {function.__name__} is a {kind} that Numba cannot take."
+        restorer.restore(values)
+        is_missed = goes_on or (level is not levels[0] and level.runs_user_code)
+        if restorer.found_in is not None and is_missed:
+            what = type(restorer.found_in).__name__
+            what = "plain array" if what == "ndarray" else what
+            cause = f"{name} left traced values in a {what}, where Python code would lose them."
+            fix = (
+                "Make that object inside the @njit function, or return the values, or pass an "
+                f"array from np.zeros_like(x) as an argument of its own.\n{ON_PURPOSE}"
             )
-            fix = "Pass numbers, arrays, tuples or named tuples to an @njit function."
-            raise InputTypeError(describe(cause, fix)) from None
-
-
-def _fault(function: Any, levels: list[Recording]) -> BaseException:
-    level = next(level for level in levels if level.storage.header[Field.FAULT])
-    header = level.storage.header
-    if header[Field.FAULT] == faults.NO_ROOM:
-        # Only an interrupt on the callback's very first instruction leaves no error behind.
-        return _growth_errors.pop(level.storage.header_address, KeyboardInterrupt())
-    return level.refuse(faults.error(header[Field.FAULT], header[Field.LINE], function.__name__))
+            error = level.refuse(LostDerivativeError(describe(cause, fix)))
+    if error is not None and goes_on:
+        raise error

@@ -5,7 +5,9 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba import cfunc, float64
+from numba import float64
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.target_extension import target_override
 from numba.extending import get_cython_function_address
 
 from flattape.ops.op import SCIPY_SYMBOL
@@ -13,9 +15,9 @@ from flattape.ops.table import BY_LLVM
 from flattape_kernels.cpu.special import hurwitz_zeta, polygamma, polygamma_step
 
 _KERNELS: dict[str, Any] = {
-    "flattape_polygamma": lambda order, x: polygamma(order, x),
-    "flattape_polygamma_step": lambda order, x, step: polygamma_step(order, x, step),
-    "flattape_zeta": lambda s, q: hurwitz_zeta(s, q),
+    "flattape_polygamma": polygamma,
+    "flattape_polygamma_step": polygamma_step,
+    "flattape_zeta": hurwitz_zeta,
 }
 
 
@@ -30,16 +32,18 @@ def _from_scipy(name: str, arity: int) -> int:
     raise NotImplementedError(f"scipy.special.{name}, which this SciPy does not export")
 
 
+def _from_kernel(kernel: Any, arity: int) -> int:
+    with global_compiler_lock, target_override("cpu"):
+        compiled = kernel.get_compile_result(float64(*[float64] * arity))
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
+
+
 @cache
-def _callable_from_c(symbol: str, arity: int) -> Any:
-    return cfunc(float64(*[float64] * arity))(_KERNELS[symbol])
-
-
-def provide(text: str) -> None:
-    """Make the symbols that this IR uses known to LLVM."""
-    for symbol in BY_LLVM.keys() & re.findall(r"@(flattape_\w+)\(", text):
+def provide(symbol: str) -> None:
+    """Make the symbol known to LLVM, if it is one of these."""
+    if symbol in BY_LLVM and symbol.startswith("flattape_"):
         arity = len(BY_LLVM[symbol].operands)
         if symbol in _KERNELS:
-            llvm.add_symbol(symbol, _callable_from_c(symbol, arity).address)
+            llvm.add_symbol(symbol, _from_kernel(_KERNELS[symbol], arity))
         else:
             llvm.add_symbol(symbol, _from_scipy(symbol.removeprefix(SCIPY_SYMBOL), arity))

@@ -5,42 +5,38 @@ and all that it calls are therefore compiled again, as private copies. The user'
 Numba's configuration are left alone.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, singledispatch
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 from numba import types
 from numba.core import cgutils, codegen, compiler, cpu, dispatcher, registry, targetconfig, typing
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
-from numba.core.target_extension import CPU, dispatcher_registry, jit_registry, target_registry
+from numba.core.target_extension import (
+    CPU,
+    dispatcher_registry,
+    jit_registry,
+    target_override,
+    target_registry,
+)
+from numba.experimental.jitclass.base import JitClassType
+from numba.np.ufunc.ufunc_base import UfuncBase
 
-from flattape.native import attach, hazards, lowering, marks
+from flattape.native import attach, detaching, hazards, lowering, marks
 from flattape.native.marks import TARGET
+from flattape.native.notes import Notes
 
 
 class Private(CPU):
     """Inherits every overload that was written for the CPU."""
 
 
-class Library(codegen.JITCodeLibrary):
+class Unoptimised(codegen.JITCodeLibrary):
     """Links IR together, and neither optimises it nor turns it into machine code."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.environments: dict[str, Any] = {}  # by symbol, for all the functions linked in
-
-    def add_linking_library(self, library: Any) -> None:
-        if isinstance(library, Library):
-            super().add_linking_library(library)
-        elif library is not rtsys.library:  # that one is linked once, at the end
-            raise NotImplementedError(f"{library.name}, of which Numba has only optimised code")
-
-    def finalize(self) -> None:
-        for library in self._linking_libraries:
-            self.environments |= library.environments
-        super().finalize()
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -50,6 +46,23 @@ class Library(codegen.JITCodeLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+class Library(Unoptimised):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.notes = Notes()
+
+    def add_linking_library(self, library: Any) -> None:
+        if isinstance(library, Library):
+            super().add_linking_library(library)
+        elif library is not rtsys.library:  # that one is linked once, at the end
+            raise NotImplementedError(f"{library.name}, of which Numba has only optimised code")
+
+    def finalize(self) -> None:
+        for library in self._linking_libraries:
+            self.notes.update(library.notes)
+        super().finalize()
 
 
 class Codegen(codegen.JITCPUCodegen):
@@ -78,7 +91,8 @@ class TargetContext(cpu.CPUContext):
         return super().declare_function(module, fndesc)
 
     def get_env_manager(self, builder: Any, return_pyobject: bool = False) -> Any:
-        self.active_code_library.environments[self.get_env_name(self.fndesc)] = self.environment
+        environments = self.active_code_library.notes.environments
+        environments[self.get_env_name(self.fndesc)] = self.environment
         return super().get_env_manager(builder, return_pyobject)
 
     def get_executable(self, library: Library, fndesc: Any, env: Any) -> Any:
@@ -87,6 +101,9 @@ class TargetContext(cpu.CPUContext):
         return [].append  # Numba wants a distinct built-in function as a key; it is never called
 
     def get_function(self, fn: Any, sig: Any, _firstcall: bool = True) -> Any:
+        if type(fn) is types.Dispatcher and isinstance(fn.dispatcher, registry.CPUDispatcher):
+            fn = types.Dispatcher(private_copy(fn.dispatcher))
+            fn.get_call_type(self.typing_context, sig.args, {})
         lower = super().get_function(fn, sig, _firstcall)
         key = getattr(fn, "typing_key", fn)
         if key is print:
@@ -112,8 +129,16 @@ class TargetContext(cpu.CPUContext):
             }
         return {loop: partial(with_rule, lower) for loop, lower in loops.items()}
 
+    def cast(self, builder: Any, val: Any, fromty: Any, toty: Any) -> Any:
+        """A first-class function is just the user's own object. See `first_class`."""
+        if isinstance(fromty, types.Dispatcher) and isinstance(toty, types.FunctionType):
+            return self.get_constant_generic(builder, toty, original_of(fromty.dispatcher))
+        return super().cast(builder, val, fromty, toty)
+
     def _print_values(self, lower: Any, sig: Any, builder: Any, args: Any, loc: Any = None) -> Any:
-        values = [marks.detached(self, builder, *pair) for pair in zip(sig.args, args, strict=True)]
+        values = [
+            detaching.detached(self, builder, *pair) for pair in zip(sig.args, args, strict=True)
+        ]
         result = lower(builder, values, loc)
         for kind, value in zip(sig.args, values, strict=True):
             self.nrt.decref(builder, kind, value)
@@ -137,59 +162,93 @@ class TargetContext(cpu.CPUContext):
         return result
 
 
+@singledispatch
+def private_value(value: Any) -> Any:
+    """What stands for a global in private code. See `copies`."""
+    return value
+
+
 class TypingContext(typing.Context):
     def resolve_value_type(self, val: Any) -> Any:
-        """A call to one of the user's functions goes to its private copy."""
-        if isinstance(val, registry.CPUDispatcher):
-            val = private_copy(val)
-        return super().resolve_value_type(val)
+        return super().resolve_value_type(private_value(val))
+
+    def _lookup_global(self, gv: Any) -> Any:
+        if isinstance(gv, UfuncBase | JitClassType):  # these tell only the CPU target of themselves
+            return registry.cpu_target.typing_context._lookup_global(gv)
+        return super()._lookup_global(gv)
 
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
-        """An objmode block is not recorded, and has to be real code that Python can call."""
-        if isinstance(func, types.ObjModeDispatcher):
+        if isinstance(func, types.ObjModeDispatcher):  # it has to be real code that Python can call
             block, cpu_target = func.dispatcher, registry.cpu_target
             block.typingctx, block.targetctx = cpu_target.typing_context, cpu_target.target_context
             block.flags.no_cpython_wrapper = False
+        elif isinstance(func, types.Dispatcher):
+            func = types.Dispatcher(private_copy(func.dispatcher))
+        elif isinstance(getattr(func, "typing_key", None), UfuncBase):
+            with compiling_for("cpu"):  # it chooses among its own loops, and may add one
+                return super().resolve_function_type(func, args, kws)
         return super().resolve_function_type(func, args, kws)
 
 
 class Descriptor(registry.CPUTarget):
     @property
     def typing_context(self) -> TypingContext:
-        return _contexts()[0]
+        return contexts()[0]
 
     @property
     def target_context(self) -> TargetContext:
-        return _contexts()[1]
+        return contexts()[1]
 
 
 @cache
-def _contexts() -> tuple[TypingContext, TargetContext]:
+def contexts() -> tuple[TypingContext, TargetContext]:
     typing_context = TypingContext()
     return typing_context, TargetContext(typing_context, TARGET)
 
 
+@contextmanager
+def compiling_for(name: str) -> Iterator[None]:
+    """Compile for that target, perhaps in the middle of compiling for the other.
+
+    The type of a function remembers the implementations that typing chose, for any target.
+    """
+    kinds = [kind for known in list(types.abstract._typecache) if (kind := known()) is not None]
+    chosen = [(x._impl_keys, dict(x._impl_keys)) for x in kinds if isinstance(x, types.Function)]
+    flags = compiler.Flags()
+    flags.nrt = True
+    try:
+        with global_compiler_lock, target_override(name), targetconfig.ConfigStack().enter(flags):
+            yield
+    finally:
+        for keys, before in chosen:
+            keys.update(before)
+
+
 class Dispatcher(dispatcher.Dispatcher):
     targetdescr = Descriptor(TARGET)
+    original: Callable[[], Any] = staticmethod(lambda: None)  # of a private copy
 
 
 def private_jit(*, locals: Any = None, **options: Any) -> Callable[[Any], Dispatcher]:
     if options.pop("debug", False) and options.get("boundscheck") is None:
         options["boundscheck"] = True  # what debug implies, without its debugging information
     # Threads would race on the tape, so `prange` is recorded as `range`.
-    for unwanted in ("parallel", "cache", "forceobj", "looplift"):
+    for unwanted in ("parallel", "cache", "forceobj", "looplift", "writable_args"):
         options.pop(unwanted, None)
     options |= {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return lambda function: Dispatcher(function, locals or {}, options, lowering.Pipeline)
 
 
-copies: WeakKeyDictionary[Any, Dispatcher] = WeakKeyDictionary()
+copies: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def private_copy(original: Any) -> Dispatcher:
+@private_value.register(registry.CPUDispatcher)
+def private_copy(original: Any) -> Any:
+    if not isinstance(original, registry.CPUDispatcher):
+        return original
     if original not in copies:
         copy = private_jit(locals=original.locals, **original.targetoptions)(original.py_func)
-        copies[original] = copy
+        copies[original], copy.original = copy, ref(original)
         if not original._can_compile:  # it has explicit signatures, which convert its arguments
             try:
                 for signature in original.nopython_signatures:
@@ -199,6 +258,10 @@ def private_copy(original: Any) -> Dispatcher:
                 raise
             copy.disable_compile()
     return copies[original]
+
+
+def original_of(function: Any) -> Any:
+    return function.original() if isinstance(function, Dispatcher) else function
 
 
 target_registry[TARGET] = Private

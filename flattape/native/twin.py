@@ -1,133 +1,143 @@
-"""From an `@njit` function and argument types to the machine code of its recording twin."""
+"""A function's recording twins: from memory, from the disk cache, or newly compiled."""
 
-import re
-from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary, ref
 
-import llvmlite.binding as llvm
 from numba.core import registry, types
-from numba.core.codegen import JITCodeLibrary
-from numba.core.runtime import rtsys
-from numba.core.target_extension import target_override
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import ForceLiteralArg, NumbaError
 
-from flattape.native import hazards, ir, marks, opaque, rewrite, special, target
-
-_ENVIRONMENT = re.compile(r'^@"?(_ZN08NumbaEnv[^ "]*)"? = common global ptr null.*$', re.M)
-_NUMBA_FUNCTION = re.compile(r'^define (?:linkonce_odr )?(?=[^@\n]*@"?(?:_ZN|__excinfo))', re.M)
-MASK_BITS = 62  # further arguments share the last bit of `Twin.written`
+from flattape.errors import NoRuleError, describe
+from flattape.native import cache, faults, holders, machine, opaque, versions
+from flattape.native.notes import OBJECT_MODE
+from flattape.native.sources import Sources
 
 
-class Twin(NamedTuple):
-    address: int  # takes a header for each level, outermost first, then Numba's usual arguments
+class Twin:
+    """For one tuple of argument types, and one index width for each level, innermost first."""
+
     return_type: Any
-    written: int  # a bit for each argument in which handles may be left
-    keep_alive: Any  # what the machine code needs
+    written: frozenset[int]  # the arguments in which handles may be left
+    effects: set[str]
+
+    def __init__(self, function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> None:
+        versions.check_numba()
+        self.function, self.name = ref(function), function.__name__
+        self.kinds, self._index_bytes = kinds, index_bytes
+        self.sources = Sources(function, kinds)
+        self.is_audited = False
+        self.doors: dict[Any, Any] = {}  # by their purpose
+        if not self._load():
+            self.return_type, self.written = self.taped.return_type, self.taped.written
+            self.effects = self.taped.notes.effects
+
+    @property
+    def signature(self) -> Any:
+        return self.return_type(*self.kinds)
+
+    @cached_property
+    def taped(self) -> Any:
+        from flattape.native.taping import taped  # slow, and not needed with a warm cache
+
+        try:
+            result = taped(self.function(), self.kinds, self._index_bytes, self.sources)
+            for kind in (*self.kinds, result.return_type):
+                if not holders.can_walk(kind):
+                    raise NotImplementedError(f"an argument or result of type {kind}")
+        except ForceLiteralArg:
+            raise
+        except (NumbaError, NotImplementedError) as error:
+            raise self._explained(error) from None
+        return result
+
+    @cached_property
+    def address(self) -> int:
+        """It takes a header for each level, outermost first, then Numba's usual arguments."""
+        text, entry, *_, notes = self.taped
+        with global_compiler_lock:
+            code = machine.assemble(opaque.reveal(text), entry, notes.environments)
+            is_portable = code.is_portable and OBJECT_MODE not in notes.effects
+            if not (is_portable and self.sources.covers(notes.compiled)):
+                self.sources.is_complete = False
+            facts = code, self.return_type, self.written, self.effects, faults.used_in(text)
+            cache.write(self.sources.key(self._index_bytes), self.sources.classes, facts)
+            del self.taped
+            return machine.load(code)
+
+    def _load(self) -> bool:
+        found = cache.read(self.sources.key(self._index_bytes), self.sources.classes)
+        if found is None:
+            return False
+        code, self.return_type, self.written, self.effects, meanings = found
+        faults.meanings.update(meanings)
+        try:
+            self.address = machine.load(code)
+        except LookupError:
+            return False
+        return True
+
+    def _explained(self, error: Exception) -> Exception:
+        """The plain call's own error if it would fail too, and otherwise ours."""
+        from flattape.native.target import compiling_for
+
+        try:
+            with compiling_for("cpu"):
+                context = registry.cpu_target.typing_context
+                if types.Dispatcher(self.function()).get_call_type(context, self.kinds, {}) is None:
+                    raise TypeError(f"No matching definition for argument type(s) {self.kinds}")
+        except Exception as plain_error:
+            return plain_error
+        cause = f"{self.name} uses something that cannot be recorded in compiled code:"
+        fix = "Numba itself compiles it. See docs/numba.md for the exceptions."
+        return NoRuleError(describe(f"{cause}\n{str(error).strip()}", fix))
 
 
-class _TwinLibrary(JITCodeLibrary):
-    """One round of passes, where Numba would take three: a twin is large, and half optimised."""
+class Twins:
+    """All that has been made for one function, for as long as it stays true to that function."""
 
-    def _optimize_functions(self, module: Any) -> None:
-        pass
+    def __init__(self, function: Any) -> None:
+        self._function = ref(function)
+        self._by_key: dict[Any, Twin] = {}
+        self._literals: dict[Any, Any] = {}  # the arguments that must be compiled for by value
+        self.doors: dict[Any, Any] = {}
+        self.overloads: Any = tuple(
+            function.overloads.values()
+        )  # the plain ones, when last checked
 
-    def _optimize_final_module(self) -> None:
-        opaque.run_passes(self._final_module, self._codegen._tm, unroll=False)
+    def get(self, kinds: tuple[Any, ...], index_bytes: tuple[int, ...], values: Any = None) -> Twin:
+        """`values` are the arguments themselves, if known, in case it needs them `literally`."""
+        wanted = self._literals.get(kinds, ()) if values is not None else ()
+        own = tuple(types.literal(values[i]) if i in wanted else x for i, x in enumerate(kinds))
+        with global_compiler_lock:
+            try:
+                if (own, index_bytes) not in self._by_key:
+                    self._by_key[own, index_bytes] = Twin(self._function(), own, index_bytes)
+            except ForceLiteralArg as request:
+                if values is None or request.requested_args <= set(wanted):
+                    raise
+                self._literals[kinds] = {*wanted, *request.requested_args}
+                return self.get(kinds, index_bytes, values)
+            return self._by_key[own, index_bytes]
 
-
-def compile_twin(function: Any, argument_types: Any, index_bytes: tuple[int, ...]) -> Twin:
-    """`index_bytes` has the index width of each level, innermost first."""
-    compiled, text = _unoptimised(function, argument_types)
-    codegen = registry.cpu_target.target_context.codegen()
-    entry = compiled.fndesc.mangled_name
-    text = _NUMBA_FUNCTION.sub("define internal ", opaque.hide(text))
-    text = re.sub(rf'define internal (?=i32 @"?{re.escape(entry)}"?\()', "define ", text)
-    written = None
-    for width in index_bytes:
-        module = ir.parse(opaque.optimised(text, codegen._tm, unroll=written is None))
-        if written is None:
-            written = _written_arguments(module.functions[entry], argument_types)
-        text, entry = rewrite.rewrite(module, entry, width), entry + rewrite.TWIN
-    name = f"{entry}.{'.'.join(map(str, index_bytes))}"
-    text = opaque.reveal(text.replace(ir.symbol(entry), ir.symbol(name)))
-    special.provide(text)
-    library = _TwinLibrary(codegen, name)
-    library.add_llvm_module(llvm.parse_assembly(text))
-    address = library.get_pointer_to_function(name)
-    return Twin(address, compiled.signature.return_type, written or 0, (library, compiled))
-
-
-def forwarder(callee: Any, count: int) -> Any:
-    """`lambda a0, a1, ...: callee(a0, a1, ...)`. With `*args`, Numba would type them as a tuple."""
-    names = ", ".join(f"a{i}" for i in range(count))
-    return eval(f"lambda {names}: callee({names})", {"callee": callee, "__name__": __name__})
+    def is_current(self) -> bool:
+        return all(twin.sources.is_current() for twin in list(self._by_key.values()))
 
 
-def _unoptimised(function: Any, argument_types: Any) -> tuple[Any, str]:
-    with target_override(target.TARGET):
-        copy = target.private_copy(function)
-        # Calling it from compiled code has Numba fill in defaults and apply explicit signatures.
-        root = target.private_jit()(forwarder(copy, len(argument_types)))
-        root.compile(tuple(map(_private_type, argument_types)))
-    (compiled,) = root.overloads.values()
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    environments = dict(compiled.library.environments)
-    while missing := [f.name for f in module.functions if _is_unlinked(f)]:  # mutual recursion
-        library = target.libraries[missing[0]]
-        module.link_in(library._get_module_for_linking(), preserve=True)
-        environments |= library.environments
-    module.link_in(llvm.parse_assembly(_runtime_text()))
-
-    def define_environment(match: re.Match[str]) -> str:
-        address = id(environments[match[1]]) if match[1] in environments else 0
-        return f"{ir.symbol(match[1])} = internal constant ptr inttoptr (i64 {address} to ptr)"
-
-    text = str(module).replace("define weak_odr ", "define linkonce_odr ")
-    return compiled, _ENVIRONMENT.sub(define_environment, text)
+_twins: WeakKeyDictionary[Any, Twins] = WeakKeyDictionary()
 
 
-def _is_unlinked(function: Any) -> bool:
-    return function.is_declaration and function.name in hazards.compiled_names
+def twins_of(function: Any) -> Twins:
+    twins = _twins.get(function) or _twins.setdefault(function, Twins(function))
+    overloads = tuple(function.overloads.values())
+    if twins.overloads != overloads:  # Numba has compiled it since, with the globals of that time
+        if not twins.is_current():
+            forget(function)
+            return twins_of(function)
+        twins.overloads = overloads
+    return twins
 
 
-@cache
-def _runtime_text() -> str:
-    """Numba's reference counting. It is weak, or linking would drop what is not yet used."""
-    text = str(rtsys.library._get_module_for_linking())
-    return text.replace("define linkonce_odr ", "define weak_odr ")
-
-
-def _private_type(kind: Any) -> Any:
-    """A function that is passed as an argument is swapped for its private copy too."""
-    if isinstance(kind, types.Dispatcher):
-        return types.Dispatcher(target.private_copy(kind.dispatcher))
-    if isinstance(kind, types.BaseTuple) and len(kind):
-        members = [_private_type(member) for member in kind]
-        if members != list(kind):
-            return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
-    return kind
-
-
-def _written_arguments(entry: ir.Function, argument_types: Any) -> int:
-    """LLVM has worked out which arrays are only read, which spares searching them for handles."""
-    context, parameters, mask = registry.cpu_target.target_context, entry.parameters[2:], 0
-    for position, argument in enumerate(argument_types):
-        for kind in _members(argument):
-            count = len(context.get_arg_packer([kind]).argument_types)
-            own, parameters = parameters[:count], parameters[count:]
-            if isinstance(kind, types.Array):
-                data = own[context.data_model_manager[kind].get_field_position("data")]
-                is_safe = bool({"readonly", "readnone"} & set(data.attributes))
-            else:
-                is_safe = isinstance(kind, types.Number)
-            if marks.holds_doubles(kind) and not is_safe:
-                mask |= 1 << min(position, MASK_BITS)
-    return mask
-
-
-def _members(kind: Any) -> Iterator[Any]:
-    if isinstance(kind, types.BaseTuple):
-        for member in kind:
-            yield from _members(member)
-    else:
-        yield kind
+def forget(function: Any) -> None:
+    if twins := _twins.pop(function, None):
+        twins.overloads = None  # for whoever has kept them

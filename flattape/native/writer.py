@@ -6,14 +6,15 @@ which LLVM turns into registers, and exchanges them with the header around calls
 
 from itertools import count
 
-from flattape.native.faults import NO_ROOM
+from flattape.native.faults import FAILED
 from flattape.native.ir import symbol
+from flattape.native.opaque import GROW
 from flattape.ops.llvm_printer import LlvmPrinter
 from flattape.tape.storage import Field
 
-_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.GROW)
+_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL)
 _CURSORS = (Field.NODES, Field.EDGES)
-_CACHED = (*_ADDRESSES[:4], *_CURSORS)
+_CACHED = (*_ADDRESSES, *_CURSORS)
 
 
 def _type_of(field: Field) -> str:
@@ -113,6 +114,7 @@ class TwinWriter(Writer):
         self.do(f"br label {onward}")
         self.begin(failed)
         self.write_header(Field.FAULT, fault)
+        self.publish()  # or the newest handles would not be recognised, and stay in the arguments
         self.do("br label %abort")
         self.begin(onward)
 
@@ -156,6 +158,13 @@ class TwinWriter(Writer):
         self.reload()
         self.go_on(done)
 
+    def join_request(self, request: str) -> None:
+        """Add this level's header to those that a request lists."""
+        count = self.value(f"load i64, ptr {request}")
+        count = self.value(f"add i64 {count}, 1")
+        self.do(f"store i64 {count}, ptr {request}")
+        self.store_at(request, count, "ptr", "%H")
+
     def abort_on_fault(self) -> None:
         self.leave_if(self.value(f"icmp ne i64 {self.read_header(Field.FAULT)}, 0"), "%abort")
 
@@ -173,9 +182,9 @@ def make_room_function(name: str, index_bytes: int) -> str:
 
     out.begin("%entry")
     leave_if_room()
-    out.do(f"call void {out.read_header(Field.GROW)}(ptr %H, i64 %edges)")
+    out.do(f"call void @{GROW}(ptr %H, i64 1, i64 %edges)")
     leave_if_room()
-    out.write_header(Field.FAULT, str(NO_ROOM))
+    out.write_header(Field.FAULT, str(FAILED))
     out.go_on("%done")
     header = f"define internal void {symbol(name)}(ptr %H, i64 %edges) cold noinline {{"
     return "\n".join([header, *out.lines, "ret void", "}"])

@@ -71,11 +71,17 @@ class Recording:
         "was_written",
     )
 
-    def __init__(self, settings: Settings, may_nest: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, may_nest: bool = True, begun: tuple[Lease, int] | None = None
+    ) -> None:
+        """`begun` holds the memory and the tag of a tape that compiled code has begun."""
         self.settings = settings
-        self.lease = Lease(settings.index_bytes)
+        if begun is None:
+            self.lease = Lease(settings.index_bytes)
+            self.serial, self.tag = words.take_tag()
+        else:
+            (self.lease, self.tag), self.serial = begun, words.next_serial()
         self.storage = storage = self.lease.storage
-        self.serial, self.tag = words.take_tag()
         self.thread = get_ident()
         self.n_nodes = self.n_flushed = 1  # n_nodes counts staged nodes too
         self.n_edges = 0

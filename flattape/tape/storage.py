@@ -22,23 +22,22 @@ class Field(IntEnum):
     NODE_LIMIT = 6  # how far they may go without asking for room
     EDGE_LIMIT = 7
     TAG = 8
-    GROW = 9  # address of the function to ask
-    FAULT = 10  # why compiled code gave up, or 0
-    LINE = 11  # the user's line that last began something which may be refused
-    WRITTEN = 12  # a bit for each argument that the call may have written to
+    FAULT = 9  # why compiled code gave up, or 0
+    LINE = 10  # the user's line that last began something which may be refused
+    WRITTEN = 11  # a bit for each argument that the call may have written to
 
 
 class Storage:
     """The five arrays at their full capacity. Indices are stored unsigned."""
 
-    def __init__(self, index_bytes: int) -> None:
+    def __init__(self, index_bytes: int, header: np.ndarray | None = None) -> None:
         index = np.dtype(f"u{index_bytes}")
         self.values = np.zeros(INITIAL_CAPACITY)
         self.first_edge = np.zeros(INITIAL_CAPACITY + 1, index)
         self.expr_index = np.empty(INITIAL_CAPACITY, index)
         self.partial = np.empty(INITIAL_CAPACITY)
         self.adjoints = np.empty(0)
-        self._header_array = np.zeros(len(Field), np.int64)
+        self._header_array = np.zeros(len(Field), np.int64) if header is None else header
         self.header = self._header_array.data
         self.header_address: int = self._header_array.ctypes.data
         self._publish()
@@ -94,8 +93,8 @@ class Lease:
 
     __slots__ = ("_pool", "storage")
 
-    def __init__(self, index_bytes: int) -> None:
-        self._pool = pool = _pools.by_index_bytes[index_bytes]
+    def __init__(self, index_bytes: int, pool: list[Storage] | None = None) -> None:
+        self._pool = pool = _pools.by_index_bytes[index_bytes] if pool is None else pool
         self.storage = pool.pop() if pool else Storage(index_bytes)
 
     def __del__(self) -> None:

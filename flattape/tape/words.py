@@ -12,25 +12,29 @@ import numpy as np
 NODE_BITS = 34
 MAX_NODES = 1 << NODE_BITS
 _INFINITY_BITS = 0x7FF << 52
-_TAG_COUNT = 1 << (51 - NODE_BITS)  # bit 51 stays clear: that is what makes a NaN signalling
+# Bit 51 stays clear: that is what makes a NaN signalling. Half of the tags are taken here, and the
+# other half by gradients in compiled code.
+TAG_COUNT = 1 << (50 - NODE_BITS)
+FIRST_TAG = _INFINITY_BITS + (1 << NODE_BITS)  # payloads below are left alone: R's NA is one
+FIRST_COMPILED_TAG = _INFINITY_BITS + (TAG_COUNT << NODE_BITS)
+END_OF_TAGS = _INFINITY_BITS + (1 << 51)
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
-_serials = itertools.count()
-_tags_in_use: dict[int, int] = {}
+next_serial = itertools.count().__next__
+tags_in_use: dict[int, int] = {}
 
 
 def take_tag() -> tuple[int, int]:
     """A serial number, larger than any before, and a tag that no live recording has."""
     while True:
-        serial = next(_serials)
-        # Payloads below the first tag are left alone: R's NA is one of them.
-        tag = _INFINITY_BITS + ((1 + serial % (_TAG_COUNT - 1)) << NODE_BITS)
-        if _tags_in_use.setdefault(tag, serial) == serial:
+        serial = next_serial()
+        tag = FIRST_TAG + (serial % (TAG_COUNT - 1) << NODE_BITS)
+        if tags_in_use.setdefault(tag, serial) == serial:
             return serial, tag
 
 
 def release_tag(tag: int) -> None:
-    _tags_in_use.pop(tag, None)
+    tags_in_use.pop(tag, None)
 
 
 def from_bits(bits: int) -> float:

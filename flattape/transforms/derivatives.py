@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from flattape.errors import InputTypeError, describe
+from flattape.native.gradient_type import compile_as_transform
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.gradient import value_and_gradient
+from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.leaves import Slot, unflatten
 from flattape.transforms.linearize import linearize, transformed
 from flattape.transforms.results import Linearization, summary
@@ -42,26 +43,18 @@ def value_and_grad(
     `f` is Python or `@njit`, and returns one number. The arguments that `argnums` selects are
     floats, arrays or pytrees of them; the gradient has the same structure, or is a tuple of such if
     `argnums` is. With `has_aux`, `f` returns `(value, aux)` and the result is
-    `((value, aux), gradient)`.
+    `((value, aux), gradient)`. If `f` is `@njit`, compiled code can call the function too.
     """
-    selected = Argnums(argnums)
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        value, aux, gradient = value_and_gradient(f, selected, has_aux, args, kwargs)
-        return (value, aux) if has_aux else value, gradient
-
-    return _derived(function, "value_and_grad", f)
+    return _derived(gradient_function(f, argnums, has_aux, True), "value_and_grad", f)
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Like `value_and_grad`, but the result is the gradient, or `(gradient, aux)`."""
-    selected = Argnums(argnums)
+    return _derived(gradient_function(f, argnums, has_aux, False), "grad", f)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        _, aux, gradient = value_and_gradient(f, selected, has_aux, args, kwargs)
-        return (gradient, aux) if has_aux else gradient
 
-    return _derived(function, "grad", f)
+compile_as_transform(value_and_grad, True, read_options)
+compile_as_transform(grad, False, read_options)
 
 
 @functools.cache

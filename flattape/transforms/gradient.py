@@ -1,47 +1,69 @@
 """The gradient of a function that returns one number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from flattape.config import current_settings
-from flattape.eager.array import Array
+from flattape.config import DEFAULTS, current_settings
+from flattape.eager.operands import holds_traced
 from flattape.errors import NonScalarOutputError, describe
 from flattape.native import call as native
-from flattape.native.run import FLAT_TYPES
-from flattape.tape.recording import Recording
+from flattape.native import requests
+from flattape.native.gradient import Wanted
+from flattape.native.gradient_door import Declined, GradientDoors
+from flattape.native.gradient_type import type_of_gradient
+from flattape.tape.recording import Recording, running
+from flattape.tape.words import tags_in_use
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.inputs import FIRST_INPUT, write_back
-from flattape.transforms.leaves import Layout, slot_for
+from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.linearize import linearize
-from flattape.transforms.results import Linearization, read_result, summary
-from flattape_kernels.cpu.append import append_inputs
-from flattape_kernels.cpu.sweeps import input_gradient
+from flattape.transforms.results import Linearization, summary
 
-_FLOAT64 = np.dtype(np.float64)
+Function = Callable[..., Any]
 
 
-def value_and_gradient(
-    f: Callable[..., Any],
-    argnums: Argnums,
-    has_aux: bool,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[Any, Any, Any]:
-    """The value, aux and gradient."""
-    if native.is_compiled(f) and argnums.is_single and not (has_aux or kwargs):
-        (position,) = argnums.positions(len(args))
-        x = args[position]
-        is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.strides == (8,)
-        if is_vector and FLAT_TYPES.issuperset(map(type, args)):
-            return _of_compiled_function(f, position, args)
-    linear = linearize(f, args, kwargs, argnums, has_aux)
-    try:
-        return _swept(linear)
-    finally:
-        linear.recording.release()
+def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool) -> Function:
+    """What `grad` or `value_and_grad` returns."""
+    selected = Argnums(argnums)
+    options = argnums if selected.is_single else tuple(argnums), bool(has_aux), with_value
+
+    def general(*args: Any, **kwargs: Any) -> Any:
+        linear = linearize(f, args, kwargs, selected, has_aux)
+        try:
+            value, aux, gradient = _swept(linear)
+        finally:
+            linear.recording.release()
+        return Wanted((), True, has_aux, with_value).arranged(value, aux, [gradient], tuple)
+
+    function: Any = general
+    if native.is_compiled(f):
+        function = _compiled(f, GradientDoors(f, partial(read_options, *options)), general)
+    function._numba_type_ = type_of_gradient(f, options, read_options)
+    return function
+
+
+def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> Wanted:
+    selected = Argnums(argnums)
+    return Wanted(tuple(selected.positions(count)), selected.is_single, bool(has_aux), with_value)
+
+
+def _compiled(f: Any, doors: GradientDoors, general: Function) -> Function:
+    """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
+    overloads = f.overloads.values()
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        is_nested = tags_in_use and (running.get() or holds_traced(args))
+        if not (kwargs or is_nested) and current_settings() is DEFAULTS:
+            if doors.twins.overloads != (*overloads,):
+                doors.refresh()
+            try:
+                return doors[len(args)](*args)
+            except Declined:
+                pass
+        return general(*args, **kwargs)
+
+    return function
 
 
 def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
@@ -56,26 +78,13 @@ def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
     return value.item() if slots[0].is_array else value, linear.aux, gradient
 
 
-def _of_compiled_function(f: Any, position: int, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-    """An optimiser's usual call, for which `linearize` would cost more than a short recording."""
-    x, recording = args[position], Recording(current_settings())
-    try:
-        recording.reserve(len(x), 0)
-        storage = recording.storage
-        handles = append_inputs(storage.values, storage.first_edge, recording.tag, x)
-        recording.advance(FIRST_INPUT + len(x), 0)
-        words = (*args[:position], handles, *args[position + 1 :])
-        try:
-            result = native.record_call(f, recording, words, {id(handles): recording})
-        finally:
-            if recording.was_written and recording.refusal is None:
-                write_back(recording, [Array(recording, handles)], [x], args)
-        if type(result) is not float:
-            inputs = Layout(None, [slot_for(0, x)])
-            return _swept(read_result(recording, inputs, result, has_aux=False, is_native=True))
-        value, node = recording.open_word(result)
-        adjoints = storage.adjoints_for(recording.n_nodes)
-        edges = storage.first_edge, storage.expr_index, storage.partial
-        return value, None, input_gradient(*edges, adjoints, node, len(x))
-    finally:
-        recording.release()
+def _sweep_across_blocks(levels: list[Recording], question: Sequence[int]) -> int:
+    """For a compiled gradient, which expects the inputs' adjoints in place of their values."""
+    recording, (node, end) = levels[0], question
+    if recording.blocks:
+        adjoints = sweeps.gradient(recording, recording.outer, node)
+        recording.storage.values[:end] = adjoints[:end]
+    return len(recording.blocks)
+
+
+requests.handlers[requests.Kind.SWEEP] = _sweep_across_blocks

@@ -1,22 +1,19 @@
 """Recording one call of a function, eagerly or natively. All the transforms start here."""
 
 from collections.abc import Callable
-from types import FunctionType
+from contextlib import suppress
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
-
-import numpy as np
 
 from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
-from flattape.eager.array import Array
-from flattape.eager.callers import called_by_lifted_code
-from flattape.eager.operands import words_of
-from flattape.eager.var import Var
+from flattape.eager.compiled import as_words, lending
+from flattape.eager.operands import plain, traced_within
 from flattape.errors import FlattapeError
 from flattape.native import call as native
-from flattape.native.leftovers import rebuilt
+from flattape.native.leftovers import has_typed, typed_like, untyped
 from flattape.native.run import Owners
 from flattape.tape.recording import Recording, running
 from flattape.transforms.argnums import Argnums
@@ -35,7 +32,13 @@ def linearize(
     has_aux: bool,
 ) -> Linearization:
     positions = argnums.positions(len(args))
-    chosen = args[positions[0]] if argnums.is_single else tuple([args[i] for i in positions])
+    if type(function) is MethodType and (
+        method := native.method_behind(function, function.__self__)
+    ):
+        function, args, positions = method, (function.__self__, *args), [i + 1 for i in positions]
+    typed = {i: args[i] for i in positions if has_typed(args[i])}
+    given = [untyped(args[i]) if i in typed else args[i] for i in positions]
+    chosen = given[0] if argnums.is_single else tuple(given)
     originals, structure = flatten(chosen)
     recording = Recording(current_settings())
     is_outermost, loans_before = running.get() is None, set(borrowed.loans)
@@ -55,13 +58,14 @@ def linearize(
         try:
             if is_native:
                 native.check_signatures(function, positions)
-                result = _call_natively(function, recording, arguments, kwargs)
+                result = _call_natively(function, recording, arguments, kwargs, typed)
             else:
                 recording.runs_user_code = (
                     type(function) is not FunctionType or function not in transformed
                 )
                 result = lifting.traced_views(lifting.call(function, *arguments, **kwargs))
         except Exception as error:
+            error.args = tuple(_without_trace(recording, item) for item in error.args)
             if recording.refusal is None or isinstance(error, FlattapeError):
                 raise
             raise recording.refusal from error  # NumPy or the user's code has disguised it
@@ -86,6 +90,14 @@ def linearize(
             borrowed.check_none_escapes(recording.outer, loans_before)
 
 
+def _without_trace(recording: Recording, value: Any) -> Any:
+    """An exception's argument outlives the recording."""
+    if any(traced.recording is recording for traced in traced_within([value])):
+        with suppress(FlattapeError):
+            return plain(value)
+    return value
+
+
 def _input_slots(traced: list[Any], originals: list[Any]) -> list[Slot]:
     slots, start = [], 0
     for leaf, original in zip(traced, originals, strict=True):
@@ -95,38 +107,18 @@ def _input_slots(traced: list[Any], originals: list[Any]) -> list[Slot]:
 
 
 def _call_natively(
-    function: Any, recording: Recording, arguments: list[Any], kwargs: dict[str, Any]
+    function: Any, recording: Recording, arguments: list[Any], kwargs: Any, typed: dict[int, Any]
 ) -> Any:
+    """`typed` holds, by position, the arguments that came with Numba's containers."""
     owners: Owners = {}
     args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
-    words = tuple([_as_words(recording, owners, argument) for argument in args])
+    words = [as_words(recording, owners, argument) for argument in args]
+    for position, template in typed.items():
+        words[position] = typed_like(template, words[position])
+        owners[id(words[position])] = recording
     outer = recording.outer
-    if outer is None or not outer.runs_user_code or not called_by_lifted_code():
-        return native.record_call(function, recording, words, owners)
+    if outer is None or not outer.runs_user_code:
+        return native.record_call(function, recording, tuple(words), owners)
     # What the function leaves in a plain work array depends on the outer level's inputs.
-    plain = [x for x in args if type(x) is np.ndarray and x.dtype == np.float64]
-    plain = list(filter(borrowed.can_borrow, plain))
-    try:
-        return native.record_call(
-            function, recording, words, owners | {id(x): outer for x in plain}
-        )
-    finally:
-        for array in plain if recording.was_written else ():
-            if Array(outer, array).is_active():
-                borrowed.borrow(array, outer)
-
-
-def _as_words(recording: Recording, owners: Owners, value: Any) -> Any:
-    kind = type(value)
-    if kind is Array or kind is Var:
-        recording.meet(value.recording)
-        words = words_of(value)
-        owners[id(words)] = value.recording
-        return words
-    if isinstance(value, tuple | list):
-        items = [_as_words(recording, owners, item) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            words = rebuilt(value, items)
-            owners[id(words)] = recording  # a new list, which the caller never sees
-            return words
-    return value
+    with lending(outer, recording, tuple(words), owners):
+        return native.record_call(function, recording, tuple(words), owners)

@@ -7,7 +7,7 @@ import optree
 from flattape.eager.operands import hides_traced, plain
 from flattape.eager.traced import Traced
 from flattape.errors import InputTypeError, describe
-from flattape.native.overloads import compile_as_stop_gradient
+from flattape.native.detaching import compile_as_stop_gradient
 from flattape.tape.recording import refused
 
 

@@ -13,21 +13,6 @@ ONE = uint64(1)
 
 
 @kernel
-def append_inputs(values: ndarray, first_edge: ndarray, tag: int, inputs: ndarray) -> ndarray:
-    """Begin an empty tape with a node for each of the flat `inputs`. Returns their handles."""
-    count = uint64(inputs.size)
-    handles = np.empty(inputs.size)
-    bits = handles.view(uint64)
-    for i in range(count):
-        values[i + ONE] = inputs[i]
-    for i in range(count):
-        first_edge[i + ONE + ONE] = 0
-    for i in range(count):
-        bits[i] = uint64(tag) + i + ONE
-    return handles
-
-
-@kernel
 def append_column(
     first_edge: ndarray,
     expr_index: ndarray,

@@ -54,22 +54,6 @@ def reverse(
 
 
 @kernel
-def input_gradient(
-    first_edge: ndarray,
-    expr_index: ndarray,
-    partial: ndarray,
-    adjoints: ndarray,
-    output: int,
-    n_inputs: int,
-) -> ndarray:
-    """The derivatives of node `output` with respect to the nodes from 1 to `n_inputs`."""
-    adjoints[: max(output, n_inputs) + 1] = 0.0
-    adjoints[output] = 1.0
-    reverse(first_edge, expr_index, partial, adjoints, adjoints.view(uint64), np.int64(0), output)
-    return adjoints[1 : n_inputs + 1].copy()
-
-
-@kernel
 def forward(
     first_edge: ndarray,
     expr_index: ndarray,

@@ -1,0 +1,37 @@
+"""Recording a large matrix operation for compiled code, with the rule that eager code uses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.blocks import as_values
+from flattape.eager.operands import words_of
+from flattape.native import requests
+from flattape.native.routines import Routine, arrays_at
+from flattape.tape.recording import Recording
+
+# Those whose options, which come as further operands, or results differ from NumPy's.
+_CALLS: dict[Routine, Callable[..., Any]] = {
+    Routine.slogdet: lambda a: np.linalg.slogdet(a)[1],
+    Routine.svd: lambda a, is_full: np.linalg.svd(a, bool(is_full[0])),
+    Routine.lstsq: lambda a, b, rcond: np.linalg.lstsq(a, b, rcond[0]),
+    Routine.pinv: lambda a, rcond: np.linalg.pinv(a, rcond[0]),
+}
+
+
+@np.errstate(all="ignore")  # compiled code never warns
+def _record(levels: list[Recording], question: Sequence[int]) -> int:
+    """The arrays are the operands, and then the places for the results."""
+    routine, count = Routine(question[0]), question[1]
+    arrays = list(arrays_at(question[2:]))
+    operands = [as_values(levels[0], words) for words in arrays[:count]]
+    result = (_CALLS.get(routine) or getattr(np.linalg, routine.name))(*operands)
+    results = result if isinstance(result, tuple) else (result,)
+    for place, part in zip(arrays[count:], results, strict=True):
+        if place.size:
+            place[...] = words_of(part)
+    return 0
+
+
+requests.handlers[requests.Kind.BLOCK] = _record

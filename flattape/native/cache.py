@@ -1,0 +1,100 @@
+"""The disk cache of machine code: a file for each key, which begins with a checksum.
+
+Whatever goes wrong here, the caller just compiles. A file appears by renaming, so that other
+processes see all of it or none. The least recently used ones go when the folder is too large.
+"""
+
+import hashlib
+import os
+import pickle
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from numba.cloudpickle import cloudpickle
+from numba.core import config, serialize
+from numba.misc.appdirs import user_cache_dir
+
+from flattape.errors import ArgumentError, describe
+
+DEFAULT_BYTES = 256 << 20
+_PREFIX, _CHECKSUM_BYTES = "flattape-", 32
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("FLATTAPE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    if config.CACHE_DIR:
+        return Path(config.CACHE_DIR, "flattape")
+    return Path(user_cache_dir("flattape", appauthor=False))
+
+
+def most_bytes() -> int:
+    text = os.environ.get("FLATTAPE_CACHE_BYTES") or str(DEFAULT_BYTES)
+    if not text.isdecimal():
+        fix = "Set it to a whole number of bytes, or to 0 to turn the cache off."
+        raise ArgumentError(describe(f"FLATTAPE_CACHE_BYTES cannot be {text!r}.", fix))
+    return int(text)
+
+
+def read(key: str | None, classes: Sequence[type]) -> Any:
+    """What `write` was given for this key, or None."""
+    if key is None or not most_bytes():
+        return None
+    try:
+        path = folder() / (_PREFIX + key)
+        content = path.read_bytes()
+        payload = content[_CHECKSUM_BYTES:]
+        if content[:_CHECKSUM_BYTES] != _checksum(key, payload):
+            return None
+        identities, pickled = pickle.loads(payload)
+        if not all(map(_stands_for, identities, classes)):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return pickle.loads(pickled)
+    except Exception:
+        return None
+
+
+def write(key: str | None, classes: Sequence[type], value: Any) -> None:
+    """`classes` are the user's that `value` may refer to."""
+    if key is None or not (limit := most_bytes()):
+        return
+    with suppress(Exception):
+        identities = [cloudpickle._get_or_create_tracker_id(cls) for cls in classes]
+        payload = pickle.dumps((identities, serialize.dumps(value)))
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(".draft", _PREFIX, folder())
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, payload) + payload)
+            os.replace(draft, folder() / (_PREFIX + key))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _shrink_to(limit)
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _stands_for(identity: str, cls: type) -> bool:
+    """Numba pickles a script's classes by value. Have them come back as this process's own."""
+    return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.setdefault(identity, cls) is cls
+
+
+def _shrink_to(limit: int) -> None:
+    files = []
+    for path in folder().glob(_PREFIX + "*"):
+        with suppress(OSError):  # another process may be doing the same
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(files, reverse=True):
+        if size <= limit:
+            limit -= size
+        else:
+            with suppress(OSError):
+                path.unlink()

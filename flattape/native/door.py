@@ -1,0 +1,80 @@
+"""Doors: the machine code through which Python calls a twin.
+
+Numba's own wrapper converts the arguments and the result and raises the user's exceptions, and
+Numba's dispatcher chooses a door by the arguments' types.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from numba import _dynfunc
+from numba.core import compiler, dispatcher, registry
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.environment import Environment
+
+from flattape.native import cache, machine
+from flattape.native.convention import Emit, forwarder, function_of
+from flattape.native.sources import Sources
+
+TWIN = "ft.twin"  # the symbol by which a door calls its twin
+
+
+class Doors(dispatcher._DispatcherBase):
+    """Calls the door for its arguments' types, or else what `find(self, kinds, args)` returns."""
+
+    _fold_args = False
+    targetctx = None
+
+    def __init__(self, count: int, find: Callable[["Doors", Any, Any], Any]) -> None:
+        stub = forwarder(None, count)
+        super().__init__(count, stub, inspect.signature(stub), True, False)
+        self._find, self._doors = find, dict[Any, Any]()
+
+    def add(self, kinds: tuple[Any, ...], door: Any) -> None:
+        if self._doors.setdefault(kinds, door) is door:
+            self._insert([kind._code for kind in kinds], door, False)
+
+    def _compile_for_args(self, *args: Any) -> Any:
+        try:
+            return self._find(self, tuple(map(self.typeof_pyval, args)), args)
+        finally:
+            self._types_active_call.clear()
+
+
+@global_compiler_lock
+def make_door(signature: Any, emit: Emit, sources: Sources, purpose: Any, twin: int = 0) -> Any:
+    """A built-in function that calls the twin at that address. `purpose` is made of literals."""
+    key, classes = sources.key(purpose), sources.classes
+    code = cache.read(key, classes)
+    if code is None:
+        code = _compiled(signature, emit)
+        cache.write(key if code.is_portable else None, classes, code)
+    if twin:
+        machine.add_symbol(TWIN, twin)
+    return _dynfunc.make_function(cache, "door", "", machine.load(code), Environment({}), None)
+
+
+def _compiled(signature: Any, emit: Emit) -> machine.Code:
+    from flattape.native.target import Unoptimised, compiling_for
+
+    flags, cpu = compiler.Flags(), registry.cpu_target
+    flags.nrt = flags.release_gil = flags.no_compile = flags.no_cfunc_wrapper = True
+    library = Unoptimised(machine.codegen(), "door")
+    with compiling_for("cpu"):
+        compiled = compiler.compile_extra(
+            cpu.typing_context,
+            cpu.target_context,
+            function_of(signature, emit),
+            signature.args,
+            signature.return_type,
+            flags,
+            {},
+            library,
+        )
+        library.finalize()
+    return machine.assemble(
+        machine.without_environments(library.get_llvm_str()),
+        compiled.fndesc.llvm_cpython_wrapper_name,
+        Environment._memo,
+    )

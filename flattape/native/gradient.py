@@ -1,0 +1,180 @@
+"""A whole gradient as compiled code: take a slot, record, restore the arguments, and sweep.
+
+The same code is the door of a call from Python and the body of a call from another `@njit`
+function. In the private target it is recorded in turn, like any other code.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numba.core import cgutils, types
+
+from flattape.errors import ArgumentError
+from flattape.native import faults, inputs, marks, opaque, requests, restoring, slots
+from flattape.native.convention import call_twin
+from flattape.native.marks import DOUBLE, INTEGER, VOID
+from flattape.native.slots import Header
+from flattape.native.twin import Twin
+from flattape.tape.storage import Field
+from flattape_kernels.cpu import sweeps
+
+SHARED = faults.Reason(
+    ArgumentError,
+    "The function wrote to an array that two of its arguments share.",
+    "Pass a copy for one of them.",
+)
+
+
+class Wanted(NamedTuple):
+    """What the transform was asked for."""
+
+    positions: tuple[int, ...]
+    is_single: bool  # whether `argnums` was one number
+    has_aux: bool
+    with_value: bool
+
+    def twin_kinds(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(
+            inputs.words_type(x) if i in self.positions else x for i, x in enumerate(kinds)
+        )
+
+    def accepts(self, returned: Any) -> bool:
+        if self.has_aux and not (isinstance(returned, types.BaseTuple) and len(returned) == 2):
+            return False
+        number = returned[0] if self.has_aux else returned
+        return isinstance(number, types.Float | types.Integer | types.Boolean)
+
+    def arranged(self, value: Any, aux: Any, gradients: list[Any], pack: Any) -> Any:
+        """The result, whether of types or of values."""
+        gradient = gradients[0] if self.is_single else pack(gradients)
+        if self.with_value:
+            return pack([pack([value, aux]) if self.has_aux else value, gradient])
+        return pack([gradient, aux]) if self.has_aux else gradient
+
+    def result_type(self, kinds: Sequence[Any], returned: Any) -> Any:
+        gradients = [inputs.gradient_type(kinds[i]) for i in self.positions]
+        aux = returned[1] if self.has_aux else None
+        return self.arranged(types.float64, aux, gradients, types.BaseTuple.from_types)
+
+
+def emit_gradient(
+    wanted: Wanted,
+    twin: Twin,
+    callee: str | int,
+    kinds: Sequence[Any],
+    context: Any,
+    builder: Any,
+    args: Sequence[Any],
+) -> Any:
+    """`callee` is the twin's symbol or address. The code must be a function of its own."""
+    chosen = inputs.Inputs(context, builder, kinds, args, wanted.positions)
+    exposed = sorted(twin.written - set(wanted.positions))
+    exposed_kinds, exposed_values = [kinds[i] for i in exposed], [args[i] for i in exposed]
+    held_kinds = restoring.held_types(exposed_kinds)
+    held = restoring.hold(context, builder, exposed_kinds, exposed_values)
+    is_nested = context.target_name == marks.TARGET
+    header = slots.acquire(
+        builder, marks.call(builder, opaque.HEADER, INTEGER) if is_nested else INTEGER(1)
+    )
+
+    def finish() -> None:
+        with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
+            marks.call(builder, opaque.FINISH, VOID, header.pointer, faults.code(twin.name))
+        slots.release(builder, header)
+        chosen.free(gradients=False)
+        for kind, items in zip(held_kinds, held, strict=True):
+            context.nrt.decref(builder, kind, items)
+
+    def leave_on_fault() -> None:
+        with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT)):
+            finish()
+            chosen.free(gradients=True)
+            context.call_conv.return_user_exc(builder, requests.Failed)
+
+    _reserve(builder, header, chosen.end)
+    leave_on_fault()
+    words = chosen.begin(header)
+    status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
+
+    for kind, value in zip(exposed_kinds + held_kinds, exposed_values + held, strict=True):
+        restoring.restored(context, builder, header, kind, value)
+    with cgutils.if_unlikely(builder, chosen.write_back(header, twin.written)):
+        header[Field.FAULT], header[Field.LINE] = faults.code(SHARED), 0
+    leave_on_fault()
+    with cgutils.if_unlikely(builder, status.is_error):
+        finish()
+        chosen.free(gradients=True)
+        context.call_conv.return_status_propagate(builder, status)
+        builder.unreachable()  # it is only reached inside `try`
+
+    number, kind, aux = result, twin.return_type, None
+    if wanted.has_aux:
+        number, aux = cgutils.unpack_tuple(builder, result, 2)
+        kind, aux = kind[0], restoring.restored(context, builder, header, kind[1], aux)[0]
+    word = cgutils.alloca_once_value(builder, context.cast(builder, number, kind, types.float64))
+    bits = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
+    bits, node = restoring.open_bits(builder, header, bits)
+    _sweep(context, builder, header, node, chosen.end)
+    leave_on_fault()
+    gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
+    finish()
+    parts = wanted.arranged(builder.bitcast(bits, DOUBLE), aux, gradients, list)
+    return _as_tuples(context, builder, wanted.result_type(kinds, twin.return_type), parts)
+
+
+def _as_tuples(context: Any, builder: Any, kind: Any, parts: Any) -> Any:
+    if not isinstance(parts, list):
+        return parts
+    members = [_as_tuples(context, builder, *pair) for pair in zip(kind, parts, strict=True)]
+    return context.make_tuple(builder, kind, members)
+
+
+def _any_set(builder: Any, header: Header, *fields: int) -> Any:
+    flags = INTEGER(0)
+    for field in fields:
+        flags = builder.or_(flags, header[field])
+    return cgutils.is_not_null(builder, flags)
+
+
+def _reserve(builder: Any, header: Header, end: Any) -> None:
+    with cgutils.if_unlikely(builder, builder.icmp_signed(">", end, header[Field.NODE_LIMIT])):
+        marks.call(builder, opaque.GROW, VOID, header.pointer, builder.sub(end, INTEGER(1)), 0)
+        with builder.if_then(builder.icmp_signed(">", end, header[Field.NODE_LIMIT])):
+            header[Field.FAULT] = faults.FAILED
+
+
+def _sweep(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
+    """The adjoints take the place of the values, which are in the cache and no longer needed."""
+    reply = cgutils.alloca_once_value(builder, INTEGER(0))
+    with cgutils.if_unlikely(builder, _any_set(builder, header, slots.ADOPTED)):
+        builder.store(
+            requests.ask(builder, requests.Kind.SWEEP, [node, end], header.pointer), reply
+        )
+        with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
+            header[Field.FAULT] = faults.FAILED
+    with builder.if_then(cgutils.is_null(builder, builder.load(reply))):
+        count, adjoints = header[Field.NODES], header.array(Field.VALUES, DOUBLE)
+        cgutils.memset(builder, adjoints, builder.mul(count, INTEGER(8)), 0)
+        builder.store(DOUBLE(1.0), builder.gep(adjoints, [node]))
+        arrays = [
+            _array_at(context, builder, dtype, header[field], length)
+            for dtype, field, length in (
+                (types.uint32, Field.FIRST_EDGE, builder.add(count, INTEGER(1))),
+                (types.uint32, Field.EXPR_INDEX, header[Field.EDGES]),
+                (types.float64, Field.PARTIAL, header[Field.EDGES]),
+                (types.float64, Field.VALUES, count),
+                (types.uint64, Field.VALUES, count),
+            )
+        ]
+        kinds, values = zip(*arrays, (types.int64, INTEGER(0)), (types.int64, node), strict=True)
+        kernel = context.typing_context.resolve_value_type(sweeps.reverse)
+        signature = kernel.get_call_type(context.typing_context, kinds, {})
+        context.get_function(kernel, signature)(builder, values)
+
+
+def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any) -> tuple[Any, Any]:
+    kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    return kind, array._getvalue()

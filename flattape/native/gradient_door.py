@@ -1,0 +1,86 @@
+"""Calling a compiled gradient from Python, which costs little more than any `@njit` call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numba.core import types
+
+from flattape.native import call, door, inputs, slots
+from flattape.native.frozen import Audit
+from flattape.native.gradient import Wanted, emit_gradient
+from flattape.native.intercept import TRACED
+from flattape.native.twin import Twin, twins_of
+
+
+class GradientDoors(dict[int, door.Doors]):
+    """By the number of arguments. They raise `Declined` for calls that they cannot serve.
+
+    They hold for as long as `twins.overloads` are the function's. Then call `refresh`.
+    """
+
+    def __init__(self, function: Any, wanted: Callable[[int], Wanted]) -> None:
+        self._function, self._wanted = function, wanted
+        self.refresh()
+
+    def refresh(self) -> None:
+        twins = twins_of(self._function)
+        if twins is not getattr(self, "twins", None):
+            self.clear()
+        self.twins = twins
+
+    def __missing__(self, count: int) -> door.Doors:
+        wanted = self._wanted(count)
+        call.check_signatures(self._function, wanted.positions)
+        call.check_count(self._function, count)
+        key = wanted, count  # a new `grad(f)` finds the doors of the last
+        if key not in self.twins.doors:
+            self.twins.doors[key] = door.Doors(count, partial(_find, self.twins, wanted))
+        return self.setdefault(count, self.twins.doors[key])
+
+
+class Declined(Exception):
+    """Nothing has run."""
+
+
+def _is_dense_float64(leaf: Any) -> bool:
+    is_dense = isinstance(leaf, types.Array) and leaf.layout != "A" and leaf.aligned
+    return (leaf.dtype if is_dense else leaf) == types.float64
+
+
+def _is_typed(kind: Any) -> bool:
+    return not {types.pyobject, TRACED} & set(inputs.leaves_of(kind))
+
+
+def _find(twins: Any, wanted: Wanted, doors: door.Doors, kinds: Any, args: Any) -> Any:
+    leaves = [leaf for i in wanted.positions for leaf in inputs.leaves_of(kinds[i])]
+    if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, kinds))):
+        raise Declined
+    twin = twins.get(kinds, (slots.INDEX_BYTES,), args)
+    if not wanted.accepts(twin.return_type):
+        raise Declined
+    if not twin.is_audited:
+        return partial(_audited, twin, wanted)
+    if twin.kinds == kinds:  # not so with literals, which the dispatcher cannot tell apart
+        doors.add(kinds, _door(twin, wanted))
+    return _door(twin, wanted)
+
+
+def _door(twin: Twin, wanted: Wanted) -> Any:
+    if wanted not in twin.doors:
+        signature = wanted.result_type(twin.kinds, twin.return_type)(*twin.kinds)
+        emit = partial(emit_gradient, wanted, twin, door.TWIN, twin.kinds)
+        twin.doors[wanted] = door.make_door(signature, emit, twin.sources, wanted, twin.address)
+    return twin.doors[wanted]
+
+
+def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
+    audit = Audit(twin)
+    if not audit.try_plain_call(args, lambda values: values):
+        twin.is_audited = True
+        return _door(twin, wanted)(*args)
+    head, gradient = _door(twin, wanted._replace(with_value=True))(*args)
+    audit.judge(head, lambda values: values)
+    if wanted.with_value:
+        return head, gradient
+    return (gradient, head[1]) if wanted.has_aux else gradient

@@ -1,0 +1,102 @@
+"""Catching the call of an `@njit` function with traced arguments, from code that is not lifted.
+
+Numba asks each argument for its class. A traced one then gives itself a type that no signature
+matches, and lends the dispatcher a method that handles the miss, for that one call.
+"""
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from numba.core import dispatcher, registry, types
+from numba.extending import typeof_impl
+
+TYPEOF = typeof_impl.__code__  # it is this code that asks
+TRACED = types.Opaque("traced value")
+recorders: list[Callable[..., Any]] = []  # the one that takes a function and its arguments
+
+_ASKING = dispatcher._DispatcherBase.typeof_pyval.__code__
+_TYPING_FILES = (TYPEOF.co_filename, typeof_impl.__wrapped__.__code__.co_filename)
+_waiting: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # threads, about to miss
+_inserted: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+
+
+class _Traced:
+    pass
+
+
+typeof_impl.register(_Traced)(lambda value, context: TRACED)
+
+
+def class_for_numba(usual: type) -> type:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_filename in _TYPING_FILES:
+        frame = frame.f_back
+    if frame is None or frame.f_code is not _ASKING:
+        return usual
+    function = frame.f_locals["self"]
+    if isinstance(function, registry.CPUDispatcher):
+        _waiting.setdefault(function, set()).add(get_ident())
+        setattr(function, _method_of(function), partial(_on_miss, function))
+    return _Traced
+
+
+def _method_of(function: Any) -> str:
+    return "_compile_for_args" if function._can_compile else "_search_new_conversions"
+
+
+def _take_back(function: Any) -> None:
+    waiting = _waiting.get(function, set())
+    waiting.discard(get_ident())
+    if not waiting:
+        vars(function).pop(_method_of(function), None)
+
+
+def _on_miss(function: Any, *args: Any) -> Any:
+    if get_ident() not in _waiting.get(function, ()):
+        return getattr(type(function), _method_of(function))(function, *args)
+    record = partial(_record, ref(function))
+    if not function._can_compile:  # this kind of miss can only add an entry, and look again
+        kinds = tuple(map(function.typeof_pyval, args))
+        record = _as_builtin(record)
+        _inserted.setdefault(function, []).append((kinds, record))
+        function._insert([kind._code for kind in kinds], record, False)
+    return record
+
+
+def _record(reference: Any, *args: Any) -> Any:
+    """Numba has filled in the defaults, and gathered any `*args` into one tuple."""
+    function = reference()
+    _take_back(function)
+    given = [x.value if type(x) is dispatcher.OmittedArg else x for x in args]
+    while given and type(args[len(given) - 1]) is dispatcher.OmittedArg:
+        given.pop()
+    if function.py_func.__code__.co_flags & inspect.CO_VARARGS:
+        given += given.pop()
+    return recorders[0](function, *given)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_CALL = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p)
+_WITH_KEYWORDS = _MethodDefinition(b"record", _CALL, 3, None)
+_new_builtin = ctypes.PYFUNCTYPE(*[ctypes.py_object, ctypes.c_void_p] * 2)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _as_builtin(function: Callable[..., Any]) -> Any:
+    return _new_builtin(ctypes.addressof(_WITH_KEYWORDS), function, None)

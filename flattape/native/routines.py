@@ -1,0 +1,36 @@
+"""The matrix routines that compiled code hands to Python, and how their arrays travel."""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from types import SimpleNamespace
+
+import numpy as np
+
+ARRAY_FIELDS = 6  # address, number of axes, and two each of lengths and strides
+
+
+class Routine(IntEnum):
+    """Each has its name in `np.linalg`."""
+
+    matmul = 0
+    solve = 1
+    inv = 2
+    cholesky = 3
+    det = 4
+    slogdet = 5
+    eigh = 6
+    eigvalsh = 7
+    svd = 8
+    svdvals = 9
+    qr = 10
+    lstsq = 11
+    pinv = 12
+
+
+def arrays_at(fields: Sequence[int]) -> Iterator[np.ndarray]:
+    """Views of compiled code's memory, which must not outlive the request."""
+    for start in range(0, len(fields), ARRAY_FIELDS):
+        address, ndim, *sizes = fields[start : start + ARRAY_FIELDS]
+        layout = {"shape": tuple(sizes[:ndim]), "strides": tuple(sizes[2 : 2 + ndim])}
+        interface = {"data": (address, False), "typestr": "=f8", "version": 3, **layout}
+        yield np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,110 @@
+"""The steps that the substitutes share. All are for compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic, overload, register_jitable
+
+from flattape.native import faults, holders, marks, requests
+from flattape.native.marks import INTEGER, TARGET
+from flattape.native.routines import ARRAY_FIELDS
+from flattape.tape.words import END_OF_TAGS, FIRST_TAG
+
+# Recording this many multiplications takes about as long as a request to Python for a block.
+MOST_TERMS = 1 << 14
+WORDS = (types.float64, types.complex128)
+
+private = register_jitable(error_model="numpy")
+
+
+def substitute(*functions: Any) -> Callable[[Any], Any]:
+    """An overload for the private target. Where it returns None, Numba's own is used."""
+
+    def register(choose: Any) -> Any:
+        for function in functions:
+            options = {"error_model": "numpy"}
+            overload(function, target=TARGET, jit_options=options, strict=False)(choose)
+        return choose
+
+    return register
+
+
+def numbas(choose: Any, *kinds: Any) -> Any:
+    """Numba's own implementation for these types, as a function that compiled code can call."""
+    implementation = choose(*kinds)
+    return implementation and register_jitable(implementation)
+
+
+def are_words(*kinds: Any) -> bool:
+    return all(isinstance(kind, types.Array) and kind.dtype in WORDS for kind in kinds)
+
+
+@intrinsic
+def may_be_active(typing_context: Any, value: Any) -> Any:
+    """Whether it holds a handle of any tape."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        found = cgutils.alloca_once_value(builder, cgutils.false_bit)
+
+        def on_word(builder: Any, address: Any, state: Any) -> None:
+            offset = builder.sub(builder.load(address, align=1), INTEGER(FIRST_TAG))
+            is_handle = builder.icmp_unsigned("<", offset, INTEGER(END_OF_TAGS - FIRST_TAG))
+            builder.store(builder.or_(builder.load(found), is_handle), found)
+
+        holders.Walk(context, on_word).value(builder, value, args[0])
+        return builder.load(found)
+
+    return types.boolean(value), emit
+
+
+@intrinsic
+def with_value(typing_context: Any, composed: Any, value: Any) -> Any:
+    """The passive number `value`, with the derivatives of a composition that equals it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if value == types.float64:
+            return marks.with_value(builder, *args)
+        result = args[1]
+        for i in range(2):
+            part = marks.with_value(builder, *(builder.extract_value(x, i) for x in args))
+            result = builder.insert_value(result, part, i)
+        return result
+
+    return value(value, value), emit
+
+
+@private
+def attach_to(values: Any, composed: Any) -> None:
+    """`with_value` for each entry of an array, in place."""
+    for index in np.ndindex(values.shape):
+        values[index] = with_value(composed[index], values[index])
+
+
+@intrinsic
+def record_block(typing_context: Any, routine: Any, operands: Any, results: Any) -> Any:
+    """Have Python fill the arrays `results` with the words of `routine(*operands)`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        question = [args[0], len(operands)]
+        for kinds, values in zip((operands, results), args[1:], strict=True):
+            for kind, value in zip(kinds, cgutils.unpack_tuple(builder, values), strict=True):
+                array = context.make_array(kind)(context, builder, value)
+                padding = [0] * (ARRAY_FIELDS // 2 - 1 - kind.ndim)
+                question += [builder.ptrtoint(array.data, INTEGER), kind.ndim]
+                for sizes in (array.shape, array.strides):
+                    question += cgutils.unpack_tuple(builder, sizes) + padding
+        requests.ask_or_give_up(builder, requests.Kind.BLOCK, question)
+        return context.get_dummy_value()
+
+    return types.none(routine, operands, results), emit
+
+
+@intrinsic
+def refuse_complex(typing_context: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        marks.reject(builder, faults.no_rule("the determinant of a nearly singular complex matrix"))
+        return context.get_dummy_value()
+
+    return types.none(), emit

@@ -1,0 +1,260 @@
+"""`np.linalg`'s solvers and factorisations.
+
+Numba's own version runs first, on values, and gives the results or the error. The derivatives
+then come from a small elimination that is recorded, or from a block.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.core import types
+from numba.np import linalg
+
+from flattape.native.detaching import without_derivative as values_of
+from flattape.native.routines import Routine
+from flattape.native.substitutes.common import (
+    MOST_TERMS,
+    are_words,
+    attach_to,
+    may_be_active,
+    numbas,
+    private,
+    record_block,
+    refuse_complex,
+    substitute,
+    with_value,
+)
+
+# Derivatives through an elimination lose digits to cancellation after a pivot that is this small.
+_SMALLEST_PIVOT = 1e-5
+
+
+def _are_real(*kinds: Any) -> bool:
+    return are_words(*kinds) and all(kind.dtype == types.float64 for kind in kinds)
+
+
+def _block_for(*kinds: Any) -> Any:
+    """Complex matrices have no blocks, and are recorded as loops at any size."""
+    return (True, record_block) if _are_real(*kinds) else (False, _no_block)
+
+
+@private
+def _no_block(routine: int, operands: Any, results: Any) -> None:
+    refuse_complex()
+
+
+@private
+def _eliminate(a: Any, b: Any) -> tuple[float, bool]:
+    """Make `a` upper triangular, in place and with `b`. Returns the sign, and whether it is safe."""
+    n, sign, largest, smallest = len(a), 1.0, 0.0, np.inf
+    for k in range(n):
+        best, size = k, 0.0
+        for i in range(k, n):
+            if abs(values_of(a[i, k])) > size:
+                best, size = i, abs(values_of(a[i, k]))
+        largest, smallest = max(largest, size), min(smallest, size)
+        if best != k:
+            sign = -sign
+            for j in range(k, n):
+                a[k, j], a[best, j] = a[best, j], a[k, j]
+            for j in range(b.shape[1]):
+                b[k, j], b[best, j] = b[best, j], b[k, j]
+        for i in range(k + 1, n if size else 0):
+            factor = a[i, k] / a[k, k]
+            for j in range(k + 1, n):
+                a[i, j] -= factor * a[k, j]
+            for j in range(b.shape[1]):
+                b[i, j] -= factor * b[k, j]
+    return sign, smallest > _SMALLEST_PIVOT * largest
+
+
+@private
+def _solve_in_place(a: Any, b: Any) -> None:
+    _eliminate(a, b)
+    for i in range(len(a) - 1, -1, -1):
+        for j in range(b.shape[1]):
+            rest = b[i, j]
+            for k in range(i + 1, len(a)):
+                rest -= a[i, k] * b[k, j]
+            b[i, j] = rest / a[i, i]
+
+
+@private
+def _is_large(n: int, columns: int) -> bool:
+    return n * n * (n // 3 + columns) > MOST_TERMS
+
+
+@substitute(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Any:
+    if not are_words(a, b):
+        return None
+    plain, (has_block, block) = numbas(linalg.solve_impl, a, b), _block_for(a, b)
+
+    def solve(a: Any, b: Any) -> Any:
+        x = plain(values_of(a), values_of(b))
+        if x.size and may_be_active((a, b)):
+            if has_block and _is_large(len(a), b.size // len(b)):
+                block(Routine.solve.value, (a, b), (x,))
+            else:
+                composed = b.copy()
+                _solve_in_place(a.copy(), composed.reshape(len(b), -1))
+                attach_to(x, composed)
+        return x
+
+    return solve
+
+
+@substitute(np.linalg.inv)
+def _inv(a: Any) -> Any:
+    if not are_words(a):
+        return None
+    plain, (has_block, block) = numbas(linalg.inv_impl, a), _block_for(a)
+
+    def inv(a: Any) -> Any:
+        inverse = plain(values_of(a))
+        if may_be_active(a):
+            if has_block and _is_large(len(a), len(a)):
+                block(Routine.inv.value, (a,), (inverse,))
+            else:
+                composed = np.zeros(a.shape, a.dtype)
+                for i in range(len(a)):
+                    composed[i, i] = 1.0
+                _solve_in_place(a.copy(), composed)
+                attach_to(inverse, composed)
+        return inverse
+
+    return inv
+
+
+@substitute(np.linalg.cholesky)
+def _cholesky(a: Any) -> Any:
+    if not are_words(a):
+        return None
+    plain, (has_block, block) = numbas(linalg.cho_impl, a), _block_for(a)
+
+    def cholesky(a: Any) -> Any:
+        factor = plain(values_of(a))
+        if may_be_active(a):
+            if has_block and len(a) ** 3 // 6 > MOST_TERMS:
+                block(Routine.cholesky.value, (a,), (factor,))
+                return factor
+            for i in range(len(a)):
+                for j in range(i + 1):
+                    rest = a[i, j]
+                    for k in range(j):
+                        rest -= factor[i, k] * np.conj(factor[j, k])
+                    composed = np.sqrt(rest.real) if i == j else rest / factor[j, j].real
+                    factor[i, j] = with_value(composed, factor[i, j])
+        return factor
+
+    return cholesky
+
+
+@substitute(np.linalg.slogdet)
+def _slogdet(a: Any) -> Any:
+    if not are_words(a):
+        return None
+    plain, (has_block, block) = numbas(linalg.slogdet_impl, a), _block_for(a)
+
+    def slogdet(a: Any) -> Any:
+        sign, logarithm = plain(values_of(a))
+        if not may_be_active(a):
+            return sign, logarithm
+        if sign and not (has_block and _is_large(len(a), 0)):
+            upper, composed = a.copy(), 0.0
+            phase = a.dtype.type(_eliminate(upper, np.empty((len(a), 0), a.dtype))[0])
+            for i in range(len(a)):
+                composed += np.log(abs(upper[i, i]))
+                phase *= 1.0 if has_block else upper[i, i] / abs(upper[i, i])
+            if composed > -np.inf:
+                return with_value(phase, sign), with_value(composed, logarithm)
+        out = np.empty(1)
+        block(Routine.slogdet.value, (a,), (out,))
+        return sign, with_value(out[0], logarithm)
+
+    return slogdet
+
+
+@substitute(np.linalg.det)
+def _det(a: Any) -> Any:
+    """Numba's is the exponential of `slogdet`, which has no slope at a singular matrix."""
+    if not are_words(a):
+        return None
+    plain, (has_block, block) = numbas(linalg.det_impl, a), _block_for(a)
+
+    def det(a: Any) -> Any:
+        value = plain(values_of(a))
+        if not may_be_active(a):
+            return value
+        if not (has_block and _is_large(len(a), 0)):
+            upper = a.copy()
+            sign, is_safe = _eliminate(upper, np.empty((len(a), 0), a.dtype))
+            composed = a.dtype.type(sign)
+            for i in range(len(a)):
+                composed *= upper[i, i]
+            if is_safe and 1e-290 < abs(values_of(composed)) < 1e290:
+                return with_value(composed, value)
+        out = np.empty(1)
+        block(Routine.det.value, (a,), (out,))
+        return with_value(out[0], value)
+
+    return det
+
+
+def _as_block(routine: Routine, function: Any, choose: Any, is_tuple: bool = False) -> None:
+    """For a routine of one real matrix, whose results are arrays."""
+    number, as_tuple = routine.value, private(lambda x: x) if is_tuple else private(lambda x: (x,))
+
+    @substitute(function)
+    def _(a: Any) -> Any:
+        def with_block(a: Any) -> Any:
+            result = plain(values_of(a))
+            if may_be_active(a):
+                record_block(number, (a,), as_tuple(result))
+            return result
+
+        plain = _are_real(a) and numbas(choose, a)
+        return with_block if plain else None
+
+
+_as_block(Routine.eigh, np.linalg.eigh, linalg.eigh_impl, is_tuple=True)
+_as_block(Routine.eigvalsh, np.linalg.eigvalsh, linalg.eigvalsh_impl)
+_as_block(Routine.qr, np.linalg.qr, linalg.qr_impl, is_tuple=True)
+_as_block(Routine.svdvals, linalg._compute_singular_values, linalg._compute_singular_values_impl)
+
+
+@substitute(np.linalg.svd)
+def _svd(a: Any, full_matrices: Any = 1) -> Any:
+    def svd(a: Any, full_matrices: Any = 1) -> Any:
+        result = plain(values_of(a), full_matrices)
+        if may_be_active(a):
+            record_block(Routine.svd.value, (a, np.full(1, float(full_matrices))), result)
+        return result
+
+    plain = _are_real(a) and numbas(linalg.svd_impl, a, full_matrices)
+    return svd if plain else None
+
+
+@substitute(np.linalg.pinv)
+def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
+    def pinv(a: Any, rcond: Any = 1e-15) -> Any:
+        result = plain(values_of(a), values_of(rcond))
+        if may_be_active(a):
+            record_block(Routine.pinv.value, (a, np.full(1, float(values_of(rcond)))), (result,))
+        return result
+
+    plain = _are_real(a) and numbas(linalg.pinv_impl, a, rcond)
+    return pinv if plain else None
+
+
+@substitute(np.linalg.lstsq)
+def _lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
+    def lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
+        x, residuals, rank, sizes = plain(values_of(a), values_of(b), values_of(rcond))
+        if may_be_active((a, b)):
+            operands = a, b, np.full(1, float(values_of(rcond)))
+            record_block(Routine.lstsq.value, operands, (x, residuals, np.empty(0), sizes))
+        return x, residuals, rank, sizes
+
+    plain = _are_real(a, b) and numbas(linalg.lstsq_impl, a, b, rcond)
+    return lstsq if plain else None
