@@ -22,7 +22,7 @@ _frozen: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # what each function
 @contextmanager
 def compiling(sources: Sources) -> Iterator[None]:
     """Compile privately, with these sources as they are now."""
-    with target.compiling_for(target.TARGET):
+    with target.separately():
         if any(_frozen.get(f, now) != now for f, now in sources.contents.items()):
             # Old values hide in callers, and in Numba's caches of overloads. Start afresh.
             for cached in (_frozen, target.copies):
@@ -35,7 +35,10 @@ def compiling(sources: Sources) -> Iterator[None]:
         try:
             for table in tables:
                 table.update({name: target.private_copy(method) for name, method in table.items()})
-            yield
+            # Numba takes the target from this stack, or else from a setting of the whole thread.
+            nobody = SimpleNamespace(func=None)
+            with target.contexts()[0].callstack.register(target.Private, None, nobody, ()):
+                yield
         finally:
             for table, methods in zip(tables, before, strict=True):
                 table.update(methods)

@@ -56,12 +56,12 @@ def make_door(signature: Any, emit: Emit, sources: Sources, purpose: Any, twin: 
 
 
 def _compiled(signature: Any, emit: Emit) -> machine.Code:
-    from flattape.native.target import Unoptimised, compiling_for
+    from flattape.native.target import Unoptimised, separately
 
     flags, cpu = compiler.Flags(), registry.cpu_target
     flags.nrt = flags.release_gil = flags.no_compile = flags.no_cfunc_wrapper = True
     library = Unoptimised(machine.codegen(), "door")
-    with compiling_for("cpu"):
+    with separately():
         compiled = compiler.compile_extra(
             cpu.typing_context,
             cpu.target_context,

@@ -176,5 +176,7 @@ def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any)
     kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
     array = context.make_array(kind)(context, builder)
     data = builder.inttoptr(address, array.data.type)
-    context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
+    context.populate_array(
+        array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+    )
     return kind, array._getvalue()

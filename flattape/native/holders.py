@@ -21,7 +21,7 @@ def parts_of(kind: Any) -> list[Any]:
     """The types of what a value holds. Keys and members of sets are hashed, and so passive."""
     if isinstance(kind, types.Record):
         return [kind.typeof(name) for name in kind.fields]
-    if isinstance(kind, types.Buffer | types.List | types.ListType | types.CPointer):
+    if isinstance(kind, types.Buffer | types.List | types.ListType):
         return [kind.dtype]
     if isinstance(kind, types.DictType):
         return [kind.value_type]
@@ -58,8 +58,7 @@ def holds_doubles(kind: Any) -> bool:
 
 
 def can_walk(kind: Any) -> bool:
-    hidden = types.CPointer | types.Generator
-    return not any(isinstance(x, hidden) and holds_doubles(x) for x in [kind, *types_within(kind)])
+    return not any(isinstance(x, types.Generator) for x in [kind, *types_within(kind)])
 
 
 Visit = Callable[[Any, Any, Any], None]
@@ -119,7 +118,7 @@ class Walk:
             is_valid = builder.load(cgutils.gep_inbounds(builder, address, 0, 1))
             with builder.if_then(cgutils.is_not_null(builder, is_valid)):
                 self._at(builder, kind.type, address, state)
-        elif not isinstance(kind, types.CPointer | types.Generator):
+        elif not isinstance(kind, types.Generator):
             self._members(
                 builder, kind, builder.bitcast(address, model.get_data_type().as_pointer()), state
             )

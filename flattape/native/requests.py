@@ -32,6 +32,7 @@ class Kind(IntEnum):
 handlers: dict[Kind, Callable[[list[Recording], Sequence[int]], int]] = {}
 recordings: dict[int, Recording] = {}  # those that compiled code is writing, by their header
 _errors: dict[int, BaseException] = {}  # by thread
+_tried: dict[int, BaseException] = {}
 
 _KIND, _REPLY, _LENGTH, _QUESTION = range(32, 36)
 # Plain integers index the header faster than members of an enum do.
@@ -86,8 +87,13 @@ def error_of(level: Recording, function_name: str) -> BaseException:
 class Failed(Exception):
     """Compiled code can only raise a class. Making this one gives the exception that waits."""
 
-    def __new__(cls, *made: BaseException) -> Any:
-        return made[0] if made else _take_error()  # Python 3.11 may make it twice
+    def __new__(cls, *args: Any) -> Any:
+        if args:  # Python 3.11 finds that the instance has another class, and tries again
+            return args[0]
+        if get_ident() in _errors:  # Numba makes one on trial first
+            _tried[get_ident()] = _take_error()
+            return _tried[get_ident()]
+        return _tried.pop(get_ident(), None) or _take_error()
 
 
 def _take_error() -> BaseException:

@@ -7,7 +7,6 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import float64
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.target_extension import target_override
 from numba.extending import get_cython_function_address
 
 from flattape.ops.op import SCIPY_SYMBOL
@@ -33,7 +32,7 @@ def _from_scipy(name: str, arity: int) -> int:
 
 
 def _from_kernel(kernel: Any, arity: int) -> int:
-    with global_compiler_lock, target_override("cpu"):
+    with global_compiler_lock:
         compiled = kernel.get_compile_result(float64(*[float64] * arity))
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
 

@@ -20,10 +20,10 @@ from numba.core.target_extension import (
     CPU,
     dispatcher_registry,
     jit_registry,
-    target_override,
     target_registry,
 )
 from numba.experimental.jitclass.base import JitClassType
+from numba.extending import models, register_model
 from numba.np.ufunc.ufunc_base import UfuncBase
 
 from flattape.native import attach, detaching, hazards, lowering, marks
@@ -168,6 +168,26 @@ def private_value(value: Any) -> Any:
     return value
 
 
+class _Method(types.BoundFunction):
+    """Of a jitclass. Numba would share its own type, which holds the function, between targets."""
+
+
+register_model(_Method)(models.handle_bound_function)
+
+
+class _MethodTemplate(typing.templates.AbstractTemplate):
+    def generic(self, args: Any, kws: Any) -> Any:
+        instance, name = self.this, self.key[1]
+        method = types.Dispatcher(private_copy(_methods_of(instance)[name]))
+        if name in instance.jit_static_methods:
+            return method.get_call_type(self.context, args, kws).replace(recvr=instance)
+        return method.get_call_type(self.context, (instance, *args), kws).as_method()
+
+
+def _methods_of(instance: Any) -> dict[str, Any]:
+    return instance.jit_methods | instance.jit_static_methods
+
+
 class TypingContext(typing.Context):
     def resolve_value_type(self, val: Any) -> Any:
         return super().resolve_value_type(private_value(val))
@@ -177,6 +197,11 @@ class TypingContext(typing.Context):
             return registry.cpu_target.typing_context._lookup_global(gv)
         return super()._lookup_global(gv)
 
+    def resolve_getattr(self, typ: Any, attr: str) -> Any:
+        if isinstance(typ, types.ClassInstanceType) and attr in _methods_of(typ):
+            return _Method(type("Template", (_MethodTemplate,), {"key": (type(typ), attr)}), typ)
+        return super().resolve_getattr(typ, attr)
+
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
         if isinstance(func, types.ObjModeDispatcher):  # it has to be real code that Python can call
             block, cpu_target = func.dispatcher, registry.cpu_target
@@ -185,7 +210,7 @@ class TypingContext(typing.Context):
         elif isinstance(func, types.Dispatcher):
             func = types.Dispatcher(private_copy(func.dispatcher))
         elif isinstance(getattr(func, "typing_key", None), UfuncBase):
-            with compiling_for("cpu"):  # it chooses among its own loops, and may add one
+            with separately():  # it chooses among its own loops, and may add one
                 return super().resolve_function_type(func, args, kws)
         return super().resolve_function_type(func, args, kws)
 
@@ -207,8 +232,8 @@ def contexts() -> tuple[TypingContext, TargetContext]:
 
 
 @contextmanager
-def compiling_for(name: str) -> Iterator[None]:
-    """Compile for that target, perhaps in the middle of compiling for the other.
+def separately() -> Iterator[None]:
+    """Compile for one target, perhaps in the middle of compiling for the other.
 
     The type of a function remembers the implementations that typing chose, for any target.
     """
@@ -217,7 +242,7 @@ def compiling_for(name: str) -> Iterator[None]:
     flags = compiler.Flags()
     flags.nrt = True
     try:
-        with global_compiler_lock, target_override(name), targetconfig.ConfigStack().enter(flags):
+        with global_compiler_lock, targetconfig.ConfigStack().enter(flags):
             yield
     finally:
         for keys, before in chosen:

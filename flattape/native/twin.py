@@ -79,10 +79,10 @@ class Twin:
 
     def _explained(self, error: Exception) -> Exception:
         """The plain call's own error if it would fail too, and otherwise ours."""
-        from flattape.native.target import compiling_for
+        from flattape.native.target import separately
 
         try:
-            with compiling_for("cpu"):
+            with separately():
                 context = registry.cpu_target.typing_context
                 if types.Dispatcher(self.function()).get_call_type(context, self.kinds, {}) is None:
                     raise TypeError(f"No matching definition for argument type(s) {self.kinds}")

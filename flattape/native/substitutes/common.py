@@ -102,9 +102,23 @@ def record_block(typing_context: Any, routine: Any, operands: Any, results: Any)
 
 
 @intrinsic
-def refuse_complex(typing_context: Any) -> Any:
+def _refuse_complex(typing_context: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         marks.reject(builder, faults.no_rule("the determinant of a nearly singular complex matrix"))
         return context.get_dummy_value()
 
     return types.none(), emit
+
+
+def are_real(*kinds: Any) -> bool:
+    return are_words(*kinds) and all(kind.dtype == types.float64 for kind in kinds)
+
+
+def block_for(*kinds: Any) -> Any:
+    """Complex matrices have no blocks, and are recorded as loops at any size."""
+    return (True, record_block) if are_real(*kinds) else (False, _no_block)
+
+
+@private
+def _no_block(routine: int, operands: Any, results: Any) -> None:
+    _refuse_complex()

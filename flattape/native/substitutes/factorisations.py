@@ -7,40 +7,26 @@ then come from a small elimination that is recorded, or from a block.
 from typing import Any
 
 import numpy as np
-from numba.core import types
 from numba.np import linalg
 
 from flattape.native.detaching import without_derivative as values_of
 from flattape.native.routines import Routine
 from flattape.native.substitutes.common import (
     MOST_TERMS,
+    are_real,
     are_words,
     attach_to,
+    block_for,
     may_be_active,
     numbas,
     private,
     record_block,
-    refuse_complex,
     substitute,
     with_value,
 )
 
 # Derivatives through an elimination lose digits to cancellation after a pivot that is this small.
 _SMALLEST_PIVOT = 1e-5
-
-
-def _are_real(*kinds: Any) -> bool:
-    return are_words(*kinds) and all(kind.dtype == types.float64 for kind in kinds)
-
-
-def _block_for(*kinds: Any) -> Any:
-    """Complex matrices have no blocks, and are recorded as loops at any size."""
-    return (True, record_block) if _are_real(*kinds) else (False, _no_block)
-
-
-@private
-def _no_block(routine: int, operands: Any, results: Any) -> None:
-    refuse_complex()
 
 
 @private
@@ -88,7 +74,7 @@ def _is_large(n: int, columns: int) -> bool:
 def _solve(a: Any, b: Any) -> Any:
     if not are_words(a, b):
         return None
-    plain, (has_block, block) = numbas(linalg.solve_impl, a, b), _block_for(a, b)
+    plain, (has_block, block) = numbas(linalg.solve_impl, a, b), block_for(a, b)
 
     def solve(a: Any, b: Any) -> Any:
         x = plain(values_of(a), values_of(b))
@@ -108,7 +94,7 @@ def _solve(a: Any, b: Any) -> Any:
 def _inv(a: Any) -> Any:
     if not are_words(a):
         return None
-    plain, (has_block, block) = numbas(linalg.inv_impl, a), _block_for(a)
+    plain, (has_block, block) = numbas(linalg.inv_impl, a), block_for(a)
 
     def inv(a: Any) -> Any:
         inverse = plain(values_of(a))
@@ -130,7 +116,7 @@ def _inv(a: Any) -> Any:
 def _cholesky(a: Any) -> Any:
     if not are_words(a):
         return None
-    plain, (has_block, block) = numbas(linalg.cho_impl, a), _block_for(a)
+    plain, (has_block, block) = numbas(linalg.cho_impl, a), block_for(a)
 
     def cholesky(a: Any) -> Any:
         factor = plain(values_of(a))
@@ -154,7 +140,7 @@ def _cholesky(a: Any) -> Any:
 def _slogdet(a: Any) -> Any:
     if not are_words(a):
         return None
-    plain, (has_block, block) = numbas(linalg.slogdet_impl, a), _block_for(a)
+    plain, (has_block, block) = numbas(linalg.slogdet_impl, a), block_for(a)
 
     def slogdet(a: Any) -> Any:
         sign, logarithm = plain(values_of(a))
@@ -180,7 +166,7 @@ def _det(a: Any) -> Any:
     """Numba's is the exponential of `slogdet`, which has no slope at a singular matrix."""
     if not are_words(a):
         return None
-    plain, (has_block, block) = numbas(linalg.det_impl, a), _block_for(a)
+    plain, (has_block, block) = numbas(linalg.det_impl, a), block_for(a)
 
     def det(a: Any) -> Any:
         value = plain(values_of(a))
@@ -213,7 +199,7 @@ def _as_block(routine: Routine, function: Any, choose: Any, is_tuple: bool = Fal
                 record_block(number, (a,), as_tuple(result))
             return result
 
-        plain = _are_real(a) and numbas(choose, a)
+        plain = are_real(a) and numbas(choose, a)
         return with_block if plain else None
 
 
@@ -231,7 +217,7 @@ def _svd(a: Any, full_matrices: Any = 1) -> Any:
             record_block(Routine.svd.value, (a, np.full(1, float(full_matrices))), result)
         return result
 
-    plain = _are_real(a) and numbas(linalg.svd_impl, a, full_matrices)
+    plain = are_real(a) and numbas(linalg.svd_impl, a, full_matrices)
     return svd if plain else None
 
 
@@ -243,7 +229,7 @@ def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
             record_block(Routine.pinv.value, (a, np.full(1, float(values_of(rcond)))), (result,))
         return result
 
-    plain = _are_real(a) and numbas(linalg.pinv_impl, a, rcond)
+    plain = are_real(a) and numbas(linalg.pinv_impl, a, rcond)
     return pinv if plain else None
 
 
@@ -256,5 +242,5 @@ def _lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
             record_block(Routine.lstsq.value, operands, (x, residuals, np.empty(0), sizes))
         return x, residuals, rank, sizes
 
-    plain = _are_real(a, b) and numbas(linalg.lstsq_impl, a, b, rcond)
+    plain = are_real(a, b) and numbas(linalg.lstsq_impl, a, b, rcond)
     return lstsq if plain else None

@@ -1,12 +1,9 @@
 """`np.dot`, `@`, `np.vdot` and the length of a vector."""
 
 import operator
-import warnings
 from typing import Any
 
 import numpy as np
-from numba.core import types
-from numba.core.errors import NumbaPerformanceWarning
 from numba.np import linalg
 
 from flattape.native.detaching import without_derivative
@@ -14,10 +11,10 @@ from flattape.native.routines import Routine
 from flattape.native.substitutes.common import (
     MOST_TERMS,
     are_words,
+    block_for,
     may_be_active,
     numbas,
     private,
-    record_block,
     substitute,
 )
 
@@ -33,74 +30,62 @@ def _inner(a: Any, b: Any) -> Any:
 
 
 @private
-def _vector_matrix(a: Any, b: Any) -> Any:
-    return _matrix_vector(b.T, a)
+def _vector_matrix(a: Any, b: Any, out: Any) -> None:
+    _matrix_vector(b.T, a, out)
 
 
 @private
-def _matrix_vector(a: Any, b: Any) -> Any:
-    out = np.empty(a.shape[0], a.dtype)
+def _matrix_vector(a: Any, b: Any, out: Any) -> None:
     for i in range(a.shape[0]):
         out[i] = _inner(a[i], b)
-    return out
 
 
 @private
-def _matrix_matrix(a: Any, b: Any) -> Any:
-    out = np.empty((a.shape[0], b.shape[1]), a.dtype)
+def _matrix_matrix(a: Any, b: Any, out: Any) -> None:
     for i in range(a.shape[0]):
         for j in range(b.shape[1]):
             out[i, j] = _inner(a[i], b[:, j])
-    return out
 
 
-_BY_LOOPS = {(1, 1): _inner, (1, 2): _vector_matrix, (2, 1): _matrix_vector, (2, 2): _matrix_matrix}
-
-
-def _quietly(choose: Any, *kinds: Any) -> Any:
-    with warnings.catch_warnings():  # the plain function gives this advice
-        warnings.simplefilter("ignore", NumbaPerformanceWarning)
-        return numbas(choose, *kinds)
+_BY_LOOPS = {(1, 2, 1): _vector_matrix, (2, 1, 1): _matrix_vector, (2, 2, 2): _matrix_matrix}
 
 
 @substitute(np.dot, operator.matmul)
-def _product(a: Any, b: Any) -> Any:
-    if not (are_words(a, b) and a.dtype == b.dtype and (a.ndim, b.ndim) in _BY_LOOPS):
+def _of_vectors(a: Any, b: Any) -> Any:
+    """For matrices, Numba makes room for the result and calls `np.dot(a, b, out)`."""
+    if not (are_words(a, b) and a.dtype == b.dtype and a.ndim == b.ndim == 1):
         return None
-    by_loops, by_blas = _BY_LOOPS[a.ndim, b.ndim], _quietly(linalg.dot_2, a, b)
+    by_blas = numbas(linalg.dot_2, a, b)
 
-    def of_any_size(a: Any, b: Any) -> Any:
-        if a.shape[-1] == len(b) and (a.size * b.size <= _TINY**2 or may_be_active((a, b))):
-            return by_loops(a, b)
+    def of_vectors(a: Any, b: Any) -> Any:
+        if len(a) == len(b) and (len(a) <= _TINY or may_be_active((a, b))):
+            return _inner(a, b)
         return by_blas(a, b)  # which also raises Numba's errors
 
-    def perhaps_as_block(a: Any, b: Any) -> Any:
-        terms = a.size * (b.size // max(len(b), 1))
-        if a.shape[-1] != len(b) or (terms > _TINY and not may_be_active((a, b))):
-            return by_blas(a, b)
-        if terms <= MOST_TERMS:
-            return by_loops(a, b)
-        out = np.empty(a.shape[:-1] + b.shape[1:])
-        record_block(Routine.matmul.value, (a, b), (out,))
-        return out
-
-    return perhaps_as_block if a.dtype == types.float64 and a.ndim + b.ndim > 2 else of_any_size
+    return of_vectors
 
 
 @substitute(np.dot)
-def _product_into(a: Any, b: Any, out: Any) -> Any:
-    if not are_words(a, b, out):
+def _into(a: Any, b: Any, out: Any) -> Any:
+    by_loops = are_words(a, b, out) and _BY_LOOPS.get((a.ndim, b.ndim, out.ndim))
+    if not (by_loops and a.dtype == b.dtype == out.dtype):
         return None
-    by_blas = _quietly(linalg.dot_3, a, b, out)
+    by_blas, (has_block, block) = numbas(linalg.dot_3, a, b, out), block_for(a)
 
-    def product_into(a: Any, b: Any, out: Any) -> Any:
-        fits = a.shape[-1] == len(b) and out.shape == a.shape[:-1] + b.shape[1:]
-        if not (fits and may_be_active((a, b))):
+    def into(a: Any, b: Any, out: Any) -> Any:
+        fits, terms = (
+            a.shape[-1] == len(b) and out.shape == a.shape[:-1] + b.shape[1:],
+            out.size * len(b),
+        )
+        if not fits or (terms > _TINY and not may_be_active((a, b))):
             return by_blas(a, b, out)
-        out[...] = np.dot(a, b)
+        if has_block and terms > MOST_TERMS:
+            block(Routine.matmul.value, (a, b), (out,))
+        else:
+            by_loops(a, b, out)
         return out
 
-    return product_into
+    return into
 
 
 @substitute(np.vdot)
