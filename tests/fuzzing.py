@@ -7,6 +7,7 @@ import argparse
 import math
 import random
 import re
+import re
 import sys
 import textwrap
 from collections import Counter
@@ -240,10 +241,15 @@ def check(source, points, counts):
     """The first disagreement, or None."""
     functions = [build(source, jit=False), build(source, jit=True)]
     functions += [ft.value_and_grad(f) for f in functions]
+    # Small products are recorded as loops, which round otherwise than BLAS. All else is exact.
+    rounding = 1e-12 if re.search(r"@|np\.dot|np\.linalg\.norm", source) else 0.0
     for point in points:
         python, numba, eager, native = (Outcome(f, point) for f in functions)
         counts["inputs"] += 1
-        faults = {"native": native.difference(numba, 0.0), "eager": eager.difference(python, 1e-12)}
+        faults = {
+            "native": native.difference(numba, rounding),
+            "eager": eager.difference(python, 1e-12),
+        }
         if any(o.error and type(o.error) not in RAISED for o in (python, numba)):
             faults = {"invalid program,": f"{python.error!r} and {numba.error!r}"}
         elif numba.difference(python, 1e-10):

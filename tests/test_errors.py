@@ -149,11 +149,11 @@ def test_the_error_shows_the_line_and_its_fix_works():
     [
         ("numpy.fft.rfft", lambda x: np.fft.rfft(x)[0]),
         ("ellipk", lambda x: scipy.special.ellipk(x / 4)[0]),
-        ("custom_vjp", lambda x: njit(lambda v: v)(x[0])),
+        ("complex128", lambda x: njit(lambda v: v * 1j)(x).imag[0]),
         ("custom_vjp", lambda x: scipy.linalg.blas.dnrm2(x)),
         ("complex", lambda x: cmath.exp(x[0])),
         ("bits", lambda x: x.view(np.int64)[0]),
-        ("@njit", lambda x: njit(lambda v: v[0])(x)),
+        ("complex", lambda x: njit(lambda v: v[0] + 1j)(x).real),
     ],
 )
 def test_operations_without_a_rule(name, f):

@@ -3,11 +3,13 @@
 import ctypes
 import ctypes.util
 import sys
+from pathlib import Path
 
+import cffi
+import numba
 import numpy as np
 import pytest
-from numba import float64, literally, njit, objmode, vectorize
-from numba.experimental import jitclass
+from numba import njit, objmode, vectorize
 from numba.extending import register_jitable
 
 import flattape as ft
@@ -17,14 +19,42 @@ X = np.array([0.5, 1.5])
 _libm = ctypes.CDLL(ctypes.util.find_library("m"))
 c_cos = _libm.cos
 c_cos.argtypes, c_cos.restype = [ctypes.c_double], ctypes.c_double
+_ffi = cffi.FFI()
+_ffi.cdef("double sin(double);")
+cffi_sin = _ffi.dlopen(ctypes.util.find_library("m")).sin
+NARROW = np.dtype([("small", "f4")])
 
 
-def dot(a):
-    return np.dot(a, a)
+def eigenvalues(a):
+    return np.linalg.eigvals(np.diag(a))[0]
 
 
-def solve(a):
-    return np.linalg.solve(np.diag(a), a)[0] + np.linalg.norm(a)
+def by_cffi(a):
+    return cffi_sin(a[0])
+
+
+def array_in_object_mode(a):
+    with objmode(total="float64"):
+        total = float(np.nansum(np.abs(a)))
+    return total
+
+
+def bits_of_an_array(a):
+    return float(a.view(np.int64)[1] % 7)
+
+
+def bytes_of_an_array(a):
+    return float(np.frombuffer(a, np.uint8).sum())
+
+
+def tuple_key(a):
+    return len({(1, a[0]): 1, (1, a[1]): 2})
+
+
+def narrow_field(a):
+    records = np.zeros(1, NARROW)
+    records[0].small = a[0]
+    return float(records[0].small)
 
 
 def narrow(a):
@@ -49,32 +79,27 @@ def key(a):
     return len({a[0]: 1, a[1]: 2})
 
 
-def interpolate(a):
-    return np.interp(a[0], np.array([0.0, 0.5, 1.0]), np.array([0.0, 1.0, 2.0]))
-
-
-def complex_power(a):
-    return ((a[0] + 1j) ** (a[1] + 0j)).real
-
-
 def swallowed(a):
     try:
-        return np.dot(a, a)
+        return c_cos(a[0])
     except Exception:
         return 0.0
 
 
 REFUSED = {
-    dot: ("BLAS", "return np.dot(a, a)"),
-    solve: ("LAPACK", "np.linalg.solve"),
+    eigenvalues: ("np.linalg.eigvals", "np.linalg.eigvals"),
+    by_cffi: ("function pointer", "cffi_sin(a[0])"),
+    array_in_object_mode: ("objmode", "objmode"),
+    bits_of_an_array: ("view of its bits", "a.view(np.int64)"),
+    bytes_of_an_array: ("view of its bits", "np.frombuffer"),
+    tuple_key: ("key of a dict", "len({"),
+    narrow_field: ("float32", "records[0].small = a[0]"),
     narrow: ("float32", "astype"),
     object_mode: ("objmode", "objmode"),
     c_function: ("function pointer", "c_cos(a[0])"),
     bits: ("bits", "view"),
     key: ("key of a dict", "len({"),
-    interpolate: ("np.interp", "np.interp(a[0]"),
-    complex_power: ("complex power", "** (a[1] + 0j)"),
-    swallowed: ("BLAS", "return np.dot(a, a)"),
+    swallowed: ("function pointer", "return c_cos(a[0])"),
 }
 
 
@@ -96,8 +121,8 @@ def test_refused_only_when_active(operation):
 
 
 def test_an_outer_levels_value_is_refused_too():
-    f = njit(lambda x, a: x * np.dot(a, a))
-    with pytest.raises(ft.NoRuleError, match="BLAS"):
+    f = njit(lambda x, a: x * c_cos(a[0]))
+    with pytest.raises(ft.NoRuleError, match="function pointer"):
         ft.grad(lambda a: ft.grad(f)(1.0, a))(X)
 
 
@@ -121,14 +146,27 @@ RECORD = np.dtype([("i", "i8"), ("a", "f8")])
     [
         lambda x, raw: x[0] * np.broadcast_to(x, (1, 2)).view(np.int64)[0, 0],
         lambda x, raw: x[0] * x.view(RECORD)[0].i,
-        lambda x, raw: x[0] * raw.view(np.float64)[0],
-        lambda x, raw: x[0] * np.frombuffer(raw, np.float64)[0],
+        lambda x, raw: raw.view(np.float64).fill(x[0]) or x[0] * raw[0],
+        lambda x, raw: np.frombuffer(raw, np.float64).fill(x[0]) or x[0] * raw[0],
+        lambda x, raw: x[0] * sum([entry % 7 for entry in x.view(np.int64)[::-1]]),
+        lambda x, raw: x[0] * (raw.view(np.float64), 1)[0][0],
         lambda x, raw: x[0] * np.frombuffer(x, np.uint8)[0],
     ],
 )
 def test_other_views_of_bits(f):
     with pytest.raises(ft.NoRuleError, match="view of its bits"):
         ft.grad(njit(f))(X, np.zeros(8, np.uint8))
+
+
+def test_views_of_passive_bits_just_run():
+    @njit
+    def f(x, data, raw):
+        bits, out = data.view(np.int64), np.empty_like(x)
+        for i in range(len(x)):
+            out[i] = x[i] * (bits[i] >> 52)
+        return out.sum() + x[0] * raw.view(np.float64)[0] + np.frombuffer(raw, np.float64).sum()
+
+    close(ft.grad(f)(X, X, np.array([2.0]).view(np.uint8)), [1022 + 2, 1023])
 
 
 c_modf = _libm.modf
@@ -148,32 +186,38 @@ def test_an_address_taken_before_the_write():
         ft.grad(f)(1.0, True)
 
 
-def test_print_of_a_typed_container():
-    with pytest.raises(ft.NoRuleError, match="print"):
-        ft.grad(njit(lambda x: print({1: x}) or x))(1.0)
-
-
 @pytest.mark.parametrize(("signature", "x"), [("f8(i8)", 3), ("f4(f4)", np.float32(3))])
 def test_a_signature_that_is_not_float64(signature, x):
     with pytest.raises(ft.InputTypeError, match="signature"):
         ft.grad(njit(signature)(lambda x: x * x))(x)
 
 
-def test_what_cannot_be_recorded_yet():
-    @jitclass([("value", float64)])
-    class Box:
-        def __init__(self):
-            self.value = 1.0
+def test_what_cannot_cross_to_python():
+    with pytest.raises(ft.OutputTypeError, match="must be real"):
+        ft.jacobian(njit(lambda x, r: r))(1.0, np.zeros(1, RECORD))
 
-    doubled = vectorize(["float64(float64)"])(lambda a: 2 * a)
-    with pytest.raises(ft.NoRuleError, match="Box"):
-        ft.grad(njit(lambda x, box: x * box.value))(1.0, Box())
-    with pytest.raises(ft.NoRuleError, match="a result of type Record"):
-        ft.jacobian(njit(lambda x, r: r[0]))(1.0, np.zeros(1, RECORD))
-    with pytest.raises(ft.NoRuleError, match="cannot be recorded"):
-        ft.grad(njit(lambda x, n: x * literally(n)))(1.0, 2)
-    with pytest.raises(ft.NoRuleError, match="doubled"):
-        ft.grad(njit(lambda x: doubled(x)))(1.0)
+    @njit
+    def powers(x):
+        yield x * x
+
+    with pytest.raises(ft.NoRuleError, match="generator"):
+        ft.jacobian(powers)(1.0)
+
+
+@pytest.mark.parametrize("version", ["0.61.2", "0.99.0"])
+def test_an_unsupported_numba(version, monkeypatch):
+    monkeypatch.setattr(numba, "__version__", version)
+    with pytest.raises(ft.VersionError, match=rf"0\.66 to 0\.68, but this is Numba {version}"):
+        ft.grad(njit(lambda x: x))(1.0)
+    assert ft.grad(lambda x: x * x)(1.5) == 3.0
+
+
+def test_the_supported_range_is_the_one_that_is_installed():
+    with pytest.raises(ft.VersionError) as caught, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numba, "__version__", "0.1")
+        ft.grad(njit(lambda x: x))(1.0)
+    requirement = str(caught.value).split("pip install ")[1]
+    assert requirement in (Path(__file__).parents[1] / "pyproject.toml").read_text()
 
 
 SCALE, TABLE = 2.0, np.array([2.0])
@@ -206,6 +250,30 @@ def test_a_global_array_changed_in_place(monkeypatch):
     assert unchanged(1.0) == ft.grad(unchanged)(1.0) == f(1.0) == 2.0
     TABLE[0] = 5.0
     with pytest.raises(ft.FrozenGlobalError, match="recompile"):
+        ft.grad(f)(1.0)
+
+
+def test_a_changed_global_in_a_seeded_function(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "TABLE", np.array([2.0]))
+    seed, draw = njit(lambda: np.random.seed(1)), njit(lambda x: TABLE[0] * x * np.random.rand())
+    seed()
+    first = draw(1.0)
+    seed()
+    assert ft.grad(draw)(1.0) == first  # the trial call has used up no random number
+    again = njit(lambda x: TABLE[0] * x * np.random.rand())
+    again(1.0)
+    TABLE[0] = 5.0
+    with pytest.raises(ft.FrozenGlobalError):
+        ft.grad(again)(1.0)
+
+
+@pytest.mark.parametrize("jit", [njit(inline="always"), vectorize(["f8(f8)"])])
+def test_a_changed_global_in_an_inlined_helper_or_a_ufunc(jit, monkeypatch):
+    helper = jit(lambda x: SCALE * x)
+    f = njit(lambda x: helper(x))
+    f(1.0)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)
+    with pytest.raises(ft.FrozenGlobalError, match=r"SCALE = 2\.0"):
         ft.grad(f)(1.0)
 
 

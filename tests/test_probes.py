@@ -163,6 +163,7 @@ def compiled_peek(a):
 
 RIGHT += [
     lambda a, fill: np.nansum(fill()),
+    lambda a, fill: compiled_peek(fill()),
     lambda a, fill: np.sum(a[fill() > 0]),
     lambda a, fill: fill()[a.argmax()],
     lambda a, fill: fill().max() + max(a) + min(a) + sum(a),
@@ -212,7 +213,6 @@ REFUSED += [
     lambda a, fill: len(fill().tobytes()),
     lambda a, fill: np.nansum(pickle.loads(pickle.dumps(fill()))),
     lambda a, fill: np.nansum(pickle.loads(pickle.dumps({"k": fill()}))["k"]),
-    lambda a, fill: compiled_peek(fill()),
     lambda a, fill: np.nansum(scipy.ndimage.maximum_filter(fill(), 2)),
     lambda a, fill: np.nansum(fill().astype(np.float32)),
     lambda a, fill: np.ma.masked_invalid(fill()).sum(),
@@ -461,7 +461,7 @@ def handed_to_compiled_code_once_it_holds_numbers_again(a, fill):
 @refused
 def swallowed_refusal(a, fill):
     try:
-        return compiled_peek(fill())
+        return np.nansum(scipy.ndimage.maximum_filter(fill(), 2))
     except Exception:
         return 0.0
 

@@ -190,7 +190,8 @@ def test_index_overflow_in_a_loop(jit, monkeypatch):
     g = ft.grad(jit(long_sum))
 
     def run():
-        with pytest.raises(ft.IndexOverflowError, match=r"index_dtype=np\.int64"):
+        overflow = pytest.raises(ft.IndexOverflowError, match=r"index_dtype=np\.int64")
+        with ft.config(index_dtype=np.int32), overflow:  # on this thread's own, new tape
             g(X, 10_000)
         with ft.config(index_dtype=np.int64):
             return g(X, 10_000)

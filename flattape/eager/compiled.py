@@ -1,7 +1,6 @@
 """Calling an `@njit` function with traced arguments: its twin writes onto the same tape."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -45,8 +44,7 @@ def call_on(recording: Recording, function: Any, args: tuple[Any, ...]) -> Any:
     owners: Owners = {}
     words = tuple([as_words(recording, owners, argument) for argument in args])
     try:
-        with lending(recording, recording, words, owners):
-            result = native.record_call(function, recording, words, owners, goes_on=True)
+        result = record_lending(recording, recording, function, words, owners)
     finally:
         if not FLAT_TYPES.issuperset(map(type, words)):
             _reflect(recording, args, words)
@@ -71,14 +69,15 @@ def as_words(recording: Recording, owners: Owners, value: Any) -> Any:
             words = rebuilt(value, items)
             owners[id(words)] = recording  # a new list, which the caller never sees
             return words
+    if kind is dict:  # on its way to being one of Numba's
+        return {key: as_words(recording, owners, item) for key, item in value.items()}
     return value
 
 
-@contextmanager
-def lending(
-    level: Recording, recording: Recording, words: tuple[Any, ...], owners: Owners
-) -> Iterator[None]:
-    """Let a run on `recording` leave the handles of `level` in plain arrays, which it borrows."""
+def record_lending(
+    level: Recording, recording: Recording, function: Any, words: tuple[Any, ...], owners: Owners
+) -> Any:
+    """`record_call`, which may leave the handles of `level` in plain arrays. It borrows those."""
     lent = set()
     for array in _arrays_in(words) if called_by_lifted_code() else ():
         is_plain = id(array) not in owners or borrowed.borrower(array)
@@ -86,7 +85,7 @@ def lending(
             owners[id(array)] = level
             lent.add(id(array))
     try:
-        yield
+        return native.record_call(function, recording, words, owners, goes_on=level is recording)
     finally:
         for array in _arrays_in(touched(recording, words)) if lent else ():
             if id(array) in lent and Array(level, array).is_active():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils, types
 
-from flattape.native import marks
+from flattape.native import complex_power, marks
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.ops.op import Op
 from flattape.ops.table import BY_FUNCTION, BY_NAME
@@ -36,7 +36,26 @@ _ROWS |= {
 }
 
 
-def rows_for(function: Any, signature: Any) -> Rows | None:
+def with_rule(
+    function: Any,
+    context: Any,
+    builder: Any,
+    signature: Any,
+    lower: Callable[[Any], Any],
+    args: Any,
+) -> Any:
+    """Emit `lower`, Numba's code for a call of `function`, with the right derivatives."""
+    if complex_power.is_power(function, signature):
+        return complex_power.attached(context, builder, signature, lower, args)
+    rows = _rows_for(function, signature)
+    return _attached(context, builder, signature, rows, lower, args) if rows else lower(args)
+
+
+def has_rule(function: Any, signature: Any) -> bool:
+    return bool(complex_power.is_power(function, signature) or _rows_for(function, signature))
+
+
+def _rows_for(function: Any, signature: Any) -> Rows | None:
     """The rows to attach to this call, if it is one of a row on scalars, one of them a double."""
     arguments = [types.unliteral(kind) for kind in signature.args]
     if types.float64 in arguments and all(
@@ -48,7 +67,7 @@ def rows_for(function: Any, signature: Any) -> Rows | None:
     return None
 
 
-def attached(
+def _attached(
     context: Any,
     builder: Any,
     signature: Any,
@@ -56,7 +75,6 @@ def attached(
     lower: Callable[[list[Any]], Any],
     operands: Any,
 ) -> Any:
-    """Emit `lower`, Numba's code for the call, and attach `rows`."""
     result = lower([marks.detach(builder, operand) for operand in operands])
     parts = cgutils.unpack_tuple(builder, result, len(rows)) if len(rows) > 1 else [result]
     for i, (op, part) in enumerate(zip(rows, parts, strict=True)):

@@ -36,7 +36,7 @@ def compiling(sources: Sources) -> Iterator[None]:
             for table in tables:
                 table.update({name: target.private_copy(method) for name, method in table.items()})
             # Numba takes the target from this stack, or else from a setting of the whole thread.
-            nobody = SimpleNamespace(func=None)
+            nobody = SimpleNamespace(func=object())
             with target.contexts()[0].callstack.register(target.Private, None, nobody, ()):
                 yield
         finally:

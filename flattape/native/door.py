@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import _dynfunc
-from numba.core import compiler, dispatcher, registry
+from numba.core import compiler, dispatcher, errors, registry, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.environment import Environment
 
@@ -34,6 +34,12 @@ class Doors(dispatcher._DispatcherBase):
     def add(self, kinds: tuple[Any, ...], door: Any) -> None:
         if self._doors.setdefault(kinds, door) is door:
             self._insert([kind._code for kind in kinds], door, False)
+
+    def typeof_pyval(self, val: Any) -> Any:
+        try:
+            return super().typeof_pyval(val)
+        except errors.NumbaError:
+            return types.pyobject
 
     def _compile_for_args(self, *args: Any) -> Any:
         try:

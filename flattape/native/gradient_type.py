@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from numba.core import errors, imputils, types, typing
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
 
 from flattape.errors import FlattapeError
 from flattape.native import call, inputs, marks, slots
@@ -96,6 +96,9 @@ class GradientType(types.Callable, types.Opaque):
 
 
 register_model(GradientType)(models.OpaqueModel)
+
+
+unbox(GradientType)(lambda kind, value, context: NativeValue(value))
 
 
 @imputils.lower_constant(GradientType)

@@ -19,38 +19,23 @@ _HARMLESS = (
     "ft.",
     "NRT_",
     "numba_attempt_nocopy_reshape",
+    "numba_cpow",  # see `complex_power`
     "numba_dict_",  # an active key is refused when it is hashed
     "numba_frexp",
     "numba_list_",
     "numba_poisson_ptrs",
     "numba_rnd_",
     "numba_set_",
-    *("numba_xxdot", "numba_xxgemm", "numba_xxgemv"),  # `substitutes` give them passive arrays
 )
 _MAY_REFUSE = (opaque.REFUSE, opaque.REQUEST, opaque.INDIRECT)
-_WORDS = (types.float64, types.complex128)
 
 compiled_names: set[str] = set()  # the symbols of functions compiled for the private target
 never_refuse: set[str] = set()  # those of them in which nothing can be refused
 
 
-def reinterpretation(callee: Any, arguments: list[Any], result: Any) -> str | None:
-    """A view of floats as something else, or the reverse, outlives any search for handles."""
-    name = _name_of(callee)
-    if name not in ("array.view", "frombuffer"):
-        return None
-    source = callee.this if name == "array.view" else arguments[0]
-    before = getattr(source, "dtype", None)
-    if before == result.dtype or (before in _WORDS and result.dtype in _WORDS):
-        return None
-    if holds_doubles(source) or (holds_doubles(result) and result.mutable):
-        return f"a view of its bits ({before} as {result.dtype})"
-    return None
-
-
 def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any) -> str | None:
     """The name of what the statement does, if none of its variables may then hold a handle."""
-    module, name = within.modname, _name_of(callee)
+    module, name = within.modname, name_of(callee)
     if takes_address(getattr(inst, "value", None)):
         if module == "numba.np.linalg":
             routine = within.qualname.partition(".")[0].removesuffix("_impl").strip("_")
@@ -60,6 +45,8 @@ def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any
         return "an objmode block"
     if callee is not None and module == "numba.cpython.hashing":
         return "a hash (as the key of a dict or a member of a set)"
+    if str(name).startswith("np_interp_impl"):  # for types that `substitutes` do not cover
+        return "np.interp with these types"
     if name in ("from_buffer", "ffi.from_buffer", "tobytes"):
         return f"{name}, that reads its memory"
     for call in emitted:
@@ -68,6 +55,10 @@ def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any
                 return "a function pointer (ctypes or cffi)"
             return f"the C function {call.callee.name}"
     return None
+
+
+def is_call(value: Any) -> bool:
+    return isinstance(value, ir.Expr) and value.op == "call"
 
 
 def takes_address(value: Any) -> bool:
@@ -83,7 +74,7 @@ def may_refuse(instruction: Any) -> bool:
     return narrows and instruction.operands[0].type == marks.DOUBLE
 
 
-def _name_of(callee: Any) -> Any:
+def name_of(callee: Any) -> Any:
     key = getattr(callee, "typing_key", None)
     return key[-1] if type(key) is tuple else getattr(key, "__name__", key)
 

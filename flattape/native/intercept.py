@@ -67,6 +67,7 @@ def _on_miss(function: Any, *args: Any) -> Any:
         record = _as_builtin(record)
         _inserted.setdefault(function, []).append((kinds, record))
         function._insert([kind._code for kind in kinds], record, False)
+        return True
     return record
 
 

@@ -102,7 +102,9 @@ def typed_like(template: Any, tree: Any) -> Any:
     if isinstance(template, List):
         return List(map(typed_like, template, tree)) if tree else template
     if isinstance(template, Dict):
-        return Dict({key: typed_like(x, tree[key]) for key, x in template.items()}) or template
+        table = Dict()
+        table.update({key: typed_like(item, tree[key]) for key, item in template.items()})
+        return table if tree else template
     if isinstance(template, tuple | list):
         return rebuilt(tree, list(map(typed_like, template, tree)))
     return tree

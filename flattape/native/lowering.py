@@ -13,6 +13,7 @@ from numba.core import cgutils, compiler, ir, ir_utils, lowering, typed_passes, 
 from numba.core.compiler_machinery import register_pass
 
 from flattape.native import detaching, faults, first_class, hazards, marks
+from flattape.native.bit_views import BitViews
 from flattape.native.holders import holds_doubles
 from flattape.native.notes import OBJECT_MODE, OUTSIDE
 from flattape.native.reads import is_stable
@@ -23,7 +24,7 @@ _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 
 class GuardedLower(lowering.Lower):
     def lower(self) -> None:
-        self._may_refuse = False
+        self._may_refuse, self._views = False, BitViews(self)
         # By the id of a `.ctypes` expression: the type of its array, and a slot that holds it.
         self._addressed: dict[int, tuple[Any, Any]] = {}
         function = self.func_ir.func_id.func
@@ -46,20 +47,22 @@ class GuardedLower(lowering.Lower):
         emitted += [instruction for new in blocks[block_count:] for instruction in new.instructions]
 
         self.library.notes.effects.update(self._effects(inst))
-        rejected, operation, guarded = self._hazard(inst, emitted)
+        operation, guarded = self._hazard(inst, emitted)
         addressed = self._addressed_arrays(inst)
-        if not (rejected or guarded or addressed or any(map(hazards.may_refuse, emitted))):
+        views = self._views.used_by(inst)
+        if not (views or guarded or addressed or any(map(hazards.may_refuse, emitted))):
             return
         self._may_refuse = True
         with self._inserting_at(block, position):
             if self._is_the_users(inst):
                 marks.line(self.builder, faults.code((inst.loc.filename, inst.loc.line)))
-            if rejected:
-                marks.reject(self.builder, faults.no_rule(rejected, "An array"))
+            self._views.guard(inst, is_done=False)
             for name in guarded:
                 self._guard(self.typeof(name), self.loadvar(name), operation)
             for kind, slot in addressed:
                 self._guard(kind, self.builder.load(slot), "C code (through .ctypes)")
+        if views and not self.builder.block.is_terminated:
+            self._views.guard(inst, is_done=True)
 
     def return_dynamic_exception(
         self, exc_class: Any, exc_args: Any, nb_types: Any, loc: Any = None
@@ -89,7 +92,7 @@ class GuardedLower(lowering.Lower):
     def _effects(self, inst: Any) -> list[str]:
         """Why a statement could not be run twice unnoticed."""
         source = getattr(inst, "value", None)
-        callee = self.typeof(source.func.name) if _is_call(source) else None
+        callee = self.typeof(source.func.name) if hazards.is_call(source) else None
         if isinstance(callee, types.ObjModeDispatcher):
             return [OBJECT_MODE]
         is_foreign = isinstance(callee, _FOREIGN) and self._is_the_users(inst)
@@ -103,28 +106,22 @@ class GuardedLower(lowering.Lower):
         ours = (self.fndesc.modname or "").partition(".")[0] == "flattape"
         return not (generated or ours or inst.loc.filename.startswith((_NUMBA_FOLDER, "<string>")))
 
-    def _hazard(self, inst: Any, emitted: list[Any]) -> tuple[str | None, str, list[str]]:
-        """What is refused outright; and an operation, with the variables to search before it."""
-        source, callee = inst.value if isinstance(inst, ir.Assign) else inst, None
+    def _hazard(self, inst: Any, emitted: list[Any]) -> tuple[str, list[str]]:
+        """An operation, with the variables to search before it."""
+        source = inst.value if isinstance(inst, ir.Assign) else inst
         used = source.list_vars() if isinstance(source, ir.Inst) else []
         names = list(dict.fromkeys(variable.name for variable in used))
         if isinstance(inst, ir.Print):
-            return None, "print", [x for x in names if not detaching.can_detach(self.typeof(x))]
-        if _is_call(source):
-            callee, result = self.typeof(source.func.name), self.typeof(inst.target.name)
-            arguments = list(self.fndesc.calltypes[source].args)
-            if isinstance(callee, types.FunctionType):
-                return None, "", []
-            if rejected := hazards.reinterpretation(callee, arguments, result):
-                return rejected, "", []
+            return "print", [x for x in names if not detaching.can_detach(self.typeof(x))]
+        callee = self.typeof(source.func.name) if hazards.is_call(source) else None
         operation = hazards.unrecorded_operation(inst, callee, emitted, self.fndesc)
-        if operation is None:
-            return None, "", []
-        return None, operation, [x for x in names if holds_doubles(self.typeof(x))]
+        if operation is None or isinstance(callee, types.FunctionType):  # that guards itself
+            return "", []
+        return operation, [x for x in names if holds_doubles(self.typeof(x))]
 
     def _addressed_arrays(self, inst: Any) -> list[tuple[Any, Any]]:
         """The arrays whose addresses a call is given: they may have been written to since."""
-        if not (self._addressed and _is_call(getattr(inst, "value", None))):
+        if not (self._addressed and hazards.is_call(getattr(inst, "value", None))):
             return []
         found = []
         for variable in inst.value.list_vars():
@@ -147,10 +144,6 @@ class GuardedLower(lowering.Lower):
         block.instructions += tail
         block.terminator = terminator
         self.builder.position_at_end(current)
-
-
-def _is_call(value: Any) -> bool:
-    return isinstance(value, ir.Expr) and value.op == "call"
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)

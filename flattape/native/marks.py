@@ -55,8 +55,13 @@ def attach(builder: Any, op: Op, value: Any, operands: Sequence[Any]) -> Any:
 
 
 def with_value(builder: Any, composed: Any, value: Any) -> Any:
-    """The passive `value`, with the derivatives of a composition that equals it."""
-    return attach(builder, opaque.RULES["positive"], value, [composed])
+    """The passive `value`, real or complex, with the derivatives of a composition that equals it."""
+    if value.type == DOUBLE:
+        return attach(builder, opaque.RULES["positive"], value, [composed])
+    for i in range(2):
+        part = with_value(builder, *(builder.extract_value(x, i) for x in (composed, value)))
+        value = builder.insert_value(value, part, i)
+    return value
 
 
 def refuse_active(context: Any, builder: Any, kind: Any, value: Any, reason: int) -> None:

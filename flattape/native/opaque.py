@@ -8,6 +8,7 @@ A plain `bitcast` of a double moves a word. The user's own casts, which read bit
 """
 
 import re
+from collections import ChainMap
 
 import llvmlite.binding as llvm
 
@@ -27,7 +28,7 @@ GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
 
 # Its result is x, plus z times any change in y. That is not a function, so not a row of the table.
 WITH_SLOPE = Op("with_slope", lambda x, y, z: x, ["1", "z", "0"], [REALS] * 3)
-RULES = BY_NAME | {WITH_SLOPE.name: WITH_SLOPE}
+RULES = ChainMap(BY_NAME, {WITH_SLOPE.name: WITH_SLOPE})
 
 _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 

@@ -30,6 +30,7 @@ import flattape_kernels
 from flattape.errors import is_installed
 from flattape.native import machine
 from flattape.native.reads import is_stable, reads_of
+from flattape.ops.table import BY_NAME
 
 _LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its address
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), np.dtype)
@@ -60,6 +61,7 @@ class Sources:
         self.contents: dict[FunctionType, Any] = {}  # of those reads
         self.is_complete = True  # whether the fingerprint tells all
         self._hash = hashlib.sha256(_platform().encode())
+        self._note([(op.partials, op.formula, op.llvm) for op in BY_NAME.values()])
         self._seen: dict[int, tuple[int, Any]] = {}
         self._in_library = False
         self._overloads, extensions = _foreign_registrations()
@@ -241,7 +243,7 @@ def _stamp(filename: str) -> tuple[int, int] | None:
 
 @cache
 def _platform() -> str:
-    """The versions, the processor, and flattape's own source, which holds the rules."""
+    """The versions, the processor, and flattape's own source."""
     own = hashlib.sha256()
     for package in (Path(__file__).parents[1], Path(flattape_kernels.__file__).parent):
         for path in sorted(package.rglob("*.py")):

@@ -23,6 +23,8 @@ from flattape.native.inputs import leaves_of
 from flattape.native.notes import RANDOM, Notes
 from flattape.native.sources import Sources
 
+_ROOT = "ft.root"
+
 
 class Taped(NamedTuple):
     text: str  # with the opaque calls still in it
@@ -39,8 +41,8 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
         root = target.private_jit()(forwarder(target.private_copy(function), len(kinds)))
         root.compile(tuple(map(copies.private_type, kinds)))
     (compiled,) = root.overloads.values()
-    notes, entry, written = compiled.library.notes, compiled.fndesc.mangled_name, frozenset[int]()
-    text = _linked(compiled.library)
+    notes, entry, written = compiled.library.notes, _ROOT, frozenset[int]()
+    text = _linked(compiled.library, compiled.fndesc.mangled_name)
     if "random_state()" in text:
         notes.effects.add(RANDOM)
     for level, width in enumerate(index_bytes):
@@ -55,8 +57,9 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
     return Taped(text, entry, return_type, written, notes)
 
 
-def _linked(library: Any) -> str:
+def _linked(library: Any, root: str) -> str:
     module = llvm.parse_assembly(library.get_llvm_str())
+    module.get_function(root).name = _ROOT
     while missing := [f.name for f in module.functions if _is_unlinked(f)]:  # mutual recursion
         other = target.libraries[missing[0]]
         module.link_in(other._get_module_for_linking(), preserve=True)

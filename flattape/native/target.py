@@ -108,19 +108,16 @@ class TargetContext(cpu.CPUContext):
         key = getattr(fn, "typing_key", fn)
         if key is print:
             return partial(self._print_values, lower, sig)
-        rows = attach.rows_for(key, sig) if _firstcall else None
-        if rows is None:
+        if not (_firstcall and attach.has_rule(key, sig)):
             return lower
-        return lambda builder, args, loc=None: attach.attached(
-            self, builder, sig, rows, lambda values: lower(builder, values, loc), args
+        return lambda builder, args, loc=None: attach.with_rule(
+            key, self, builder, sig, lambda values: lower(builder, values, loc), args
         )
 
     def get_ufunc_info(self, ufunc_key: Any) -> dict[str, Any]:
         def with_rule(lower: Any, context: Any, builder: Any, sig: Any, args: Any) -> Any:
-            plain, rows = partial(lower, context, builder, sig), attach.rows_for(ufunc_key, sig)
-            return (
-                attach.attached(context, builder, sig, rows, plain, args) if rows else plain(args)
-            )
+            plain = partial(lower, context, builder, sig)
+            return attach.with_rule(ufunc_key, context, builder, sig, plain, args)
 
         loops = super().get_ufunc_info(ufunc_key)
         if ufunc_key is np.cbrt:  # Numba counts on fast-math to turn its power into this call

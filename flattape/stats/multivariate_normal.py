@@ -15,7 +15,7 @@ from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
 from flattape.stats.node import record, sum_to
 
 _NAME = "multivariate_normal_logpdf"
-_SYMMETRY_TOLERANCE = 1e-8  # of a correlation
+SYMMETRY_TOLERANCE = 1e-8  # of a correlation
 
 
 def multivariate_normal_logpdf(
@@ -84,7 +84,7 @@ def _checked_factor(matrix: np.ndarray) -> np.ndarray:
 def _factorised(cov: np.ndarray) -> np.ndarray:
     require(_NAME, "cov", cov, FINITE)
     spread = np.sqrt(abs(np.diag(cov)))
-    if (wrong := abs(cov - cov.T) > np.outer(_SYMMETRY_TOLERANCE * spread, spread)).any():
+    if (wrong := abs(cov - cov.T) > np.outer(SYMMETRY_TOLERANCE * spread, spread)).any():
         pair = " and ".join(entry("cov", cov, first(wrong)[::step]) for step in (1, -1))
         fail(
             _NAME,

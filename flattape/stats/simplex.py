@@ -14,7 +14,7 @@ from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
 from flattape.stats.node import record
 
 _LOGIT = Constraint("x < inf", "below infinity")
-_SIMPLEX_TOLERANCE = 1e-9  # SciPy's
+SIMPLEX_TOLERANCE = 1e-9  # SciPy's
 _chain, _polygamma_step = TRACED_ROWS["chain"], TRACED_ROWS["polygamma_step"]
 
 
@@ -79,7 +79,7 @@ def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
     require(name, "alpha", alpha, POSITIVE)
     require(name, "x", x, PROBABILITY)
     sums, is_complete = x.sum(axis=0), len(x) == len(alpha)
-    if np.any(wrong := abs(sums - 1.0) > _SIMPLEX_TOLERANCE if is_complete else sums > 1.0):
+    if np.any(wrong := abs(sums - 1.0) > SIMPLEX_TOLERANCE if is_complete else sums > 1.0):
         problem = f"{entry('x.sum(axis=0)', sums, first(wrong))}, which is off the simplex"
         fail(name, problem, "Divide each point by the sum of all its components.")
     points = _all_components(x, len(alpha))

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
-from flattape.eager.compiled import as_words, lending
+from flattape.eager.compiled import as_words, record_lending
 from flattape.eager.operands import plain, traced_within
 from flattape.errors import FlattapeError
 from flattape.native import call as native
@@ -120,5 +120,4 @@ def _call_natively(
     if outer is None or not outer.runs_user_code:
         return native.record_call(function, recording, tuple(words), owners)
     # What the function leaves in a plain work array depends on the outer level's inputs.
-    with lending(outer, recording, tuple(words), owners):
-        return native.record_call(function, recording, tuple(words), owners)
+    return record_lending(outer, recording, function, tuple(words), owners)

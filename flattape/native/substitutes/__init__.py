@@ -5,7 +5,6 @@ are recorded like the user's, and large ones are handed to the blocks that eager
 """
 
 from flattape.native.substitutes import (  # noqa: F401
-    complex_numbers,
     factorisations,
     interpolation,
     products,

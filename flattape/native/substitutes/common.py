@@ -7,10 +7,9 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic, overload, register_jitable
 
-from flattape.native import faults, holders, marks, requests
+from flattape.native import faults, marks, requests
 from flattape.native.marks import INTEGER, TARGET
 from flattape.native.routines import ARRAY_FIELDS
-from flattape.tape.words import END_OF_TAGS, FIRST_TAG
 
 # Recording this many multiplications takes about as long as a request to Python for a block.
 MOST_TERMS = 1 << 14
@@ -42,35 +41,11 @@ def are_words(*kinds: Any) -> bool:
 
 
 @intrinsic
-def may_be_active(typing_context: Any, value: Any) -> Any:
-    """Whether it holds a handle of any tape."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        found = cgutils.alloca_once_value(builder, cgutils.false_bit)
-
-        def on_word(builder: Any, address: Any, state: Any) -> None:
-            offset = builder.sub(builder.load(address, align=1), INTEGER(FIRST_TAG))
-            is_handle = builder.icmp_unsigned("<", offset, INTEGER(END_OF_TAGS - FIRST_TAG))
-            builder.store(builder.or_(builder.load(found), is_handle), found)
-
-        holders.Walk(context, on_word).value(builder, value, args[0])
-        return builder.load(found)
-
-    return types.boolean(value), emit
-
-
-@intrinsic
 def with_value(typing_context: Any, composed: Any, value: Any) -> Any:
     """The passive number `value`, with the derivatives of a composition that equals it."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if value == types.float64:
-            return marks.with_value(builder, *args)
-        result = args[1]
-        for i in range(2):
-            part = marks.with_value(builder, *(builder.extract_value(x, i) for x in args))
-            result = builder.insert_value(result, part, i)
-        return result
+        return marks.with_value(builder, *args)
 
     return value(value, value), emit
 

@@ -10,6 +10,7 @@ import numpy as np
 from numba.np import linalg
 
 from flattape.native.detaching import without_derivative as values_of
+from flattape.native.probes import may_be_active
 from flattape.native.routines import Routine
 from flattape.native.substitutes.common import (
     MOST_TERMS,
@@ -17,7 +18,6 @@ from flattape.native.substitutes.common import (
     are_words,
     attach_to,
     block_for,
-    may_be_active,
     numbas,
     private,
     record_block,
@@ -214,7 +214,7 @@ def _svd(a: Any, full_matrices: Any = 1) -> Any:
     def svd(a: Any, full_matrices: Any = 1) -> Any:
         result = plain(values_of(a), full_matrices)
         if may_be_active(a):
-            record_block(Routine.svd.value, (a, np.full(1, float(full_matrices))), result)
+            record_block(Routine.svd.value, (a, np.full(1, 1.0 if full_matrices else 0.0)), result)
         return result
 
     plain = are_real(a) and numbas(linalg.svd_impl, a, full_matrices)

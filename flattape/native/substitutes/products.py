@@ -7,12 +7,12 @@ import numpy as np
 from numba.np import linalg
 
 from flattape.native.detaching import without_derivative
+from flattape.native.probes import may_be_active
 from flattape.native.routines import Routine
 from flattape.native.substitutes.common import (
     MOST_TERMS,
     are_words,
     block_for,
-    may_be_active,
     numbas,
     private,
     substitute,
@@ -58,9 +58,9 @@ def _of_vectors(a: Any, b: Any) -> Any:
     by_blas = numbas(linalg.dot_2, a, b)
 
     def of_vectors(a: Any, b: Any) -> Any:
-        if len(a) == len(b) and (len(a) <= _TINY or may_be_active((a, b))):
-            return _inner(a, b)
-        return by_blas(a, b)  # which also raises Numba's errors
+        if len(a) != len(b):
+            return by_blas(without_derivative(a), without_derivative(b))  # it raises
+        return _inner(a, b) if len(a) <= _TINY or may_be_active((a, b)) else by_blas(a, b)
 
     return of_vectors
 
@@ -73,11 +73,11 @@ def _into(a: Any, b: Any, out: Any) -> Any:
     by_blas, (has_block, block) = numbas(linalg.dot_3, a, b, out), block_for(a)
 
     def into(a: Any, b: Any, out: Any) -> Any:
-        fits, terms = (
-            a.shape[-1] == len(b) and out.shape == a.shape[:-1] + b.shape[1:],
-            out.size * len(b),
-        )
-        if not fits or (terms > _TINY and not may_be_active((a, b))):
+        if a.shape[-1] != len(b) or out.shape != a.shape[:-1] + b.shape[1:]:
+            by_blas(without_derivative(a), without_derivative(b), without_derivative(out))  # raises
+        terms = out.size * len(b)
+        if terms > _TINY and not may_be_active((a, b)):
+            out.fill(0)  # of any handles, which the guard before BLAS would find
             return by_blas(a, b, out)
         if has_block and terms > MOST_TERMS:
             block(Routine.matmul.value, (a, b), (out,))

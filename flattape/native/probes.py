@@ -1,0 +1,28 @@
+"""Asking, in compiled code, whether a value could have a derivative."""
+
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from flattape.native import holders
+from flattape.native.marks import INTEGER
+from flattape.tape.words import END_OF_TAGS, FIRST_TAG
+
+
+@intrinsic
+def may_be_active(typing_context: Any, value: Any) -> Any:
+    """Whether it holds a handle of any tape."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        found = cgutils.alloca_once_value(builder, cgutils.false_bit)
+
+        def on_word(builder: Any, address: Any, state: Any) -> None:
+            offset = builder.sub(builder.load(address, align=1), INTEGER(FIRST_TAG))
+            is_handle = builder.icmp_unsigned("<", offset, INTEGER(END_OF_TAGS - FIRST_TAG))
+            builder.store(builder.or_(builder.load(found), is_handle), found)
+
+        holders.Walk(context, on_word).value(builder, value, args[0])
+        return builder.load(found)
+
+    return types.boolean(value), emit

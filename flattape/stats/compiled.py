@@ -1,0 +1,132 @@
+"""The densities inside `@njit` code. The multivariate ones are loops, recorded like the user's."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flattape.native.densities import Invalid, broadcasts, compile_as, compile_univariate, refusal
+from flattape.native.detaching import without_derivative as values_of
+from flattape.native.formulas import formula
+from flattape.ops.op import CONSTANTS
+from flattape.stats import formulas, simplex, univariate
+from flattape.stats.multivariate_normal import SYMMETRY_TOLERANCE, multivariate_normal_logpdf
+from flattape.stats.simplex import SIMPLEX_TOLERANCE
+
+_LN_ROOT_2PI = CONSTANTS["ln_root_2pi"]
+_xlogy = formula("xlogy(x, y)", ["x", "y"])
+_refuse_class = refusal("the class k of categorical_logit_logpmf")
+
+for _density in vars(formulas).values():
+    if isinstance(_density, formulas.Density):
+        _function = getattr(univariate, _density.name)
+        compile_univariate(_function, _density.parameters, _density.support, _density.value)
+
+
+def _categorical(k: Any, logits: Any) -> float:
+    classes, rows = np.asarray(k), np.asarray(logits)
+    _refuse_class(classes)
+    count = rows.shape[-1]
+    is_valid = count > 0 and broadcasts((classes.shape, rows.shape[:-1]))
+    for entry in classes.flat:
+        is_valid &= 0 <= entry < count and entry == np.rint(entry)
+    if not is_valid:
+        raise Invalid("categorical_logit_logpmf", k, logits)
+    table = rows.copy().reshape(-1, count)
+    peaks, logarithms = np.empty(len(table), np.int64), np.empty(len(table))
+    for i, row in enumerate(table):
+        peaks[i], rest = np.argmax(row), 0.0
+        if not abs(row[peaks[i]]) < np.inf:
+            raise Invalid("categorical_logit_logpmf", k, logits)
+        for j in range(count):
+            rest += math.exp(row[j] - row[peaks[i]]) if j != peaks[i] else 0.0
+        logarithms[i] = math.log1p(rest)
+    shape = np.broadcast_shapes(classes.shape + (1,), rows.shape[:-1] + (1,))  # noqa: RUF005
+    chosen = np.broadcast_to(np.expand_dims(classes, -1), shape)
+    which = np.broadcast_to(np.arange(len(table)).reshape(rows.shape[:-1] + (1,)), shape)  # noqa: RUF005
+    total = 0.0
+    for index in np.ndindex(shape):
+        i, j = which[index], int(chosen[index])
+        total += (table[i, j] - table[i, peaks[i]] if j != peaks[i] else 0.0) - logarithms[i]
+    return total
+
+
+def _dirichlet(x: Any, alpha: Any) -> float:
+    shares, weights = np.asarray(x), np.asarray(alpha)
+    is_complete = len(shares) == len(weights)
+    is_valid = len(weights) > 0 and (is_complete or len(shares) + 1 == len(weights))
+    if not (is_valid and np.all((weights > 0) & (weights < np.inf))):
+        raise Invalid("dirichlet_logpdf", x, alpha)
+    count = 1 if shares.ndim == 1 else shares.shape[-1]
+    points, total = shares.copy().reshape(len(shares), count), 0.0
+    for j in range(count):
+        used = 0.0
+        for i in range(len(points)):
+            is_valid &= 0 <= points[i, j] <= 1
+            used += points[i, j]
+            total += _xlogy((weights[i] - 1.0, points[i, j]))
+        is_valid &= abs(used - 1.0) <= SIMPLEX_TOLERANCE if is_complete else used <= 1.0
+        total += 0.0 if is_complete else _xlogy((weights[-1] - 1.0, 1.0 - used))
+    if not is_valid:
+        raise Invalid("dirichlet_logpdf", x, alpha)
+    log_beta = -math.lgamma(weights.sum())
+    for weight in weights:
+        log_beta += math.lgamma(weight)
+    return total - count * log_beta
+
+
+def _multivariate_normal(_: Any, mean_axes: Any, cov_axes: Any, factor_axes: Any) -> Any:
+    is_factor, has_mean, has_cov = (x is not None for x in (factor_axes, mean_axes, cov_axes))
+    axes = (factor_axes if is_factor else cov_axes) or 0
+    if (is_factor and has_cov) or axes > 2:
+        return None
+    is_full, is_sized = axes == 2, axes > 0
+    mean_is_sized, several_means = (mean_axes or 0) > 0, (mean_axes or 0) > 1
+
+    def logpdf(x: Any, mean: Any = None, cov: Any = None, cholesky: Any = None) -> float:
+        points = np.atleast_1d(np.asarray(x))
+        centre = np.atleast_1d(np.asarray(mean)) if has_mean else np.zeros(1)
+        given = cholesky if is_factor else cov if has_cov else 1.0
+        matrix = np.atleast_2d(np.asarray(given)).astype(np.float64)
+        size = matrix.shape[1] if is_sized else centre.shape[-1]
+        fits = points.shape[-1] == size or (size == 1 and not several_means)
+        fits &= size > 0 and (not mean_is_sized or centre.shape[-1] == size)
+        fits &= broadcasts((points.shape, centre.shape)) and (len(matrix) == size or not is_full)
+        is_valid = fits and np.isfinite(centre).all() and not np.isnan(points).any()
+        factor = np.tril(matrix) if is_full else matrix
+        if is_valid and is_full and not is_factor:
+            plain = values_of(matrix)
+            spread = np.sqrt(np.abs(np.diag(plain)))
+            allowed = np.outer(SYMMETRY_TOLERANCE * spread, spread)
+            is_valid = np.all(np.abs(plain - plain.T) <= allowed)
+            try:
+                factor = np.linalg.cholesky(matrix).copy()
+            except Exception:
+                is_valid = False
+        elif is_valid and is_full:  # an upper triangular factor is a mistake
+            is_valid = np.tril(matrix, -1).any() or not np.triu(matrix, 1).any()
+        diagonal = np.diag(factor).copy() if is_full else factor[0] + np.zeros(size)
+        if not (is_valid and np.isfinite(factor).all() and np.all(diagonal > 0)):
+            raise Invalid("multivariate_normal_logpdf", x, mean, cov, cholesky)
+        if not (is_full or is_factor):
+            diagonal = np.sqrt(diagonal)
+        if np.isinf(points).any():
+            return -np.inf
+        residuals, total = np.ascontiguousarray(points - centre * 1.0).reshape(-1, size), 0.0
+        for row in residuals:
+            for i in range(size):
+                rest = row[i]
+                for j in range(i if is_full else 0):
+                    rest -= factor[i, j] * row[j]
+                row[i] = rest / diagonal[i]
+                total += row[i] * row[i]
+        return -0.5 * total - len(residuals) * (np.log(diagonal).sum() + size * _LN_ROOT_2PI)
+
+    return logpdf
+
+
+compile_as(simplex.categorical_logit_logpmf, lambda k, logits: _categorical if logits else None)
+compile_as(
+    simplex.dirichlet_logpdf, lambda x, alpha: _dirichlet if x in (1, 2) and alpha == 1 else None
+)
+compile_as(multivariate_normal_logpdf, _multivariate_normal)
