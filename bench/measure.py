@@ -5,26 +5,34 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import flattape as ft
+
 
 def best_time(f, *args, budget=0.5):
     """Seconds of the fastest call: of three or more, unless they take over 20 budgets together."""
-    times = []
+    times, total = [], 0.0
     gc.collect()
     gc.freeze()  # or a closure tape would pay for collections that visit all the imported modules
-    while sum(times) < budget or (len(times) < 3 and sum(times) < 20 * budget):
+    while total < budget or (len(times) < 3 and total < 20 * budget):
         start = time.perf_counter()
         f(*args)
         times.append(time.perf_counter() - start)
+        total += times[-1]
     return min(times)
 
 
 def peak_bytes(f, *args):
     """The most that a call has allocated at once. A new thread starts with an empty tape pool."""
+
+    def call():
+        with ft.config(max_bytes=None):  # with any setting, @njit code uses that pool too
+            f(*args)
+
     gc.collect()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(int).result()
         tracemalloc.start()
-        thread.submit(f, *args).result()
+        thread.submit(call).result()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return peak
@@ -44,3 +52,12 @@ def print_table(title, header, rows):
     print(f"\n{title}\n")
     for row in cells:
         print("| " + " | ".join(map(str.rjust, row, widths)) + " |", flush=True)
+
+
+def print_targets(targets, bound="at least"):
+    """Each is a name, the measured ratio and its bound."""
+    rows = []
+    for name, got, limit in targets:
+        is_met = got >= limit if bound == "at least" else got <= limit
+        rows.append([name, got, figure(limit), "met" if is_met else "MISSED"])
+    print_table("Targets", ["ratio", "measured", bound, ""], rows)

@@ -27,7 +27,7 @@ import matrices
 import passive_loops
 import workloads
 from closure_tapes import Graph, Wengert
-from measure import best_time, figure, peak_bytes, print_table
+from measure import best_time, peak_bytes, print_table, print_targets
 
 NODES_PER_STEP = 10
 EAGER, NATIVE, WENGERT, GRAPH = "flattape", "flattape @njit", "Wengert list", "micrograd style"
@@ -172,11 +172,7 @@ def report_targets(loop_peers, loop, loop_bytes, vector, time, others):
         ("importing Numba and SciPy / a first gradient", imports / first_gradient, 1 / 3),
         *others,
     ]
-    rows = [
-        [name, got, figure(least), "met" if got >= least else "MISSED"]
-        for name, got, least in targets
-    ]
-    print_table("Targets", ["ratio", "measured", "at least", ""], rows)
+    print_targets(targets)
 
 
 def draw(panels, path):

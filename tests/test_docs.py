@@ -28,6 +28,12 @@ def test_the_enso_fit_finds_the_known_periods():
     assert fit.x[[3, 6]] == pytest.approx([44.3, 26.9], abs=0.3)  # NIST's least-squares values
 
 
+def test_the_sampler_finds_the_true_coefficients():
+    truth, chain = runpy.run_path(str(ROOT / "examples/hmc.py"))["main"]()
+    assert (abs(chain.mean(axis=0) - truth) < 2 * chain.std(axis=0)).all()
+    assert (chain.std(axis=0) < 0.3).all()
+
+
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     assert [name for name in ft.__all__ if f"`{name}" not in manual] == []

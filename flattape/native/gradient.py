@@ -18,10 +18,12 @@ from flattape.native.twin import Twin
 from flattape.tape.storage import Field
 from flattape_kernels.cpu import sweeps
 
-SHARED = faults.Reason(
-    ArgumentError,
-    "The function wrote to an array that two of its arguments share.",
-    "Pass a copy for one of them.",
+_SHARED = faults.code(
+    faults.Reason(
+        ArgumentError,
+        "The function wrote to an array that two of its arguments share.",
+        "Pass a copy for one of them.",
+    )
 )
 
 
@@ -79,7 +81,7 @@ def emit_gradient(
 
     def finish() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
-            marks.call(builder, opaque.FINISH, VOID, header.pointer, faults.code(twin.name))
+            marks.call(builder, opaque.FINISH, VOID, header.pointer, twin.name_code)
         slots.release(builder, header)
         chosen.free(gradients=False)
         for kind, items in zip(held_kinds, held, strict=True):
@@ -99,7 +101,7 @@ def emit_gradient(
     for kind, value in zip(exposed_kinds + held_kinds, exposed_values + held, strict=True):
         restoring.restored(context, builder, header, kind, value)
     with cgutils.if_unlikely(builder, chosen.write_back(header, twin.written)):
-        header[Field.FAULT], header[Field.LINE] = faults.code(SHARED), 0
+        header[Field.FAULT], header[Field.LINE] = _SHARED, 0
     leave_on_fault()
     with cgutils.if_unlikely(builder, status.is_error):
         finish()

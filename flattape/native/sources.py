@@ -125,7 +125,9 @@ class Sources:
         elif isinstance(value, registry.CPUDispatcher):
             self.dispatchers.add(value)
             signatures = None if value._can_compile else value.nopython_signatures
-            self._visit((value.py_func, value.targetoptions, value.locals, signatures))
+            self._visit(
+                (value.__name__, value.py_func, value.targetoptions, value.locals, signatures)
+            )
         elif isinstance(value, dispatcher.Dispatcher):  # a private copy
             self._visit(value.original())
         elif isinstance(value, UFuncDispatcher):

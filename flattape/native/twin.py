@@ -24,6 +24,7 @@ class Twin:
     def __init__(self, function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> None:
         versions.check_numba()
         self.function, self.name = ref(function), function.__name__
+        self.name_code = faults.code(self.name)
         self.kinds, self._index_bytes = kinds, index_bytes
         self.sources = Sources(function, kinds)
         self.is_audited = False
