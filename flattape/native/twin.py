@@ -102,9 +102,7 @@ class Twins:
         self._by_key: dict[Any, Twin] = {}
         self._literals: dict[Any, Any] = {}  # the arguments that must be compiled for by value
         self.doors: dict[Any, Any] = {}
-        self.overloads: Any = tuple(
-            function.overloads.values()
-        )  # the plain ones, when last checked
+        self.overloads: Any = tuple(plain_versions(function))  # the plain ones, when last checked
 
     def get(self, kinds: tuple[Any, ...], index_bytes: tuple[int, ...], values: Any = None) -> Twin:
         """`values` are the arguments themselves, if known, in case it needs them `literally`."""
@@ -128,9 +126,14 @@ class Twins:
 _twins: WeakKeyDictionary[Any, Twins] = WeakKeyDictionary()
 
 
+def plain_versions(function: Any) -> Any:
+    """A live view of Numba's compilations. That of its ordered dict would hash the types."""
+    return dict.values(function.overloads)
+
+
 def twins_of(function: Any) -> Twins:
     twins = _twins.get(function) or _twins.setdefault(function, Twins(function))
-    overloads = tuple(function.overloads.values())
+    overloads = tuple(plain_versions(function))
     if twins.overloads != overloads:  # Numba has compiled it since, with the globals of that time
         if not twins.is_current():
             forget(function)

@@ -12,6 +12,7 @@ from flattape.native import requests
 from flattape.native.gradient import Wanted
 from flattape.native.gradient_door import Declined, GradientDoors
 from flattape.native.gradient_type import type_of_gradient
+from flattape.native.twin import plain_versions
 from flattape.tape.recording import Recording, running
 from flattape.tape.words import tags_in_use
 from flattape.transforms import sweeps
@@ -50,7 +51,7 @@ def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> W
 
 def _compiled(f: Any, doors: GradientDoors, general: Function) -> Function:
     """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
-    overloads = f.overloads.values()
+    overloads = plain_versions(f)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         is_nested = tags_in_use and (running.get() or holds_traced(args))
