@@ -58,7 +58,7 @@ def measure_here(name, is_cold):
 
 
 def measure(name):
-    """Seconds of Numba's compilation, the cold gradient, each warm call, and the cached gradient."""
+    """Seconds of Numba's compilation, the cold gradient, the warm calls and the cached gradient."""
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | {"NUMBA_CACHE_DIR": folder, "FLATTAPE_CACHE_DIR": folder}
         commands = [[sys.executable, __file__, option, name] for option in ("--cold", "--warm")]

@@ -7,7 +7,6 @@ import argparse
 import math
 import random
 import re
-import re
 import sys
 import textwrap
 from collections import Counter

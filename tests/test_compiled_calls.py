@@ -121,7 +121,7 @@ def test_values_left_where_python_would_lose_them():
     table[0] = 0.0
     store = njit(lambda table, x: table.update({0: x[0]}))
     for f in (lambda x: MODEL.remember(x) or MODEL.last, lambda x: store(table, x) or table[0]):
-        with pytest.raises(ft.LostDerivativeError, match="left traced values in a (Model|Dict)"):
+        with pytest.raises(ft.LostDerivativeError, match=r"left traced values in a (Model|Dict)"):
             ft.grad(f)(X)
     assert MODEL.last == table[0] == 0.5
     work = np.ones(4)

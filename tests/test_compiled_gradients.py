@@ -126,6 +126,21 @@ def test_threads_and_prange():
     assert len(wrong) == 8 * 99 and not any(wrong)
 
 
+def test_a_refusal_inside_prange_is_at_least_printed(capfd):
+    g = ft.grad(njit(lambda a: float(np.float32(a))))
+
+    @njit(parallel=True)
+    def slopes(out):
+        for i in prange(len(out)):
+            out[i] = g(1.0) if i == len(out) - 1 else 0.0
+
+    try:
+        slopes(np.zeros(100))
+    except Exception as error:  # the calling thread happened to run that part
+        print(error.__cause__ or error, file=sys.stderr)
+    assert "Narrowing a traced value to float32" in capfd.readouterr().err
+
+
 def test_blocks_inside_compiled_code():
     g = ft.grad(njit(lambda a: np.sum((a @ a) ** 2)))
     a = np.random.default_rng(0).normal(size=(40, 40))

@@ -7,7 +7,7 @@ from numba import njit
 import flattape as ft
 from support import by_differences, close
 
-SMALL, LARGE = 3, 50
+SMALL, LARGE = 3, 60
 
 
 def products(a, b):
@@ -67,7 +67,7 @@ def test_against_eager_code(f):
 
 def test_second_derivatives():
     def f(a, b):
-        return np.linalg.solve(a @ a, b)[0]
+        return np.linalg.solve(a @ a, b)[0] + np.linalg.eigh(a)[1][0, 0] ** 2
 
     compiled = njit(f)
     for n in (SMALL, LARGE):

@@ -2,6 +2,8 @@
 
 import ctypes
 import ctypes.util
+import runpy
+import struct
 import sys
 from pathlib import Path
 
@@ -9,10 +11,11 @@ import cffi
 import numba
 import numpy as np
 import pytest
-from numba import njit, objmode, vectorize
+from numba import carray, cfunc, njit, objmode, vectorize
 from numba.extending import register_jitable
 
 import flattape as ft
+from flattape.tape import words
 from support import close
 
 X = np.array([0.5, 1.5])
@@ -184,6 +187,28 @@ def test_an_address_taken_before_the_write():
     assert ft.grad(f)(1.0, False) == 0.5
     with pytest.raises(ft.NoRuleError, match="ctypes"):
         ft.grad(f)(1.0, True)
+
+
+@pytest.mark.parametrize("transform", [ft.grad, ft.jacobian])
+def test_a_result_that_is_a_quietened_handle(transform):
+    doubled = cfunc("f8(voidptr)")(lambda address: 2 * carray(address, 1, np.float64)[0])
+    by_number = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64)(doubled.address)
+
+    @njit
+    def f(x, work, address):
+        work[0] = x
+        return by_number(address)
+
+    work = np.zeros(1)
+    with pytest.raises(ft.LostDerivativeError, match="The result is NaN"):
+        transform(f)(1.5, work, work.ctypes.data)
+    assert work[0] == 1.5
+
+
+def test_a_32_bit_platform_is_refused(monkeypatch):
+    monkeypatch.setattr(struct, "calcsize", lambda _: 4)
+    with pytest.raises(ImportError, match="64-bit"):
+        runpy.run_path(words.__file__)
 
 
 @pytest.mark.parametrize(("signature", "x"), [("f8(i8)", 3), ("f4(f4)", np.float32(3))])

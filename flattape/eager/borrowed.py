@@ -18,7 +18,7 @@ import numpy as np
 from flattape.eager.callers import called_by_lifted_code
 from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
 from flattape.tape.recording import STAGE_WIDTH, Recording
-from flattape.tape.words import NODE_BITS
+from flattape.tape.words import TAG_MASK
 
 # Owners through which Python code cannot read the memory behind NumPy's back.
 _SEALED_OWNERS = ("NoneType", "_MemInfo", "PyCapsule", "bytes")
@@ -157,11 +157,10 @@ def check_none_escapes(recording: Recording, before: set[int]) -> None:
 
 
 def check_no_stray_handle(recording: Recording, values: Any) -> None:
-    """Arithmetic quiets a handle and may flip its sign, but keeps its tag."""
     if type(values) is float and values == values:
         return
     bits = np.asarray(values, np.float64).view(np.int64)
-    if (bits & ~(-1 << 63 | 1 << 51) & -1 << NODE_BITS == recording.tag).any():
+    if (bits & TAG_MASK == recording.tag).any():
         cause = "The result is NaN because code that was not lifted read an array of traced values."
         fix = "Look for an iterator or a pointer to that array, or for unfilled np.empty entries."
         raise LostDerivativeError(describe(cause, fix))

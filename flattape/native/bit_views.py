@@ -80,7 +80,8 @@ class BitViews:
                     _search(context, body, kind, reason, *parameters)
 
     def _escapes(self, statement: Any, name: str) -> bool:
-        kind, source = self._typeof(name), getattr(statement, "value", None)
+        kind = self._typeof(name)
+        source: Any = getattr(statement, "value", None)
         if name in self._packed or _array_of(kind) is None or isinstance(statement, ir.Return):
             return True
         if isinstance(statement, (*_ITEMS, ir.SetAttr)):
@@ -99,7 +100,8 @@ class BitViews:
 
     def _position(self, statement: Any, name: str) -> list[Any]:
         """The index, if the statement touches one element of a vector."""
-        source, kind = getattr(statement, "value", None), self._typeof(name)
+        kind = self._typeof(name)
+        source: Any = getattr(statement, "value", None)
         access = statement if isinstance(statement, ir.SetItem) else source
         is_item = access is statement or getattr(source, "op", None) == "getitem"
         if is_item and isinstance(kind, types.Array) and kind.ndim == 1:

@@ -72,7 +72,7 @@ def _ufunc(ufunc: Any) -> Any:
         kernel = target.private_jit(locals=original.locals, **options)(original.py_func)
         target.copies[original] = kernel
 
-        class Kernel(ufunc._lower_me.kernel):  # type: ignore[name-defined]
+        class Kernel(ufunc._lower_me.kernel):
             def __init__(self, context: Any, builder: Any, outer: Any) -> None:
                 super().__init__(context, builder, outer)
                 kernel.compile(self.inner_sig)

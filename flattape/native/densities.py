@@ -13,7 +13,7 @@ from flattape.errors import ArgumentError
 from flattape.native import faults, marks, opaque
 from flattape.native.detaching import without_derivative
 from flattape.native.formulas import formula, provide_symbols
-from flattape.native.probes import may_be_active
+from flattape.native.probes import for_outer, may_be_active
 
 _in_python: dict[str, Callable[..., Any]] = {}
 
@@ -168,14 +168,6 @@ def with_slope(typing_context: Any, total: Any, operand: Any, slope: Any) -> Any
         return marks.attach(builder, opaque.WITH_SLOPE, args[0], args)
 
     return types.float64(total, operand, slope), emit
-
-
-@intrinsic
-def for_outer(typing_context: Any, slope: Any) -> Any:
-    """A partial is not differentiated on its own tape, but is on those outside it."""
-    return slope(slope), lambda _, builder, __, args: marks.call(
-        builder, opaque.OUTER, marks.DOUBLE, *args
-    )
 
 
 def refusal(operation: str) -> Any:

@@ -16,6 +16,7 @@ from flattape.native.marks import DOUBLE, INTEGER, VOID
 from flattape.native.slots import Header
 from flattape.native.twin import Twin
 from flattape.tape.storage import Field
+from flattape.tape.words import TAG_MASK
 from flattape_kernels.cpu import sweeps
 
 _SHARED = faults.code(
@@ -24,6 +25,10 @@ _SHARED = faults.code(
         "The function wrote to an array that two of its arguments share.",
         "Pass a copy for one of them.",
     )
+)
+_STRAY = faults.lost(
+    "The result is NaN because code that was not recorded read an array of traced values.",
+    "Look for a raw address of that array.",
 )
 
 
@@ -116,6 +121,9 @@ def emit_gradient(
     word = cgutils.alloca_once_value(builder, context.cast(builder, number, kind, types.float64))
     bits = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
     bits, node = restoring.open_bits(builder, header, bits)
+    is_stray = builder.icmp_unsigned("==", builder.and_(bits, INTEGER(TAG_MASK)), header[Field.TAG])
+    with cgutils.if_unlikely(builder, is_stray):
+        header[Field.FAULT], header[Field.LINE] = _STRAY, 0
     _sweep(context, builder, header, node, chosen.end)
     leave_on_fault()
     gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))

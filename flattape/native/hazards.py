@@ -10,7 +10,6 @@ from llvmlite import ir as llvm_ir
 from numba.core import ir, types
 
 from flattape.native import marks, opaque
-from flattape.native.holders import holds_doubles
 from flattape.ops.table import BY_LLVM
 
 # C functions that take pointers, but only move words or never see any.

@@ -94,9 +94,9 @@ class _MethodDefinition(ctypes.Structure):
 
 _CALL = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p)
 _WITH_KEYWORDS = _MethodDefinition(b"record", _CALL, 3, None)
-_new_builtin = ctypes.PYFUNCTYPE(*[ctypes.py_object, ctypes.c_void_p] * 2)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def _as_builtin(function: Callable[..., Any]) -> Any:

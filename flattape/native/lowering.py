@@ -91,7 +91,7 @@ class GuardedLower(lowering.Lower):
 
     def _effects(self, inst: Any) -> list[str]:
         """Why a statement could not be run twice unnoticed."""
-        source = getattr(inst, "value", None)
+        source: Any = getattr(inst, "value", None)
         callee = self.typeof(source.func.name) if hazards.is_call(source) else None
         if isinstance(callee, types.ObjModeDispatcher):
             return [OBJECT_MODE]

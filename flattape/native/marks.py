@@ -55,7 +55,7 @@ def attach(builder: Any, op: Op, value: Any, operands: Sequence[Any]) -> Any:
 
 
 def with_value(builder: Any, composed: Any, value: Any) -> Any:
-    """The passive `value`, real or complex, with the derivatives of a composition that equals it."""
+    """The passive real or complex `value`, with the derivatives of a composition equal to it."""
     if value.type == DOUBLE:
         return attach(builder, opaque.RULES["positive"], value, [composed])
     for i in range(2):

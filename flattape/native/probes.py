@@ -5,7 +5,7 @@ from typing import Any
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from flattape.native import holders
+from flattape.native import holders, marks, opaque
 from flattape.native.marks import INTEGER
 from flattape.tape.words import END_OF_TAGS, FIRST_TAG
 
@@ -26,3 +26,11 @@ def may_be_active(typing_context: Any, value: Any) -> Any:
         return builder.load(found)
 
     return types.boolean(value), emit
+
+
+@intrinsic
+def for_outer(typing_context: Any, value: Any) -> Any:
+    """The number, with its derivatives on all tapes but the innermost."""
+    return value(value), lambda _, builder, __, args: marks.call(
+        builder, opaque.OUTER, marks.DOUBLE, *args
+    )

@@ -45,7 +45,7 @@ def _namespace(opname: str, names: dict[str, Any], cells: dict[str, Any]) -> Any
 
 
 def _attributes(value: Any, steps: list[dis.Instruction], position: int) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     while isinstance(value, ModuleType) and not is_stable(value.__name__):
         step = steps[position]
         if step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):

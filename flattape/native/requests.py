@@ -7,6 +7,8 @@ An exception cannot pass through compiled code, and waits here until its thread 
 
 import ctypes
 import struct
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from threading import get_ident
@@ -161,6 +163,8 @@ def _finish(address: int, function_name: int) -> None:
     level = _level_at(address)
     failed = bool(level.storage.header[Field.FAULT])
     if failed:
-        _errors[get_ident()] = error_of(level, faults.meanings[function_name])
+        error = _errors[get_ident()] = error_of(level, faults.meanings[function_name])
+        if len(list(traceback.walk_stack(sys._getframe()))) == 2:  # only this and its guard
+            sys.excepthook(type(error), error, None)  # Numba's worker threads lose exceptions
     recordings.pop(address).release()
     slots.disown(address, failed)

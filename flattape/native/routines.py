@@ -19,12 +19,11 @@ class Routine(IntEnum):
     det = 4
     slogdet = 5
     eigh = 6
-    eigvalsh = 7
-    svd = 8
-    svdvals = 9
-    qr = 10
-    lstsq = 11
-    pinv = 12
+    svd = 7
+    svdvals = 8
+    qr = 9
+    lstsq = 10
+    pinv = 11
 
 
 def arrays_at(fields: Sequence[int]) -> Iterator[np.ndarray]:

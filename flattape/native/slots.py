@@ -1,7 +1,7 @@
 """The tapes of compiled gradients, which take and return them without Python.
 
 A slot is a header in a table that all threads share. It has tags of its own, and no memory until
-its first request for room. Python makes a `Recording` of a slot only when it is asked for something.
+its first request for room. Python makes a `Recording` of a slot only when asked for something.
 """
 
 from typing import Any

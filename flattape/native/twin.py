@@ -1,6 +1,5 @@
 """A function's recording twins: from memory, from the disk cache, or newly compiled."""
 
-from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -29,6 +28,8 @@ class Twin:
         self.sources = Sources(function, kinds)
         self.is_audited = False
         self.doors: dict[Any, Any] = {}  # by their purpose
+        self._address = 0
+        self._taped: Any = None
         if not self._load():
             self.return_type, self.written = self.taped.return_type, self.taped.written
             self.effects = self.taped.notes.effects
@@ -37,34 +38,37 @@ class Twin:
     def signature(self) -> Any:
         return self.return_type(*self.kinds)
 
-    @cached_property
+    @property
+    @global_compiler_lock
     def taped(self) -> Any:
         from flattape.native.taping import taped  # slow, and not needed with a warm cache
 
         try:
-            result = taped(self.function(), self.kinds, self._index_bytes, self.sources)
-            for kind in (*self.kinds, result.return_type):
+            if self._taped is None:
+                self._taped = taped(self.function(), self.kinds, self._index_bytes, self.sources)
+            for kind in (*self.kinds, self._taped.return_type):
                 if not holders.can_walk(kind):
                     raise NotImplementedError(f"an argument or result of type {kind}")
         except ForceLiteralArg:
             raise
         except (NumbaError, NotImplementedError) as error:
             raise self._explained(error) from None
-        return result
+        return self._taped
 
-    @cached_property
+    @property
+    @global_compiler_lock
     def address(self) -> int:
         """It takes a header for each level, outermost first, then Numba's usual arguments."""
-        text, entry, *_, notes = self.taped
-        with global_compiler_lock:
+        if not self._address:
+            text, entry, *_, notes = self.taped
             code = machine.assemble(opaque.reveal(text), entry, notes.environments)
             is_portable = code.is_portable and OBJECT_MODE not in notes.effects
             if not (is_portable and self.sources.covers(notes.compiled)):
                 self.sources.is_complete = False
             facts = code, self.return_type, self.written, self.effects, faults.used_in(text)
             cache.write(self.sources.key(self._index_bytes), self.sources.classes, facts)
-            del self.taped
-            return machine.load(code)
+            self._address, self._taped = machine.load(code), None
+        return self._address
 
     def _load(self) -> bool:
         found = cache.read(self.sources.key(self._index_bytes), self.sources.classes)
@@ -73,7 +77,7 @@ class Twin:
         code, self.return_type, self.written, self.effects, meanings = found
         faults.meanings.update(meanings)
         try:
-            self.address = machine.load(code)
+            self._address = machine.load(code)
         except LookupError:
             return False
         return True

@@ -46,8 +46,8 @@ def _categorical(k: Any, logits: Any) -> float:
     which = np.broadcast_to(np.arange(len(table)).reshape(rows.shape[:-1] + (1,)), shape)  # noqa: RUF005
     total = 0.0
     for index in np.ndindex(shape):
-        i, j = which[index], int(chosen[index])
-        total += (table[i, j] - table[i, peaks[i]] if j != peaks[i] else 0.0) - logarithms[i]
+        at, j = which[index], int(chosen[index])
+        total += (table[at, j] - table[at, peaks[at]] if j != peaks[at] else 0.0) - logarithms[at]
     return total
 
 

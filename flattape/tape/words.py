@@ -17,6 +17,8 @@ _INFINITY_BITS = 0x7FF << 52
 TAG_COUNT = 1 << (50 - NODE_BITS)
 FIRST_TAG = _INFINITY_BITS + (1 << NODE_BITS)  # payloads below are left alone: R's NA is one
 FIRST_COMPILED_TAG = _INFINITY_BITS + (TAG_COUNT << NODE_BITS)
+# Arithmetic quiets a handle and may flip its sign, but keeps these bits.
+TAG_MASK = ~(-1 << 63 | 1 << 51) & -1 << NODE_BITS
 END_OF_TAGS = _INFINITY_BITS + (1 << 51)
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")

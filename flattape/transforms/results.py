@@ -50,7 +50,7 @@ def read_result(
         slots.append(slot_for(slots[-1].stop if slots else 0, leaf))
         opened = open_operand(recording, leaf)
         values.append(_owned(opened.value))
-        if not is_native and not isinstance(values[-1], Traced):
+        if not isinstance(values[-1], Traced):
             check_no_stray_handle(recording, values[-1])
         nodes.append(opened.nodes().ravel() if slots[-1].is_array else [opened.start])
     if has_aux:

@@ -5,6 +5,7 @@ are recorded like the user's, and large ones are handed to the blocks that eager
 """
 
 from flattape.native.substitutes import (  # noqa: F401
+    decompositions,
     factorisations,
     interpolation,
     products,

@@ -11,8 +11,8 @@ from flattape.native import faults, marks, requests
 from flattape.native.marks import INTEGER, TARGET
 from flattape.native.routines import ARRAY_FIELDS
 
-# Recording this many multiplications takes about as long as a request to Python for a block.
-MOST_TERMS = 1 << 14
+# Loops are the faster up to about twice this many multiplications, but a block takes less memory.
+MOST_TERMS = 1 << 15
 WORDS = (types.float64, types.complex128)
 
 private = register_jitable(error_model="numpy")

@@ -14,13 +14,11 @@ from flattape.native.probes import may_be_active
 from flattape.native.routines import Routine
 from flattape.native.substitutes.common import (
     MOST_TERMS,
-    are_real,
     are_words,
     attach_to,
     block_for,
     numbas,
     private,
-    record_block,
     substitute,
     with_value,
 )
@@ -31,7 +29,7 @@ _SMALLEST_PIVOT = 1e-5
 
 @private
 def _eliminate(a: Any, b: Any) -> tuple[float, bool]:
-    """Make `a` upper triangular, in place and with `b`. Returns the sign, and whether it is safe."""
+    """Make `a` upper triangular, in place and with `b`. Returns the sign and whether it is safe."""
     n, sign, largest, smallest = len(a), 1.0, 0.0, np.inf
     for k in range(n):
         best, size = k, 0.0
@@ -185,62 +183,3 @@ def _det(a: Any) -> Any:
         return with_value(out[0], value)
 
     return det
-
-
-def _as_block(routine: Routine, function: Any, choose: Any, is_tuple: bool = False) -> None:
-    """For a routine of one real matrix, whose results are arrays."""
-    number, as_tuple = routine.value, private(lambda x: x) if is_tuple else private(lambda x: (x,))
-
-    @substitute(function)
-    def _(a: Any) -> Any:
-        def with_block(a: Any) -> Any:
-            result = plain(values_of(a))
-            if may_be_active(a):
-                record_block(number, (a,), as_tuple(result))
-            return result
-
-        plain = are_real(a) and numbas(choose, a)
-        return with_block if plain else None
-
-
-_as_block(Routine.eigh, np.linalg.eigh, linalg.eigh_impl, is_tuple=True)
-_as_block(Routine.eigvalsh, np.linalg.eigvalsh, linalg.eigvalsh_impl)
-_as_block(Routine.qr, np.linalg.qr, linalg.qr_impl, is_tuple=True)
-_as_block(Routine.svdvals, linalg._compute_singular_values, linalg._compute_singular_values_impl)
-
-
-@substitute(np.linalg.svd)
-def _svd(a: Any, full_matrices: Any = 1) -> Any:
-    def svd(a: Any, full_matrices: Any = 1) -> Any:
-        result = plain(values_of(a), full_matrices)
-        if may_be_active(a):
-            record_block(Routine.svd.value, (a, np.full(1, 1.0 if full_matrices else 0.0)), result)
-        return result
-
-    plain = are_real(a) and numbas(linalg.svd_impl, a, full_matrices)
-    return svd if plain else None
-
-
-@substitute(np.linalg.pinv)
-def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
-    def pinv(a: Any, rcond: Any = 1e-15) -> Any:
-        result = plain(values_of(a), values_of(rcond))
-        if may_be_active(a):
-            record_block(Routine.pinv.value, (a, np.full(1, float(values_of(rcond)))), (result,))
-        return result
-
-    plain = are_real(a) and numbas(linalg.pinv_impl, a, rcond)
-    return pinv if plain else None
-
-
-@substitute(np.linalg.lstsq)
-def _lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
-    def lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
-        x, residuals, rank, sizes = plain(values_of(a), values_of(b), values_of(rcond))
-        if may_be_active((a, b)):
-            operands = a, b, np.full(1, float(values_of(rcond)))
-            record_block(Routine.lstsq.value, operands, (x, residuals, np.empty(0), sizes))
-        return x, residuals, rank, sizes
-
-    plain = are_real(a, b) and numbas(linalg.lstsq_impl, a, b, rcond)
-    return lstsq if plain else None
