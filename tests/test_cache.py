@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from numba import njit
+from numba.experimental import jitclass
 from numba.extending import overload
 
 import flattape as ft
@@ -126,6 +127,42 @@ def test_what_an_overload_reads_changes_the_key(folder, compiles, monkeypatch):
     assert [compiles(f) for _ in range(2)] == [(2, True), (2, False)]
     monkeypatch.setattr(sys.modules[__name__], "FACTOR", 5.0)
     assert [compiles(f) for _ in range(2)] == [(5, True), (5, False)]
+
+
+def test_defaults_and_methods_change_the_key(folder, compiles):
+    def with_default(factor):
+        return lambda x, factor=factor: factor * x
+
+    def with_method(factor):
+        @jitclass([])
+        class Scale:
+            def __init__(self):
+                pass
+
+            def of(self, x):
+                return factor * x
+
+        return lambda x: Scale().of(x)
+
+    for make in (with_default, with_method):
+        assert [compiles(make(c)) for c in (2.0, 3.0)] == [(2, True), (3, True)]
+
+
+def from_outside(x):
+    pass
+
+
+@overload(from_outside)
+def _from_outside(x):
+    factor = float(os.environ["FACTOR"])
+    return lambda x: factor * x
+
+
+def test_what_cannot_be_fingerprinted_is_not_cached(folder, compiles, monkeypatch):
+    monkeypatch.setenv("FACTOR", "4")
+    assert compiles(lambda x: from_outside(x)) == (4, True)
+    assert compiles(lambda x, module=sys.modules[__name__]: module.FACTOR * x) == (2, True)
+    assert not folder.exists()
 
 
 def test_a_rule_or_a_version_changes_the_key(folder, compiles, monkeypatch):

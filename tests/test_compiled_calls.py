@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from numba import float64, njit, typed, vectorize
+from numba import float64, njit, stencil, typed, vectorize
 from numba.experimental import jitclass
 
 import flattape as ft
@@ -47,6 +47,10 @@ class Model:
 
     def score(self, x):
         return (self.weights * x * x).sum()
+
+    @property
+    def positives(self):
+        return (self.weights > 0).sum()
 
     def remember(self, x):
         self.last = x[0]
@@ -116,12 +120,33 @@ def test_a_list_that_the_function_changes():
     close(ft.grad(f)(X), [-1.5, 0.5, 0, 0])
 
 
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")
+def test_a_list_keeps_its_identity():
+    @njit
+    def triple(source, target, plain):
+        target[0] = plain[0] = 3 * source[0]
+        return source[0], target
+
+    def f(a):
+        items, plain = [a], [0.0]
+        first, same = triple(items, items, plain)
+        same[0] *= a
+        return first + items[0] + plain[0]
+
+    assert ft.value_and_grad(f)(2.0) == (24.0, 18.0)
+
+
+def test_a_stencil():
+    difference = stencil(lambda a: a[1] * a[0])
+    close(ft.grad(lambda x: difference(x)[0])(X), [-1.5, 0.5, 0, 0])
+
+
 def test_values_left_where_python_would_lose_them():
     table = typed.Dict()
     table[0] = 0.0
     store = njit(lambda table, x: table.update({0: x[0]}))
     for f in (lambda x: MODEL.remember(x) or MODEL.last, lambda x: store(table, x) or table[0]):
-        with pytest.raises(ft.LostDerivativeError, match=r"left traced values in a (Model|Dict)"):
+        with pytest.raises(ft.LostDerivativeError, match=r"a (Model|Dict) holds traced values"):
             ft.grad(f)(X)
     assert MODEL.last == table[0] == 0.5
     work = np.ones(4)
@@ -130,15 +155,31 @@ def test_values_left_where_python_would_lose_them():
     close(work, [1, 1.5, 1.5, 1.5])
 
 
-def test_a_borrowed_array_inside_a_jitclass_is_not_read_as_nan():
-    model = Model(np.zeros(4))
-    weights = model.weights
+LARGE = np.zeros(200_000)
+IN_A_TUPLE = typed.List([LARGE[:4]]), 1
+count_in_tuple = njit(lambda pair: (pair[0][0] > 0).sum())
+count_in_global = njit(lambda: (LARGE > 0).sum())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model, x: model.score(np.ones(4)),
+        lambda model, x: model.score(x),
+        lambda model, x: model.positives,
+        lambda model, x: count_in_tuple(IN_A_TUPLE),
+        lambda model, x: count_in_global(),
+    ],
+)
+def test_a_borrowed_array_that_compiled_code_can_reach_is_not_read_as_nan(read):
+    weights = LARGE[:4]
+    model = Model(weights)
 
     def f(x):
         weights[0] = x[0]
-        return model.score(np.ones(4))
+        return read(model, x) * x[0]
 
-    with pytest.raises(ft.FlattapeError):
+    with pytest.raises(ft.LostDerivativeError):
         ft.grad(f)(X)
     assert weights[0] == 0.5
 

@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -96,6 +97,19 @@ def test_exceptions_and_refusals_give_the_tape_back():
     with pytest.raises(ft.LostDerivativeError, match="float32"):
         njit(lambda a: narrow(a))(1.0)
     assert not slots._table[:, slots.OWNER].any()
+
+
+def test_an_exception_frees_the_copy_of_the_argument():
+    x = np.full(100_000, 200.0)
+    tracemalloc.start()
+    for _ in range(20):
+        with pytest.raises(ValueError, match="far out"):
+            gradient_of_bowl(x, 0.0)
+        if _ == 0:
+            after_one = tracemalloc.get_traced_memory()[0]
+    growth = tracemalloc.get_traced_memory()[0] - after_one
+    tracemalloc.stop()
+    assert growth < x.nbytes
 
 
 def test_max_bytes_holds_inside_compiled_code():

@@ -11,7 +11,7 @@ import cffi
 import numba
 import numpy as np
 import pytest
-from numba import carray, cfunc, njit, objmode, vectorize
+from numba import carray, cfunc, njit, objmode, prange, vectorize
 from numba.extending import register_jitable
 
 import flattape as ft
@@ -157,8 +157,10 @@ RECORD = np.dtype([("i", "i8"), ("a", "f8")])
     ],
 )
 def test_other_views_of_bits(f):
+    raw = np.zeros(16, np.uint8)
     with pytest.raises(ft.NoRuleError, match="view of its bits"):
-        ft.grad(njit(f))(X, np.zeros(8, np.uint8))
+        ft.grad(njit(f))(X, raw)
+    assert np.isfinite(raw.view(np.float64)).all()
 
 
 def test_views_of_passive_bits_just_run():
@@ -300,6 +302,63 @@ def test_a_changed_global_in_an_inlined_helper_or_a_ufunc(jit, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)
     with pytest.raises(ft.FrozenGlobalError, match=r"SCALE = 2\.0"):
         ft.grad(f)(1.0)
+
+
+@njit
+def applied(g, a):
+    return g(a)
+
+
+def in_a_parallel_loop(x):
+    total = 0.0
+    for i in prange(len(x)):
+        total += SCALE * x[i]
+    return total
+
+
+@pytest.mark.parametrize(
+    "f",
+    [njit(parallel=True)(in_a_parallel_loop), njit(lambda x: applied(lambda a: SCALE * a, x[0]))],
+)
+def test_a_changed_global_in_nested_code(f, monkeypatch):
+    f(X)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)
+    with pytest.raises(ft.FrozenGlobalError):
+        ft.grad(f)(X)
+
+
+def test_a_changed_array_that_the_first_result_would_not_show(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "TABLE", np.linspace(1, 2, 50))
+    rare = njit(lambda x: TABLE[int(x)] * x if x > 5 else x)
+    folded, writes = njit(lambda x: TABLE[0] * x), njit(lambda x, out: out.fill(TABLE[0] * x))
+    rare(1.0), folded(1.0), writes(1.0, np.zeros(1))
+    TABLE[:] = 5.0
+    inside = ft.grad(rare)
+    for call in (
+        lambda: ft.grad(rare)(1.0),
+        lambda: njit(lambda x: inside(x))(1.0),
+        lambda: [ft.grad(folded)(x) for x in (0.0, 1.0)],
+        lambda: ft.jacobian(writes)(1.0, np.zeros(1)),
+    ):
+        with pytest.raises(ft.FrozenGlobalError):
+            call()
+
+
+def test_a_residual_that_rounds_otherwise_is_not_taken_for_a_changed_global():
+    a, b = np.random.default_rng(0).normal(size=(2, 6, 6))
+    b = b[0].copy()
+    f, x = njit(lambda x: np.sum((a @ x - b) ** 2)), np.linalg.solve(a, b)
+    f(x)
+    close(ft.grad(f)(x), np.zeros(6), atol=1e-12)
+
+
+def test_a_recompiled_caller_follows_a_changed_global(monkeypatch):
+    g = ft.grad(njit(lambda x: SCALE * x))
+    caller = njit(lambda x: g(x))
+    assert caller(1.0) == 2.0
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)
+    caller.recompile()
+    assert caller(1.0) == 5.0
 
 
 ACTIVATION = np.sin

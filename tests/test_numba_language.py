@@ -288,6 +288,20 @@ def test_arguments_that_are_pytrees():
     assert ft.grad(f)(*args).first == -4.5
 
 
+def test_writes_to_a_typed_list_that_is_differentiated():
+    @njit
+    def f(items, other):
+        items[0] *= 3
+        items.append(items[0] * other[0])
+        return items[-1]
+
+    items = typed.List([2.0])
+    assert ft.grad(f)(items, typed.List([5.0])) == [15.0]
+    assert list(items) == [6.0, 30.0]
+    with pytest.raises(ft.ArgumentError, match="two of its arguments share"):
+        ft.grad(f)(items, items)
+
+
 @pytest.mark.parametrize("transform", [ft.grad, ft.jacobian])
 @pytest.mark.parametrize("ending", ["return", "exception", "refusal"])
 def test_no_handle_stays_in_any_argument(transform, ending):

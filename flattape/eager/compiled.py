@@ -16,14 +16,25 @@ from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.native import call as native
 from flattape.native import intercept
 from flattape.native.leftovers import Restorer, rebuilt
-from flattape.native.run import FLAT_TYPES, Owners, touched
+from flattape.native.run import Owners, touched
 from flattape.tape.recording import Recording
 
 
 def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = native.positional(function, args, kwargs) if kwargs else args
     recording = innermost(traced_within(args))
-    return function(*args) if recording is None else call_on(recording, function, args)
+    if recording is None:
+        return function(*args)
+    arguments = Arguments(recording, args, reflects=True)
+    try:
+        result = record_lending(recording, recording, function, arguments.words, arguments.owners)
+    finally:
+        arguments.reflect()
+    if recording.snapshots:
+        for array in traced_within(touched(recording, args)):
+            if type(array) is Array:
+                array.check_no_snapshot()
+    return arguments.as_traced(function.__name__, result)
 
 
 intercept.recorders.append(call_compiled)
@@ -40,38 +51,68 @@ def _call_ufunc(ufunc: Any, *operands: Any, out: Any = None, **options: Any) -> 
     return deliver(call_compiled(native.caller_of(ufunc, ufunc.nin), *inputs), out)
 
 
-def call_on(recording: Recording, function: Any, args: tuple[Any, ...]) -> Any:
-    owners: Owners = {}
-    words = tuple([as_words(recording, owners, argument) for argument in args])
-    try:
-        result = record_lending(recording, recording, function, words, owners)
-    finally:
-        if not FLAT_TYPES.issuperset(map(type, words)):
-            _reflect(recording, args, words)
-    traced = [x for x in traced_within(args) if type(x) is Array]
-    if recording.snapshots:
-        for array in traced_within(touched(recording, args)):
-            if type(array) is Array:
-                array.check_no_snapshot()
-    return _as_traced(recording, function.__name__, traced, result)
+class Arguments:
+    """Arguments as words, and the way back for what compiled code makes of them."""
 
+    def __init__(self, recording: Recording, args: Any, reflects: bool = False) -> None:
+        """If it `reflects`, any list may come to hold traced values, and so is copied."""
+        self._recording, self._reflects = recording, reflects
+        self.owners: Owners = {}
+        self._lists: dict[int, tuple[Any, list[Any]]] = {}  # each with its copy, by its id
+        self._given: dict[int, tuple[Any, Any]] = {}  # words and what they stand for, by their id
+        self.words = tuple(map(self._as_words, args))
 
-def as_words(recording: Recording, owners: Owners, value: Any) -> Any:
-    kind = type(value)
-    if kind is Array or kind is Var:
-        recording.meet(value.recording)
-        words = words_of(value)
-        owners[id(words)] = value.recording
+    def _as_words(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Array or kind is Var:
+            self._recording.meet(value.recording)
+            return self._standing_for(value, words_of(value), value.recording)
+        if id(value) in self._lists:
+            return self._lists[id(value)][1]
+        if isinstance(value, tuple | list):
+            items = list(map(self._as_words, value))
+            is_new = any(new is not old for new, old in zip(items, value, strict=True))
+            if kind is list and (is_new or self._reflects):
+                self._lists[id(value)] = value, items
+                return self._standing_for(value, items, self._recording)
+            return rebuilt(value, items) if is_new else value
+        if kind is dict:  # on its way to being one of Numba's
+            return {key: self._as_words(item) for key, item in value.items()}
+        return value
+
+    def _standing_for(self, value: Any, words: Any, owner: Recording) -> Any:
+        self.owners[id(words)], self._given[id(words)] = owner, (words, value)
         return words
-    if isinstance(value, tuple | list):
-        items = [as_words(recording, owners, item) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            words = rebuilt(value, items)
-            owners[id(words)] = recording  # a new list, which the caller never sees
-            return words
-    if kind is dict:  # on its way to being one of Numba's
-        return {key: as_words(recording, owners, item) for key, item in value.items()}
-    return value
+
+    def reflect(self) -> None:
+        """Numba shows the caller what a function did to a list. Here it did that to a copy."""
+        for given, used in self._lists.values():
+            given[:] = [self.as_traced("A compiled function", item) for item in used]
+
+    def as_traced(self, name: str, result: Any) -> Any:
+        """A result without handles stays plain, unless it is a view of a traced argument."""
+        recording = self._recording
+        if id(result) in self._given:
+            return self._given[id(result)][1]
+        if type(result) is float:
+            return result if result == result else scalar_from_word(recording, result).item()
+        if type(result) is np.ndarray and result.dtype == np.float64:
+            for words, given in self._given.values():
+                if type(given) is Array and np.may_share_memory(words, result):
+                    return Array(given.recording, result)
+            array = Array(recording, result)
+            return array if array.is_active() else result
+        if isinstance(result, tuple | list):
+            return rebuilt(result, [self.as_traced(name, item) for item in result])
+        for level in recording.levels() if not isinstance(result, int | None) else ():
+            restorer = Restorer(level)
+            restorer.restore(result)
+            if restorer.found_in is not None:
+                kind = getattr(result, "dtype", type(result).__name__)
+                cause = f"{name} returned traced values as {kind}, which Python cannot trace."
+                fix = f"Return real numbers, arrays, or tuples or lists of them.\n{ON_PURPOSE}"
+                raise recording.refuse(NoRuleError(describe(cause, fix)))
+        return result
 
 
 def record_lending(
@@ -100,39 +141,3 @@ def _arrays_in(items: Any) -> Iterator[np.ndarray]:
             type(item) is list and item and type(item[0]) is np.ndarray
         ):
             yield from _arrays_in(item)
-
-
-def _reflect(recording: Recording, args: Any, words: Any) -> None:
-    """Numba shows the caller what a function did to a list. Here it did that to a copy."""
-    for given, used in zip(args, words, strict=True):
-        if isinstance(given, tuple) and used is not given:
-            _reflect(recording, given, used)
-        elif type(given) is list and used is not given:
-            known = {id(words_of(x)): x for x in given if isinstance(x, np.ndarray)}
-            given[:] = [
-                known.get(id(x)) if id(x) in known else _as_traced(recording, "", [], x)
-                for x in used
-            ]
-
-
-def _as_traced(recording: Recording, name: str, traced: list[Array], result: Any) -> Any:
-    """A result without handles stays plain, unless it is a view of a traced argument."""
-    if type(result) is float:
-        return result if result == result else scalar_from_word(recording, result).item()
-    if type(result) is np.ndarray and result.dtype == np.float64:
-        for array in traced:
-            if np.may_share_memory(array.words, result):
-                return array if array.words is result else Array(array.recording, result)
-        array = Array(recording, result)
-        return array if array.is_active() else result
-    if isinstance(result, tuple | list):
-        return rebuilt(result, [_as_traced(recording, name, traced, item) for item in result])
-    for level in recording.levels() if type(result) not in FLAT_TYPES - {np.ndarray} else ():
-        restorer = Restorer(level)
-        restorer.restore(result)
-        if restorer.found_in is not None:
-            kind = getattr(result, "dtype", type(result).__name__)
-            cause = f"{name} returned traced values as {kind}, which has no traced form in Python."
-            fix = f"Return real numbers, arrays, or tuples or lists of them.\n{ON_PURPOSE}"
-            raise recording.refuse(NoRuleError(describe(cause, fix)))
-    return result

@@ -5,27 +5,28 @@ from typing import Any
 
 from flattape.eager import compiled
 from flattape.eager.borrowed import loans
-from flattape.lifting.calls import BY_KIND, BY_MODULE, callee, on_views_unchecked
+from flattape.lifting.calls import BY_KIND, BY_MODULE, callee, for_object, on_views_unchecked
 from flattape.lifting.foreign import guarded
+from flattape.lifting.reach import check_nothing_hidden
 from flattape.lifting.views import carries_traced
 from flattape.native import call as native
-from flattape.native.containers import is_container
-from flattape.tape.recording import running
 
 __tracebackhide__ = True
 
 
 def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
-    if carries_traced(args):
-        return partial(on_views_unchecked, compiled.call_compiled, function)
-    recording = running.get()
-    if loans and recording and any(map(is_container, args)):  # one may hold a borrowed array
-        return partial(_on_recording, recording, function)
-    return guarded(function, args)
+    if not carries_traced(args):
+        return guarded(function, args)
+    if loans:
+        check_nothing_hidden(function, function)
+    return partial(on_views_unchecked, compiled.call_compiled, function)
 
 
-def _on_recording(recording: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return compiled.call_on(recording, function, native.positional(function, args, kwargs))
+def _for_helper(function: Any, args: tuple[Any, ...]) -> Any:
+    """A stencil or a gufunc is recorded as compiled code would call it, with all its outputs."""
+    if carries_traced(args) and len(args) == getattr(function, "nargs", len(args)):
+        return _for_compiled(native.caller_of(function, len(args)), args)
+    return for_object(function, args)
 
 
 def _for_method(function: Any, args: tuple[Any, ...]) -> Any:
@@ -35,4 +36,5 @@ def _for_method(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 BY_KIND[native.Dispatcher] = _for_compiled
+BY_KIND[native.Stencil] = BY_KIND[native.GUFunc] = _for_helper
 BY_MODULE[native.JITCLASS_MODULE] = _for_method

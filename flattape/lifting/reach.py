@@ -19,6 +19,9 @@ from flattape.eager.var import Var
 from flattape.errors import LostDerivativeError, describe
 from flattape.lifting.hooks import PASSIVE
 from flattape.lifting.origins import Origin, may_keep_arrays, origin_of, origin_of_module
+from flattape.native import containers
+from flattape.native.call import Dispatcher
+from flattape.native.sources import LARGEST_FROZEN
 from flattape.tape.recording import Recording, refused, running
 
 LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
@@ -81,11 +84,27 @@ def _parts(item: Any) -> list[Any]:
         return [item.__repr__.__self__]
     if kind is GeneratorType and item.gi_code in safe_code:
         return []
+    if kind is Dispatcher:
+        return _live_globals(item)
     if kind is FrameType or str(kind.__module__).startswith("numba.core"):  # it froze its globals
         return []
     if hasattr(kind, "__reduce_cython__") or hasattr(kind, "__pyx_vtable__"):
         return gc.get_referents(item) + _cython_fields(item)
     return gc.get_referents(item)
+
+
+def _live_globals(function: Any) -> list[Any]:
+    """Numba freezes the globals that it has compiled with, but not large or strided arrays."""
+    parts = _parts(function.py_func)
+    parts += [cell.cell_contents for cell in function.py_func.__closure__ or ()]
+
+    def is_live(x: Any) -> bool:
+        is_array = type(x) is np.ndarray
+        return type(x) is Dispatcher or (
+            is_array and (x.nbytes > LARGEST_FROZEN or not x.flags.forc)
+        )
+
+    return list(filter(is_live, parts)) if function.overloads else parts
 
 
 def _cython_fields(item: Any) -> list[Any]:
@@ -120,6 +139,12 @@ def _holds_handles(array: np.ndarray) -> bool:
     return array.dtype != np.float64 or Array(recording, np.asarray(array)).is_active()
 
 
+def _hides_borrowed(container: Any) -> bool:
+    lenders = {loan.recording for loan in loans.copy().values()}
+    own = [x for x in lenders if x.thread == threading.get_ident()]
+    return any(containers.holds_handles(container, level) for x in own for level in x.levels())
+
+
 def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None:
     """Whether borrowed memory, or a traced value if wanted, is found; None if the limit is hit."""
     level, seen = list(roots), {}
@@ -134,6 +159,8 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
                     return True
                 continue
             if loans and issubclass(kind, np.ndarray) and _holds_handles(item):
+                return True
+            if loans and containers.is_container(item) and _hides_borrowed(item):
                 return True
             seen[id(item)] = item
             if len(seen) > limit:

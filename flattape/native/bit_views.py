@@ -8,7 +8,7 @@ from typing import Any
 
 from numba.core import cgutils, ir, types
 
-from flattape.native import faults, hazards, holders, marks, opaque
+from flattape.native import faults, hazards, holders, marks, opaque, probes
 from flattape.native.marks import DOUBLE, INTEGER, VOID
 
 _WORDS = (types.float64, types.complex128)
@@ -77,7 +77,7 @@ class BitViews:
             elif not is_done or holders.holds_doubles(kind):
                 values = [self._lower.loadvar(name), *self._position(statement, name)]
                 with marks.separate_function(builder, *values) as (body, parameters):
-                    _search(context, body, kind, reason, *parameters)
+                    _search(context, body, kind, reason, is_done, *parameters)
 
     def _escapes(self, statement: Any, name: str) -> bool:
         kind = self._typeof(name)
@@ -124,11 +124,19 @@ def _array_of(kind: Any) -> Any:
 
 
 def _search(
-    context: Any, builder: Any, kind: Any, reason: int, value: Any, index: Any = None
+    context: Any,
+    builder: Any,
+    kind: Any,
+    reason: int,
+    restores: bool,
+    value: Any,
+    index: Any = None,
 ) -> None:
     if isinstance(kind, types.ArrayIterator):
         value = context.make_helper(builder, kind, value).array
     kind = _array_of(kind)
+
+    last = cgutils.alloca_once_value(builder, DOUBLE(0.0))
 
     def check(dtype: Any, address: Any) -> None:
         first = builder.ptrtoint(address, INTEGER)
@@ -136,7 +144,14 @@ def _search(
             first = builder.and_(first, INTEGER(-8))
         for offset in range(0, context.get_abi_sizeof(context.get_data_type(dtype)), 8):
             word = builder.inttoptr(builder.add(first, INTEGER(offset)), DOUBLE.as_pointer())
-            marks.call(builder, opaque.REFUSE, VOID, reason, builder.load(word, align=1))
+            found = builder.load(word, align=1)
+            if not restores:
+                marks.call(builder, opaque.REFUSE, VOID, reason, found)
+                continue
+            with builder.if_then(probes.is_handle(builder, word)):  # no walk would find it there
+                builder.store(marks.detach(builder, found), word, align=1)
+                with builder.if_then(builder.not_(probes.is_handle(builder, word))):
+                    builder.store(found, last)
 
     if isinstance(kind, types.Record):
         check(kind, value)
@@ -150,3 +165,4 @@ def _search(
         )
         with builder.if_then(builder.icmp_unsigned("<", index, array.nitems)):
             check(kind.dtype, cgutils.get_item_pointer(context, builder, kind, array, [index]))
+    marks.call(builder, opaque.REFUSE, VOID, reason, builder.load(last))

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from numba import njit
 from numba.core import ccallback, registry, types
 from numba.experimental.jitclass import _box, boxing
-from numba.np.ufunc import dufunc
+from numba.np.ufunc import dufunc, gufunc
+from numba.stencils.stencil import StencilFunc
 
 from flattape.errors import InputTypeError, describe
 from flattape.native import first_class, requests
@@ -24,7 +25,8 @@ from flattape.native.twin import twins_of
 from flattape.tape.recording import Recording
 
 JITCLASS_MODULE = boxing.__name__
-Dispatcher, DUFunc = registry.CPUDispatcher, dufunc.DUFunc
+Dispatcher, DUFunc, GUFunc = registry.CPUDispatcher, dufunc.DUFunc, gufunc.GUFunc
+Stencil = StencilFunc
 
 
 def is_compiled(function: Any) -> bool:
@@ -33,20 +35,22 @@ def is_compiled(function: Any) -> bool:
 
 def method_behind(function: Any, instance: Any) -> Any:
     """The `@njit` function of a jitclass's method, or None."""
-    is_jitclass = isinstance(instance, _box.Box)
-    return instance._numba_type_.jit_methods.get(function.__name__) if is_jitclass else None
+    if not isinstance(instance, _box.Box):
+        return None
+    method = instance._numba_type_.jit_methods.get(function.__name__)
+    return method.original() if hasattr(method, "original") else method  # see `copies`
 
 
 _callers: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
 
 def caller_of(callee: Any, count: int) -> Any:
-    """An `@njit` function that only calls this ufunc, gradient or `@cfunc`."""
+    """An `@njit` function that only calls this ufunc, stencil, gradient or `@cfunc`."""
     callers = _callers.setdefault(callee, {})
     if count not in callers:
         is_c = isinstance(callee, ccallback.CFunc)
         function = forwarder(njit(callee._sig)(callee._pyfunc) if is_c else callee, count)
-        function.__name__ = callee.__name__
+        function.__name__ = getattr(callee, "__name__", "a stencil")
         callers[count] = njit(function)
     return callers[count]
 

@@ -9,7 +9,6 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from flattape.native import holders, restoring
 from flattape.native.door import make_door
-from flattape.native.marks import INTEGER
 from flattape.native.requests import hand_over
 from flattape.native.slots import Header
 from flattape.native.sources import Sources
@@ -28,6 +27,21 @@ def is_container(value: Any) -> bool:
 @cache
 def _needs_search(kind: Any) -> bool:
     return isinstance(kind, holders.CONTAINERS) and holders.holds_doubles(kind)
+
+
+def holds_handles(container: Any, level: Recording) -> bool:
+    hand_over(level)
+    return _searcher(container._numba_type_)(level.storage.header_address, container)
+
+
+@cache
+def _searcher(kind: Any) -> Any:
+    def search(context: Any, builder: Any, args: Sequence[Any]) -> Any:
+        return restoring.restored(
+            context, builder, Header.at(builder, args[0]), kind, args[1], False
+        )[1]
+
+    return make_door(types.boolean(types.int64, kind), search, Sources(None, (kind,)), "search")
 
 
 class Held:
@@ -56,7 +70,7 @@ def _doors(kind: Any) -> tuple[Any, Any]:
         return context.make_tuple(builder, memories, found)
 
     def restore(context: Any, builder: Any, args: Sequence[Any]) -> Any:
-        header = Header(builder, builder.inttoptr(args[0], INTEGER.as_pointer()))
+        header = Header.at(builder, args[0])
         found = restoring.restored(context, builder, header, kind, args[1])[1]
         held = cgutils.unpack_tuple(builder, args[2], len(list_types))
         for list_type, memory in zip(list_types, held, strict=True):

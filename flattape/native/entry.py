@@ -10,7 +10,6 @@ from flattape.native import door, requests
 from flattape.native.convention import call_twin
 from flattape.native.frozen import Audit
 from flattape.native.leftovers import snapshot, values_only
-from flattape.native.marks import INTEGER
 from flattape.native.slots import Header
 from flattape.native.twin import Twin, Twins
 from flattape.tape.storage import Field
@@ -53,7 +52,7 @@ def _audited(twin: Twin, entry: Any, headers: tuple[int, ...], *args: Any) -> An
 
 def _emit(twin: Twin, context: Any, builder: Any, args: Sequence[Any]) -> Any:
     addresses = cgutils.unpack_tuple(builder, args[0])
-    headers = [Header(builder, builder.inttoptr(x, INTEGER.as_pointer())) for x in addresses]
+    headers = [Header.at(builder, x) for x in addresses]
     pointers = [header.pointer for header in headers]
     status, value = call_twin(context, builder, door.TWIN, pointers, twin.signature, args[1:])
     headers[0][Field.WRITTEN] = sum({1 << min(i, MASK_BITS) for i in twin.written})

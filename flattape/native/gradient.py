@@ -13,6 +13,7 @@ from flattape.errors import ArgumentError
 from flattape.native import faults, inputs, marks, opaque, requests, restoring, slots
 from flattape.native.convention import call_twin
 from flattape.native.marks import DOUBLE, INTEGER, VOID
+from flattape.native.notes import RANDOM
 from flattape.native.slots import Header
 from flattape.native.twin import Twin
 from flattape.tape.storage import Field
@@ -92,10 +93,15 @@ def emit_gradient(
         for kind, items in zip(held_kinds, held, strict=True):
             context.nrt.decref(builder, kind, items)
 
+    def abandon() -> None:
+        if twin.effects <= {RANDOM} and not restoring.can_keep_arrays(kinds):
+            chosen.drop_leaked_references()
+        finish()
+        chosen.free(gradients=True)
+
     def leave_on_fault() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT)):
-            finish()
-            chosen.free(gradients=True)
+            abandon()
             context.call_conv.return_user_exc(builder, requests.Failed)
 
     _reserve(builder, header, chosen.end)
@@ -109,8 +115,7 @@ def emit_gradient(
         header[Field.FAULT], header[Field.LINE] = _SHARED, 0
     leave_on_fault()
     with cgutils.if_unlikely(builder, status.is_error):
-        finish()
-        chosen.free(gradients=True)
+        abandon()
         context.call_conv.return_status_propagate(builder, status)
         builder.unreachable()  # it is only reached inside `try`
 

@@ -12,7 +12,7 @@ from flattape.native import call, inputs, marks, slots
 from flattape.native.convention import function_of
 from flattape.native.frozen import Audit
 from flattape.native.gradient import Wanted, emit_gradient
-from flattape.native.twin import Twin, twins_of
+from flattape.native.twin import Twin, forget, twins_of
 
 # Takes `argnums`, `has_aux`, whether the value is wanted, and the number of arguments.
 Reader = Callable[[Any, bool, bool, int], Wanted]
@@ -62,6 +62,8 @@ class GradientType(types.Callable, types.Opaque):
                 )
         call.check_signatures(function, wanted.positions)
         own = [copies.with_functions(target.original_of, x) for x in wanted.twin_kinds(kinds)]
+        if not function.overloads and not twins_of(function).is_current():
+            forget(function)  # Numba has frozen nothing, so the globals of this moment hold
         twin = twins_of(function).get(tuple(own), (slots.INDEX_BYTES,))
         Audit(twin)
         if not wanted.accepts(twin.return_type):

@@ -228,6 +228,14 @@ class Inputs:
             for i, leaves in self._leaves.items()
         ]
 
+    def drop_leaked_references(self) -> None:
+        """Numba releases nothing when it raises. The copies must have no other owner."""
+        for leaf in self._all():
+            if leaf.is_array:
+                kind, builder = words_type(leaf.kind), self._builder
+                meminfo = self._context.make_helper(builder, kind, leaf.words).meminfo
+                builder.store(INTEGER(1), builder.bitcast(meminfo, INTEGER.as_pointer()))
+
     def free(self, gradients: bool) -> None:
         for leaf in self._all():
             if leaf.is_array:

@@ -100,14 +100,25 @@ def has_typed(tree: Any) -> bool:
 def typed_like(template: Any, tree: Any) -> Any:
     """Undo `untyped`. The leaves may have other types."""
     if isinstance(template, List):
-        return List(map(typed_like, template, tree)) if tree else template
+        return List(typed_like(template[0], item) for item in tree) if tree else template.copy()
     if isinstance(template, Dict):
         table = Dict()
-        table.update({key: typed_like(item, tree[key]) for key, item in template.items()})
-        return table if tree else template
+        example = next(iter(template.values()), None)
+        table.update({key: typed_like(example, item) for key, item in tree.items()})
+        return table if tree else template.copy()
     if isinstance(template, tuple | list):
         return rebuilt(tree, list(map(typed_like, template, tree)))
     return tree
+
+
+def refill(container: Any, items: Any) -> None:
+    """Give a typed list or dict the contents of Python's."""
+    example = next(iter(container.values() if isinstance(container, Dict) else container), None)
+    container.clear()
+    if isinstance(container, Dict):
+        container.update({key: typed_like(example, item) for key, item in items.items()})
+    for item in items if isinstance(container, List) else ():
+        container.append(typed_like(example, item))
 
 
 def rebuilt(sequence: Any, items: list[Any]) -> Any:

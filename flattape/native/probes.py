@@ -10,6 +10,13 @@ from flattape.native.marks import INTEGER
 from flattape.tape.words import END_OF_TAGS, FIRST_TAG
 
 
+def is_handle(builder: Any, address: Any) -> Any:
+    """Whether the word there is a handle of any tape."""
+    bits = builder.load(builder.bitcast(address, INTEGER.as_pointer()), align=1)
+    offset = builder.sub(bits, INTEGER(FIRST_TAG))
+    return builder.icmp_unsigned("<", offset, INTEGER(END_OF_TAGS - FIRST_TAG))
+
+
 @intrinsic
 def may_be_active(typing_context: Any, value: Any) -> Any:
     """Whether it holds a handle of any tape."""
@@ -18,9 +25,7 @@ def may_be_active(typing_context: Any, value: Any) -> Any:
         found = cgutils.alloca_once_value(builder, cgutils.false_bit)
 
         def on_word(builder: Any, address: Any, state: Any) -> None:
-            offset = builder.sub(builder.load(address, align=1), INTEGER(FIRST_TAG))
-            is_handle = builder.icmp_unsigned("<", offset, INTEGER(END_OF_TAGS - FIRST_TAG))
-            builder.store(builder.or_(builder.load(found), is_handle), found)
+            builder.store(builder.or_(builder.load(found), is_handle(builder, address)), found)
 
         holders.Walk(context, on_word).value(builder, value, args[0])
         return builder.load(found)

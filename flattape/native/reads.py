@@ -4,10 +4,14 @@ import dis
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from numbers import Number
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _STABLE = {"numpy", "numba", "llvmlite", "scipy", "flattape", "flattape_kernels"}
+_PURE = {"abc", "builtins", "cmath", "collections", "enum", "functools", "heapq", "itertools"}
+_PURE |= {"math", "numbers", "operator", "random", "string", "textwrap", "typing", "warnings"}
+_IMPURE_BUILTINS = {"eval", "exec", "globals", "input", "open", "__import__"}
 UNKNOWN = object()  # in place of what the bytecode does not tell
 
 
@@ -20,8 +24,13 @@ def is_stable(module: str | None) -> bool:
     return filename is None or filename.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+def is_pure(module: str | None) -> bool:
+    """Whether its functions also tell nothing of the world outside, as `os.getenv` does."""
+    return is_stable(module) and str(module).partition(".")[0].strip("_") in _STABLE | _PURE
+
+
 def reads_of(function: FunctionType) -> dict[str, Any]:
-    """By name; an attribute of one of the user's modules as "module.name"."""
+    """By name; an attribute of a module as "module.name"."""
     cells = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is still empty
@@ -31,8 +40,10 @@ def reads_of(function: FunctionType) -> dict[str, Any]:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for position, step in enumerate(steps):
             name = step.argval
-            if step.opname == "IMPORT_NAME" and not is_stable(name):
+            if step.opname == "IMPORT_NAME" and not is_pure(name):
                 found[f"import {name}"] = UNKNOWN
+            elif step.opname == "LOAD_GLOBAL" and name in _IMPURE_BUILTINS:
+                found[name] = UNKNOWN
             namespace = _namespace(step.opname, function.__globals__, cells)
             if namespace and name in namespace:
                 found[name] = namespace[name]
@@ -46,12 +57,18 @@ def _namespace(opname: str, names: dict[str, Any], cells: dict[str, Any]) -> Any
 
 def _attributes(value: Any, steps: list[dis.Instruction], position: int) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    while isinstance(value, ModuleType) and not is_stable(value.__name__):
-        step = steps[position]
-        if step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            return found | {f"{value.__name__}.*": UNKNOWN}  # the module is passed on
-        name = f"{value.__name__}.{step.argval}"
-        value = found[name] = getattr(value, step.argval, None)
+    while isinstance(value, ModuleType):
+        step, module = steps[position], value.__name__
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if not is_pure(module) and (is_stable(module) or not is_attribute):
+            return found | {f"{module}.*": UNKNOWN}  # it is like `os`, or is passed on
+        if not is_attribute:
+            break
+        value = (
+            vars(value).get(step.argval) if is_pure(module) else getattr(value, step.argval, None)
+        )
+        if not is_pure(module) or isinstance(value, Number):
+            found[f"{module}.{step.argval}"] = value
         position += 1
     return found
 

@@ -20,7 +20,9 @@ def open_bits(builder: Any, header: Header, bits: Any) -> tuple[Any, Any]:
     return builder.select(is_handle, value, bits), node
 
 
-def restored(context: Any, builder: Any, header: Header, kind: Any, value: Any) -> tuple[Any, Any]:
+def restored(
+    context: Any, builder: Any, header: Header, kind: Any, value: Any, writes: bool = True
+) -> tuple[Any, Any]:
     """Changes mutable things in place. Returns the new value, and whether it held a handle."""
     state = cgutils.alloca_once(builder, INTEGER, size=4)
     for i, field in enumerate((Field.TAG, Field.NODES, Field.VALUES)):
@@ -32,8 +34,9 @@ def restored(context: Any, builder: Any, header: Header, kind: Any, value: Any) 
         tag, count, values, found = (builder.gep(state, [INTEGER(i)]) for i in range(4))
         node = builder.sub(builder.load(address, align=1), builder.load(tag))
         with builder.if_then(builder.icmp_unsigned("<", node, builder.load(count))):
-            values = builder.inttoptr(builder.load(values), INTEGER.as_pointer())
-            builder.store(builder.load(builder.gep(values, [node])), address, align=1)
+            if writes:
+                values = builder.inttoptr(builder.load(values), INTEGER.as_pointer())
+                builder.store(builder.load(builder.gep(values, [node])), address, align=1)
             builder.store(INTEGER(1), found)
 
     value = holders.Walk(context, on_word).value(builder, kind, value, state)
@@ -49,6 +52,12 @@ def held_types(kinds: Sequence[Any]) -> list[Any]:
         for kind in dict.fromkeys(filter(_is_mutable, inner))
         if holders.holds_doubles(kind) and kind not in holders.types_within(kind)
     ]
+
+
+def can_keep_arrays(kinds: Sequence[Any]) -> bool:
+    """Whether a function could store an array in arguments of these types."""
+    within = [part for kind in kinds for part in [kind, *holders.types_within(kind)]]
+    return any(isinstance(kind, types.List | holders.CONTAINERS) for kind in within)
 
 
 def _is_mutable(kind: Any) -> bool:

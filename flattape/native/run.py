@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ def run(
         level = next(level for level in levels if level.storage.header[_FAULT])
         raise requests.error_of(level, name) from None
     except Exception as error:
-        error.args = values_only(levels, error.args)
+        with suppress(AttributeError):  # it is frozen
+            error.args = values_only(levels, error.args)
         raise
     return result
 
@@ -87,7 +89,7 @@ def _restore_arguments(
         if restorer.found_in is not None and is_missed:
             what = type(restorer.found_in).__name__
             what = "plain array" if what == "ndarray" else what
-            cause = f"{name} left traced values in a {what}, where Python code would lose them."
+            cause = f"After {name}, a {what} holds traced values, which Python code would lose."
             fix = (
                 "Make that object inside the @njit function, or return the values, or pass an "
                 f"array from np.zeros_like(x) as an argument of its own.\n{ON_PURPOSE}"

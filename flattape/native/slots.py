@@ -35,6 +35,10 @@ class Header:
     def __init__(self, builder: Any, pointer: Any) -> None:
         self._builder, self.pointer = builder, pointer
 
+    @classmethod
+    def at(cls, builder: Any, address: Any) -> "Header":
+        return cls(builder, builder.inttoptr(address, INTEGER.as_pointer()))
+
     def address(self, field: int) -> Any:
         return self._builder.gep(self.pointer, [INTEGER(int(field))])
 

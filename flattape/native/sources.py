@@ -29,17 +29,17 @@ from numba.stencils.stencil import StencilFunc
 import flattape_kernels
 from flattape.errors import is_installed
 from flattape.native import machine
-from flattape.native.reads import is_stable, reads_of
+from flattape.native.reads import is_pure, is_stable, reads_of
 from flattape.ops.table import BY_NAME
 
-_LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its address
+LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its address
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), np.dtype)
 
 
 def _contents(value: Any) -> Any:
     """Equal for as long as the value is, within this process."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        is_frozen = value.nbytes <= _LARGEST_FROZEN
+        is_frozen = value.nbytes <= LARGEST_FROZEN
         data = hashlib.sha256(value.tobytes()).hexdigest() if is_frozen else id(value)
         return repr(value.dtype), value.shape, value.strides, data
     if isinstance(value, tuple | list):
@@ -92,7 +92,7 @@ class Sources:
         elif isinstance(value, _ATOMS):
             self._note(value)
         elif isinstance(value, np.ndarray | np.generic):
-            self.is_complete &= value.nbytes <= _LARGEST_FROZEN and not value.dtype.hasobject
+            self.is_complete &= value.nbytes <= LARGEST_FROZEN and not value.dtype.hasobject
             self._note(_contents(value))
         elif isinstance(value, tuple):
             self._note(len(value))
@@ -118,6 +118,7 @@ class Sources:
     def _visit_object(self, value: Any) -> None:
         if isinstance(value, ModuleType):
             self._note(value.__name__)
+            self._require(is_pure(value.__name__))  # which of its attributes are read is unknown
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
@@ -136,15 +137,21 @@ class Sources:
         elif (parts := _parts_of_object(value)) is not None:
             self._visit(parts)
         elif hasattr(value, "__name__") and is_stable(getattr(value, "__module__", "numpy")):
-            self._note(getattr(value, "__module__", None), value.__name__)  # a ufunc or built-in
-        elif not self._in_library:  # whose files have been noted
-            self.is_complete = False
+            module = getattr(value, "__module__", "numpy")  # it is a ufunc or a built-in
+            self._note(module, value.__name__)
+            self._require(is_pure(module))
+        else:
+            self._require(False)
+
+    def _require(self, is_understood: bool) -> None:
+        self.is_complete &= is_understood or self._in_library  # whose files have been noted
 
     def _visit_function(self, function: FunctionType) -> None:
         if hasattr(function, "_numba_type_"):  # a gradient
             return self._visit(function._numba_type_)
         module = function.__globals__.get("__name__")
         if is_stable(module) and not function.__closure__:
+            self._require(is_pure(module))
             return self._visit((module, function.__code__))
         reads = self.reads[function] = reads_of(function)
         self.contents[function] = _contents(reads)
@@ -152,16 +159,30 @@ class Sources:
         stamp = _stamp(filename) if is_installed(filename) else None
         self._in_library = stamp is not None and not function.__closure__
         self._visit((stamp, function.__code__, function.__defaults__, function.__kwdefaults__))
-        self._visit(tuple(reads.items()))
+        self._visit(tuple(x for x in reads.items() if not isinstance(x[1], ModuleType)))
+        self._visit(
+            (
+                {name: x.__name__ for name, x in reads.items() if isinstance(x, ModuleType)},
+                vars(function),
+            )
+        )
         self._in_library = was_in_library
-        self._visit(tuple(self._overloads.get(function, ())))
+        self._visit_overloads(function)
+
+    def _visit_overloads(self, key: Any) -> None:
+        for template in self._overloads.get(key, ()):
+            self._visit((_definition_of(template), getattr(template, "_jit_options", None)))
+            for compiled, _ in getattr(template, "_impl_cache", {}).values():
+                if isinstance(compiled, registry.CPUDispatcher):
+                    self.dispatchers.add(compiled)
 
     def _visit_class(self, cls: type) -> None:
         self._note(cls.__module__, cls.__qualname__)
         if is_stable(cls.__module__) and not hasattr(cls, "class_type"):
             return
         self.classes.append(cls)
-        self._visit((cls.__bases__, tuple(self._overloads.get(cls, ()))))
+        self._visit(cls.__bases__)
+        self._visit_overloads(cls)
         if issubclass(cls, tuple):
             self._visit((getattr(cls, "_fields", None), getattr(cls, "_field_defaults", None)))
         elif issubclass(cls, enum.Enum):
@@ -220,19 +241,23 @@ def _foreign_registrations() -> tuple[dict[Any, list[Any]], list[Any]]:
     """What others have taught Numba: the overloads of their own functions, and all the rest."""
     overloads, rest = defaultdict(list), []
     for template in (*builtin_registry.functions, *builtin_registry.attributes):
-        definition = getattr(template, "_overload_func", template)
+        definition = _definition_of(template)
         if hasattr(template, "_definition_func"):  # an intrinsic is walked where it is called
             continue
         key = template.key
         is_own = isinstance(key, FunctionType | type) and not is_stable(key.__module__)
         if is_own and not (isinstance(key, type) and issubclass(key, types.Type)):
-            overloads[key].append((definition, getattr(template, "_jit_options", None)))
+            overloads[key].append(template)
         elif not is_stable(definition.__module__):
             rest.append(definition)
     lowering = imputils.builtin_registry
     for entries in (lowering.functions, lowering.getattrs, lowering.casts, lowering.constants):
         rest += [entry[0] for entry in entries if not is_stable(entry[0].__module__)]
     return overloads, rest
+
+
+def _definition_of(template: Any) -> Any:
+    return getattr(template, "_overload_func", template)
 
 
 def _stamp(filename: str) -> tuple[int, int] | None:

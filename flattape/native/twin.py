@@ -26,7 +26,7 @@ class Twin:
         self.name_code = faults.code(self.name)
         self.kinds, self._index_bytes = kinds, index_bytes
         self.sources = Sources(function, kinds)
-        self.is_audited = False
+        self.is_audited, self.trials = False, 0  # see `frozen`
         self.doors: dict[Any, Any] = {}  # by their purpose
         self._address = 0
         self._taped: Any = None

@@ -1,6 +1,6 @@
 """Putting a function's arguments on the tape, and keeping the caller's arrays true to the call."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from flattape.eager.operands import plain, store, words_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var, make_var
 from flattape.errors import ArgumentError, describe
+from flattape.native.containers import is_container
+from flattape.native.leftovers import refill, untyped
 from flattape.tape.recording import Recording
 from flattape.transforms.leaves import real_leaf
 
@@ -38,6 +40,7 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
     The function had copies, so it cannot have seen a write to memory that two of `args` share.
     """
     start, groups = FIRST_INPUT, _by_owner(args, {})
+    is_hidden = any(map(is_container, args))  # a jitclass could share an array unseen
     for leaf, original in zip(traced, originals, strict=True):
         nodes_on_entry = start, start + leaf.size
         start += leaf.size
@@ -48,18 +51,42 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
             values, nodes, _ = recording.open(leaf.words)
             changed = (nodes.ravel() != np.arange(*nodes_on_entry)).reshape(leaf.shape)
         was_changed = changed is not None and changed.any()
-        if _is_shared(words_of(original), groups):
+        is_shared = _is_shared(words_of(original), groups)
+        if is_shared or is_hidden:
             on_entry = recording.storage.values[slice(*nodes_on_entry)]
             now = np.asarray(words_of(original), np.float64)
-            if was_changed or on_entry.tobytes() != now.tobytes():
-                cause = "The function wrote to an array that two of its arguments share."
-                raise ArgumentError(describe(cause, "Pass a copy for one of them."))
+            if (was_changed and is_shared) or on_entry.tobytes() != now.tobytes():
+                _fail_as_shared("an array")
         if was_changed and words_of(original).flags.writeable:
             new = wrap(recording.outer, values.reshape(leaf.shape)[changed])
             is_seen_outside = any(level.runs_user_code for level in recording.levels()[1:])
             store(
                 original, changed, new if type(original) is Array or is_seen_outside else plain(new)
             )
+
+
+def write_back_typed(original: Any, old: Any, new: Any, others: Any) -> None:
+    """Likewise for the numbers in a typed list or dict. `old` and `new` are Python's copies."""
+    if isinstance(original, tuple):
+        for parts in zip(original, old, new, strict=True):
+            write_back_typed(*parts, others)
+    elif isinstance(old, list | dict):
+        was_changed = _numbers_in(new) != _numbers_in(old)
+        is_shared = any(original is other for other in others)
+        if (was_changed and is_shared) or _numbers_in(untyped(original)) != _numbers_in(old):
+            _fail_as_shared("a container")
+        if was_changed:
+            refill(original, new)
+
+
+def _numbers_in(tree: Any) -> str:
+    """As text, in which a NaN equals itself. Arrays are written back by themselves."""
+    return repr(untyped(tree, lambda leaf: None if isinstance(leaf, np.ndarray) else leaf * 1.0))
+
+
+def _fail_as_shared(what: str) -> NoReturn:
+    cause = f"The function wrote to {what} that two of its arguments share."
+    raise ArgumentError(describe(cause, "Pass a copy for one of them."))
 
 
 def _by_owner(items: Any, groups: dict[int, list[np.ndarray]]) -> dict[int, list[np.ndarray]]:

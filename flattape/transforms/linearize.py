@@ -9,15 +9,15 @@ from weakref import WeakSet
 from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
-from flattape.eager.compiled import as_words, record_lending
+from flattape.eager.compiled import Arguments, record_lending
 from flattape.eager.operands import plain, traced_within
 from flattape.errors import FlattapeError
 from flattape.native import call as native
-from flattape.native.leftovers import has_typed, typed_like, untyped
+from flattape.native.leftovers import has_typed, snapshot, typed_like, untyped, values_only
 from flattape.native.run import Owners
 from flattape.tape.recording import Recording, running
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.inputs import add_input, write_back
+from flattape.transforms.inputs import add_input, write_back, write_back_typed
 from flattape.transforms.leaves import Layout, Slot, flatten, slot_for, unflatten
 from flattape.transforms.results import Linearization, read_result
 
@@ -32,10 +32,9 @@ def linearize(
     has_aux: bool,
 ) -> Linearization:
     positions = argnums.positions(len(args))
-    if type(function) is MethodType and (
-        method := native.method_behind(function, function.__self__)
-    ):
-        function, args, positions = method, (function.__self__, *args), [i + 1 for i in positions]
+    instance = function.__self__ if type(function) is MethodType else None
+    if method := native.method_behind(function, instance):
+        function, args, positions = method, (instance, *args), [i + 1 for i in positions]
     typed = {i: args[i] for i in positions if has_typed(args[i])}
     given = [untyped(args[i]) if i in typed else args[i] for i in positions]
     chosen = given[0] if argnums.is_single else tuple(given)
@@ -65,13 +64,15 @@ def linearize(
                 )
                 result = lifting.traced_views(lifting.call(function, *arguments, **kwargs))
         except Exception as error:
-            error.args = tuple(_without_trace(recording, item) for item in error.args)
+            with suppress(AttributeError):  # it is frozen
+                error.args = tuple(_without_trace(recording, item) for item in error.args)
             if recording.refusal is None or isinstance(error, FlattapeError):
                 raise
             raise recording.refusal from error  # NumPy or the user's code has disguised it
         finally:
             if (recording.was_written or len(args) > 1) and recording.refusal is None:
-                write_back(recording, traced, originals, args)
+                seen = [untyped(x) if i in typed else x for i, x in enumerate(args)]
+                write_back(recording, traced, originals, seen)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
         return read_result(recording, inputs, result, has_aux, is_native)
@@ -110,14 +111,24 @@ def _call_natively(
     function: Any, recording: Recording, arguments: list[Any], kwargs: Any, typed: dict[int, Any]
 ) -> Any:
     """`typed` holds, by position, the arguments that came with Numba's containers."""
-    owners: Owners = {}
     args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
-    words = [as_words(recording, owners, argument) for argument in args]
+    converted = Arguments(recording, args)
+    words, owners = list(converted.words), converted.owners
     for position, template in typed.items():
         words[position] = typed_like(template, words[position])
         owners[id(words[position])] = recording
+    before = [untyped(template) for template in typed.values()]
+    try:
+        return _record(function, recording, tuple(words), owners)
+    finally:
+        for (position, original), old in zip(typed.items(), before, strict=True):
+            new = values_only(recording.levels(), snapshot(words[position]))
+            write_back_typed(original, old, new, args)
+
+
+def _record(function: Any, recording: Recording, words: tuple[Any, ...], owners: Owners) -> Any:
     outer = recording.outer
     if outer is None or not outer.runs_user_code:
-        return native.record_call(function, recording, tuple(words), owners)
+        return native.record_call(function, recording, words, owners)
     # What the function leaves in a plain work array depends on the outer level's inputs.
-    return record_lending(outer, recording, function, tuple(words), owners)
+    return record_lending(outer, recording, function, words, owners)
