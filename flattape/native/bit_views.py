@@ -8,7 +8,7 @@ from typing import Any
 
 from numba.core import cgutils, ir, types
 
-from flattape.native import faults, hazards, holders, marks, opaque, probes
+from flattape.native import faults, guards, hazards, holders, marks, opaque, probes
 from flattape.native.marks import DOUBLE, INTEGER, VOID
 
 _WORDS = (types.float64, types.complex128)
@@ -52,7 +52,7 @@ class BitViews:
         if name in self._what or not used or getattr(statement.value, "op", None) in _FRESH:
             return False
         kind = self._typeof(name)
-        memories = [x for x in [kind, *holders.types_within(kind)] if isinstance(x, _MEMORY)]
+        memories = [x for x in holders.with_parts([kind]) if isinstance(x, _MEMORY)]
         if isinstance(statement.value, ir.Var) or not hazards.is_call(statement.value):
             return bool(memories)
         is_view = hazards.name_of(self._typeof(statement.value.func.name)) == "array.view"
@@ -76,7 +76,7 @@ class BitViews:
                 marks.reject(builder, faults.no_rule(self._what[name], "An array", fix))
             elif not is_done or holders.holds_doubles(kind):
                 values = [self._lower.loadvar(name), *self._position(statement, name)]
-                with marks.separate_function(builder, *values) as (body, parameters):
+                with guards.separate_function(builder, *values) as (body, parameters):
                     _search(context, body, kind, reason, is_done, *parameters)
 
     def _escapes(self, statement: Any, name: str) -> bool:
@@ -91,8 +91,7 @@ class BitViews:
             return isinstance(source, ir.Yield)
         callee = self._typeof(source.func.name)
         others = [self._typeof(x.name) for x in source.list_vars() if x.name not in self._what]
-        others = [x for other in others for x in [other, *holders.types_within(other)]]
-        mutable = [x for x in others if isinstance(x, holders.MUTABLE)]
+        mutable = [x for x in holders.with_parts(others) if isinstance(x, holders.MUTABLE)]
         can_write = isinstance(callee, types.Dispatcher) and any(
             map(holders.holds_doubles, mutable)
         )

@@ -10,7 +10,7 @@ from numba.core import types
 from numba.extending import intrinsic, overload
 
 from flattape.errors import ArgumentError
-from flattape.native import faults, marks, opaque
+from flattape.native import faults, guards, marks, opaque
 from flattape.native.detaching import without_derivative
 from flattape.native.formulas import formula, provide_symbols
 from flattape.native.probes import for_outer, may_be_active
@@ -120,7 +120,8 @@ def _summation(
     before += [f"wide_{name} = np.broadcast_to(all_{name}, shape)" for name in arrays]
     loop = [f"one_{name} = np.float64(wide_{name}[index])" for name in arrays]
     loop += [f"point = ({''.join(f'one_{name}, ' for name in names)})"]
-    loop += ["if not support(point): return -inf", "total += value(without_derivative(point))"]
+    numbers = "without_derivative(point)" if is_recorded else "point"
+    loop += ["if not support(point): return -inf", f"total += value({numbers})"]
     body = [
         *before,
         "for index in np.ndindex(shape):",
@@ -176,7 +177,7 @@ def refusal(operation: str) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if context.target_name == marks.TARGET:
             reason = faults.no_rule(operation, fix="Keep that argument constant.")
-            marks.refuse_active(context, builder, signature.args[0], args[0], reason)
+            guards.refuse_active(context, builder, signature.args[0], args[0], reason)
         return context.get_dummy_value()
 
     return intrinsic(lambda typing_context, value: (types.none(value), emit))

@@ -52,7 +52,7 @@ class Audit:
         twin = self._twin
         if self._trial is not None:
             expected = self._trial[0]
-            if expected is None or not (_agree(to_values(words), expected, words)):
+            if expected is None or not _agree(to_values(words), expected, words):
                 # The twin may round differently, so ask Numba itself for a second opinion.
                 again = _plain_outcome(_recompiled(twin.function(), {}), self._args)
                 if again is not None and not (

@@ -1,7 +1,7 @@
 """Where a value of a Numba type keeps its words, and compiled loops over all of them."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,9 @@ from numba import _helperlib
 from numba.core import cgutils, types
 from numba.core.datamodel import default_manager, models
 
-_INTEGER = ir.IntType(64)
+from flattape.native import marks
+from flattape.native.marks import INTEGER, VOID
+
 _OBJECTS = types.ClassInstanceType | types.StructRef
 CONTAINERS = types.ListType | types.DictType | _OBJECTS  # whose contents Python cannot see
 MUTABLE = types.Buffer | types.List | CONTAINERS
@@ -52,13 +54,17 @@ def types_within(kind: Any) -> list[Any]:
     return found
 
 
+def with_parts(kinds: Iterable[Any]) -> list[Any]:
+    return [part for kind in kinds for part in [kind, *types_within(kind)]]
+
+
 def holds_doubles(kind: Any) -> bool:
     """Whether a value of this Numba type could hold a handle."""
     return kind == types.float64 or types.float64 in types_within(kind)
 
 
 def can_walk(kind: Any) -> bool:
-    return not any(isinstance(x, types.Generator) for x in [kind, *types_within(kind)])
+    return not any(isinstance(x, types.Generator) for x in with_parts([kind]))
 
 
 Visit = Callable[[Any, Any, Any], None]
@@ -101,13 +107,13 @@ class Walk:
         model = self._context.data_model_manager[kind]
         if kind == types.float64:
             if self._on_word:
-                self._on_word(builder, builder.bitcast(address, _INTEGER.as_pointer()), state)
+                self._on_word(builder, builder.bitcast(address, INTEGER.as_pointer()), state)
         elif isinstance(kind, types.Record):
             for name in kind.fields:
                 field = cgutils.pointer_add(builder, address, kind.offset(name))
                 self._at(builder, kind.typeof(name), field, state)
         elif isinstance(kind, types.NestedArray):
-            self._run(builder, kind.dtype, address, _INTEGER(kind.nitems), state)
+            self._run(builder, kind.dtype, address, INTEGER(kind.nitems), state)
         elif isinstance(kind, types.DeferredType | types.BoundFunction):
             self._at(builder, parts_of(kind)[0], address, state)
         elif isinstance(kind, MUTABLE):
@@ -128,7 +134,7 @@ class Walk:
             self._at(builder, part, cgutils.gep_inbounds(builder, address, 0, i), state)
 
     def _run(self, builder: Any, kind: Any, first: Any, count: Any, state: Any) -> None:
-        if self._on_word or any(isinstance(x, MUTABLE) for x in [kind, *types_within(kind)]):
+        if self._on_word or any(isinstance(x, MUTABLE) for x in with_parts([kind])):
             first = builder.bitcast(first, self._context.get_data_type(kind).as_pointer())
             with cgutils.for_range(builder, count) as loop:
                 self._at(builder, kind, builder.gep(first, [loop.index]), state)
@@ -159,8 +165,8 @@ class Walk:
             items = ListInstance(context, builder, kind, value)
             self._run(builder, kind.dtype, items.data, items.size, state)
         elif isinstance(kind, types.ListType):
-            first = _call(builder, "numba_list_base_ptr", cgutils.voidptr_t, fields.data)
-            count = _call(builder, "numba_list_length", _INTEGER, fields.data)
+            first = marks.call(builder, "numba_list_base_ptr", cgutils.voidptr_t, fields.data)
+            count = marks.call(builder, "numba_list_length", INTEGER, fields.data)
             self._run(builder, kind.dtype, first, count, state)
         elif isinstance(kind, types.DictType):
             with _dict_values(builder, fields.data) as address:
@@ -174,19 +180,19 @@ class Walk:
     def _recursive(self, module: Any, kind: Any) -> Any:
         if kind not in self._functions:
             parameters = [self._context.get_value_type(kind), cgutils.voidptr_t]
-            signature = ir.FunctionType(ir.VoidType(), parameters)
+            signature = ir.FunctionType(VOID, parameters)
             function = ir.Function(module, signature, module.get_unique_name("ft.walk"))
             function.linkage = "internal"
             self._functions[kind] = function
             builder = ir.IRBuilder(function.append_basic_block("entry"))
             meminfo = self._context.make_helper(builder, kind, function.args[0]).meminfo
-            count = builder.bitcast(meminfo, _INTEGER.as_pointer())
-            before = builder.atomic_rmw("add", count, _INTEGER(_VISITING), "monotonic")
+            count = builder.bitcast(meminfo, INTEGER.as_pointer())
+            before = builder.atomic_rmw("add", count, INTEGER(_VISITING), "monotonic")
             on_object, self._on_object = self._on_object, None  # it belongs to another function
-            with builder.if_then(builder.icmp_unsigned("<", before, _INTEGER(_VISITING))):
+            with builder.if_then(builder.icmp_unsigned("<", before, INTEGER(_VISITING))):
                 self._contents(builder, kind, *function.args)
             self._on_object = on_object
-            builder.atomic_rmw("sub", count, _INTEGER(_VISITING), "monotonic")
+            builder.atomic_rmw("sub", count, INTEGER(_VISITING), "monotonic")
             builder.ret_void()
         return self._functions[kind]
 
@@ -196,22 +202,17 @@ def elements(context: Any, builder: Any, kind: Any, value: Any) -> Iterator[Any]
     """A loop over the addresses of an array's elements, in C order."""
     array = context.make_array(kind)(context, builder, value)
     shape = cgutils.unpack_tuple(builder, array.shape, kind.ndim)
-    with cgutils.loop_nest(builder, shape, _INTEGER) as indices:
+    with cgutils.loop_nest(builder, shape, INTEGER) as indices:
         yield cgutils.get_item_pointer(context, builder, kind, array, indices)
 
 
 @contextmanager
 def _dict_values(builder: Any, table: Any) -> Iterator[Any]:
     size = ctypes.CFUNCTYPE(ctypes.c_size_t)(_helperlib.c_helpers["dict_iter_sizeof"])()
-    iterator = cgutils.alloca_once(builder, ir.ArrayType(_INTEGER, size // 8 + 1))
+    iterator = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, size // 8 + 1))
     iterator = builder.bitcast(iterator, cgutils.voidptr_t)
     key, value = (cgutils.alloca_once(builder, cgutils.voidptr_t) for _ in range(2))
-    _call(builder, "numba_dict_iter", ir.VoidType(), iterator, table)
-    with cgutils.for_range(builder, _call(builder, "numba_dict_length", _INTEGER, table)):
-        _call(builder, "numba_dict_iter_next", ir.IntType(32), iterator, key, value)
+    marks.call(builder, "numba_dict_iter", VOID, iterator, table)
+    with cgutils.for_range(builder, marks.call(builder, "numba_dict_length", INTEGER, table)):
+        marks.call(builder, "numba_dict_iter_next", ir.IntType(32), iterator, key, value)
         yield builder.load(value)
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [value.type for value in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)

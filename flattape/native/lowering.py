@@ -12,7 +12,7 @@ import numba
 from numba.core import cgutils, compiler, ir, ir_utils, lowering, typed_passes, types
 from numba.core.compiler_machinery import register_pass
 
-from flattape.native import detaching, faults, first_class, hazards, marks
+from flattape.native import detaching, faults, first_class, guards, hazards, marks
 from flattape.native.bit_views import BitViews
 from flattape.native.holders import holds_doubles
 from flattape.native.notes import OBJECT_MODE, OUTSIDE
@@ -99,7 +99,7 @@ class GuardedLower(lowering.Lower):
         return [OUTSIDE] if is_foreign or isinstance(inst, ir.Print) else []
 
     def _guard(self, kind: Any, value: Any, operation: str) -> None:
-        marks.refuse_active(self.context, self.builder, kind, value, faults.no_rule(operation))
+        guards.refuse_active(self.context, self.builder, kind, value, faults.no_rule(operation))
 
     def _is_the_users(self, inst: Any) -> bool:
         generated = self.fndesc.qualname.startswith("__numba_array_expr")

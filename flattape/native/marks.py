@@ -1,13 +1,12 @@
 """Emitting the opaque marks while Numba lowers a function, where types are still known."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from flattape.native import faults, holders, opaque
+from flattape.native import faults, opaque
 from flattape.ops.llvm_printer import DETACH, RULE
 from flattape.ops.op import Op
 
@@ -62,28 +61,3 @@ def with_value(builder: Any, composed: Any, value: Any) -> Any:
         part = with_value(builder, *(builder.extract_value(x, i) for x in (composed, value)))
         value = builder.insert_value(value, part, i)
     return value
-
-
-def refuse_active(context: Any, builder: Any, kind: Any, value: Any, reason: int) -> None:
-    """Emit one call, which gives up if `value` holds a handle or cannot be searched for one."""
-
-    def on_word(builder: Any, address: Any, state: Any) -> None:
-        word = builder.load(builder.bitcast(address, DOUBLE.as_pointer()), align=1)
-        call(builder, opaque.REFUSE, VOID, reason, word)
-
-    with separate_function(builder, value) as (body, (value,)):
-        if not holders.can_walk(kind):
-            reject(body, reason)
-        holders.Walk(context, on_word).value(body, kind, value)
-
-
-@contextmanager
-def separate_function(builder: Any, *values: Any) -> Iterator[tuple[Any, Any]]:
-    """A builder and the parameters of a new function, which is called with `values`."""
-    name = builder.module.get_unique_name(f"ft.guard.{builder.function.name}")
-    function = ir.Function(builder.module, ir.FunctionType(VOID, [x.type for x in values]), name)
-    function.linkage = "internal"
-    body = ir.IRBuilder(function.append_basic_block("entry"))
-    yield body, function.args
-    body.ret_void()
-    builder.call(function, values)

@@ -45,7 +45,7 @@ def restored(
 
 def held_types(kinds: Sequence[Any]) -> list[Any]:
     """A list type for each kind of mutable thing that a call could take out of its arguments."""
-    within = [part for kind in kinds for part in [kind, *holders.types_within(kind)]]
+    within = holders.with_parts(kinds)
     inner = [x for kind in filter(_is_mutable, within) for x in holders.types_within(kind)]
     return [
         types.List(kind)
@@ -56,8 +56,7 @@ def held_types(kinds: Sequence[Any]) -> list[Any]:
 
 def can_keep_arrays(kinds: Sequence[Any]) -> bool:
     """Whether a function could store an array in arguments of these types."""
-    within = [part for kind in kinds for part in [kind, *holders.types_within(kind)]]
-    return any(isinstance(kind, types.List | holders.CONTAINERS) for kind in within)
+    return any(isinstance(x, types.List | holders.CONTAINERS) for x in holders.with_parts(kinds))
 
 
 def _is_mutable(kind: Any) -> bool:

@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from inspect import ismodule
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -159,13 +160,9 @@ class Sources:
         stamp = _stamp(filename) if is_installed(filename) else None
         self._in_library = stamp is not None and not function.__closure__
         self._visit((stamp, function.__code__, function.__defaults__, function.__kwdefaults__))
-        self._visit(tuple(x for x in reads.items() if not isinstance(x[1], ModuleType)))
-        self._visit(
-            (
-                {name: x.__name__ for name, x in reads.items() if isinstance(x, ModuleType)},
-                vars(function),
-            )
-        )
+        # The attributes that it reads of a module are among the reads themselves.
+        self._visit({name: x.__name__ if ismodule(x) else x for name, x in reads.items()})
+        self._visit(vars(function))
         self._in_library = was_in_library
         self._visit_overloads(function)
 
