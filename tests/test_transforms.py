@@ -89,7 +89,7 @@ INPUTS = {
 
 @both_recorders
 @pytest.mark.parametrize(
-    "f", [lambda x: np.sum(x * x * 0.25), lambda x: np.sum(x.flatten() ** 2 * 0.25)]
+    "f", [lambda x: np.sum(np.asarray(x * x * 0.25)), lambda x: np.sum(x.flatten() ** 2 * 0.25)]
 )
 def test_unusual_inputs(jit, f):
     g = ft.grad(jit(f))
