@@ -122,6 +122,7 @@ def six_workloads(time):
         for g, *arguments in calls:
             g(*arguments)
         times = [1e6 * time(*call) for call in [*calls, (closures, x, *objects)]]
+        peak_bytes(gradient, x, *args)  # compiles the way onto a thread's own tape
         memory = [peak_bytes(gradient, x, *args) / 1e6, peak_bytes(closures, x, *objects) / 1e6]
         rows.append([name, *times[:2], times[1] / times[0], *times[2:], *memory])
     header = ["workload", "plain", "gradient", "ratio", "HVP", WENGERT, "MB", f"{WENGERT}, MB"]
@@ -210,6 +211,7 @@ def main():
     }
     sizes = [10**k for k in range(2, 5 if options.smoke else 8)]
     limits = MOST_NODES, MOST_TRACED
+    peak_bytes(loop_peers[NATIVE], P, 1)  # compiles the way onto a thread's own tape
     loop, loop_bytes = compare(loop_peers, sizes, lambda n: (P, n // NODES_PER_STEP), time, limits)
     per_size("A scalar loop, nanoseconds per operation", "operations", loop, 1e9)
     per_size("A scalar loop, peak bytes per operation", "operations", loop_bytes, 1)

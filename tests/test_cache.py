@@ -83,6 +83,28 @@ def test_later_processes(start, tmp_path, folder):
     assert outcome(start()) == [9.0, True]
 
 
+STALE = """
+import os, flattape as ft
+from numba import njit
+SCALE = float(os.environ["SCALE"])
+@njit(cache=True)
+def scaled(a):
+    return SCALE * a
+f = njit(lambda a: scaled(a))
+try:
+    print(f"[{ft.grad(f)(1.0)}, {len(f.signatures)}]")
+except ft.FrozenGlobalError:
+    print('"refused"')
+"""
+
+
+def test_a_callee_that_numba_loads_from_its_own_cache(start, tmp_path):
+    (tmp_path / "script.py").write_text(STALE)
+    assert outcome(start(SCALE="2")) == [2.0, 1]  # it has made a trial call
+    assert outcome(start(SCALE="2")) == [2.0, 0]
+    assert outcome(start(SCALE="5")) == "refused"  # the plain call would still use 2
+
+
 @pytest.fixture
 def compiles(monkeypatch):
     """Gives the gradient of a new dispatcher for `f` at 1, and whether that was compiled."""

@@ -17,9 +17,10 @@ from numba import _helperlib
 from numba.core import caching, registry
 
 from flattape.errors import FrozenGlobalError, describe
-from flattape.native import frozen_values
+from flattape.native import cache, frozen_values
 from flattape.native.notes import RANDOM
 from flattape.native.reads import is_stable
+from flattape.native.sources import stamp
 from flattape.native.twin import Twin, forget
 
 _RANDOM_STATE_BYTES = 2516
@@ -62,6 +63,7 @@ class Audit:
             twin.trials += 1
             if isinstance(expected, float) and not expected and twin.trials < _MOST_TRIALS:
                 return  # a zero would come out of the wrong constants too
+            cache.write(self._key_of_trial(), [], True)
         twin.is_audited = True
 
     def _has_option(self, name: str) -> bool:
@@ -74,12 +76,18 @@ class Audit:
             ours = [x for name, x in reads.items() if "." not in name or not is_stable(name)]
             if function.overloads and any(map(_can_change_unseen, ours)):
                 return True
-            # Numba then keeps no record, or folds constants into its parallel loops.
-            is_cached = isinstance(getattr(function, "_cache", None), caching.FunctionCache)
-            is_parallel = function.overloads and function.targetoptions.get("parallel")
-            if (is_cached or is_parallel) and any(isinstance(value, constants) for value in ours):
-                return True
+            if any(isinstance(value, constants) for value in ours):
+                if function.overloads and function.targetoptions.get("parallel"):
+                    return True  # Numba folds constants into its parallel loops
+                if _is_cached(function) and not cache.read(self._key_of_trial(), []):
+                    return True
         return False
+
+    def _key_of_trial(self) -> str | None:
+        """A trial holds in later processes too, until Numba writes to its own cache again."""
+        indices = [f._cache._cache_file._index_path for f in self._functions if _is_cached(f)]
+        stamps = sorted((path, stamp(path)) for path in indices)
+        return self._twin.sources.key("trial", stamps) if stamps else None
 
     def _fail(self, difference: str) -> None:
         for function in self._twin.sources.dispatchers:
@@ -87,6 +95,10 @@ class Audit:
         cause = f"{difference}: a global has changed since Numba compiled it and froze its value."
         fix = "Pass that value as an argument, or call .recompile() on the function that reads it."
         raise FrozenGlobalError(describe(cause, fix))
+
+
+def _is_cached(function: Any) -> bool:
+    return isinstance(getattr(function, "_cache", None), caching.FunctionCache)
 
 
 def _plain_outcome(function: Any, args: Any) -> Any:

@@ -157,9 +157,9 @@ class Sources:
         reads = self.reads[function] = reads_of(function)
         self.contents[function] = _contents(reads)
         filename, was_in_library = function.__code__.co_filename, self._in_library
-        stamp = _stamp(filename) if is_installed(filename) else None
-        self._in_library = stamp is not None and not function.__closure__
-        self._visit((stamp, function.__code__, function.__defaults__, function.__kwdefaults__))
+        version = stamp(filename) if is_installed(filename) else None
+        self._in_library = version is not None and not function.__closure__
+        self._visit((version, function.__code__, function.__defaults__, function.__kwdefaults__))
         # The attributes that it reads of a module are among the reads themselves.
         self._visit({name: x.__name__ if ismodule(x) else x for name, x in reads.items()})
         self._visit(vars(function))
@@ -257,7 +257,7 @@ def _definition_of(template: Any) -> Any:
     return getattr(template, "_overload_func", template)
 
 
-def _stamp(filename: str) -> tuple[int, int] | None:
+def stamp(filename: str) -> tuple[int, int] | None:
     try:
         status = os.stat(filename)
     except OSError:
