@@ -3,9 +3,8 @@
 import ctypes
 import inspect
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from numba import njit
 from numba.core import ccallback, registry, types
@@ -41,18 +40,13 @@ def method_behind(function: Any, instance: Any) -> Any:
     return method.original() if hasattr(method, "original") else method  # see `copies`
 
 
-_callers: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
-
-
+@cache
 def caller_of(callee: Any, count: int) -> Any:
     """An `@njit` function that only calls this ufunc, stencil, gradient or `@cfunc`."""
-    callers = _callers.setdefault(callee, {})
-    if count not in callers:
-        is_c = isinstance(callee, ccallback.CFunc)
-        function = forwarder(njit(callee._sig)(callee._pyfunc) if is_c else callee, count)
-        function.__name__ = getattr(callee, "__name__", "a stencil")
-        callers[count] = njit(function)
-    return callers[count]
+    is_c = isinstance(callee, ccallback.CFunc)
+    function = forwarder(njit(callee._sig)(callee._pyfunc) if is_c else callee, count)
+    function.__name__ = getattr(callee, "__name__", "a stencil")
+    return njit(function)
 
 
 def positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -28,6 +28,7 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
     """What `grad` or `value_and_grad` returns."""
     selected = Argnums(argnums)
     options = argnums if selected.is_single else tuple(argnums), bool(has_aux), with_value
+    result = Wanted((), True, has_aux, with_value)  # `linearize` arranges the arguments itself
 
     def general(*args: Any, **kwargs: Any) -> Any:
         linear = linearize(f, args, kwargs, selected, has_aux)
@@ -35,7 +36,7 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
             value, aux, gradient = _swept(linear)
         finally:
             linear.recording.release()
-        return Wanted((), True, has_aux, with_value).arranged(value, aux, [gradient], tuple)
+        return result.arranged(value, aux, [gradient], tuple)
 
     function: Any = general
     if native.is_compiled(f):
