@@ -19,7 +19,9 @@ from flattape.errors import (
     VersionError,
 )
 from flattape.transforms.custom import custom_vjp
-from flattape.transforms.derivatives import grad, hvp, jacobian, jvp, value_and_grad, vjp
+from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
+from flattape.transforms.hvp import hvp
+from flattape.transforms.jacobians import hessian, jacobian
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
 
@@ -42,6 +44,7 @@ __all__ = [
     "config",
     "custom_vjp",
     "grad",
+    "hessian",
     "hvp",
     "jacobian",
     "jvp",

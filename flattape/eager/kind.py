@@ -5,6 +5,7 @@ Calling a kind computes its results, and records a block at each level that trac
 traced values alike. So nesting records them, and there are no second-order rules.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from flattape.eager.blocks import append_block, as_values, kept, open_for_block
 from flattape.eager.operands import Opened, as_real, innermost, shape_of, words_of
 from flattape.eager.stacks import Members, stack_of
 from flattape.native.leftovers import rebuilt
-from flattape.tape.blocks import Block, Place
+from flattape.tape.blocks import Block, Link, Place, all_to_all
 from flattape.tape.recording import Recording
 
 Operands = list[tuple[Opened, Place | None]]
@@ -50,6 +51,10 @@ class Kind:
 
     def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
         raise NotImplementedError
+
+    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link] | None:
+        """Given the nodes, None for a passive operand. By default a stack's members are linked."""
+        return None
 
     def __call__(self, *operands: Any) -> Any:
         operands = tuple(map(as_real, operands))
@@ -130,6 +135,18 @@ class _Recorded:
         members = Members(self._stack, tangents)
         found = self._kind.pushforward(self._of_members(call, members), *members.pick(tangents))
         return members.put_back(found)
+
+    def links(self, recording: Recording, block: Block) -> list[Link]:
+        operands = [place and place.nodes() for place in block.operands]
+        results = [place.nodes() for place in block.results if place is not None]
+        own = self._kind.links(self._call(recording, block), operands, results[0])
+        if own is not None or not self._stack:
+            return all_to_all(recording, block) if own is None else own
+
+        def by_member(parts: list[Any]) -> np.ndarray:
+            return np.hstack([x.reshape(math.prod(self._stack), -1) for x in parts if x is not None])
+
+        return [Link(by_member(results), by_member(self._broadcast(operands)))]
 
     def _call(self, recording: Recording, block: Block) -> Call:
         outer, values, kind = recording.outer, recording.storage.values, self._kind

@@ -21,8 +21,9 @@ from flattape.eager.operands import (
     shape_of,
     words_of,
 )
-from flattape.eager.sparse import is_sparse, sparse_product
+from flattape.eager.sparse import entry_links, is_sparse, sparse_product
 from flattape.eager.stacks import broadcast_axes
+from flattape.tape.blocks import Link
 
 
 def product(a: Any, b: Any) -> Any:
@@ -49,6 +50,28 @@ class _Product(Kind):
         if da is None or db is None:
             return [product(a, db) if da is None else product(da, b)]
         return [product(da, b) + product(a, db)]
+
+    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link]:
+        (a, b), (a_nodes, b_nodes) = call.operands, operands
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+        result, links = result.reshape(*stack, a.shape[-2], b.shape[-1]), []
+        if a_nodes is not None:
+            factor = b.mT if b_nodes is None else None
+            links.append(_column_links(factor, a_nodes.reshape(a.shape).mT, result.mT))
+        if b_nodes is not None:
+            factor = a if a_nodes is None else None
+            links.append(_column_links(factor, b_nodes.reshape(b.shape), result))
+        return links
+
+
+def _column_links(factor: np.ndarray | None, operand: np.ndarray, result: np.ndarray) -> Link:
+    """Between the nodes of `result = factor @ operand`. A passive factor's zeros are left out."""
+    if factor is not None and result.ndim == 2 and 2 * np.count_nonzero(factor) <= factor.size:
+        return entry_links(factor, operand, result)
+    count = result.size // result.shape[-2]
+    operand = np.broadcast_to(operand, result.shape[:-2] + operand.shape[-2:])
+    return Link(result.mT.reshape(count, -1), operand.mT.reshape(count, -1))
 
 
 def _summed_product(p: Any, q: Any, like: Any) -> Any:

@@ -10,6 +10,7 @@ from flattape.eager import zero_wins
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import as_real, innermost, real_array
 from flattape.errors import InputTypeError
+from flattape.tape.blocks import Link
 from flattape.tape.recording import refused
 
 
@@ -33,6 +34,17 @@ class _SparseProduct(Kind):
 
     def pushforward(self, call: Call, tangent: Any) -> Sequence[Any]:
         return [_SparseProduct(None, self._matrix, self._is_left)(tangent)]
+
+    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link]:
+        if self._is_left:
+            return [entry_links(self._matrix, operands[0], result)]
+        return [entry_links(self._matrix.T, operands[0].T, result.T)]
+
+
+def entry_links(matrix: Any, operand: np.ndarray, result: np.ndarray) -> Link:
+    """Between the nodes of `result = matrix @ operand`: one for each term that is not zero."""
+    rows, columns = matrix.nonzero()
+    return Link(result[rows].reshape(-1, 1), operand[columns].reshape(-1, 1))
 
 
 def sparse_product(a: Any, b: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils, types
 
 from flattape.errors import ArgumentError
-from flattape.native import faults, inputs, marks, opaque, requests, restoring, slots
+from flattape.native import faults, inputs, marks, opaque, requests, restoring, slot_sweeps, slots
 from flattape.native.convention import call_twin
 from flattape.native.marks import DOUBLE, INTEGER, VOID
 from flattape.native.notes import RANDOM
@@ -18,7 +18,6 @@ from flattape.native.slots import Header
 from flattape.native.twin import Twin
 from flattape.tape.storage import Field
 from flattape.tape.words import TAG_MASK
-from flattape_kernels.cpu import sweeps
 
 _SHARED = faults.code(
     faults.Reason(
@@ -40,11 +39,11 @@ class Wanted(NamedTuple):
     is_single: bool  # whether `argnums` was one number
     has_aux: bool
     with_value: bool
+    is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
 
     def twin_kinds(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            inputs.words_type(x) if i in self.positions else x for i, x in enumerate(kinds)
-        )
+        own = kinds[:-1] if self.is_slope else kinds
+        return tuple(inputs.words_type(x) if i in self.positions else x for i, x in enumerate(own))
 
     def accepts(self, returned: Any) -> bool:
         if self.has_aux and not (isinstance(returned, types.BaseTuple) and len(returned) == 2):
@@ -60,6 +59,8 @@ class Wanted(NamedTuple):
         return pack([gradient, aux]) if self.has_aux else gradient
 
     def result_type(self, kinds: Sequence[Any], returned: Any) -> Any:
+        if self.is_slope:
+            return types.UniTuple(types.float64, 2)
         gradients = [inputs.gradient_type(kinds[i]) for i in self.positions]
         aux = returned[1] if self.has_aux else None
         return self.arranged(types.float64, aux, gradients, types.BaseTuple.from_types)
@@ -75,6 +76,8 @@ def emit_gradient(
     args: Sequence[Any],
 ) -> Any:
     """`callee` is the twin's symbol or address. The code must be a function of its own."""
+    if wanted.is_slope:
+        direction, kinds, args = (kinds[-1], args[-1]), kinds[:-1], args[:-1]
     chosen = inputs.Inputs(context, builder, kinds, args, wanted.positions)
     exposed = sorted(twin.written - set(wanted.positions))
     exposed_kinds, exposed_values = [kinds[i] for i in exposed], [args[i] for i in exposed]
@@ -129,11 +132,17 @@ def emit_gradient(
     is_stray = builder.icmp_unsigned("==", builder.and_(bits, INTEGER(TAG_MASK)), header[Field.TAG])
     with cgutils.if_unlikely(builder, is_stray):
         header[Field.FAULT], header[Field.LINE] = _STRAY, 0
-    _sweep(context, builder, header, node, chosen.end)
-    leave_on_fault()
-    gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
+    value = builder.bitcast(bits, DOUBLE)
+    if wanted.is_slope:
+        parts = [slot_sweeps.slope(context, builder, header, node, chosen.end, direction), value]
+        leave_on_fault()
+        chosen.free(gradients=True)
+    else:
+        slot_sweeps.reverse(context, builder, header, node, chosen.end)
+        leave_on_fault()
+        gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
+        parts = wanted.arranged(value, aux, gradients, list)
     finish()
-    parts = wanted.arranged(builder.bitcast(bits, DOUBLE), aux, gradients, list)
     return _as_tuples(context, builder, wanted.result_type(kinds, twin.return_type), parts)
 
 
@@ -156,42 +165,3 @@ def _reserve(builder: Any, header: Header, end: Any) -> None:
         marks.call(builder, opaque.GROW, VOID, header.pointer, builder.sub(end, INTEGER(1)), 0)
         with builder.if_then(builder.icmp_signed(">", end, header[Field.NODE_LIMIT])):
             header[Field.FAULT] = faults.FAILED
-
-
-def _sweep(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
-    """The adjoints take the place of the values, which are in the cache and no longer needed."""
-    reply = cgutils.alloca_once_value(builder, INTEGER(0))
-    with cgutils.if_unlikely(builder, _any_set(builder, header, slots.ADOPTED)):
-        builder.store(
-            requests.ask(builder, requests.Kind.SWEEP, [node, end], header.pointer), reply
-        )
-        with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
-            header[Field.FAULT] = faults.FAILED
-    with builder.if_then(cgutils.is_null(builder, builder.load(reply))):
-        count, adjoints = header[Field.NODES], header.array(Field.VALUES, DOUBLE)
-        cgutils.memset(builder, adjoints, builder.mul(count, INTEGER(8)), 0)
-        builder.store(DOUBLE(1.0), builder.gep(adjoints, [node]))
-        arrays = [
-            _array_at(context, builder, dtype, header[field], length)
-            for dtype, field, length in (
-                (types.uint32, Field.FIRST_EDGE, builder.add(count, INTEGER(1))),
-                (types.uint32, Field.EXPR_INDEX, header[Field.EDGES]),
-                (types.float64, Field.PARTIAL, header[Field.EDGES]),
-                (types.float64, Field.VALUES, count),
-                (types.uint64, Field.VALUES, count),
-            )
-        ]
-        kinds, values = zip(*arrays, (types.int64, INTEGER(0)), (types.int64, node), strict=True)
-        kernel = context.typing_context.resolve_value_type(sweeps.reverse)
-        signature = kernel.get_call_type(context.typing_context, kinds, {})
-        context.get_function(kernel, signature)(builder, values)
-
-
-def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any) -> tuple[Any, Any]:
-    kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
-    array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(address, array.data.type)
-    context.populate_array(
-        array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
-    )
-    return kind, array._getvalue()

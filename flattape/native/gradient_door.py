@@ -4,13 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from numba import njit
 from numba.core import types
 
 from flattape.native import call, door, inputs, slots
+from flattape.native.convention import forwarder
 from flattape.native.frozen import Audit
 from flattape.native.gradient import Wanted, emit_gradient
+from flattape.native.gradient_type import GradientType
 from flattape.native.intercept import TRACED
 from flattape.native.twin import Twin, twins_of
+
+_FIRST = Wanted((0,), is_single=True, has_aux=False, with_value=False)
 
 
 class GradientDoors(dict[int, door.Doors]):
@@ -39,6 +44,22 @@ class GradientDoors(dict[int, door.Doors]):
         return self.setdefault(count, self.twins.doors[key])
 
 
+class ProductDoors(GradientDoors):
+    """For `hvp`. They take the arguments and a flat vector, and return the product and the value.
+
+    The product is the compiled gradient of a compiled slope.
+    """
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function, lambda count: _FIRST)
+
+    def __missing__(self, count: int) -> door.Doors:
+        call.check_signatures(self._function, _FIRST.positions)
+        call.check_count(self._function, count - 1)
+        doors = door.Doors(count, partial(_find_product, self.twins))
+        return self.setdefault(count, self.twins.doors.setdefault((ProductDoors, count), doors))
+
+
 class Declined(Exception):
     """Nothing has run."""
 
@@ -52,13 +73,18 @@ def _is_typed(kind: Any) -> bool:
     return not {types.pyobject, TRACED} & set(inputs.leaves_of(kind))
 
 
-def _find(twins: Any, wanted: Wanted, doors: door.Doors, kinds: Any, args: Any) -> Any:
+def _served_twin(twins: Any, wanted: Wanted, kinds: Any, args: Any) -> Twin:
     leaves = [leaf for i in wanted.positions for leaf in inputs.leaves_of(kinds[i])]
     if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, kinds))):
         raise Declined
     twin = twins.get(kinds, (slots.INDEX_BYTES,), args)
     if not wanted.accepts(twin.return_type):
         raise Declined
+    return twin
+
+
+def _find(twins: Any, wanted: Wanted, doors: door.Doors, kinds: Any, args: Any) -> Any:
+    twin = _served_twin(twins, wanted, kinds, args)
     if not twin.is_audited:
         return partial(_audited, twin, wanted)
     if twin.kinds == kinds:  # not so with literals, which the dispatcher cannot tell apart
@@ -84,3 +110,29 @@ def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
     if wanted.with_value:
         return head, gradient
     return (gradient, head[1]) if wanted.has_aux else gradient
+
+
+def _find_product(twins: Any, doors: door.Doors, kinds: Any, args: Any) -> Any:
+    twin = _served_twin(twins, _FIRST, kinds[:-1], args[:-1])
+    if twin.kinds != kinds[:-1]:
+        raise Declined
+    if ProductDoors not in twin.doors:
+        wanted = _FIRST._replace(is_slope=True)
+        kind = GradientType(types.Dispatcher(twin.function()), wanted[1:], lambda *_: wanted)
+        slope = forwarder(kind.stand_in, len(kinds))
+        slope.__name__ = twin.name
+        twin.doors[ProductDoors] = njit(slope)
+    outer = twins_of(twin.doors[ProductDoors]).get(kinds, (slots.INDEX_BYTES,))
+    product = _door(outer, _FIRST._replace(has_aux=True))
+    if not twin.is_audited:
+        return partial(_audited_product, twin, product)
+    doors.add(kinds, product)
+    return product
+
+
+def _audited_product(twin: Twin, product: Any, *args: Any) -> Any:
+    audit = Audit(twin)
+    audit.try_plain_call(args[:-1], lambda values: values)
+    result = product(*args)
+    audit.judge(result[1], lambda values: values)
+    return result

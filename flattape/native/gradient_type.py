@@ -19,7 +19,7 @@ Reader = Callable[[Any, bool, bool, int], Wanted]
 
 
 class GradientType(types.Callable, types.Opaque):
-    def __init__(self, of: Any, options: tuple[Any, bool, bool], read: Reader) -> None:
+    def __init__(self, of: Any, options: tuple[Any, ...], read: Reader) -> None:
         """`of` is the type of the function, or the name of one that is not compiled."""
         self.of, self.options, self._read = of, options, read
         super().__init__(f"{'value_and_grad' if options[2] else 'grad'}({of}, *{options[:2]})")

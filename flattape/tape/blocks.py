@@ -40,6 +40,13 @@ class Place(NamedTuple):
         return run.reshape(self.shape[::-1]).T if self.is_fortran else run.reshape(self.shape)
 
 
+class Link(NamedTuple):
+    """Two matrices of nodes: a row of results may depend on the same row of operands."""
+
+    results: np.ndarray
+    operands: np.ndarray
+
+
 class Rule(Protocol):
     """Derivatives come and go as arrays, traced under nesting, with None for a plain zero."""
 
@@ -50,6 +57,10 @@ class Rule(Protocol):
     def push_forward(self) -> Callable[[Any, "Block", list[Any]], Sequence[Any]] | None:
         """Likewise the results' tangents, given the operands'. If None, pullbacks find them."""
 
+    @property
+    def links(self) -> Callable[[Any, "Block"], list[Link]] | None:
+        """Which results depend on which operands. If None, all do on all."""
+
 
 class Block(NamedTuple):
     start: int  # the results are the nodes from start to stop
@@ -57,6 +68,11 @@ class Block(NamedTuple):
     operands: Sequence[Place | None]  # None for a passive one
     results: Sequence[Place | None]
     rule: Rule
+
+
+def all_to_all(recording: Any, block: Block) -> list[Link]:
+    operands = [place.nodes().ravel() for place in block.operands if place is not None]
+    return [Link(np.arange(block.start, block.stop)[None], np.concatenate(operands)[None])]
 
 
 class Constants:

@@ -121,6 +121,9 @@ class Recording:
     def bytes_in_use(self) -> int:
         return self.nbytes(self.n_nodes, self.n_edges) + self.saved_bytes
 
+    def max_bytes(self) -> int:
+        return self.settings.max_bytes or available_bytes() // 2
+
     def levels(self) -> list["Recording"]:
         """This recording and those outside it, innermost first."""
         return [self, *self.outer.levels()] if self.outer else [self]
@@ -302,7 +305,7 @@ class Recording:
             cause = f"{needs}, more than index_dtype=np.int{8 * index_bytes} allows."
             fix = "Record under config(index_dtype=np.int64), or use Tape(index_dtype=np.int64)."
             raise IndexOverflowError(describe(cause, fix))
-        budget = available_bytes() // 2 if max_bytes is None else max_bytes
+        budget = self.max_bytes()
         if self.nbytes(nodes, edges) + self.saved_bytes > budget:
             if self.saved_bytes:
                 needs += f", and {self.saved_bytes:,} bytes for its blocks"

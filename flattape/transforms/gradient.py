@@ -40,7 +40,7 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
 
     function: Any = general
     if native.is_compiled(f):
-        function = _compiled(f, GradientDoors(f, partial(read_options, *options)), general)
+        function = through_doors(f, GradientDoors(f, partial(read_options, *options)), general)
     function._numba_type_ = type_of_gradient(f, options, read_options)
     return function
 
@@ -50,7 +50,7 @@ def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> W
     return Wanted(tuple(selected.positions(count)), selected.is_single, bool(has_aux), with_value)
 
 
-def _compiled(f: Any, doors: GradientDoors, general: Function) -> Function:
+def through_doors(f: Any, doors: GradientDoors, general: Function) -> Function:
     """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
     overloads = plain_versions(f)
 
@@ -68,16 +68,20 @@ def _compiled(f: Any, doors: GradientDoors, general: Function) -> Function:
     return function
 
 
-def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
-    recording, value = linear.recording, linear.value
+def scalar_node(linear: Linearization) -> int:
     structure, slots = linear.outputs
     if not (structure is None or structure.is_leaf()) or slots[0].shape:
-        cause = f"A gradient needs one number, but the function returned {summary(value)}."
+        cause = f"A gradient needs one number, but the function returned {summary(linear.value)}."
         fix = "Reduce it (with np.sum, say), use jacobian, or set has_aux for further results."
         raise NonScalarOutputError(describe(cause, fix))
-    adjoints = sweeps.gradient(recording, recording.outer, int(linear.nodes[0]))
+    return int(linear.nodes[0])
+
+
+def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
+    recording, value = linear.recording, linear.value
+    adjoints = sweeps.gradient(recording, recording.outer, scalar_node(linear))
     gradient = linear.inputs.unpack(recording.outer, adjoints[FIRST_INPUT:])
-    return value.item() if slots[0].is_array else value, linear.aux, gradient
+    return value.item() if linear.outputs.slots[0].is_array else value, linear.aux, gradient
 
 
 def _sweep_across_blocks(levels: list[Recording], question: Sequence[int]) -> int:

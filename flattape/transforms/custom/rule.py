@@ -42,7 +42,7 @@ from flattape.transforms.results import summary
 class CustomRule:
     """One call of a `custom_vjp` function, as the rule of its block."""
 
-    push_forward = None
+    push_forward = links = None
 
     def __init__(self, f: Function, fwd: Function, bwd: Function) -> None:
         self._name, self._fwd, self._bwd = name_of(f), fwd, bwd

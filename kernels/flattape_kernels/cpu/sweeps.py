@@ -12,7 +12,7 @@ from numpy import ndarray, uint64
 
 from flattape_kernels.cpu import kernel
 
-ONE = uint64(1)
+ONE, TWO, THREE, FOUR = map(uint64, (1, 2, 3, 4))
 # With the sign shifted out and 1 subtracted, only finite non-zero floats have bits below this.
 ORDINARY_BELOW = uint64((0x7FF << 53) - 1)
 
@@ -62,12 +62,53 @@ def forward(
     first: int,
     last: int,
 ) -> None:
-    """Compute the tangents of nodes `first` to `last` from those of the nodes before."""
+    """Compute the tangents of nodes `first` to `last` from those of the nodes before.
+
+    Terms are added up to four in one expression, which is one node when this sweep is recorded.
+    """
+
+    def term(edge: uint64) -> float:
+        return partial[edge] * tangents[expr_index[edge]]
+
     for node in range(uint64(first), uint64(last) + ONE):
-        total = 0.0
-        for edge in range(uint64(first_edge[node]), uint64(first_edge[node + ONE])):
-            total += chain(partial[edge], tangents[expr_index[edge]])
+        start, stop = uint64(first_edge[node]), uint64(first_edge[node + ONE])
+        edge, total = start, 0.0
+        while edge + FOUR <= stop:
+            total += term(edge) + term(edge + ONE) + term(edge + TWO) + term(edge + THREE)
+            edge += FOUR
+        if edge + THREE == stop:
+            total += term(edge) + term(edge + ONE) + term(edge + TWO)
+        elif edge + TWO == stop:
+            total += term(edge) + term(edge + ONE)
+        elif edge + ONE == stop:
+            total += term(edge)
+        if total != total:
+            total = 0.0
+            for edge in range(start, stop):
+                total += chain(partial[edge], tangents[expr_index[edge]])
         tangents[node] = total
+
+
+@kernel
+def slope(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    per_node: ndarray,
+    direction: ndarray,
+    node: int,
+    holds_adjoints: bool,
+) -> float:
+    """The derivative of `node` in a direction of the inputs, which are the nodes from 1 on."""
+    if holds_adjoints:
+        total = 0.0
+        for i in range(uint64(direction.size)):
+            total += chain(per_node[i + ONE], direction[i])
+        return total
+    for i in range(uint64(direction.size)):
+        per_node[i + ONE] = direction[i]
+    forward(first_edge, expr_index, partial, per_node, direction.size + 1, node)
+    return per_node[node] if node else 0.0
 
 
 @kernel
@@ -127,3 +168,14 @@ def add_seeds(adjoints: ndarray, nodes: ndarray, seeds: ndarray) -> None:
     """`adjoints[nodes] += seeds`, where a node may repeat."""
     for i in range(nodes.size):
         adjoints[nodes[i]] += seeds[i]
+
+
+@kernel
+def seed_lanes(lanes: ndarray, nodes: ndarray, colours: ndarray, start: int) -> int:
+    """Add 1 for each node whose colour has a lane, from `start` on. Returns the last such node."""
+    last = 0
+    for i in range(nodes.size):
+        if nodes[i] and 0 <= colours[i] - start < lanes.shape[1]:
+            lanes[nodes[i], colours[i] - start] += 1.0
+            last = max(last, nodes[i])
+    return last

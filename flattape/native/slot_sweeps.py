@@ -1,0 +1,75 @@
+"""Sweeping a slot's tape in compiled code.
+
+Derivatives take the place of the values, which are in the cache and no longer needed. The inputs
+are the nodes before `end`, and `node` is the output.
+"""
+
+from typing import Any
+
+from numba.core import cgutils, types
+
+from flattape.native import faults, requests, slots
+from flattape.native.marks import DOUBLE, INTEGER
+from flattape.native.slots import Header
+from flattape.tape.storage import Field
+from flattape_kernels.cpu import sweeps
+
+Typed = tuple[Any, Any]  # a Numba type and a value of it
+
+
+def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
+    with builder.if_then(builder.not_(_swept_by_python(builder, header, node, end))):
+        adjoints = header.array(Field.VALUES, DOUBLE)
+        cgutils.memset(builder, adjoints, builder.mul(header[Field.NODES], INTEGER(8)), 0)
+        builder.store(DOUBLE(1.0), builder.gep(adjoints, [node]))
+        bits = _array_at(context, builder, types.uint64, header[Field.VALUES], header[Field.NODES])
+        rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
+        _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+
+
+def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direction: Typed) -> Any:
+    is_swept = types.boolean, _swept_by_python(builder, header, node, end)
+    rest = direction, (types.int64, node), is_swept
+    return _call(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
+
+
+def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
+    """Python does the reverse sweep of a tape that has blocks."""
+    reply = cgutils.alloca_once_value(builder, INTEGER(0))
+    with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
+        builder.store(
+            requests.ask(builder, requests.Kind.SWEEP, [node, end], header.pointer), reply
+        )
+        with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
+            header[Field.FAULT] = faults.FAILED
+    return cgutils.is_not_null(builder, builder.load(reply))
+
+
+def _call(context: Any, builder: Any, kernel: Any, *arguments: Typed) -> Any:
+    kinds, values = zip(*arguments, strict=True)
+    kind = context.typing_context.resolve_value_type(kernel)
+    signature = kind.get_call_type(context.typing_context, kinds, {})
+    return context.get_function(kind, signature)(builder, values)
+
+
+def _arrays(context: Any, builder: Any, header: Header) -> list[Typed]:
+    nodes, edges = header[Field.NODES], header[Field.EDGES]
+    return [
+        _array_at(context, builder, dtype, header[field], length)
+        for dtype, field, length in (
+            (types.uint32, Field.FIRST_EDGE, builder.add(nodes, INTEGER(1))),
+            (types.uint32, Field.EXPR_INDEX, edges),
+            (types.float64, Field.PARTIAL, edges),
+            (types.float64, Field.VALUES, nodes),
+        )
+    ]
+
+
+def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any) -> Typed:
+    kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(
+        array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+    )
+    return kind, array._getvalue()

@@ -1,0 +1,90 @@
+"""Sparsity patterns: which inputs each output can be reached from, along edges and through blocks.
+
+A search back from each output is quadratic on a long chain of few inputs, as behind a dense column.
+Carrying sets of inputs forwards is quadratic on a sum that keeps growing, as behind a dense row.
+So the two take turns with a growing allowance: small sets go forwards, and searches stop at them.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from flattape.errors import TapeMemoryError, describe
+from flattape.tape.blocks import all_to_all
+from flattape.tape.recording import Recording
+from flattape_kernels.cpu import patterns
+
+_BYTES_PER_ENTRY = 24  # the result's index and value, and the transpose that colouring takes
+_GROWTH = 4
+
+
+def pattern_of(recording: Recording, n_inputs: int, outputs: np.ndarray) -> csr_array:
+    """A boolean matrix with a row for each node in `outputs`, and sorted indices."""
+    first_edge, expr_index, outputs = _graph(recording, outputs)
+    graph, size = (first_edge, expr_index, n_inputs), len(first_edge) + len(expr_index)
+    room = recording.max_bytes() // _BYTES_PER_ENTRY
+    index = np.int32 if max(size, room) < 2**31 else np.int64
+    no_nodes = np.empty(0, np.int64)
+    sets = no_nodes, no_nodes, np.empty(0, expr_index.dtype)
+    rows, most = np.arange(len(outputs)), 1
+    pieces, done = [], []
+    while True:
+        budget = _GROWTH * most * size
+        columns = np.empty(min(budget, room) + n_inputs, index)
+        counts = patterns.search_rows(*graph, sets, outputs[rows], budget, columns)
+        is_done = counts != patterns.UNKNOWN
+        pieces.append(_from_counts(counts[is_done], columns, n_inputs))
+        done.append(rows[is_done])
+        rows, room, most = rows[~is_done], room - pieces[-1].nnz, _GROWTH * most
+        if room < 0:
+            cause = f"The sparse derivative has too many entries for {recording.max_bytes():,} bytes."
+            fix = "Use hvp, jvp or vjp, which form no matrix, or raise config(max_bytes=...)."
+            raise TapeMemoryError(describe(cause, fix))
+        if not len(rows):
+            return pieces[0] if len(pieces) == 1 else _in_order(pieces, np.concatenate(done))
+        live = patterns.live_nodes(first_edge, expr_index, outputs[rows])
+        pool = np.empty(min(most * len(live), room) + n_inputs, expr_index.dtype)
+        sets = patterns.small_sets(*graph, live, most, pool)
+
+
+def _from_counts(counts: np.ndarray, columns: np.ndarray, width: int) -> csr_array:
+    indptr = np.concatenate([[0], np.cumsum(counts)])
+    index = np.int32 if max(indptr[-1], width) < 2**31 else np.int64
+    parts = np.ones(indptr[-1], bool), columns[: indptr[-1]].astype(index), indptr.astype(index)
+    return csr_array(parts, shape=(len(counts), width))
+
+
+def _in_order(pieces: list[csr_array], rows: np.ndarray) -> csr_array:
+    return csr_array(vstack(pieces, format="csr"))[np.argsort(rows, kind="stable")]
+
+
+def _graph(recording: Recording, outputs: np.ndarray) -> tuple[Any, Any, np.ndarray]:
+    """The edges, with those of blocks filled in, and the outputs' places among them.
+
+    Each of a block's links becomes a hub: a new node between its operands and its results.
+    """
+    storage, count = recording.storage, recording.n_nodes
+    first_edge = storage.first_edge[: count + 1]
+    expr_index = storage.expr_index[: recording.n_edges]
+    if not recording.blocks:
+        return first_edge, expr_index, outputs
+    links = [
+        (block.start, link)
+        for block in recording.blocks
+        for link in (block.rule.links or all_to_all)(recording, block)
+    ]
+    hubs_before = np.zeros(count, np.int64)
+    for start, link in links:
+        hubs_before[start] += len(link.results)
+    moved = np.arange(count) + np.cumsum(hubs_before)
+    users, used = [np.repeat(moved, np.diff(first_edge).astype(np.int64))], [moved[expr_index]]
+    for start, link in links:
+        hubs = moved[start] - hubs_before[start] + np.arange(len(link.results))
+        hubs_before[start] -= len(hubs)
+        users += [np.repeat(hubs, link.operands.shape[1]), moved[link.results].ravel()]
+        used += [moved[link.operands].ravel(), np.repeat(hubs, link.results.shape[1])]
+    pairs = np.array([np.concatenate(users), np.concatenate(used)])
+    pairs = pairs[:, pairs[1] > 0]
+    edges = csr_array((np.ones(pairs.shape[1], bool), pairs), shape=(moved[-1] + 1,) * 2)
+    return edges.indptr.astype(np.uint64), edges.indices.astype(np.uint64), moved[outputs]

@@ -1,0 +1,88 @@
+"""`jacobian` and `hessian`: one recording, and a sweep for each row or column."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.transforms import lanes, sweeps
+from flattape.transforms.argnums import Argnums
+from flattape.transforms.derivatives import Function, derived, grad
+from flattape.transforms.inputs import FIRST_INPUT
+from flattape.transforms.leaves import Slot, unflatten
+from flattape.transforms.linearize import linearize
+from flattape.transforms.results import Linearization
+
+
+def jacobian(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: bool = False
+) -> Function:
+    """A function that returns the Jacobian of `f`, of shape `out.shape + x.shape`.
+
+    For pytrees, each leaf of the result's structure holds the argument's structure. With
+    `has_aux`, the result is `(jacobian, aux)`. With `sparse`, a Jacobian is a
+    `scipy.sparse.csr_array` of shape `(out.size, x.size)`.
+    """
+    selected = Argnums(argnums)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        linear = linearize(f, args, kwargs, selected, has_aux)
+        try:
+            if sparse:
+                from flattape.transforms.sparse import sparse_matrix  # scipy.sparse loads slowly
+            matrix = sparse_matrix(linear) if sparse else dense_matrix(linear)
+        finally:
+            linear.recording.release()
+
+        def block(out: Slot, x: Slot) -> Any:
+            is_whole = (out.stop - out.start, x.stop - x.start) == matrix.shape
+            part = matrix if is_whole else matrix[out.start : out.stop, x.start : x.stop]
+            if sparse:
+                return part if x.dtype is None else part.astype(np.float32)  # it has no float16
+            form = x._replace(shape=out.shape + x.shape, is_array=out.is_array or x.is_array)
+            return form.present(linear.recording.outer, np.ascontiguousarray(part).reshape(-1))
+
+        inputs, outputs = linear.inputs, linear.outputs
+        rows = [
+            unflatten(inputs.structure, [block(y, x) for x in inputs.slots]) for y in outputs.slots
+        ]
+        result = unflatten(outputs.structure, rows)
+        return (result, linear.aux) if has_aux else result
+
+    return derived(function, "jacobian", f)
+
+
+def hessian(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: bool = False
+) -> Function:
+    """A function that returns the Hessian of `f`, of shape `out.shape + x.shape + x.shape`.
+
+    The options are those of `jacobian`. With `sparse`, `f` returns one number.
+    """
+    inner = grad(f, argnums, has_aux) if sparse else jacobian(f, argnums, has_aux)
+    return derived(jacobian(inner, argnums, has_aux, sparse=sparse), "hessian", f)
+
+
+def dense_matrix(linear: Linearization) -> np.ndarray:
+    """Words of the outer level, a row for each output, by whichever sweep needs fewer lanes."""
+    recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
+    matrix = np.zeros((len(nodes), linear.inputs.size))
+    inputs = np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
+    rows = np.flatnonzero(nodes)
+    # A pushforward from pullbacks costs one for each result, and needs them to be linear.
+    is_forward = len(inputs) < len(rows) and all(b.rule.push_forward for b in recording.blocks)
+    if recording.outer is not None and is_forward:
+        for j, node in enumerate(inputs):
+            matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))
+    elif recording.outer is not None:
+        for i in rows:
+            matrix[i] = sweeps.gradient(recording, recording.outer, int(nodes[i]))[inputs]
+    elif is_forward:
+        for start, tangents in lanes.swept(linear, True, np.arange(len(inputs))):
+            matrix[:, start : start + tangents.shape[1]] = tangents[nodes]
+    else:
+        colours = np.full(len(nodes), -1)
+        colours[rows] = np.arange(len(rows))
+        for start, adjoints in lanes.swept(linear, False, colours):
+            matrix[rows[start : start + adjoints.shape[1]]] = adjoints[inputs].T
+    return matrix
