@@ -12,16 +12,20 @@ from flattape.errors import (
     LostDerivativeError,
     NonScalarOutputError,
     NoRuleError,
+    NotRepeatableError,
     OutputTypeError,
+    SolverError,
     TapeEndedError,
     TapeMemoryError,
     TapeMismatchError,
     VersionError,
 )
+from flattape.transforms.checkpoints import checkpoint, checkpointed_loop
 from flattape.transforms.custom import custom_vjp
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
+from flattape.transforms.solvers import odeint, root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
 
@@ -35,12 +39,16 @@ __all__ = [
     "LostDerivativeError",
     "NoRuleError",
     "NonScalarOutputError",
+    "NotRepeatableError",
     "OutputTypeError",
+    "SolverError",
     "Tape",
     "TapeEndedError",
     "TapeMemoryError",
     "TapeMismatchError",
     "VersionError",
+    "checkpoint",
+    "checkpointed_loop",
     "config",
     "custom_vjp",
     "grad",
@@ -48,6 +56,8 @@ __all__ = [
     "hvp",
     "jacobian",
     "jvp",
+    "odeint",
+    "root",
     "stats",
     "stop_gradient",
     "value_and_grad",

@@ -51,6 +51,14 @@ class NoRuleError(FlattapeError, TypeError, NotImplementedError):
     """An active value reached an operation that flattape cannot differentiate."""
 
 
+class SolverError(FlattapeError, RuntimeError):
+    """A solver did not converge, or its solution has a singular Jacobian."""
+
+
+class NotRepeatableError(FlattapeError, RuntimeError):
+    """A function that a derivative ran again gave something else."""
+
+
 class FrozenGlobalError(FlattapeError, ValueError):
     """An `@njit` function was compiled with a global that has since changed."""
 

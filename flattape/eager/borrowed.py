@@ -9,7 +9,7 @@ Loans are keyed by the array that owns the memory, and end when that array is co
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -154,6 +154,11 @@ def check_none_escapes(recording: Recording, before: set[int]) -> None:
         recording.refuse(LostDerivativeError(describe(cause, fix)))
     if recording.refusal is not None:
         raise recording.refusal
+
+
+def borrows_other_than(recording: Recording, arrays: Iterable[np.ndarray]) -> bool:
+    known = {id(_root(array)[0]) for array in arrays}
+    return any(id(array) not in known for array in _arrays_of(recording))
 
 
 def check_no_stray_handle(recording: Recording, values: Any) -> None:

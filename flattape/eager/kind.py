@@ -144,7 +144,9 @@ class _Recorded:
             return all_to_all(recording, block) if own is None else own
 
         def by_member(parts: list[Any]) -> np.ndarray:
-            return np.hstack([x.reshape(math.prod(self._stack), -1) for x in parts if x is not None])
+            return np.hstack(
+                [x.reshape(math.prod(self._stack), -1) for x in parts if x is not None]
+            )
 
         return [Link(by_member(results), by_member(self._broadcast(operands)))]
 

@@ -15,7 +15,7 @@ from flattape.native.gradient import Wanted, emit_gradient
 from flattape.native.twin import Twin, forget, twins_of
 
 # Takes `argnums`, `has_aux`, whether the value is wanted, and the number of arguments.
-Reader = Callable[[Any, bool, bool, int], Wanted]
+Reader = Callable[..., Wanted]
 
 
 class GradientType(types.Callable, types.Opaque):

@@ -28,6 +28,7 @@ class Kind(IntEnum):
     BLOCK = 0  # record a matrix operation
     SWEEP = 1  # sweep a compiled gradient's tape, if it has blocks
     TWIN = 2  # find the twin of a first-class function
+    LOOP = 3  # record a checkpointed loop
 
 
 # Each takes the levels and the question's integers, and returns the reply, which is not negative.

@@ -38,7 +38,9 @@ def pattern_of(recording: Recording, n_inputs: int, outputs: np.ndarray) -> csr_
         done.append(rows[is_done])
         rows, room, most = rows[~is_done], room - pieces[-1].nnz, _GROWTH * most
         if room < 0:
-            cause = f"The sparse derivative has too many entries for {recording.max_bytes():,} bytes."
+            cause = (
+                f"The sparse derivative has too many entries for {recording.max_bytes():,} bytes."
+            )
             fix = "Use hvp, jvp or vjp, which form no matrix, or raise config(max_bytes=...)."
             raise TapeMemoryError(describe(cause, fix))
         if not len(rows):

@@ -34,3 +34,6 @@ class Argnums:
                 raise ArgnumsError(describe(cause, "Name each argument once."))
             self._by_count[count] = positions
         return self._by_count[count]
+
+
+FIRST = Argnums(0)

@@ -65,17 +65,15 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
         raise InputTypeError(describe(cause, "Write jvp(f, (x,), (v,))."))
-    linear = linearize(f, tuple(primals), {}, _all_of(len(primals)), has_aux)
-    try:
-        seeds_level, seeds = linear.inputs.pack(tuple(tangents), "A tangent", "the primals")
-        level = sweeps.level_for(linear.recording, seeds_level)
-        result = (
-            linear.value,
-            linear.outputs.unpack(level, sweeps.push_forward(linear, level, seeds)),
-        )
+    with linearize(f, tuple(primals), _all_of(len(primals)), has_aux=has_aux) as linear:
+        result = linear.value, pushed_forward(linear, tuple(tangents))
         return (*result, linear.aux) if has_aux else result
-    finally:
-        linear.recording.release()
+
+
+def pushed_forward(linear: Linearization, tangent: Any) -> Any:
+    seeds_level, seeds = linear.inputs.pack(tangent, "A tangent", "the primals")
+    level = sweeps.level_for(linear.recording, seeds_level)
+    return linear.outputs.unpack(level, sweeps.push_forward(linear, level, seeds))
 
 
 def pulled_back(linear: Linearization, cotangent: Any) -> Any:
@@ -91,7 +89,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     can be called many times, and keeps the tape until it is collected.
     """
     check_callable(f)
-    linear = linearize(f, primals, {}, _all_of(len(primals)), has_aux)
+    linear = linearize(f, primals, _all_of(len(primals)), has_aux=has_aux)
     one_sweep_at_a_time = threading.Lock()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:

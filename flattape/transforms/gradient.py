@@ -31,11 +31,8 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
     result = Wanted((), True, has_aux, with_value)  # `linearize` arranges the arguments itself
 
     def general(*args: Any, **kwargs: Any) -> Any:
-        linear = linearize(f, args, kwargs, selected, has_aux)
-        try:
+        with linearize(f, args, selected, kwargs, has_aux) as linear:
             value, aux, gradient = _swept(linear)
-        finally:
-            linear.recording.release()
         return result.arranged(value, aux, [gradient], tuple)
 
     function: Any = general

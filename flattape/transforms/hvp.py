@@ -13,23 +13,19 @@ from flattape.eager.products import product
 from flattape.native import call as native
 from flattape.native.gradient_door import ProductDoors
 from flattape.transforms import sweeps
-from flattape.transforms.argnums import Argnums
+from flattape.transforms.argnums import FIRST
 from flattape.transforms.derivatives import Function, derived, grad
 from flattape.transforms.gradient import scalar_node, through_doors
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.linearize import linearize, transformed
-
-_FIRST = Argnums(0)
 
 
 def hvp(f: Function) -> Function:
     """A function `(x, v, *args)` that multiplies `v` by the Hessian of `f(x, *args)` in `x`."""
 
     def slope(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
-        linear = linearize(f, (x, *args), kwargs, _FIRST, False)
-        recording = linear.recording
-        try:
-            node = scalar_node(linear)
+        with linearize(f, (x, *args), FIRST, kwargs) as linear:
+            recording, node = linear.recording, scalar_node(linear)
             seeds_level, seeds = linear.inputs.pack(v, "The vector", "x")
             level = sweeps.level_for(recording, seeds_level)
             if not recording.blocks:
@@ -38,8 +34,6 @@ def hvp(f: Function) -> Function:
             gradient = adjoints[FIRST_INPUT : FIRST_INPUT + len(seeds)].copy()
             with np.errstate(all="ignore"):
                 return product(wrap(level, gradient), wrap(level, seeds))
-        finally:
-            recording.release()
 
     transformed.add(slope)
     general = grad(slope)

@@ -26,13 +26,10 @@ def jacobian(
     selected = Argnums(argnums)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        linear = linearize(f, args, kwargs, selected, has_aux)
-        try:
+        with linearize(f, args, selected, kwargs, has_aux) as linear:
             if sparse:
                 from flattape.transforms.sparse import sparse_matrix  # scipy.sparse loads slowly
             matrix = sparse_matrix(linear) if sparse else dense_matrix(linear)
-        finally:
-            linear.recording.release()
 
         def block(out: Slot, x: Slot) -> Any:
             is_whole = (out.stop - out.start, x.stop - x.start) == matrix.shape

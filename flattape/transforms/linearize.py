@@ -27,9 +27,9 @@ transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that trans
 def linearize(
     function: Callable[..., Any],
     args: tuple[Any, ...],
-    kwargs: dict[str, Any],
     argnums: Argnums,
-    has_aux: bool,
+    kwargs: dict[str, Any] | None = None,
+    has_aux: bool = False,
 ) -> Linearization:
     positions = argnums.positions(len(args))
     instance = function.__self__ if type(function) is MethodType else None
@@ -62,7 +62,7 @@ def linearize(
                 recording.runs_user_code = (
                     type(function) is not FunctionType or function not in transformed
                 )
-                result = lifting.traced_views(lifting.call(function, *arguments, **kwargs))
+                result = lifting.traced_views(lifting.call(function, *arguments, **kwargs or {}))
         except Exception as error:
             with suppress(AttributeError):  # it is frozen
                 error.args = tuple(_without_trace(recording, item) for item in error.args)

@@ -24,6 +24,12 @@ class Linearization(NamedTuple):
     value: Any
     aux: Any
 
+    def __enter__(self) -> "Linearization":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.recording.release()
+
 
 def read_result(
     recording: Recording, inputs: Layout, result: Any, has_aux: bool, is_native: bool

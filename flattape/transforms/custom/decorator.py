@@ -9,16 +9,16 @@ from typing import Any
 
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
 from flattape.transforms.custom.rule import CustomRule
-from flattape.transforms.custom.user_code import (
+from flattape.transforms.user_code import (
     Function,
     any_active,
     call_lifted,
     captured,
+    check_callable,
     code_of,
     fail,
     name_of,
 )
-from flattape.transforms.results import summary
 
 
 class custom_vjp:
@@ -29,7 +29,7 @@ class custom_vjp:
     """
 
     def __init__(self, f: Function, nondiff_argnums: Sequence[int] = ()) -> None:
-        _check_callable("custom_vjp", f)
+        check_callable("custom_vjp", f)
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._nondiff = _positions(nondiff_argnums)
@@ -41,8 +41,8 @@ class custom_vjp:
         `fwd(*args)` returns `(f(*args), residuals)`. `bwd(*nondiff_args, residuals, cotangent)`
         returns a tuple with a cotangent for each of the other arguments, or None for a zero one.
         """
-        _check_callable("defvjp", fwd)
-        _check_callable("defvjp", bwd)
+        check_callable("defvjp", fwd)
+        check_callable("defvjp", bwd)
         self._rule = fwd, bwd
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -92,9 +92,3 @@ def _positions(nondiff_argnums: Any) -> tuple[int, ...]:
         cause = f"nondiff_argnums cannot be {nondiff_argnums!r}."
         raise ArgnumsError(describe(cause, "Pass a tuple of distinct positions, such as (0,)."))
     return tuple(positions)
-
-
-def _check_callable(taker: str, function: Any) -> None:
-    if not callable(function):
-        cause = f"{taker} needs a function, but got {summary(function)}."
-        raise InputTypeError(describe(cause, "Pass the function itself, without calling it."))

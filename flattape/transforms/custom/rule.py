@@ -23,8 +23,12 @@ from flattape.errors import (
 )
 from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording, refused
-from flattape.transforms.custom.snapshots import Snapshot
-from flattape.transforms.custom.user_code import (
+from flattape.transforms.custom.writes import Writes
+from flattape.transforms.leaves import real_leaf
+from flattape.transforms.objects import ObjectGraph
+from flattape.transforms.results import summary
+from flattape.transforms.snapshots import Snapshot
+from flattape.transforms.user_code import (
     Function,
     any_active,
     call_lifted,
@@ -34,9 +38,6 @@ from flattape.transforms.custom.user_code import (
     name_of,
     own,
 )
-from flattape.transforms.custom.writes import Writes
-from flattape.transforms.leaves import real_leaf
-from flattape.transforms.results import summary
 
 
 class CustomRule:
@@ -186,7 +187,7 @@ def _kept(recording: Recording, tree: Any) -> Any:
             return kept(recording, own(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float | int | str):
             return kept(recording, leaf)
-        return Snapshot(recording, leaf)
+        return Snapshot(recording, ObjectGraph(leaf))
 
     return optree.tree_map(keep, tree)
 

@@ -1,4 +1,4 @@
-"""Sharing lanes among the rows of a pattern, given as `indptr` and `indices`, or of its transpose."""
+"""Sharing lanes among the rows of a pattern, which is given as `indptr` and `indices`."""
 
 import numpy as np
 from numpy import ndarray, uint64

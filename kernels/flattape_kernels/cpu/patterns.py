@@ -44,7 +44,7 @@ def small_sets(
             continue
         size, largest = 0, 0
         for edge in range(uint64(first_edge[node]), uint64(first_edge[node + 1])):
-            operand = np.int64(expr_index[edge])
+            operand = np.int64(expr_index[edge]).item()
             if sizes[operand] == UNKNOWN or size > most:
                 size = most + 1
                 break
@@ -101,7 +101,7 @@ def search_rows(
             else:
                 start, stop = uint64(first_edge[node]), uint64(first_edge[node + ONE])
                 among = expr_index
-            budget -= 0 if has_set else np.int64(stop - start)
+            budget -= 0 if has_set else np.int64(stop - start).item()
             for at in range(start, stop):
                 if met_by[among[at]] != mark:
                     met_by[among[at]], pending[depth] = mark, among[at]
@@ -110,8 +110,8 @@ def search_rows(
         if counts[row] > _SHORT:
             columns[before:used].sort()
         else:
-            for i in range(before + ONE, used):
-                column = columns[i]
+            for j in range(before + ONE, used):
+                column, i = columns[j], uint64(j)
                 while i > before and columns[i - ONE] > column:
                     columns[i] = columns[i - ONE]
                     i -= ONE

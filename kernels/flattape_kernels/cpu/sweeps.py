@@ -84,8 +84,8 @@ def forward(
             total += term(edge)
         if total != total:
             total = 0.0
-            for edge in range(start, stop):
-                total += chain(partial[edge], tangents[expr_index[edge]])
+            for again in range(start, stop):
+                total += chain(partial[again], tangents[expr_index[again]])
         tangents[node] = total
 
 

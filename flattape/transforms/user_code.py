@@ -1,4 +1,4 @@
-"""Calling the functions of a custom rule, and pointing at them in errors."""
+"""Calling the user's functions from a block, and pointing at them in errors."""
 
 from collections.abc import Callable
 from types import CodeType
@@ -10,8 +10,9 @@ import optree
 from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.traced import Traced
-from flattape.errors import ON_PURPOSE, FlattapeError, LostDerivativeError, describe
+from flattape.errors import ON_PURPOSE, FlattapeError, InputTypeError, LostDerivativeError, describe
 from flattape.tape.recording import refused, running
+from flattape.transforms.results import summary
 
 Function = Callable[..., Any]
 
@@ -46,6 +47,12 @@ def name_of(function: Function) -> str:
 
 def code_of(function: Function) -> CodeType | None:
     return getattr(getattr(function, "func", function), "__code__", None)
+
+
+def check_callable(taker: str, function: Any) -> None:
+    if not callable(function):
+        cause = f"{taker} needs a function, but got {summary(function)}."
+        raise InputTypeError(describe(cause, "Pass the function itself, without calling it."))
 
 
 def captured(subject: str, function: Function) -> NoReturn:

@@ -1,8 +1,7 @@
-"""Keeping what `bwd` will get safe from later writes, also inside objects that are not pytrees.
+"""What an object refers to, through containers, attributes and closures, and edited copies of it.
 
 `deepcopy` will not do: it fails on a factorisation or a lock, frees a C handle twice, skips
-closures and breaks tests of identity. A snapshot notes what each object refers to. It gives back
-the object itself if nothing within has changed since, and otherwise a copy of it as it was.
+closures and breaks tests of identity. Here only what leads to an edit is copied.
 """
 
 import array
@@ -11,6 +10,7 @@ import ctypes
 import dataclasses
 import sys
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -20,32 +20,32 @@ from typing import Any
 
 import numpy as np
 
-from flattape import lifting
-from flattape.eager.array import Array
-from flattape.eager.blocks import kept
+from flattape.eager.traced import Traced
 from flattape.errors import ArgumentError, describe
-from flattape.tape.recording import Recording, refused
+from flattape.tape.recording import refused
 
+BUFFERS = ctypes.Array, array.array, bytearray
 _ATOMS = frozenset({float, int, bool, str, bytes, complex, type(None), np.float64})
-_BUFFERS = ctypes.Array, array.array, bytearray
 _HOLD_NO_DATA = sys.stdlib_module_names | {"flattape", "numba"}  # loggers, locks, tapes
 
 
-class Snapshot:
-    def __init__(self, recording: Recording, root: Any) -> None:
+class ObjectGraph:
+    """Objects are known by their ids."""
+
+    def __init__(self, root: Any) -> None:
         self._root = root
-        self._objects: dict[int, Any] = {}  # which also keeps their ids from being reused
-        self._contents: dict[int, Any] = {}  # of the arrays and tables
-        self._parts: dict[int, list[Any]] = {}  # of the others
+        self.objects: dict[int, Any] = {}  # which also keeps their ids from being reused
+        self.leaves: dict[int, Any] = {}  # the traced values, arrays and tables among them
+        self._parts: dict[int, list[Any]] = {}
         self._holders: dict[int, list[int]] = {}
         pending = [root]
         while pending:
             item = pending.pop()
-            if (key := id(item)) in self._objects:
+            if (key := id(item)) in self.objects:
                 continue
-            self._objects[key] = item
-            if (contents := _contents_of(recording, item)) is not None:
-                self._contents[key] = contents
+            self.objects[key] = item
+            if isinstance(item, (Traced, np.ndarray, *BUFFERS)) or _is_table(item):
+                self.leaves[key] = item
             elif (parts := _parts_of(item)) is not None:
                 self._parts[key] = parts
                 for part in parts if not _ATOMS.issuperset(map(type, parts)) else ():
@@ -53,25 +53,24 @@ class Snapshot:
                         self._holders.setdefault(id(part), []).append(key)
                         pending.append(part)
 
-    def restored(self) -> Any:
-        objects = self._objects
-        pending = [key for key, old in self._contents.items() if not _holds(objects[key], old)]
-        pending += [key for key, old in self._parts.items() if not _refers_to(objects[key], old)]
-        changed: set[int] = set()
-        while pending:
-            if (key := pending.pop()) not in changed:
-                changed.add(key)
-                pending += self._holders.get(key, ())
-        return self._as_it_was(self._root, changed, {})
+    def changed(self) -> set[int]:
+        """The objects that now refer to other things."""
+        return {key for key, old in self._parts.items() if not _refers_to(self.objects[key], old)}
 
-    def _as_it_was(self, item: Any, changed: set[int], made: dict[int, Any]) -> Any:
+    def rebuilt(self, leaves: dict[int, Any], changed: Iterable[int] = ()) -> Any:
+        """The root with these leaves, and with the `changed` objects as they were."""
+        pending, edited = [*leaves, *changed], set()
+        while pending:
+            if (key := pending.pop()) not in edited:
+                edited.add(key)
+                pending += self._holders.get(key, ())
+        return self._as_it_was(self._root, edited, dict(leaves))
+
+    def _as_it_was(self, item: Any, edited: set[int], made: dict[int, Any]) -> Any:
         key = id(item)
-        if key not in changed or key in made:
+        if key not in edited or key in made:
             return made.get(key, item)
-        if key in self._contents:
-            old = self._contents[key]
-            return made.setdefault(key, _copy_of(old))
-        parts = (self._as_it_was(part, changed, made) for part in self._parts[key])
+        parts = (self._as_it_was(part, edited, made) for part in self._parts[key])
         if isinstance(item, tuple | FunctionType | MethodType) or type(item) is partial:
             return made.setdefault(key, _made_from(item, list(parts)))
         made[key] = _shell_of(item)  # before its parts, which may refer to it
@@ -79,35 +78,8 @@ class Snapshot:
         return made[key]
 
 
-def _copy_of(contents: Any) -> Any:
-    if isinstance(contents, ctypes.Array):
-        return type(contents).from_buffer_copy(contents)
-    return contents.copy("K") if isinstance(contents, np.ndarray) else copy.deepcopy(contents)
-
-
-def _contents_of(recording: Recording, item: Any) -> Any:
-    if isinstance(item, _BUFFERS):
-        recording.count_saved(memoryview(item).nbytes)
-        return _copy_of(item)
-    if not isinstance(item, np.ndarray):
-        is_table = type(item).__module__.startswith("pandas") and hasattr(item, "iloc")
-        return _copy_of(item) if is_table else None
-    view = lifting.traced_views(item)
-    if type(view) is not Array:
-        return kept(recording, view)
-    if not view.recording.flush_at:  # it has ended
-        return None
-    if not view.is_active():
-        return kept(recording, view.plain())
-    return kept(recording, view) if view.recording.serial < recording.serial else None
-
-
-def _holds(item: Any, old: Any) -> bool:
-    if isinstance(item, _BUFFERS):
-        return bytes(item) == bytes(old)
-    if type(item) is not np.ndarray or type(old) is not np.ndarray:
-        return False
-    return (item.shape, item.dtype) == (old.shape, old.dtype) and item.tobytes() == old.tobytes()
+def _is_table(item: Any) -> bool:
+    return type(item).__module__.startswith("pandas") and hasattr(item, "iloc")
 
 
 def _refers_to(item: Any, old: list[Any]) -> bool:
@@ -173,8 +145,11 @@ def _shell_of(item: Any) -> Any:
     if not hasattr(kind, "__del__"):  # a copy would release what the original still uses
         with suppress(TypeError):  # part of it is written in C
             return object.__new__(kind)
-    cause = f"A {kind.__name__} that a bwd rule needs has changed since fwd, and cannot be copied."
-    fix = "Have fwd return the arrays that bwd needs among its residuals, in a tuple or dict."
+    cause = (
+        f"A {kind.__name__} that a derivative needs has changed or holds traced values, and "
+        "cannot be copied."
+    )
+    fix = "Take the arrays out of it, and pass them on in a tuple or dict."
     raise refused(ArgumentError(describe(cause, fix)))
 
 

@@ -1,0 +1,9 @@
+"""Checkpoints: blocks that keep their operands, and record their function again in each sweep.
+
+A call is a loop of one step. `first_run` finds a loop's result, and what else it writes to.
+`replay` is the loop as a tree of `recomputed` blocks, which a sweep opens one at a time.
+"""
+
+from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
+
+__all__ = ["checkpoint", "checkpointed_loop"]

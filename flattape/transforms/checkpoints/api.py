@@ -1,0 +1,80 @@
+"""`checkpoint` and `checkpointed_loop`, from Python and from compiled code."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.eager.array import Array, wrap
+from flattape.eager.blocks import as_values
+from flattape.eager.operands import words_of
+from flattape.errors import ArgumentError, describe
+from flattape.native import loops, requests
+from flattape.tape.recording import Recording
+from flattape.transforms.captures import Captures
+from flattape.transforms.checkpoints.first_run import FirstRun
+from flattape.transforms.checkpoints.replay import run_steps
+from flattape.transforms.leaves import flatten
+from flattape.transforms.user_code import Function, call_lifted, check_callable
+
+
+def checkpoint(f: Function) -> Function:
+    """`f`, with nothing of its work on the tape: each sweep records it again.
+
+    It must do the same each time. Outside a transform, this just calls `f`.
+    """
+    check_callable("checkpoint", f)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _loop(f, _call, None, 1, (f, args, kwargs))
+
+    return functools.update_wrapper(function, f, updated=())
+
+
+def _call(i: int, state: None, f: Function, args: Any, kwargs: Any) -> Any:
+    return call_lifted(f, *args, **kwargs)
+
+
+def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
+    """`state = step(i, state, *args)` for `i` in `range(n)`, in memory that grows as log n.
+
+    `state` is a pytree. `step` must do the same each time that it is run for one `i`. If it is
+    `@njit`, compiled code can call this too.
+    """
+    check_callable("checkpointed_loop", step)
+    try:
+        count = operator.index(n)
+    except TypeError:
+        cause = f"The number of steps cannot be a {n.__class__.__name__}."
+        fix = "Call checkpointed_loop(step, state, n, *args) with an integer n."
+        raise ArgumentError(describe(cause, fix)) from None
+    return _loop(step, step, state, count, args) if count > 0 else state
+
+
+def _loop(named: Function, step: Function, state: Any, count: int, args: Any) -> Any:
+    leaves, structure = flatten(state)
+    captures = Captures(named, (step, leaves, args))
+    if captures.recording is None:
+        return run_steps(step, state, 0, count, args)
+    return FirstRun(captures, structure, count).record(state)
+
+
+def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) -> int:
+    def as_traced(word: Any) -> Any:
+        if type(word) is np.ndarray and word.dtype == np.float64:
+            return Array(levels[0], word) if word.flags.writeable else as_values(levels[0], word)
+        return wrap(levels[0], word) if type(word) is float else word
+
+    with np.errstate(all="ignore"):  # compiled code never warns
+        call = loops.calls[question[0]]
+        n, step, state, *args = call.arguments(question[1], as_traced)
+        result = checkpointed_loop(step, state, n, *args)
+        call.give(question[2], list(map(words_of, optree.tree_leaves(result, none_is_leaf=True))))
+    return 0
+
+
+requests.handlers[requests.Kind.LOOP] = _record_for_compiled_code
+loops.compile_as_loop(checkpointed_loop)

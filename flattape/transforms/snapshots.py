@@ -1,0 +1,67 @@
+"""Keeping what a block's callback will get safe from later writes, also inside objects.
+
+A snapshot gives back the object itself if nothing within has changed since, and otherwise a copy of
+it as it was.
+"""
+
+import copy
+import ctypes
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from flattape import lifting
+from flattape.eager.array import Array
+from flattape.eager.blocks import kept
+from flattape.eager.var import Var
+from flattape.tape.recording import Recording
+from flattape.transforms.objects import BUFFERS, ObjectGraph
+
+
+class Snapshot:
+    def __init__(self, recording: Recording, graph: ObjectGraph, but: Container[int] = ()) -> None:
+        self._graph = graph
+        self.contents = {
+            key: contents
+            for key, leaf in graph.leaves.items()
+            if key not in but and (contents := _contents_of(recording, leaf)) is not None
+        }
+
+    def stale(self) -> dict[int, Any]:
+        """Copies of the old contents of the leaves that may have changed."""
+        leaves = self._graph.leaves
+        return {k: copy_of(old) for k, old in self.contents.items() if not holds(leaves[k], old)}
+
+    def restored(self) -> Any:
+        return self._graph.rebuilt(self.stale(), self._graph.changed())
+
+
+def copy_of(contents: Any) -> Any:
+    if isinstance(contents, ctypes.Array):
+        return type(contents).from_buffer_copy(contents)
+    return contents.copy("K") if isinstance(contents, np.ndarray) else copy.deepcopy(contents)
+
+
+def _contents_of(recording: Recording, item: Any) -> Any:
+    if isinstance(item, BUFFERS):
+        recording.count_saved(memoryview(item).nbytes)
+        return copy_of(item)
+    if not isinstance(item, np.ndarray):
+        return None if type(item) is Var else copy_of(item)
+    view = lifting.traced_views(item)
+    if type(view) is not Array:
+        return kept(recording, view)
+    if not view.recording.flush_at:  # it has ended
+        return None
+    if not view.is_active():
+        return kept(recording, view.plain())
+    return kept(recording, view) if view.recording.serial < recording.serial else None
+
+
+def holds(item: Any, old: Any) -> bool:
+    if isinstance(item, BUFFERS):
+        return bytes(item) == bytes(old)
+    if type(item) is not np.ndarray or type(old) is not np.ndarray:
+        return False
+    return (item.shape, item.dtype) == (old.shape, old.dtype) and item.tobytes() == old.tobytes()

@@ -1,0 +1,169 @@
+"""`root`, differentiated by the implicit function theorem."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from flattape.eager.kind import Call, Kind
+from flattape.eager.linalg.common import EPSILON
+from flattape.eager.operands import holds_traced, plain
+from flattape.eager.products import product
+from flattape.errors import SolverError, describe
+from flattape.transforms.argnums import FIRST
+from flattape.transforms.derivatives import pulled_back, pushed_forward
+from flattape.transforms.linearize import linearize
+from flattape.transforms.solvers.system import System, check_method, jacobian_of, tolerance
+from flattape.transforms.user_code import Function, check_callable
+
+_WITH_JACOBIAN = ("hybr", "lm")
+_WITHOUT = ("broyden1", "broyden2", "anderson", "krylov", "df-sane")
+_NEWTON_STEPS = 8
+_WORST_CONDITION = 1e14
+_NUDGE = 1e-7  # further than rounding can move a double root
+
+
+def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: str = "hybr") -> Any:
+    """The `x` near `x0` at which `f(x, *params)` is zero, by `scipy.optimize.root`.
+
+    `x0` is a number, an array or a pytree, and the result of `f` is like it. `tol` is relative to
+    `x`. Raises `SolverError` if no root is found, or if the Jacobian there is singular.
+    """
+    check_callable("root", f)
+    check_method(method, _WITH_JACOBIAN + _WITHOUT)
+    system = System(f, x0, params, "x0")
+    tol = EPSILON**0.5 if tol is None else float(tolerance("tol", tol))
+    x = _Root(system, tol, method)(system.captures.values)
+    system.captures.end_first_run()
+    return system.unpacked(x)
+
+
+class _Iterate(NamedTuple):
+    x: np.ndarray
+    jacobian: np.ndarray
+    inverse: np.ndarray
+    step: np.ndarray  # Newton's, which estimates the error
+
+
+class _Root(Kind):
+    cores = None
+
+    def __init__(self, system: System, tol: float, method: str) -> None:
+        super().__init__(self._solve)
+        self._system, self._tol, self._method = system, tol, method
+
+    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+        with self._system.captures.rewound():
+            weights = self._undo_jacobian(call, cotangents[0], transposed=True)
+            return [-self._in_parameters(call, pulled_back, weights)]
+
+    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+        with self._system.captures.rewound():
+            change = self._in_parameters(call, pushed_forward, tangents[0])
+            return [-self._undo_jacobian(call, change, transposed=False)]
+
+    def _undo_jacobian(self, call: Call, vector: Any, transposed: bool) -> Any:
+        (values,), (x,) = call.operands, call.results
+        if not holds_traced(values):
+            return product(self._inverse.T if transposed else self._inverse, vector)
+        jacobian = jacobian_of(self._system(values), x)[1]
+        return np.linalg.solve(jacobian.T if transposed else jacobian, vector)
+
+    def _in_parameters(self, call: Call, sweep: Function, seed: Any) -> Any:
+        (values,), (x,) = call.operands, call.results
+        with linearize(lambda values: self._system(values)(x), (values,), FIRST) as linear:
+            if not (np.abs(self._inverse @ plain(linear.value)) <= 10 * self._error).all():
+                self._system.captures.fail_as_unrepeatable()
+            return sweep(linear, seed)
+
+    def _solve(self, values: np.ndarray) -> np.ndarray:
+        from scipy import optimize  # a slow import
+
+        system, start = self._system, plain(self._system.start)
+        equations = system(values)
+
+        def linearized_at(x: np.ndarray) -> list[np.ndarray]:
+            return list(map(system.passive, jacobian_of(equations, x)))
+
+        found = optimize.root(
+            lambda x: system.passive(equations(x)),
+            start,
+            method=self._method,
+            jac=(lambda x: linearized_at(x)[1]) if self._method in _WITH_JACOBIAN else None,
+            tol=self._tol,
+        )
+        # SciPy's verdict is not enough: it may stop at a minimum, or doubt an exact root.
+        last = _polished(linearized_at, found.x)
+        if last is None:
+            self._fail(found, is_singular=found.success or not np.any(found.fun))
+        scale = np.maximum(np.abs(last.x), np.where(start == 0, 1.0, np.abs(start)))
+        self._error = self._tol * (np.full_like(scale, scale.max()) if found.success else scale)
+        if not (np.abs(last.step) <= self._error).all():
+            self._fail(found, is_singular=False)
+        if _is_multiple(linearized_at, last):
+            self._fail(found, is_singular=True)
+        self._inverse, self.saved_bytes = last.inverse, last.inverse.nbytes
+        return last.x
+
+    def _fail(self, found: Any, is_singular: bool) -> NoReturn:
+        name, residual = self._system.name, np.max(np.abs(found.fun))
+        if is_singular:
+            cause = (
+                f"The Jacobian of {name} is singular or not finite where root converged, with a "
+                f"residual of {residual:.2g}. A root there has no derivative."
+            )
+            fix = "Remove redundant equations and unknowns, or start near a simple root."
+        else:
+            cause = f"root did not converge on {name}: the residual is {residual:.2g}."
+            cause += "" if found.success else f" SciPy says: {' '.join(found.message.split())}"
+            fix = (
+                "Check that there is a root and that it is not singular, or try another x0 or tol."
+            )
+        raise SolverError(describe(cause, fix))
+
+
+def _polished(linearized_at: Function, x: np.ndarray) -> _Iterate | None:
+    """Newton's method, for as long as it gains. None if the first Jacobian is singular."""
+    last = None
+    for _ in range(_NEWTON_STEPS):
+        residual, jacobian = linearized_at(x)
+        if (inverse := _inverse(jacobian)) is None:
+            return None if last is None or not residual.any() else last
+        with np.errstate(all="ignore"):
+            step = inverse @ residual
+        if last is not None and not np.abs(step).max() < np.abs(last.step).max():
+            break
+        last = _Iterate(x, jacobian, inverse, step)
+        if not (np.abs(step) > EPSILON * np.abs(x)).any():
+            break
+        x = x - step
+    return last
+
+
+@np.errstate(all="ignore")
+def _inverse(matrix: np.ndarray) -> np.ndarray | None:
+    """None if it is singular whatever the units of its rows and columns."""
+    rows = np.abs(matrix).max(axis=1, keepdims=True)
+    columns = np.abs(matrix / rows).max(axis=0, keepdims=True)
+    scaled = matrix / rows / columns
+    try:
+        inverse = np.linalg.inv(scaled)
+    except np.linalg.LinAlgError:
+        return None
+    condition = np.linalg.norm(scaled, 1) * np.linalg.norm(inverse, 1)
+    return inverse / rows.T / columns.T if condition < _WORST_CONDITION else None
+
+
+def _is_multiple(linearized_at: Function, last: _Iterate) -> bool:
+    """Rounding leaves the Jacobian at a double root small, but not zero.
+
+    There it changes by much of itself after a nudge, from which Newton's method is slow to return.
+    """
+    nudge = (_NUDGE * np.abs(last.x) + 2 * np.abs(last.step)) * np.linspace(1.0, 0.5, len(last.x))
+    nudge = np.copysign(nudge, last.x)
+    with np.errstate(all="ignore"):
+        change = last.inverse @ (linearized_at(last.x + nudge)[1] - last.jacobian)
+        if not np.abs(np.diag(change)).max() > 1e-3:
+            return False
+        back = _polished(linearized_at, last.x + nudge)
+    return back is None or np.abs(back.x - last.x).max() > 1e-3 * np.abs(nudge).max()
