@@ -6,6 +6,7 @@ JAX and CasADi are shown as skipped if they are not installed. Run it on an idle
 import argparse
 import importlib
 import math
+import os
 import subprocess
 import sys
 import time
@@ -55,6 +56,7 @@ def vectorised_terms(x):
 
 
 def with_flattape(size):
+    os.environ["FLATTAPE_CACHE_BYTES"] = "0"  # the set-up then includes compiling
     return ft.hessian(njit(rosenbrock.py_func), sparse=True), lambda matrix: matrix
 
 

@@ -34,6 +34,18 @@ def test_the_sampler_finds_the_true_coefficients():
     assert (chain.std(axis=0) < 0.3).all()
 
 
+def test_the_standard_errors_cover_the_truth():
+    example = runpy.run_path(str(ROOT / "examples/standard_errors.py"))
+    estimates, errors = example["main"]()
+    assert (abs(estimates - example["TRUTH"]) < 3 * errors).all() and (errors < 0.02).all()
+
+
+def test_the_constrained_fit_finds_the_pendulum():
+    fit = runpy.run_path(str(ROOT / "examples/constrained_fit.py"))["main"]()
+    assert fit.success and fit.constr_violation < 1e-8
+    assert fit.x[:2] == pytest.approx([9.0, 0.3], rel=0.01)
+
+
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     assert [name for name in ft.__all__ if f"`{name}" not in manual] == []

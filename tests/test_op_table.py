@@ -204,6 +204,36 @@ def test_second_derivatives_come_from_the_same_rows(op):
             assert got == pytest.approx(want, rel=1e-11, abs=1e-14)
 
 
+def higher(f, which):
+    for i in which:
+        f = ft.grad(f, i)
+    return f
+
+
+@every_row
+@settings(max_examples=4, phases=[Phase.generate])
+@given(data=st.data())
+def test_higher_orders_match_high_precision(op, data):
+    """Around an ordinary point, since the sums of higher orders may cancel in the tails."""
+    shifts = st.floats(-0.1, 0.1).filter(lambda shift: abs(shift) > 1e-3)
+    args = ordinary_point(op)
+    args = [x + (data.draw(shifts) if i in variables(op) else 0.0) for i, x in enumerate(args)]
+    which = data.draw(st.tuples(*[st.sampled_from(variables(op))] * 3))
+    with mp.workdps(30):
+        wanted = [
+            mp.diff(exact(op), [*map(mp.mpf, args)], orders_of(args, *which[:k])) for k in (2, 3)
+        ]
+
+    def on_arrays(*a):
+        return np.sum(apply(op, *[np.full(2, 1.0) * x for x in a])) / 2
+
+    for k, want in zip((2, 3), wanted, strict=True):
+        for f in (partial(apply, op), on_arrays):
+            assert higher(f, which[:k])(*args) == pytest.approx(float(want), rel=1e-9, abs=1e-11)
+    function, arguments = compiled_call(op, args)
+    assert higher(function, which)(*arguments) == pytest.approx(float(want), rel=1e-9, abs=1e-11)
+
+
 @pytest.mark.parametrize("op", [op for op in OPS if op.without_rule], ids=lambda op: op.name)
 def test_an_active_parameter_without_a_rule_is_refused_on_every_path(op):
     args, last = ordinary_point(op), len(op.operands) - 1

@@ -103,6 +103,17 @@ def test_eager_hvp_matches_differences_of_the_gradient(source, seed):
     close(ft.hvp(f)(x, v), expected, rtol=1e-6, atol=1e-6)
 
 
+@settings(max_examples=40)
+@given(programs, seeds)
+def test_hessians_are_symmetric_and_all_their_forms_agree(source, seed):
+    f, x, v = build(source, seed)
+    hessian = ft.hessian(f)(x)
+    close(hessian, hessian.T, rtol=1e-9, atol=1e-11)
+    close(ft.hessian(f, sparse=True)(x).toarray(), hessian, rtol=1e-9, atol=1e-11)
+    close(ft.hvp(f)(x, v), hessian @ v, rtol=1e-9, atol=1e-11)
+    close(ft.hessian(ft.checkpoint(f))(x), hessian, rtol=1e-9, atol=1e-11)
+
+
 @settings(max_examples=12, phases=[Phase.generate])
 @given(programs, seeds)
 def test_native_equals_eager_and_the_plain_call(source, seed):

@@ -264,6 +264,27 @@ def test_a_stiff_system_of_many_unknowns(method):
     close(ft.jacobian(solved)(p), by_differences(exact, p), rtol=1e-6)
 
 
+@njit
+def two_decays(y, t, a, b, pair):
+    return -a * pair[0] * y[0], -b[1] * y[1] - pair[1] * y[1]
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_compiled_equations_with_several_parameters(is_repeated):
+    def solved(x, solve):
+        a = x[0]
+        return solve(a, x[1:], (a if is_repeated else 2.0, 0.5))
+
+    def exact(a, b, pair):
+        return np.exp([-a * pair[0], -b[1] - pair[1]])
+
+    def by_odeint(*params):
+        return ft.odeint(two_decays, np.ones(2), [0, 1], *params)[1]
+
+    x, jacobian = np.array([0.3, 5.0, 0.9]), ft.jacobian(solved)
+    close(jacobian(x, by_odeint), jacobian(x, exact), rtol=1e-7)
+
+
 def test_a_state_may_be_a_pytree():
     def swing(y, t, stiffness):
         return {"x": y["v"], "v": -stiffness * y["x"]}

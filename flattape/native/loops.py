@@ -5,7 +5,7 @@ travel through the caller's stack, where two small compiled functions read and w
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ from flattape.native.inputs import leaves_of
 from flattape.native.marks import INTEGER
 from flattape.native.notes import OBJECT_MODE
 from flattape.native.run import touched
-from flattape.native.twin import plain_versions
+from flattape.native.wrappers import printed, wrapper_of
 from flattape.tape.recording import Recording
 
 _STEPS = """
 for i in range(first, last):
-    state = step(i, state{args})
+    state = f(i, state{args})
 return state"""
 
 
@@ -33,13 +33,7 @@ def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
     """A compiled `(state, first, last, *args)` that runs those steps; None if Python must."""
     if not (call.is_compiled(step) and _is_compiled_data(state)):
         return None
-    stepper, seen = _stepper(step, len(args))
-    current = {id(version): version for version in plain_versions(step)}
-    if not seen.keys() <= current.keys():  # it has been recompiled
-        _stepper.cache_clear()
-        return stepper_for(step, state, args)
-    seen.update(current)
-    return stepper
+    return wrapper_of(step, "state, first, last", _STEPS, len(args))
 
 
 def may_have_written(recording: Recording, args: tuple[Any, ...]) -> bool:
@@ -51,23 +45,6 @@ def _is_compiled_data(state: Any) -> bool:
     if isinstance(state, tuple):
         return all(map(_is_compiled_data, state))
     return isinstance(state, np.ndarray | np.number | float | int)
-
-
-@lru_cache(maxsize=32)
-def _stepper(step: Any, count: int) -> tuple[Any, dict[int, Any]]:
-    stepper = _function("state, first, last", _STEPS, count, step=step)
-    stepper.__name__ = step.__name__
-    return njit(stepper), {}
-
-
-def _function(parameters: str, body: str, count: int, **scope: Any) -> Any:
-    """With `count` further arguments, as Numba makes first-class functions of those in `*args`."""
-    args = "".join(f", a{i}" for i in range(count))
-    lines = [f"def make({', '.join(scope)}):", f"  def function({parameters}{args}):"]
-    lines += [f"    {line}" for line in body.format(args=args).splitlines()] + ["  return function"]
-    names: dict[str, Any] = {"__name__": __name__}
-    exec("\n".join(lines), names)
-    return names["make"](**scope)
 
 
 class Call:
@@ -173,7 +150,7 @@ def _hand_over(context: Any, builder: Any, kind: Any, value: Any, result: Any) -
 
 @cache
 def _plain_loop(count: int) -> Any:
-    return njit(_function("last, step, state", _STEPS, count, first=0))
+    return njit(printed("last, f, state", _STEPS, count, first=0))
 
 
 @intrinsic
@@ -200,4 +177,4 @@ def compile_as_loop(function: Callable[..., Any]) -> None:
         if not isinstance(n, types.Integer):
             raise errors.TypingError(f"checkpointed_loop needs an integer n, not {n}.")
         body = "return loop(n, step, state{args})"
-        return _function("step, state, n", body, len(args), loop=_loop)
+        return printed("step, state, n", body, len(args), loop=_loop)

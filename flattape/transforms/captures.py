@@ -37,7 +37,7 @@ class Captures:
         }
         active = {key: view for key, view in self.traced.items() if is_active(view)}
         self.recording = innermost(active.values())
-        self.values, self._frame = split(active)
+        self._keys, (self.values, self._frame) = list(active), split(list(active.values()))
         # The callee's own tape cannot store its values in an array that is traced already.
         self.opened = {
             key: view.plain()
@@ -50,8 +50,8 @@ class Captures:
         self._past: tuple[dict[int, Any], set[int]] | None = None
 
     def leaves(self, values: Any) -> dict[int, Any]:
-        """New traced values, or plain ones, from an array like `self.values`."""
-        return self._frame.filled(values)
+        """New traced values, or plain ones, from an array like `self.values` and in its order."""
+        return dict(zip(self._keys, self._frame.filled(values), strict=True))
 
     def rebuilt(self, leaves: dict[int, Any]) -> Any:
         stale, changed = self._past or (self.opened, ())

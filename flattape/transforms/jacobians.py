@@ -68,7 +68,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     rows = np.flatnonzero(nodes)
     # A pushforward from pullbacks costs one for each result, and needs them to be linear.
     is_forward = len(inputs) < len(rows) and all(b.rule.push_forward for b in recording.blocks)
-    if recording.outer is not None and is_forward:
+    if recording.outer is not None and is_forward:  # lanes are not recorded
         for j, node in enumerate(inputs):
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))
     elif recording.outer is not None:

@@ -1,7 +1,6 @@
 """`odeint`, differentiated by the forward sensitivity equations.
 
-Those are solved by the same block, when a sweep first needs them. The unknowns of that larger
-system are rows as long as `y`: `y` itself, and then its derivative in each active input.
+Those are solved by the same block, when a sweep first needs them.
 """
 
 from collections.abc import Sequence
@@ -15,17 +14,12 @@ from flattape.eager.linalg.common import times
 from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
 from flattape.eager.products import product
 from flattape.errors import ArgumentError, describe
-from flattape.transforms import sweeps
-from flattape.transforms.argnums import Argnums
 from flattape.transforms.captures import agree
-from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.leaves import real_leaf
-from flattape.transforms.linearize import linearize
+from flattape.transforms.solvers.sensitivities import with_sensitivities
 from flattape.transforms.solvers.stepping import METHODS, Stepping
 from flattape.transforms.solvers.system import Equations, System, check_method, tolerance
 from flattape.transforms.user_code import Function, check_callable
-
-_BOTH = Argnums((0, 1))
 
 
 def odeint(
@@ -129,35 +123,13 @@ class _Flow(Kind):
             seeds[np.arange(len(columns)), columns] = scale[: len(columns)]
             start = [y0, seeds[: len(columns), : y0.size].ravel()]
             start += [] if slopes is None else [-slopes[0]]
-            larger = _with_sensitivities(self._equations, y0.size, seeds[:, y0.size :])
+            larger = with_sensitivities(self._equations, y0.size, seeds[:, y0.size :])
             flow = _Flow(self._system, larger, self._stepping)
             rows = flow.solve(np.concatenate(start), ts, values).reshape(len(ts), -1, y0.size)
         found = np.swapaxes(rows[:, 1:], 0, 1).reshape(len(scale), ys.size) / scale[:, None], slopes
         if is_plain:
             self._known = found
         return found
-
-
-def _with_sensitivities(equations: Equations, size: int, directions: np.ndarray) -> Equations:
-    """`directions` has a row, as long as the parameters, for each sensitivity."""
-
-    def slope_in(y: Any, values: Any, t: Any) -> Any:
-        return equations(values)(y, t)
-
-    def larger(values: Any, unknowns: Any, t: Any) -> Any:
-        seeds = np.concatenate([unknowns[size:].reshape(-1, size), directions], axis=1)
-        with linearize(slope_in, (unknowns[:size], values, t), _BOTH) as linear:
-            recording = linear.recording
-            has_pushforwards = all(block.rule.push_forward for block in recording.blocks)
-            if len(seeds) < size and has_pushforwards:
-                level = sweeps.level_for(recording, innermost([seeds]))
-                rows = [sweeps.push_forward(linear, level, row) for row in words_of(seeds)]
-                changes = wrap(level, np.array(rows))
-            else:
-                changes = product(seeds, wrap(recording.outer, dense_matrix(linear)).T)
-            return np.concatenate([linear.value, changes.reshape(-1)])
-
-    return lambda values: lambda unknowns, t: larger(values, unknowns, t)
 
 
 def _spread(rows: Any, positions: np.ndarray, size: int) -> Any:

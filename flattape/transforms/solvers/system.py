@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import wrap
+from flattape.eager.array import Array, wrap
 from flattape.eager.operands import as_real
 from flattape.errors import ArgumentError, OutputTypeError, describe
 from flattape.transforms.argnums import FIRST
@@ -33,6 +33,8 @@ class System:
         if not layout.size:
             raise ArgumentError(describe(f"{role} is empty.", "Pass at least one unknown."))
         self.start = wrap(*layout.pack(start, role, role))
+        self._is_vector = structure is None and len(layout.slots[0].shape) == 1
+        self.is_of_vectors = self._is_vector  # until a result turns out to be something else
         self.captures = Captures(f, (f, params))
 
     def __call__(self, values: Any) -> Function:
@@ -41,6 +43,8 @@ class System:
 
     def unpacked(self, flat: Any) -> Any:
         """Any leading axes of `flat` lead each leaf."""
+        if self._is_vector:
+            return flat.copy()
         leaves = []
         for slot in self._layout.slots:
             leaf = flat[..., slot.start : slot.stop].reshape(flat.shape[:-1] + slot.shape).copy()
@@ -54,7 +58,11 @@ class System:
         return result if type(result) is np.ndarray else result.plain()
 
     def _flat(self, result: Any) -> Any:
-        layout = self._layout
+        layout, kind = self._layout, type(result)
+        is_array = kind is Array or (kind is np.ndarray and result.dtype == np.float64)
+        if self._is_vector and is_array and result.shape == (layout.size,):
+            return result.copy()  # `f` may fill the same array each time
+        self.is_of_vectors &= kind in (tuple, list) and all(isinstance(x, float) for x in result)
         if layout.structure is None or layout.structure.is_leaf():
             result = as_real(result) if isinstance(result, list | tuple) else result
             if layout.size == 1 == getattr(result, "size", isinstance(result, float | int)):

@@ -13,3 +13,6 @@ def kernel(function: Callable[..., Any]) -> Any:
         return njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no folder that it may write to
         return njit(**options)(function)
+
+
+inlined = njit(inline="always")  # for a helper whose call would cost more than its work

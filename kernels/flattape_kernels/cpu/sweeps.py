@@ -10,7 +10,7 @@ evidence of a float's bits, read from an integer view of the same memory.
 import numpy as np
 from numpy import ndarray, uint64
 
-from flattape_kernels.cpu import kernel
+from flattape_kernels.cpu import inlined, kernel
 
 ONE, TWO, THREE, FOUR = map(uint64, (1, 2, 3, 4))
 # With the sign shifted out and 1 subtracted, only finite non-zero floats have bits below this.
@@ -121,7 +121,7 @@ def reverse_lanes(
     last: int,
 ) -> None:
     """`reverse` for each column of `adjoints` at once."""
-    lanes = uint64(adjoints.shape[1])
+    flat, lanes = adjoints.reshape(-1), uint64(adjoints.shape[1])
     node = uint64(last)
     edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
     while edge > end:
@@ -131,7 +131,7 @@ def reverse_lanes(
             live |= adjoints[node, lane] != 0.0
         while live and edge > stop:
             edge -= ONE
-            _add_row(adjoints, uint64(expr_index[edge]), partial[edge], node)
+            _add_row(flat, lanes, uint64(expr_index[edge]), partial[edge], node)
         edge = stop
         node -= ONE
 
@@ -146,21 +146,21 @@ def forward_lanes(
     last: int,
 ) -> None:
     """`forward` for each column of `tangents` at once. Rows from `first` on start as zero."""
+    flat, lanes = tangents.reshape(-1), uint64(tangents.shape[1])
     for node in range(uint64(first), uint64(last) + ONE):
         for edge in range(uint64(first_edge[node]), uint64(first_edge[node + ONE])):
-            _add_row(tangents, node, partial[edge], uint64(expr_index[edge]))
+            _add_row(flat, lanes, node, partial[edge], uint64(expr_index[edge]))
 
 
-@kernel
-def _add_row(rows: ndarray, target: uint64, factor: float, source: uint64) -> None:
-    if factor == 0.0:
-        return
-    if np.isfinite(factor):
-        for lane in range(uint64(rows.shape[1])):
-            rows[target, lane] += factor * rows[source, lane]
-    else:
-        for lane in range(uint64(rows.shape[1])):
-            rows[target, lane] += chain(factor, rows[source, lane])
+@inlined
+def _add_row(flat: ndarray, lanes: uint64, target: uint64, factor: float, source: uint64) -> None:
+    to, at = target * lanes, source * lanes
+    if 0.0 < abs(factor) < np.inf:
+        for lane in range(lanes):
+            flat[to + lane] += factor * flat[at + lane]
+    elif factor != 0.0:
+        for lane in range(lanes):
+            flat[to + lane] += chain(factor, flat[at + lane])
 
 
 @kernel

@@ -1,0 +1,80 @@
+"""The sensitivity equations. Their unknowns are rows as long as `y`: `y`, then its derivatives."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.array import wrap
+from flattape.eager.operands import innermost, words_of
+from flattape.eager.products import product
+from flattape.native.call import is_compiled
+from flattape.native.wrappers import wrapper_of
+from flattape.transforms import sweeps
+from flattape.transforms.argnums import FIRST
+from flattape.transforms.derivatives import value_and_grad
+from flattape.transforms.jacobians import dense_matrix
+from flattape.transforms.leaves import flatten
+from flattape.transforms.linearize import linearize
+from flattape.transforms.solvers.system import Equations, System
+from flattape.transforms.user_code import Function
+
+_MOST_ROWS = 24  # so many compiled gradients cost about as much as one recording from Python
+
+
+def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) -> Equations:
+    """`directions` has a row, as long as the parameters, for each derivative."""
+
+    def slope_in(inputs: Any, t: Any) -> Any:
+        return equations(inputs[size:])(inputs[:size], t)
+
+    def larger(values: Any) -> Function:
+        compiled = isinstance(equations, System) and _by_gradients(equations, values)
+
+        def slope(unknowns: Any, t: Any) -> Any:
+            y = unknowns[:size]
+            seeds = np.concatenate([unknowns[size:].reshape(-1, size), directions], axis=1)
+            if compiled and innermost([unknowns, t]) is None:
+                value, jacobian = compiled(y, t)
+                return np.concatenate([value, product(seeds, jacobian.T).reshape(-1)])
+            with linearize(slope_in, (np.concatenate([y, values]), t), FIRST) as linear:
+                recording = linear.recording
+                if len(seeds) < size and all(block.rule.push_forward for block in recording.blocks):
+                    level = sweeps.level_for(recording, innermost([seeds]))
+                    rows = [sweeps.push_forward(linear, level, row) for row in words_of(seeds)]
+                    changes = wrap(level, np.array(rows))
+                else:
+                    changes = product(seeds, wrap(recording.outer, dense_matrix(linear)).T)
+                return np.concatenate([linear.value, changes.reshape(-1)])
+
+        return slope
+
+    return larger
+
+
+def _by_gradients(system: System, values: Any) -> Callable[..., Any] | None:
+    """The slope and its Jacobian in `y` and `values`, from a compiled gradient of each entry.
+
+    That is for a small `@njit` system of a vector, whose traced parameters are its arguments.
+    """
+    size, captures = system.start.size, system.captures
+    if innermost([values]) or size > _MOST_ROWS or not is_compiled(captures.function):
+        return None
+    leaves = captures.leaves(values)
+    f, params = captures.rebuilt(leaves)
+    positions = [[i for i, x in enumerate(params) if x is leaf] for leaf in leaves.values()]
+    uses = Counter(map(id, flatten(params)[0]))
+    if not (system.is_of_vectors and all(positions)) or any(
+        uses[id(x)] > 1 for x in leaves.values()
+    ):
+        return None
+    entry = wrapper_of(f, "y, t, i", "return f(y, t{args})[i]", len(params))
+    gradient = value_and_grad(entry, (0, *(3 + i for (i,) in positions)))
+
+    def linearized(y: np.ndarray, t: float) -> tuple[list[float], np.ndarray]:
+        rows = [gradient(y.copy(), t, i, *params) for i in range(size)]
+        jacobian = np.concatenate([part for _, parts in rows for part in parts], axis=None)
+        return [value for value, _ in rows], jacobian.reshape(size, -1)
+
+    return linearized
