@@ -482,5 +482,5 @@ def test_objects_that_cannot_be_copied():
     _, pullback = ft.vjp(f, 1.0)
     assert pullback(1.0) == (1.0,)
     handle.value[0] = 2.0
-    with pytest.raises(ft.ArgumentError, match="Handle that a bwd rule needs has changed"):
+    with pytest.raises(ft.ArgumentError, match="Handle that a derivative needs has changed"):
         pullback(1.0)

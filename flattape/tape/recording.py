@@ -311,7 +311,7 @@ class Recording:
                 needs += f", and {self.saved_bytes:,} bytes for its blocks"
             origin = " (half the available memory)" if max_bytes is None else ""
             cause = f"{needs}, which is past max_bytes={budget:,}{origin}."
-            fix = "Raise the limit with config(max_bytes=...), or use checkpointed_loop or checkpoint."
+            fix = "Raise the limit with config(max_bytes=...), or record less with checkpoints."
             raise TapeMemoryError(describe(cause, fix))
         return budget
 
