@@ -334,6 +334,22 @@ def test_a_checkpoint_leaves_one_block_and_runs_again_in_each_sweep():
     check_function(long_chain, X)
 
 
+@pytest.mark.parametrize("rows", [2, 40])
+def test_all_the_lanes_of_a_jacobian_share_one_replay(rows, short_tapes):
+    calls = []
+
+    def f(x, loop):
+        return np.resize(loop(lambda i, u: calls.append(i) or relax(i, u, x[0]), x[1:], 9), rows)
+
+    wanted = ft.jacobian(f)(X, plain_loop), ft.hessian(f)(X, plain_loop)
+    close(ft.hessian(f)(X, ft.checkpointed_loop), wanted[1], rtol=1e-10, atol=1e-14)
+    calls.clear()
+    ft.vjp(lambda x: f(x, ft.checkpointed_loop), X)[1](np.ones(rows))
+    of_one_sweep = len(calls)
+    close(ft.jacobian(f)(X, ft.checkpointed_loop), wanted[0])
+    assert len(calls) == 2 * of_one_sweep
+
+
 def unrepeatable_steps():
     count, generator = [0], np.random.default_rng(0)
 

@@ -38,6 +38,7 @@ class Kind:
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
     saved_bytes = 0  # what the kind itself holds, once `compute` has run
     watches_reads = False
+    takes_lanes = False  # see `Rule`
 
     def __init__(self, compute: Callable[..., Any]) -> None:
         """`compute` takes plain operands, leaves them intact, and returns a result or a tuple."""
@@ -108,12 +109,13 @@ def _like(result: Any, parts: list[Any]) -> Any:
 class _Recorded:
     """A kind as the rule of one block."""
 
-    __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results")
+    __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results", "takes_lanes")
 
     def __init__(self, kind: Kind, saved: list[Any], shapes: list[tuple[int, ...]]) -> None:
         self._kind, self._saved, self._shapes = kind, saved, shapes
         self._stack = () if kind.cores is None else stack_of(shapes, kind.cores)
         self.passive_results: list[Any] = []
+        self.takes_lanes = kind.takes_lanes
 
     @np.errstate(all="ignore")  # only the value may warn, as in the plain call
     def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> Sequence[Any]:

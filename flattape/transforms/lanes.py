@@ -1,9 +1,11 @@
 """Sweeping many seeds at once, each in a lane of its own. These sweeps are never recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording
 from flattape.transforms import crossing
 from flattape.transforms.inputs import FIRST_INPUT
@@ -22,37 +24,81 @@ def swept(
 
     Yields a first colour and the lanes from there on, with a row for each node, until all are done.
     """
-    recording, outputs = linear.recording, np.asarray(linear.nodes, np.int64)
-    first, count = FIRST_INPUT + linear.inputs.size, int(colours.max(initial=-1)) + 1
-    nodes = np.arange(FIRST_INPUT, first) if is_forward else outputs
+    nodes = _inputs(linear) if is_forward else np.asarray(linear.nodes, np.int64)
+    for start, lanes in _empty_lanes(linear.recording, int(colours.max(initial=-1)) + 1):
+        _sweep(linear, is_forward, lanes, sweeps.seed_lanes(lanes, nodes, colours, start))
+        yield start, lanes
+
+
+def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tuple[Any, ...]:
+    """Tangents of the outputs, or else adjoints of the inputs. A leaf is a matrix of lanes."""
+    inputs, outputs = _inputs(linear), np.asarray(linear.nodes, np.int64)
+    sources, targets = (inputs, outputs) if is_forward else (outputs, inputs)
+    given, parts = np.concatenate(seeds), []
+    for start, lanes in _empty_lanes(linear.recording, given.shape[1]):
+        _add(lanes, sources, given[:, start : start + lanes.shape[1]])
+        _sweep(linear, is_forward, lanes, int(sources.max(initial=0)))
+        parts.append(lanes[targets])
+    found, layout = np.hstack(parts), linear.outputs if is_forward else linear.inputs
+    return tuple(found[slot.start : slot.stop] for slot in layout.slots)
+
+
+def _inputs(linear: Linearization) -> np.ndarray:
+    return np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
+
+
+def _empty_lanes(recording: Recording, count: int) -> Iterator[tuple[int, np.ndarray]]:
     budget = max(LANE_BYTES, recording.nbytes(recording.n_nodes, recording.n_edges))
     most = max(1, min(MAX_LANES, budget // (8 * recording.n_nodes)))
     for start in range(0, count, most):
         size = recording.n_nodes * min(most, count - start)
-        lanes = recording.storage.zeroed_adjoints(size)[:size].reshape(recording.n_nodes, -1)
-        last = sweeps.seed_lanes(lanes, nodes, colours, start)
-        if is_forward:
-            _forward(recording, lanes, first, int(outputs.max(initial=0)))
-        else:
-            _reverse(recording, lanes, last)
-        yield start, lanes
+        yield start, recording.storage.zeroed_adjoints(size)[:size].reshape(recording.n_nodes, -1)
+
+
+def _sweep(linear: Linearization, is_forward: bool, lanes: np.ndarray, last_seeded: int) -> None:
+    if is_forward:
+        _forward(linear, lanes)
+    else:
+        _reverse(linear.recording, lanes, last_seeded)
 
 
 def _reverse(recording: Recording, lanes: np.ndarray, last: int) -> None:
     for block in reversed(recording.blocks):
         if block.start <= last:
             sweeps.reverse_lanes(*edges_of(recording), lanes, block.stop, last)
-            for lane in np.flatnonzero(lanes[block.start : block.stop].any(axis=0)):
-                crossing.backwards(recording, block, None, lanes[:, lane])
+            _cross(recording, block, lanes, is_forward=False)
             last = block.start - 1
     sweeps.reverse_lanes(*edges_of(recording), lanes, 0, last)
 
 
-def _forward(recording: Recording, lanes: np.ndarray, first: int, last: int) -> None:
+def _forward(linear: Linearization, lanes: np.ndarray) -> None:
+    recording, first = linear.recording, FIRST_INPUT + linear.inputs.size
+    last = int(np.max(linear.nodes, initial=0))
     for block in recording.blocks:
         if block.start <= last:
             sweeps.forward_lanes(*edges_of(recording), lanes, first, block.start - 1)
-            for tangents in lanes.T:
-                crossing.forwards(recording, block, None, tangents)
+            _cross(recording, block, lanes, is_forward=True)
             first = block.stop
     sweeps.forward_lanes(*edges_of(recording), lanes, first, last)
+
+
+def _cross(recording: Recording, block: Block, lanes: np.ndarray, is_forward: bool) -> None:
+    if not block.rule.takes_lanes:
+        cross = crossing.forwards if is_forward else crossing.backwards
+        is_live = lanes[block.start : block.stop].any(axis=0) | is_forward
+        for lane in np.flatnonzero(is_live):
+            cross(recording, block, None, lanes[:, lane])
+        return
+    sources, targets = (block.operands, block.results)[:: 1 if is_forward else -1]
+    seeds = [place and lanes[place.nodes()] for place in sources]
+    carry = block.rule.push_forward if is_forward else block.rule.pull_back
+    if carry and any(seed is not None and seed.any() for seed in seeds):
+        for place, part in zip(targets, carry(recording, block, seeds), strict=True):
+            if place is not None:
+                _add(lanes, place.nodes(), part)
+
+
+@np.errstate(all="ignore")
+def _add(lanes: np.ndarray, nodes: np.ndarray, rows: np.ndarray) -> None:
+    np.add.at(lanes, nodes, rows)
+    lanes[0] = 0.0  # the passive entries' share

@@ -12,6 +12,7 @@ import numpy as np
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import plain
 from flattape.tape.recording import Recording
+from flattape.transforms import lanes
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.captures import Captures, agree
 from flattape.transforms.derivatives import pulled_back, pushed_forward
@@ -26,7 +27,7 @@ def fingerprint(recording: Recording) -> int:
 
 
 class Recomputed(Kind):
-    cores = None
+    cores, takes_lanes = None, True
 
     def __init__(
         self,
@@ -44,19 +45,22 @@ class Recomputed(Kind):
             return super().compute(*operands)
 
     def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
-        return self._derivative(pulled_back, call, cotangents, call.results)
+        return self._derivative(call, cotangents, is_forward=False)
 
     def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
-        return self._derivative(pushed_forward, call, tangents, call.operands)
+        return self._derivative(call, tangents, is_forward=True)
 
-    def _derivative(self, sweep: Any, call: Call, seeds: Sequence[Any], like: Sequence[Any]) -> Any:
+    def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
         expected = [np.array(plain(result)) for result in call.results]
-        pairs = zip(seeds, like, strict=True)
-        seeds = [np.zeros(x.shape) if seed is None else seed for seed, x in pairs]
-        function = partial(self._swept, sweep, len(call.operands), expected)
+        pairs = zip(seeds, call.operands if is_forward else call.results, strict=True)
+        width = next(seed.shape[1:] for seed in seeds if seed is not None)
+        seeds = [np.zeros(x.shape + width) if seed is None else seed for seed, x in pairs]
+        function = partial(self._swept, is_forward, len(call.operands), expected)
         return Recomputed(self._captures, function)(*call.operands, *seeds)
 
-    def _swept(self, sweep: Any, count: int, expected: list[np.ndarray], *operands: Any) -> Any:
+    def _swept(
+        self, is_forward: bool, count: int, expected: list[np.ndarray], *operands: Any
+    ) -> Any:
         with linearize(self._function, operands[:count], Argnums(range(count))) as linear:
             recording = linear.recording
             is_marked = self.mark is not None and recording.outer is None
@@ -64,4 +68,7 @@ class Recomputed(Kind):
                 map(agree, plain(linear.value), expected)
             ):
                 self._captures.fail_as_unrepeatable()
-            return sweep(linear, operands[count:])
+            seeds = operands[count:]
+            if seeds[0].ndim == 2:
+                return lanes.carried(linear, is_forward, seeds)
+            return (pushed_forward if is_forward else pulled_back)(linear, seeds)
