@@ -15,6 +15,7 @@ import numpy as np
 
 from flattape.eager.array import Array
 from flattape.eager.borrowed import borrower, loans
+from flattape.eager.traced import Traced
 from flattape.eager.var import Var
 from flattape.errors import LostDerivativeError, describe
 from flattape.lifting.hooks import PASSIVE
@@ -25,7 +26,8 @@ from flattape.native.sources import LARGEST_FROZEN
 from flattape.tape.recording import Recording, refused, running
 
 LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
-LEAVES |= {np.random.Generator, np.random.RandomState, random.Random}
+_GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
+LEAVES |= _GENERATORS
 # How many objects to visit. A traced value that is missed only ever causes an error, so that
 # search may be short. A borrowed array that is missed causes a wrong number.
 _GLANCE, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
@@ -173,6 +175,19 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
                 following += parts
         level = following
     return False
+
+
+def generators_within(root: Any) -> list[Any]:
+    """The random generators that a glance finds, also among the globals of functions."""
+    items, seen = [root], {id(root)}
+    for item in items:
+        if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _GLANCE:
+            continue
+        for part in (item if type(item) in (list, tuple) else _parts(item))[:_GLANCE]:
+            if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
+                seen.add(id(part))
+                items.append(part)
+    return [item for item in items if type(item) in _GENERATORS]
 
 
 def are_plain_data(items: Iterable[Any]) -> bool:

@@ -6,24 +6,21 @@ rest (folded arrays, modules' attributes, Numba's disk cache), a trial of the pl
 """
 
 import copy
-import ctypes
 from collections.abc import Callable
 from numbers import Number
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from numba import _helperlib
 from numba.core import caching, registry
 
 from flattape.errors import FrozenGlobalError, describe
-from flattape.native import cache, frozen_values
+from flattape.native import cache, frozen_values, random_states
 from flattape.native.notes import RANDOM
 from flattape.native.reads import is_stable
 from flattape.native.sources import stamp
 from flattape.native.twin import Twin, forget
 
-_RANDOM_STATE_BYTES = 2516
 _MOST_TRIALS = 5
 
 
@@ -103,16 +100,14 @@ def _is_cached(function: Any) -> bool:
 
 def _plain_outcome(function: Any, args: Any) -> Any:
     """A plain call's result and arguments, or None if it fails. It uses up no random numbers."""
-    states = _helperlib.rnd_get_np_state_ptr(), _helperlib.rnd_get_py_state_ptr()
-    saved = [ctypes.string_at(state, _RANDOM_STATE_BYTES) for state in states]
+    states = random_states.get()
     try:
         args = copy.deepcopy(args)
         return function(*args), args
     except Exception:
         return None
     finally:
-        for state, content in zip(states, saved, strict=True):
-            ctypes.memmove(state, content, _RANDOM_STATE_BYTES)
+        random_states.put(states)
 
 
 def _agree(ours: Any, theirs: Any, words: Any = None) -> bool:

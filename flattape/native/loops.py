@@ -14,7 +14,7 @@ from numba.core import cgutils, errors, types
 from numba.extending import intrinsic, overload
 from numba.np.numpy_support import as_dtype
 
-from flattape.native import call, faults, guards, marks, requests
+from flattape.native import faults, guards, marks, opaque, requests
 from flattape.native.convention import function_of
 from flattape.native.inputs import leaves_of
 from flattape.native.marks import INTEGER
@@ -23,28 +23,56 @@ from flattape.native.run import touched
 from flattape.native.wrappers import printed, wrapper_of
 from flattape.tape.recording import Recording
 
-_STEPS = """
-for i in range(first, last):
+_LOOP = """
+for i in range(n):
     state = f(i, state{args})
 return state"""
+_STRETCH = """
+first, last, limit = span
+for i in range(first, last):
+    state = f(i, state{args})
+    if tape_bytes() > limit:
+        return state, i + 1
+return state, last"""
+_BYTES_EACH = 16  # between those of a node and of an edge
 
 
 def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
-    """A compiled `(state, first, last, *args)` that runs those steps; None if Python must."""
-    if not (call.is_compiled(step) and _is_compiled_data(state)):
+    """A compiled `((first, last, limit), state, *args)` that gives the state and the next step.
+
+    It stops once its tape has `limit` bytes. None if the step would change the type of `state`.
+    """
+    if isinstance(state, list):
         return None
-    return wrapper_of(step, "state, first, last", _STEPS, len(args))
+    kinds = types.int64, *map(step.typeof_pyval, (state, *args))
+    try:
+        signature = step._type.get_call_type(step.typingctx, kinds, {})
+    except (errors.NumbaError, TypeError):  # the call itself will say why
+        return None
+    if signature is None or _outline(signature.return_type) != _outline(kinds[1]):
+        return None
+    return wrapper_of(step, "span, state", _STRETCH, len(args), tape_bytes=_tape_bytes)
 
 
-def may_have_written(recording: Recording, args: tuple[Any, ...]) -> bool:
-    """Whether the stepper that was last recorded can write to these arguments."""
-    return any(touched(recording, (False, False, False, *[True] * len(args))))
+def may_write(recording: Recording, args: tuple[Any, ...]) -> bool:
+    """Whether the step or stepper that was last recorded can write to these arguments."""
+    return any(touched(recording, (False, False, *[True] * len(args))))
 
 
-def _is_compiled_data(state: Any) -> bool:
-    if isinstance(state, tuple):
-        return all(map(_is_compiled_data, state))
-    return isinstance(state, np.ndarray | np.number | float | int)
+def _outline(kind: Any) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return getattr(kind, "instance_class", None), list(map(_outline, kind))
+    return (kind.dtype, kind.ndim) if isinstance(kind, types.Array) else types.unliteral(kind)
+
+
+@intrinsic
+def _tape_bytes(typing_context: Any) -> Any:
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        if context.target_name != marks.TARGET:
+            return INTEGER(0)
+        return builder.mul(marks.call(builder, opaque.SIZE, INTEGER), INTEGER(_BYTES_EACH))
+
+    return types.int64(), emit
 
 
 class Call:
@@ -98,7 +126,7 @@ def _data_type(kind: Any) -> Any:
 def _as_kind(kind: Any, leaf: Any) -> Any:
     if not isinstance(kind, types.Array):
         return leaf
-    return np.asarray(leaf, as_dtype(kind.dtype), order="F" if kind.layout == "F" else "C")
+    return np.asarray(leaf, as_dtype(kind.dtype), order=kind.layout.replace("A", "K"))
 
 
 def _assembled(kind: Any, leaves: Iterator[Any]) -> Any:
@@ -150,7 +178,7 @@ def _hand_over(context: Any, builder: Any, kind: Any, value: Any, result: Any) -
 
 @cache
 def _plain_loop(count: int) -> Any:
-    return njit(printed("last, f, state", _STEPS, count, first=0))
+    return njit(printed("n, f, state", _LOOP, count))
 
 
 @intrinsic

@@ -10,12 +10,12 @@ from itertools import count
 from flattape.native import faults, nodes
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
-from flattape.native.opaque import HEADER, INDIRECT, LINE, OUTER, REFUSE, REJECT, REQUEST
+from flattape.native.opaque import HEADER, INDIRECT, LINE, OUTER, REFUSE, REJECT, REQUEST, SIZE
 from flattape.native.writer import TwinWriter, make_room_function
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
-_NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT}
+_NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT, SIZE}
 _rewrites = count()  # twins of several rewrites can meet in one module
 
 
@@ -122,6 +122,8 @@ class _Twin:
             out.do(f"{name} = freeze double {self._value(instruction.operands[0])}")
         elif instruction.callee == HEADER:
             out.do(f"{name} = ptrtoint ptr %H to i64")
+        elif instruction.callee == SIZE:
+            self._emit(instruction, f"add i64 {out.get(Field.NODES)}, {out.get(Field.EDGES)}")
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
             if name in self._expressions.trees:

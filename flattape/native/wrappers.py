@@ -21,19 +21,19 @@ def printed(parameters: str, body: str, count: int, **scope: Any) -> Any:
     return names["make"](**scope)
 
 
-def wrapper_of(f: Any, parameters: str, body: str, count: int) -> Any:
+def wrapper_of(f: Any, parameters: str, body: str, count: int, **scope: Any) -> Any:
     """An `@njit` function whose `body` calls `f`. It is made anew if `f` has been recompiled."""
-    wrapper, seen = _wrapper(f, parameters, body, count)
+    wrapper, seen = _wrapper(f, parameters, body, count, **scope)
     current = {id(version): version for version in plain_versions(f)}
     if not seen.keys() <= current.keys():
         _wrapper.cache_clear()
-        return wrapper_of(f, parameters, body, count)
+        return wrapper_of(f, parameters, body, count, **scope)
     seen.update(current)
     return wrapper
 
 
 @lru_cache(maxsize=32)
-def _wrapper(f: Any, parameters: str, body: str, count: int) -> tuple[Any, dict[int, Any]]:
-    wrapper = printed(parameters, body, count, f=f)
+def _wrapper(f: Any, parameters: str, body: str, count: int, **scope: Any) -> tuple[Any, Any]:
+    wrapper = printed(parameters, body, count, f=f, **scope)
     wrapper.__name__ = f.__name__
     return njit(wrapper), {}

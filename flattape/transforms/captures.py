@@ -1,10 +1,10 @@
 """A function and its arguments as a function of one flat array, for blocks that call it again.
 
 The array holds the traced values within them, wherever those are: in a closure, an attribute or a
-container. Everything else is kept as it was.
+container. Everything else is kept as it was. Objects go by their keys in an `ObjectGraph`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -18,6 +18,7 @@ from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
 from flattape.native import requests
 from flattape.tape.words import tags_in_use
 from flattape.transforms.frames import split
+from flattape.transforms.geometry import Geometry, overlapping
 from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.snapshots import Snapshot, holds
 from flattape.transforms.user_code import Function, fail, is_active, name_of
@@ -35,27 +36,28 @@ class Captures:
             for key, view in views.items()
             if isinstance(view, Traced) and view.recording.flush_at
         }
-        active = {key: view for key, view in self.traced.items() if is_active(view)}
-        self.recording = innermost(active.values())
-        self._keys, (self.values, self._frame) = list(active), split(list(active.values()))
+        self._keys = _operands(self.traced)
+        self.recording = innermost(self.traced[key] for key in self._keys)
+        self.values, self._frame = split([self.traced[key] for key in self._keys])
         # The callee's own tape cannot store its values in an array that is traced already.
-        self.opened = {
-            key: view.plain()
-            for key, view in self.traced.items()
-            if type(view) is Array and key not in active
-        }
-        self._snapshot = Snapshot(self.recording, self.graph, active) if self.recording else None
-        self.initial_contents = self._snapshot.contents if self._snapshot else {}
-        self._changes_itself: set[int] = set()
+        self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
+        self._snapshot = None
+        if self.recording is not None:
+            self._snapshot = Snapshot(self.recording, self.graph, but=set(self._keys))
+        self._changes_itself: set[int] | None = None  # known after the first run
         self._past: tuple[dict[int, Any], set[int]] | None = None
 
     def leaves(self, values: Any) -> dict[int, Any]:
         """New traced values, or plain ones, from an array like `self.values` and in its order."""
         return dict(zip(self._keys, self._frame.filled(values), strict=True))
 
-    def rebuilt(self, leaves: dict[int, Any]) -> Any:
+    def rebuilt(
+        self, new: dict[int, Any], copied: Iterable[int] = ()
+    ) -> tuple[Any, dict[int, Any]]:
+        """The root, around these new objects; and all that is new in it."""
         stale, changed = self._past or (self.opened, ())
-        return self.graph.rebuilt(stale | leaves, changed) if stale or leaves else self._root
+        made = self.graph.edited(stale | new, [*changed, *copied])
+        return made.get(id(self._root), self._root), made
 
     def end_first_run(self) -> None:
         """What the function has changed, such as a count of its calls, is never put back."""
@@ -63,47 +65,55 @@ class Captures:
         self.traced, self.opened, self.values = {}, {}, None
 
     @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Within, `rebuilt` undoes what the caller has changed since the first run."""
-        is_outermost = self._past is None and self.values is None
-        if is_outermost and self._snapshot:
-            self._past = self._snapshot.stale(), self.graph.changed() - self._changes_itself
+    def rewound(self) -> Iterator[bool]:
+        """Within, `rebuilt` undoes what the caller has changed. Gives whether this is outermost."""
+        if self._past is not None or self._changes_itself is None or self._snapshot is None:
+            yield False
+            return
+        stale = self._snapshot.stale()
+        self._past = stale, self.graph.changed() - self._changes_itself
         try:
-            yield
+            yield True
         finally:
-            if is_outermost:
-                self._past = None
+            self._past = None
+            for key in self.overwritten(but=stale):  # what the first run wrote and wrote back
+                self.graph.leaves[key][...] = self._snapshot.contents[key]
 
-    def overwritten(self) -> set[int]:
-        """The passive arrays that have changed during the first run."""
-        return {
-            key
-            for key, old in self.initial_contents.items()
-            if type(old) is np.ndarray and not holds(self.passive(key), old)
-        }
+    def overwritten(self, but: Iterable[int] = ()) -> set[int]:
+        """The passive arrays that are no longer as they were."""
+        contents = self._snapshot.contents if self._snapshot else {}
+        arrays = {key for key, old in contents.items() if type(old) is np.ndarray}.difference(but)
+        leaves = self.graph.leaves | self.opened
+        return {key for key in arrays if not holds(leaves[key], contents[key])}
 
-    def passive(self, key: int) -> Any:
-        return self.opened.get(key, self.graph.leaves[key])
+    def as_they_were(self, keys: Iterable[int]) -> Any:
+        """A function that gives copies of the passive arrays among these, as they were."""
+        contents = self._snapshot.contents if self._snapshot else {}
+        keys, leaves = [key for key in keys if key in contents], self.graph.leaves | self.opened
+        geometry, old = Geometry([leaves[key] for key in keys]), [contents[key] for key in keys]
+        return lambda: dict(zip(keys, geometry.filled(old), strict=True))
 
     def fail_as_hidden(self) -> NoReturn:
         cause = f"{name_of(self.function)} used a traced value that flattape could not find."
-        fix = f"If it is in a global, a class or a cache, pass it as an argument.\n{ON_PURPOSE}"
-        fail(LostDerivativeError, cause, fix, self.function)
+        fix = (
+            "If it is in a global, a class, a cache or an array of objects, pass it as an argument."
+        )
+        fail(LostDerivativeError, cause, f"{fix}\n{ON_PURPOSE}", self.function)
 
     def fail_as_unrepeatable(self) -> NoReturn:
         cause = f"{name_of(self.function)} did something else when it was run again."
         fix = (
             "It must follow from its arguments. Draw random numbers beforehand, or seed them in "
-            "it; keep counters in the state; and leave its globals alone until after the sweep."
+            "it; keep counters as numbers in the state; and leave its globals and typed containers "
+            "alone until after the sweep. A chaotic @njit step must do without fastmath and BLAS."
         )
         fail(NotRepeatableError, cause, fix, self.function)
 
 
-def agree(again: np.ndarray, first: np.ndarray) -> bool:
-    """A twin may round differently from the plain `@njit` function."""
-    if again.shape != first.shape:
-        return False
-    if again.tobytes() == first.tobytes():
-        return True
-    scale = np.max(np.abs(first), initial=0.0, where=np.isfinite(first))
-    return bool(np.allclose(again, first, rtol=1e-8, atol=1e-12 * scale, equal_nan=True))
+def _operands(traced: dict[int, Any]) -> list[int]:
+    """Those with a derivative, and arrays that may show a write to another."""
+    keys = {key for key, view in traced.items() if is_active(view)}
+    arrays = [key for key, view in traced.items() if type(view) is Array]
+    for *_, members in overlapping([traced[key].words for key in arrays]) if keys else ():
+        keys.update(arrays[i] for i in members if len(members) > 1)
+    return [key for key in traced if key in keys]

@@ -58,13 +58,18 @@ class ObjectGraph:
         return {key for key, old in self._parts.items() if not _refers_to(self.objects[key], old)}
 
     def rebuilt(self, leaves: dict[int, Any], changed: Iterable[int] = ()) -> Any:
-        """The root with these leaves, and with the `changed` objects as they were."""
-        pending, edited = [*leaves, *changed], set()
+        """The root with these replacements, and with the `changed` objects as they were."""
+        return self.edited(leaves, changed).get(id(self._root), self._root)
+
+    def edited(self, leaves: dict[int, Any], changed: Iterable[int]) -> dict[int, Any]:
+        """The replacements and copies that `rebuilt` is made of."""
+        pending, edited, made = [*leaves, *changed], set(), dict(leaves)
         while pending:
             if (key := pending.pop()) not in edited:
                 edited.add(key)
                 pending += self._holders.get(key, ())
-        return self._as_it_was(self._root, edited, dict(leaves))
+        self._as_it_was(self._root, edited, made)
+        return made
 
     def _as_it_was(self, item: Any, edited: set[int], made: dict[int, Any]) -> Any:
         key = id(item)
@@ -76,6 +81,13 @@ class ObjectGraph:
         made[key] = _shell_of(item)  # before its parts, which may refer to it
         _fill(made[key], list(parts))
         return made[key]
+
+
+def refill(container: Any, like: Any) -> None:
+    """Give a list, dict or deque the contents of another."""
+    parts = _parts_of(like) or []
+    container.clear()
+    _fill(container, parts)
 
 
 def _is_table(item: Any) -> bool:

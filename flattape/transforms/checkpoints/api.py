@@ -16,8 +16,7 @@ from flattape.native import loops, requests
 from flattape.tape.recording import Recording
 from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.first_run import FirstRun
-from flattape.transforms.checkpoints.replay import run_steps
-from flattape.transforms.leaves import flatten
+from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.user_code import Function, call_lifted, check_callable
 
 
@@ -55,11 +54,10 @@ def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
 
 
 def _loop(named: Function, step: Function, state: Any, count: int, args: Any) -> Any:
-    leaves, structure = flatten(state)
-    captures = Captures(named, (step, leaves, args))
+    captures = Captures(named, root := (step, state, args))
     if captures.recording is None:
-        return run_steps(step, state, 0, count, args)
-    return FirstRun(captures, structure, count).record(state)
+        return run_steps(step, state, 0, count, args)[0]
+    return FirstRun(captures, root, count).record()
 
 
 def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) -> int:

@@ -1,181 +1,192 @@
-"""The first run of a checkpointed loop, which gives its result and plans its replay.
+"""The first run of a checkpointed loop, which gives its result and finds what it carries.
 
-It records short stretches on tapes that it throws away. That measures the steps, and shows every
-way by which a traced value leaves them. Compiled steps that can write to nothing but their state
-need no such watching, and run plainly once they have been measured.
+It records stretches on tapes that it throws away, which shows every way by which a traced value
+leaves a step. Compiled steps that can write to nothing but their state need no such watching.
 """
 
 import gc
-from typing import Any
+import sys
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
+import optree
 
 from flattape import lifting
 from flattape.eager import borrowed
-from flattape.eager.operands import store
-from flattape.errors import ON_PURPOSE, ArgumentError, LostDerivativeError, OutputTypeError
+from flattape.eager.traced import Traced
+from flattape.errors import (
+    ON_PURPOSE,
+    ArgumentError,
+    FlattapeError,
+    LostDerivativeError,
+    OutputTypeError,
+)
 from flattape.native import loops
-from flattape.tape.blocks import RECORD_BYTES
-from flattape.tape.recording import Recording, running
+from flattape.native.call import is_compiled
+from flattape.tape.recording import running
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.captures import Captures
-from flattape.transforms.checkpoints.recomputed import Recomputed, fingerprint
-from flattape.transforms.checkpoints.replay import Replay, run_steps
-from flattape.transforms.frames import Frame, memory_of, split
-from flattape.transforms.leaves import Structure, flatten, unflatten
+from flattape.transforms.checkpoints.handing_back import hand_back
+from flattape.transforms.checkpoints.recomputed import Recomputed
+from flattape.transforms.checkpoints.replay import Replay, fingerprint
+from flattape.transforms.checkpoints.steps import run_steps
+from flattape.transforms.frames import CONTAINERS, Frame, is_movable, memory_of, split
+from flattape.transforms.geometry import overlapping
 from flattape.transforms.linearize import linearize
 from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.user_code import fail, is_active, name_of
 
-# Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.
-PYTHON_BYTES, COMPILED_BYTES = 1 << 18, 1 << 23
-_LEAST_WIDTH, _GROWTH = 4, 4
 _BOTH = Argnums((0, 1))
+_ALL_TRACED = "Every float in a checkpointed loop's state is traced, even one that began plain."
 
 
 class FirstRun:
-    def __init__(self, captures: Captures, structure: Structure, count: int) -> None:
-        self._captures, self._replay = captures, Replay(captures, structure, count)
-        self._name = name_of(captures.function)
+    def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
+        self._captures, self._replay = captures, Replay(captures, root, count)
         self._frame: Frame | None = None
-        self._changed: set[int] = set()  # the carried arrays that have been written to
-        self._keeps_container = False  # whether the step returns the list or dict that it gets
-        self._is_compiled = self._is_sealed = False
+        self._reached = 0
+        self._error: Exception | None = None  # it ends the loop, whose writes still count
+        self._changed: set[int] = set()  # the carried objects that have been written to
+        self._changed_in_place: set[int] = set()  # the caller's own that hold no traced value
+        self._needs_watching, self._was_plain = True, False
 
-    def record(self, initial: Any) -> Any:
-        """Append the block, leave the caller's arrays as the loop would, and return its state."""
+    def record(self) -> Any:
+        """Append the block, leave the caller's objects as the loop would, and return its state."""
         captures, replay = self._captures, self._replay
-        block = Recomputed(captures, replay, first_run=self._run)
-        (flat,) = block(captures.values)
-        block.mark = replay.mark if replay.count == 1 else None
-        assert self._frame is not None
-        state, arrays = self._frame.filled(flat)
-        homes = {
-            key: captures.traced.get(key, captures.graph.leaves[key]) for key in replay.written
-        }
-        for key in (replay.written - replay.traced) & captures.opened.keys():
-            store(homes[key], ..., captures.opened[key])
-        for key in self._changed:
-            store(homes[key], ..., arrays[key])
+        check = lambda *found: replay.check(replay.after, replay.count == 1, *found)  # noqa: E731
+        (flat,) = Recomputed(replay, replay.scope, check, self._run)(captures.values)
+        state, objects = replay.after.filled(flat, as_found=not self._was_plain)
+        final = dict(zip(replay.returned, objects, strict=True))
+        state = hand_back(captures, state, final, self._changed)
         captures.end_first_run()
-        leaves, structure = flatten(state)
-        same = {id(arrays[key]): homes[key] for key in self._changed}
-        state = unflatten(structure, [same.get(id(leaf), leaf) for leaf in leaves])
-        if self._keeps_container and type(state) is type(initial):
-            initial.clear()
-            (initial.extend if type(state) is list else initial.update)(state)
-            return initial
+        if self._error is not None:
+            raise self._error
         return state
 
     def _run(self, values: np.ndarray) -> tuple[np.ndarray]:
         replay, captures = self._replay, self._captures
-        carried, first, length, per_step = np.empty(0), 0, 1, 1
-        while first < replay.count:
-            last = min(first + length, replay.count)
-            carried, size = self._watched(values, carried, first, last)
-            # The first step may be unlike the others, so it only sizes the next stretch.
-            per_step = max(per_step if first > 1 else 1, size // (last - first))
-            self._plan(per_step, len(values), len(carried))
-            if self._is_sealed and length >= replay.length and first and last < replay.count:
-                carried, last = self._steps(values, carried, last, replay.count), replay.count
-            first, length = last, min(_GROWTH * length, replay.length)
-        replay.written = replay.traced | captures.overwritten()
-        self._check_apart()
-        return (carried,)
+        flat = self._watched(values, np.empty(0), 1)
+        overwritten = captures.overwritten()  # later steps may bring a cycle back to its start
+        while self._reached < replay.count:
+            self._was_plain = not self._needs_watching
+            flat = (self._steps if self._was_plain else self._watched)(values, flat, replay.count)
+        overwritten |= captures.overwritten() if replay.count > 1 else set()
+        self._changed |= overwritten.intersection(replay.carried)
+        assert self._frame is not None
+        replay.after, replay.has_raised = self._frame, self._error is not None
+        replay.returned = list(replay.carried)
+        replay.carried += overwritten.difference(replay.carried)
+        replay.old_arrays = captures.as_they_were(replay.carried)
+        replay.copied.update(set(replay.carried) - captures.graph.leaves.keys())
+        replay.draws.end_first_run()
+        return (flat,)
 
-    def _plan(self, per_step: int, n_values: int, n_carried: int) -> None:
-        recording, replay = self._captures.recording, self._replay
-        assert recording is not None
-        inputs = recording.nbytes(n_values + n_carried, 0)
-        size = max(COMPILED_BYTES if self._is_compiled else PYTHON_BYTES, 4 * inputs)
-        size = min(size, (recording.max_bytes() - inputs) // 4)
-        replay.length = max(1, size // per_step)
-        replay.width = max(
-            _LEAST_WIDTH, size // (recording.nbytes(n_carried, 0) + 2 * RECORD_BYTES)
-        )
+    def _watched(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
+        is_first = not self._reached
+        try:
+            with linearize(partial(self._steps_alone, last=last), (values, flat), _BOTH) as linear:
+                if linear.recording.outer is not None:
+                    self._captures.fail_as_hidden()
+                if is_first:
+                    self._replay.mark = fingerprint(linear.recording)
+                return linear.value
+        except FlattapeError as error:
+            if not is_first and isinstance(error, TypeError):
+                error.add_note(_ALL_TRACED)
+            raise
 
-    def _watched(self, values: Any, carried: Any, first: int, last: int) -> tuple[np.ndarray, int]:
-        """What these steps carry on, and the bytes that they record."""
-        with linearize(self._steps_alone, (values, carried, first, last), _BOTH) as linear:
-            recording = linear.recording
-            if recording.outer is not None:
-                self._captures.fail_as_hidden()
-            if not first:
-                self._replay.mark = fingerprint(recording)
-            return linear.value, recording.bytes_in_use() - recording.nbytes(linear.inputs.size, 0)
-
-    def _steps_alone(self, *arguments: Any) -> Any:
+    def _steps_alone(self, values: Any, flat: Any, last: int) -> Any:
         """`_steps`, which must leave no traced value in an array that the block does not know."""
-        carried, captures, recording = self._steps(*arguments), self._captures, running.get()
+        flat, captures, recording = self._steps(values, flat, last), self._captures, running.get()
         assert recording is not None
         arrays = [*captures.graph.leaves.values(), *captures.opened.values()]
         known = [array for array in arrays if type(array) is np.ndarray]
         for let_go in (lifting.forget, gc.collect, self._fail_as_leaking):
             if borrowed.loans and borrowed.borrows_other_than(recording, known):
                 let_go()
-        return carried
+        return flat
 
-    def _steps(self, values: Any, carried: Any, first: int, last: int) -> Any:
-        replay, captures = self._replay, self._captures
-        step, state, args, leaves = replay.begin(values, self._frame, carried)
-        before = {key: _bytes_of(x) for key, x in leaves.items() if isinstance(x, np.ndarray)}
-        given = ObjectGraph((step, args))
-        result = run_steps(step, state, first, last, args)
-        if not given.changed() <= captures.graph.objects.keys():
-            cause = f"{self._name} changed a container, object or closure that holds traced values."
-            fail(ArgumentError, cause, "Return the new values instead.", captures.function)
-        if recording := running.get():
-            self._note_recorder(recording, step, state, args)
-        self._keeps_container |= not first and result is state and type(state) in (list, dict)
+    def _steps(self, values: Any, flat: Any, last: int) -> Any:
+        replay, graph = self._replay, self._captures.graph
+        recording = getattr(values, "recording", None)
+        limit = recording.bytes_in_use() + replay.room(recording) if recording else sys.maxsize
+        (step, state, args), made = replay.begin(values, self._frame, flat)
+        now = {key: x for key, x in (graph.objects | made).items() if not _has_ended(key, x, made)}
+        before = {key: memory_of(x).tobytes() for key, x in made.items() if self._is_new(key, x)}
+        given = ObjectGraph((step, state, args, [now[key] for key in replay.carried]))
+        try:
+            state, self._reached = run_steps(step, state, self._reached, last, args, limit)
+        except Exception as error:
+            if recording and recording.refusal:
+                raise
+            state, self._reached, self._error = None, replay.count, error
+        may_write = not (recording and is_compiled(step)) or loops.may_write(recording, args)
 
-        passive = {key: captures.passive(key) for key in captures.graph.leaves.keys() - leaves}
-        self._changed |= {key for key, old in before.items() if _bytes_of(leaves[key]) != old}
-        self._changed |= {key for key, x in passive.items() if _is_newly_borrowed(x)}
-        now, returned = passive | leaves, self._checked_leaves(result)
-        # An array that stays in the state is written to by whatever writes to that.
-        staying = {id(memory_of(leaf)) for leaf in returned} if replay.count > 1 else ()
-        floats = [key for key, x in now.items() if isinstance(x, np.ndarray) and x.dtype == float]
-        replay.traced |= self._changed | {k for k in floats if id(memory_of(now[k])) in staying}
-        carried, self._frame = split((result, {key: now[key] for key in replay.traced}))
-        return carried
+        self._changed |= {
+            key for key, old in before.items() if memory_of(now[key]).tobytes() != old
+        }
+        self._changed |= {k for k in graph.leaves.keys() - before if _is_borrowed(now.get(k))}
+        self._note_changed_objects(given.changed(), now, made)
+        self._carry(state, now)
+        # A write that changes no value would go unseen in a plain run.
+        self._needs_watching = may_write or not self._changed.issuperset(replay.carried)
+        flat, self._frame = split((state, [now[key] for key in replay.carried]))
+        return flat
 
-    def _note_recorder(self, recording: Recording, step: Any, state: Any, args: Any) -> None:
-        self._is_compiled = loops.stepper_for(step, state, args) is not None
-        self._is_sealed = self._is_compiled and not loops.may_have_written(recording, args)
+    def _is_new(self, key: int, item: Any) -> bool:
+        """Whether it is an array that was made for this stretch."""
+        return is_movable(item) and item is not self._captures.opened.get(key)
 
-    def _checked_leaves(self, result: Any) -> list[Any]:
-        leaves = flatten(result)[0]
+    def _note_changed_objects(self, ids: set[int], now: dict[int, Any], made: Any) -> None:
+        for key in [key for key, item in now.items() if id(item) in ids]:
+            if isinstance(now[key], CONTAINERS) and (key in made or _holds_active(now[key])):
+                self._changed.add(key)
+            else:
+                self._changed_in_place.add(key)
+        if not self._changed.issuperset(self._changed_in_place.intersection(made)):
+            cause = "changed an object or a closure that holds traced values"
+            self._fail(ArgumentError, cause, "Return the new values, or keep them in a dict.")
+
+    def _carry(self, state: Any, now: dict[int, Any]) -> None:
+        """Add what has changed, and whatever is, or overlaps, a part of what goes on."""
+        carried = self._replay.carried
+        new = self._changed.difference(carried)
+        tree: Any = state, [now[key] for key in (*carried, *new)]
+        inside: set[int] = set()
+        leaves: list[Any] = optree.tree_leaves(tree, lambda part: inside.add(id(part)) or False)  # type: ignore[func-returns-value]
         for leaf in leaves:
-            within = [x for x in ObjectGraph(leaf).leaves.values() if x is not leaf]
-            if any(is_active(lifting.traced_views(x)) for x in within):
-                cause = f"{self._name} returned traced values inside a {type(leaf).__name__}."
-                fix = "Use tuples, lists, dicts or named tuples."
-                fail(OutputTypeError, cause, fix, self._captures.function)
-        return leaves
-
-    def _check_apart(self) -> None:
-        """The steps had copies, so a write did not show through another view."""
-        leaves = self._captures.graph.leaves
-        memories = {k: memory_of(x) for k, x in leaves.items() if _is_live_array(x)}
-        for key in (self._changed | self._replay.written - self._replay.traced) & memories.keys():
-            if sum(np.shares_memory(memories[key], other) for other in memories.values()) > 1:
-                cause = f"{self._name} wrote to an array that shares memory with another one."
-                fail(ArgumentError, cause, "Pass a copy as one of them.", self._captures.function)
+            if not isinstance(leaf, np.ndarray | float) and _holds_active(leaf):
+                deed = f"returned traced values inside a {type(leaf).__name__}"
+                self._fail(OutputTypeError, deed, "Use tuples, lists, dicts or named tuples.")
+        new |= {key for key, x in now.items() if id(x) in inside and isinstance(x, CONTAINERS)}
+        keys = [key for key, item in now.items() if is_movable(item)]
+        arrays = [*(now[key] for key in keys), *filter(is_movable, leaves)]
+        for *_, members in overlapping(list(map(memory_of, arrays))):
+            if max(members) >= len(keys):
+                new.update(keys[i] for i in members if i < len(keys))
+        carried += [key for key in now if key in new and key not in carried]
 
     def _fail_as_leaking(self) -> None:
-        cause = f"{self._name} left traced values in an array outside its arguments and its result."
-        fix = f"Pass that array as an argument, or return it.\n{ON_PURPOSE}"
-        fail(LostDerivativeError, cause, fix, self._captures.function)
+        cause = "left traced values in an array outside its arguments and its result"
+        self._fail(
+            LostDerivativeError, cause, f"Pass it as an argument, or return it.\n{ON_PURPOSE}"
+        )
+
+    def _fail(self, error: type[FlattapeError], deed: str, fix: str) -> NoReturn:
+        function = self._captures.function
+        fail(error, f"{name_of(function)} {deed}.", fix, function)
 
 
-def _bytes_of(array: Any) -> bytes:
-    return memory_of(array).tobytes()
+def _has_ended(key: int, item: Any, made: dict[int, Any]) -> bool:
+    """Traced values that were not replaced belong to no live tape."""
+    return isinstance(item, Traced) and key not in made
 
 
-def _is_newly_borrowed(leaf: Any) -> bool:
+def _is_borrowed(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and is_active(lifting.traced_views(leaf))
 
 
-def _is_live_array(leaf: Any) -> bool:
-    recording = getattr(leaf, "recording", None)
-    return isinstance(leaf, np.ndarray) and (recording is None or bool(recording.flush_at))
+def _holds_active(item: Any) -> bool:
+    views = map(lifting.traced_views, ObjectGraph(item).leaves.values())
+    return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)

@@ -1,92 +1,142 @@
 """A loop as a function of flat arrays, which records a tree of blocks.
 
-A stretch of steps that is short enough is recorded as it is. A longer one is cut into a bounded
-number of blocks, so a sweep holds that many states for each level of the tree.
+A stretch records its steps until its tape is full, and cuts the rest into a bounded number of
+stretches, each a block. So a sweep holds one tape and that many states for each level of the tree.
+
+From step to step goes the state, and with it the *carried* arrays and containers: those of the
+caller's that the steps write to, or keep in the state.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
-from flattape import lifting
-from flattape.eager.traced import Traced
-from flattape.native import loops
-from flattape.tape.recording import running
+import numpy as np
+
+from flattape.eager.operands import innermost, plain
+from flattape.native.call import is_compiled
+from flattape.tape.blocks import RECORD_BYTES
+from flattape.tape.recording import Recording
 from flattape.transforms.captures import Captures
+from flattape.transforms.checkpoints.draws import Draws
 from flattape.transforms.checkpoints.recomputed import Recomputed
-from flattape.transforms.frames import Frame, split
-from flattape.transforms.leaves import Structure, unflatten
-from flattape.transforms.snapshots import copy_of
-from flattape.transforms.user_code import Function, call_lifted
+from flattape.transforms.checkpoints.steps import run_steps
+from flattape.transforms.frames import CONTAINERS, Frame, split
+from flattape.transforms.objects import ObjectGraph
+from flattape.transforms.results import Linearization
+
+# Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.
+PYTHON_BYTES, COMPILED_BYTES = 1 << 18, 1 << 23
+_LEAST_WIDTH = 4
+_FILL = 0.9  # of a tape, that a stretch is planned to take
 
 
-def run_steps(step: Function, state: Any, first: int, last: int, args: Any) -> Any:
-    if stepper := loops.stepper_for(step, state, args):
-        return call_lifted(stepper, state, first, last, *args)
-    call = lifting.call if running.get() else lambda function, *args: function(*args)
-    for i in range(first, last):
-        state = call(step, i, state, *args)
-    return lifting.traced_views(state)
+def fingerprint(recording: Recording) -> int:
+    """It tells runs apart whose values agree, but not their derivatives."""
+    return int(recording.storage.partial[: recording.n_edges].view(np.uint64).sum())
 
 
 class Replay:
-    """From step to step it carries the state, and the other arrays that steps write to."""
+    after: Frame  # of the result
 
-    def __init__(self, captures: Captures, structure: Structure, count: int) -> None:
-        self.captures, self.structure, self.count = captures, structure, count
+    def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
+        """`root` is the step, the state and the arguments."""
+        assert captures.recording is not None
+        self.captures, self.count, self.draws = captures, count, Draws(root)
+        self._size = COMPILED_BYTES if is_compiled(root[0]) else PYTHON_BYTES
+        self._max_bytes = captures.recording.max_bytes()
+        within = ObjectGraph(root[1]).objects
+        self.copied = {key for key, item in within.items() if isinstance(item, CONTAINERS)}
         # The first run sets these.
-        self.written: set[int] = set()
-        self.traced: set[int] = set()  # those of them that come to hold traced values
-        self.length, self.width = 1, 2  # the most steps, and the most blocks, on one tape
+        self.carried: list[int] = []
+        self.returned: list[int] = []  # those of them that are part of the result
+        self.old_arrays = captures.as_they_were(())
         self.mark = 0  # the fingerprint of the first step
+        self.has_raised = False
 
     def __call__(self, values: Any) -> tuple[Any]:
         stretch = _Stretch(self, 0, 1, None)
-        if self.count == 1:
-            (carried,) = stretch(values)
-        else:
-            (carried,) = Recomputed(self.captures, stretch, self.mark)(values)
+        (flat,) = stretch(values) if self.count == 1 else stretch.as_block(values)
+        if stretch.reached < self.count:
             stretch = _Stretch(self, 1, self.count, stretch.after)
-            (carried,) = stretch(values, carried)
-        state, arrays = stretch.after.filled(carried)
-        return (split((state, {key: arrays[key] for key in self.traced}))[0],)
+            (flat,) = stretch(values, flat)
+        if not self.draws.have_repeated():
+            self.captures.fail_as_unrepeatable()
+        state, objects = stretch.after.filled(flat)
+        return (split((state, objects[: len(self.returned)]))[0],)
 
-    def begin(self, values: Any, frame: Frame | None, carried: Any) -> tuple[Any, ...]:
-        """The step, its state and its arguments; and the leaves that are new, by their keys."""
-        leaves, old = self.captures.leaves(values), self.captures.initial_contents
+    def begin(self, values: Any, frame: Frame | None, flat: Any) -> tuple[Any, dict[int, Any]]:
+        """The step, its state and its arguments; and the objects that are new among them."""
+        leaves = self.captures.leaves(values)
         if frame is None:
-            arrays = {key: copy_of(old[key]) for key in self.written - leaves.keys()}
-        else:
-            state, arrays = frame.filled(carried)
-        step, initial, args = self.captures.rebuilt(leaves := leaves | arrays)
-        return step, unflatten(self.structure, initial) if frame is None else state, args, leaves
+            return self.captures.rebuilt(self.old_arrays() | leaves, self.copied)
+        state, objects = frame.filled(flat)
+        carried = dict(zip(self.carried, objects, strict=True))
+        (step, _, args), made = self.captures.rebuilt(leaves | carried)
+        return (step, state, args), made
+
+    def room(self, recording: Recording) -> int:
+        """The bytes that steps may add to a tape that holds their inputs."""
+        inputs = recording.bytes_in_use()
+        size = max(self._size, 4 * inputs, RECORD_BYTES * len(self.captures.graph.objects))
+        return min(size, (self._max_bytes - inputs) // 8)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with (
+            self.captures.rewound() as is_outermost,
+            self.draws.undone() if is_outermost else nullcontext(),
+        ):
+            yield
+
+    def check(self, frame: Frame, is_marked: bool, linear: Linearization, old: np.ndarray) -> None:
+        recording = linear.recording
+        is_other = is_marked and recording.outer is None and fingerprint(recording) != self.mark
+        if is_other or not frame.agree(plain(linear.value[0]), old):
+            self.captures.fail_as_unrepeatable()
 
 
 class _Stretch:
-    after: Frame  # once it has run
+    after: Frame  # these two, once it has run
+    reached: int
 
     def __init__(self, replay: Replay, first: int, last: int, before: Frame | None) -> None:
         self._replay, self._first, self._last, self._before = replay, first, last, before
 
-    def __call__(self, values: Any, carried: Any = None) -> tuple[Any]:
-        replay, first, last, frame = self._replay, self._first, self._last, self._before
-        if last - first > replay.length and isinstance(values, Traced):
-            for start, stop in pairwise(self._cuts()):
-                part = _Stretch(replay, start, stop, frame)
-                (carried,) = Recomputed(replay.captures, part)(values, carried)
-                frame = part.after
-        else:
-            step, state, args, leaves = replay.begin(values, frame, carried)
-            arrays = {key: leaves[key] for key in replay.written}
-            carried, frame = split((run_steps(step, state, first, last, args), arrays))
-        assert frame is not None
-        self.after = frame
-        return (carried,)
+    def as_block(self, *operands: Any) -> tuple[Any]:
+        def check(linear: Linearization, old: np.ndarray) -> None:
+            self._replay.check(self.after, not self._first, linear, old)
 
-    def _cuts(self) -> list[int]:
-        """As few parts as keep the tree as shallow as it can be."""
-        steps, replay = self._last - self._first, self._replay
-        tapes = math.ceil(steps / replay.length)
-        depth = math.ceil(math.log(tapes, replay.width))
-        parts = math.ceil(tapes ** (1 / depth))
-        return [self._first + steps * k // parts for k in range(parts + 1)]
+        return Recomputed(self, self._replay.scope, check)(*operands)
+
+    def __call__(self, values: Any, flat: Any = None) -> tuple[Any]:
+        replay, recording = self._replay, innermost([values])
+        room = replay.room(recording) if recording else 0
+        limit = [recording.bytes_in_use() + room] if recording else []
+        (step, state, args), made = replay.begin(values, self._before, flat)
+        try:
+            state, reached = run_steps(step, state, self._first, self._last, args, *limit)
+        except Exception:
+            if not replay.has_raised or (recording and recording.refusal):
+                raise
+            state, reached = None, replay.count
+        flat, frame = split((state, [made[key] for key in replay.carried]))
+        if recording and reached < self._last:
+            width = room // (recording.nbytes(frame.size, 0) + 2 * RECORD_BYTES)
+            for first, last in pairwise(self._cuts(reached, max(width, _LEAST_WIDTH))):
+                if reached == first:
+                    part = _Stretch(replay, first, last, frame)
+                    (flat,) = part.as_block(values, flat)
+                    frame, reached = part.after, part.reached
+        self.after, self.reached = frame, reached
+        return (flat,)
+
+    def _cuts(self, start: int, width: int) -> list[int]:
+        """As few parts as keep the tree shallow, if the steps go on as those before `start`."""
+        steps = self._last - start
+        tapes = max(2, math.ceil(steps / (_FILL * (start - self._first))))
+        depth = math.ceil(math.log(tapes, width))
+        parts = min(steps, math.ceil(tapes ** (1 / depth)))
+        return [start + steps * k // parts for k in range(parts + 1)]

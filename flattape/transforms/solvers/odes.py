@@ -14,7 +14,7 @@ from flattape.eager.linalg.common import times
 from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
 from flattape.eager.products import product
 from flattape.errors import ArgumentError, describe
-from flattape.transforms.captures import agree
+from flattape.transforms.frames import agree
 from flattape.transforms.leaves import real_leaf
 from flattape.transforms.solvers.sensitivities import with_sensitivities
 from flattape.transforms.solvers.stepping import METHODS, Stepping

@@ -62,7 +62,7 @@ def _by_gradients(system: System, values: Any) -> Callable[..., Any] | None:
     if innermost([values]) or size > _MOST_ROWS or not is_compiled(captures.function):
         return None
     leaves = captures.leaves(values)
-    f, params = captures.rebuilt(leaves)
+    f, params = captures.rebuilt(leaves)[0]
     positions = [[i for i, x in enumerate(params) if x is leaf] for leaf in leaves.values()]
     uses = Counter(map(id, flatten(params)[0]))
     if not (system.is_of_vectors and all(positions)) or any(

@@ -38,7 +38,7 @@ class System:
         self.captures = Captures(f, (f, params))
 
     def __call__(self, values: Any) -> Function:
-        f, params = self.captures.rebuilt(self.captures.leaves(values))
+        f, params = self.captures.rebuilt(self.captures.leaves(values))[0]
         return lambda x, *time: self._flat(call_lifted(f, self.unpacked(x), *time, *params))
 
     def unpacked(self, flat: Any) -> Any:

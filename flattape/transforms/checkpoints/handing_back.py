@@ -1,0 +1,44 @@
+"""Leaving the caller's objects as the steps left their copies."""
+
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.array import Array
+from flattape.eager.operands import store
+from flattape.transforms.captures import Captures
+from flattape.transforms.frames import is_movable, memory_of
+from flattape.transforms.geometry import moved, overlapping
+from flattape.transforms.objects import ObjectGraph, refill
+
+
+def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: set[int]) -> Any:
+    """Returns `state`, made of the caller's own objects where it was made of their copies."""
+    homes: dict[int, Any] = captures.graph.objects | captures.traced
+    for key in captures.overwritten(but=copies) & captures.opened.keys():
+        store(homes[key], ..., captures.opened[key])
+    if not copies:
+        return state
+    arrays = [key for key, copy in copies.items() if is_movable(copy)]
+    for key in changed.intersection(arrays):
+        if copies[key].dtype == np.float64:
+            store(homes[key], ..., copies[key])
+        else:
+            homes[key][...] = copies[key]
+
+    own = {id(copy): homes[key] for key, copy in copies.items()}
+    views = list(filter(is_movable, ObjectGraph([state, copies]).leaves.values()))
+    key_of = {id(copies[key]): key for key in arrays}
+    for *_, members in overlapping(list(map(memory_of, views))):
+        keys = [key_of[id(views[i])] for i in members if id(views[i]) in key_of]
+        for view in [views[i] for i in members if keys and id(views[i]) not in own]:
+            own[id(view)] = _moved_home(view, copies[keys[0]], homes[keys[0]])
+    for key in changed.difference(arrays):
+        others = {known: home for known, home in own.items() if known != id(copies[key])}
+        refill(homes[key], ObjectGraph(copies[key]).rebuilt(others))
+    return ObjectGraph(state).rebuilt(own)
+
+
+def _moved_home(view: Any, copy: Any, home: Any) -> Any:
+    memory = moved(memory_of(view), memory_of(copy), memory_of(home))
+    return Array(home.recording, memory) if type(home) is Array else memory

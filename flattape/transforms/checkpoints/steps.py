@@ -1,0 +1,34 @@
+"""Running a stretch of a loop's steps, in Python or in compiled code."""
+
+import sys
+from typing import Any
+
+from flattape import lifting
+from flattape.eager.operands import words_of
+from flattape.native import loops
+from flattape.native.call import is_compiled
+from flattape.tape.recording import running
+from flattape.transforms.user_code import Function, call_lifted
+
+
+def run_steps(
+    step: Function, state: Any, first: int, last: int, args: Any, limit: int = sys.maxsize
+) -> tuple[Any, int]:
+    """The state and the next step. They stop early once the tape has `limit` bytes."""
+    recording, may_compile = running.get(), is_compiled(step)
+    for i in range(first, last):
+        if may_compile and (stepper := loops.stepper_for(step, _words(state), _words(args))):
+            return call_lifted(stepper, (i, last, limit), state, *args)
+        if recording is None:
+            state = step(i, state, *args)
+            continue
+        state = lifting.call(step, i, state, *args)
+        if recording.bytes_in_use() > limit:
+            return state, i + 1
+    return state, last
+
+
+def _words(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return words_of(value)
+    return tuple.__new__(type(value), map(_words, value))
