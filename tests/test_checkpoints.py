@@ -200,6 +200,134 @@ def test_a_state_may_be_a_dict_that_grows_or_is_changed_in_place(short_tapes):
     check_same(program, ft.checkpointed_loop, plain_loop)
 
 
+def into_a_list(loop, x):
+    history = []
+    loop(lambda i, y: history.append(y) or y * y if i % 7 == 6 else y, x[0], 20)
+    return history[0] * history[1]
+
+
+def through_two_views(loop, x):
+    y = x * 1.0
+    loop(relax_in_place, y, 9, y[:1].reshape(()))
+    return np.sum(y**2)
+
+
+def with_views_in_the_state(loop, x):
+    def step(i, state, rate):
+        whole = state[0] + 0.0 if i % 4 == 0 else state[0]
+        inner = whole[1:-1] if i % 4 == 0 else state[1]
+        inner *= np.cos(rate * whole[0])
+        return whole, inner
+
+    return np.sum(loop(step, (x, None), 14, x[0])[0] ** 2)
+
+
+def along_the_rows_of_a_table(loop, x):
+    def step(i, row):
+        table[i + 1] = np.sin(row * x[0])
+        return table[i + 1]
+
+    table = np.zeros((10, 3))
+    loop(step, x[1:], 9)[0] *= 2.0
+    return np.sum(table**2)
+
+
+def in_fortran_order(loop, x):
+    def step(i, a):
+        a.T.reshape(-1)[1] *= math.cos(a[1, 1])  # a view, but only in that order
+        return a
+
+    return loop(step, np.asfortranarray(np.outer(x, x)), 9).ravel("K") @ np.arange(16.0)
+
+
+def with_nested_containers(loop, x):
+    def step(i, state):
+        state[0]["body"]["v"] *= math.cos(x[0] * body["v"])
+        state[1].append(i)
+        return state
+
+    body, log = {"v": x[1]}, collections.deque(maxlen=3)
+    loop(step, ({"body": body}, log), 12)
+    return body["v"] ** 2 * sum(log)
+
+
+def with_counters_that_come_full_circle(loop, x):
+    def step(i, state):
+        u, visits = state
+        visits[position[0]] += 1
+        position[0] = (position[0] + 1) % 4
+        return u * np.cos(x[position[0]]), visits
+
+    position, visits = np.zeros(1, int), np.zeros(4, np.int32)
+    return loop(step, (x[0], visits), 12)[0] * visits.sum() + position[0]
+
+
+def stopped_by_an_exception(loop, x):
+    def step(i, u):
+        u *= np.cos(x[0] * u)
+        return u if i < 11 else {}["stop"]
+
+    u = x * 1.0
+    with pytest.raises(KeyError):
+        loop(step, u, 30)
+    return np.sum(u**2)
+
+
+def on_an_object_that_counts(loop, x):
+    class Model(Layer):
+        calls = 0
+
+        def step(self, i, h):
+            self.calls += 1
+            return self(h)
+
+    model = Model(x)
+    return np.sum(loop(model.step, np.ones(4), 12)) * model.calls
+
+
+def with_a_type_that_changes(loop, x):
+    return np.sum(loop(SPREAD, 1, 5, x) ** 2)
+
+
+SPREAD = njit(lambda i, y, x: np.sin(y * x))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        into_a_list,
+        through_two_views,
+        with_views_in_the_state,
+        along_the_rows_of_a_table,
+        in_fortran_order,
+        with_nested_containers,
+        with_counters_that_come_full_circle,
+        stopped_by_an_exception,
+        on_an_object_that_counts,
+        with_a_type_that_changes,
+    ],
+)
+def test_writes_and_views_behave_as_in_the_plain_loop(program, short_tapes):
+    check_same(program, ft.checkpointed_loop, plain_loop)
+
+
+@njit
+def late_dose(i, tank, dose):
+    for _ in range(20 if i >= 2000 else 0):
+        tank[0] += dose * math.cos(tank[0])
+    return tank
+
+
+def test_a_compiled_step_that_starts_late_and_changes_no_value():
+    def final(dose):
+        tank = np.zeros(1)
+        ft.checkpointed_loop(late_dose, tank, 4000, dose)
+        return tank[0]
+
+    with ft.config(max_bytes=200_000):  # the later steps take ten times as much
+        assert ft.grad(final)(0.0) == 40_000.0
+
+
 def test_loops_and_checkpoints_nest_to_third_order(short_tapes):
     def program(loop, wrap, x):
         def outer(i, y):
@@ -295,6 +423,14 @@ def around_a_transform(wrap, x):
     return np.sum(wrap(ft.grad(lambda y: np.sum(np.sin(y * x))))(x) ** 2)
 
 
+def returning_its_argument(wrap, x):
+    u, grid = x * 1.0, wrap(lambda x: (x, np.linspace(0.0, 1.0, 4)))(x)[1]
+    same, inner = wrap(lambda u: (u, u[1:-1]))(u)
+    same += np.fft.fft(grid).real  # a passive result stays plain
+    inner *= 3.0
+    return np.sum(u**2)
+
+
 def with_a_seeded_generator(wrap, x):
     return wrap(lambda x, seed: x @ np.random.default_rng(seed).normal(size=4))(x * x, 3)
 
@@ -309,6 +445,7 @@ def with_a_seeded_generator(wrap, x):
         from_a_filled_array,
         around_compiled_code,
         around_a_transform,
+        returning_its_argument,
         with_a_seeded_generator,
     ],
 )
@@ -384,6 +521,45 @@ def test_a_step_that_does_not_repeat_itself_raises(which, size):
     assert ft.grad(lambda x: ft.checkpointed_loop(lambda i, y: 2 * y, x, 3))(1.0) == 8.0
 
 
+GENERATOR, DOSE = np.random.default_rng(0), 1.0
+
+
+@pytest.mark.parametrize("draw", [lambda: GENERATOR.normal(), njit(lambda: np.random.randn())])
+def test_a_late_draw_of_amplitude_zero_raises(draw):
+    def step(i, u, size):
+        return u + size * draw() if i == 17 else u
+
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(lambda size: ft.checkpointed_loop(step, 1.0, 30, size))(0.0)
+
+
+def test_a_small_leaf_or_a_global_that_differs_raises(monkeypatch):
+    times = iter(range(1000))
+
+    def drifting(i, state, size):
+        return state[0], state[1] + (1e-9 * size * next(times) if i else 0.0)
+
+    def dosed(size):
+        return ft.checkpointed_loop(lambda i, y: y + size * DOSE if i else y, 0.0, 5)
+
+    pullback = ft.vjp(dosed, 0.0)[1]
+    monkeypatch.setitem(globals(), "DOSE", 2.0)
+    with pytest.raises(ft.NotRepeatableError):
+        pullback(1.0)
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(lambda size: ft.checkpointed_loop(drifting, (6e23, 0.0), 9, size)[1])(1.0)
+
+
+def test_a_step_may_seed_the_shared_generator(short_tapes):
+    def f(x, loop):
+        return loop(lambda i, y: np.random.seed(i) or y * np.random.rand(), x, 30)
+
+    found = [
+        (ft.grad(f)(1.0, loop), np.random.rand()) for loop in (ft.checkpointed_loop, plain_loop)
+    ]
+    close(*found)
+
+
 def test_errors_inside_compiled_code_reach_the_caller():
     @njit
     def failing(i, u, size):
@@ -401,10 +577,16 @@ def test_errors_inside_compiled_code_reach_the_caller():
 SHARED, HIDDEN = np.zeros(2), {}
 
 
-def into_a_list(x):
-    history = []
-    ft.checkpointed_loop(lambda i, y: history.append(y) or y * y if i == 7 else y, x[0], 20)
-    return history[0] * 2.0
+def into_a_variable(x):
+    seen = 0.0
+
+    def step(i, y):
+        nonlocal seen
+        seen = y if i == 7 else seen
+        return y
+
+    ft.checkpointed_loop(step, x[0], 20)
+    return seen * 2.0
 
 
 def into_a_global(x):
@@ -426,19 +608,13 @@ def into_an_object(x):
     return layer.bias
 
 
-def through_two_views(x):
-    y = x * 1.0
-    return ft.checkpointed_loop(relax_in_place, y, 3, y[:1].reshape(()))[0]
-
-
 @pytest.mark.parametrize(
     ("f", "error", "words"),
     [
-        (into_a_list, ft.TapeEndedError, "after its tape had ended"),
+        (into_a_variable, ft.TapeEndedError, "after its tape had ended"),
         (into_a_global, ft.LostDerivativeError, "outside its arguments"),
         (from_a_global, ft.LostDerivativeError, "pass it as an argument"),
-        (into_an_object, ft.ArgumentError, "Return the new values"),
-        (through_two_views, ft.ArgumentError, "shares memory"),
+        (into_an_object, ft.ArgumentError, "keep it in a list or dict"),
         (lambda x: ft.checkpoint(Layer)(x).weights[0], ft.OutputTypeError, "inside a Layer"),
         (lambda x: ft.checkpointed_loop(relax, x, 2.5, 0.1), ft.ArgumentError, "integer n"),
         (lambda x: ft.checkpoint(x), ft.InputTypeError, "needs a function"),

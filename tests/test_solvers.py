@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from numba import njit
-from scipy import integrate, linalg
+from scipy import integrate, interpolate, linalg
 
 import flattape as ft
 from support import both_recorders, by_differences, check_function, close
@@ -129,6 +129,94 @@ def test_bad_scales_and_roots_at_zero_are_not_singular():
     close(ft.grad(lambda p: ft.root(lambda x, p: np.sin(x) - p, 0.5, p))(0.0), 1.0)
     day = 2_460_000.0
     close(ft.grad(lambda p: ft.root(lambda t: np.sin(t - day) - p, day + 0.4))(0.6), 1.25, 1e-8)
+
+
+def test_unknowns_of_different_sizes_are_each_checked():
+    with pytest.raises(ft.SolverError, match="converge"):
+        ft.root(lambda x: np.array([x[0] - 1e9, x[1] ** 2 + 1e-4]), [1e9, 1.0])
+    close(ft.root(lambda t: np.sin(20 * (t - 2.46e6)) - 0.5, 2.46e6) - 2.46e6, np.pi / 120, 1e-7)
+
+
+class Cached:
+    def __init__(self, energy):
+        self.energy, self.memo, self.work = energy, {}, np.zeros(1)
+
+    def slope(self, y, t=0.0):
+        if "rate" not in self.memo:
+            self.memo["rate"] = np.exp(-self.energy)
+        self.flux = self.work[0] = self.memo["rate"] * y
+        return 1.0 - self.flux
+
+
+def test_what_the_function_stores_keeps_its_derivative():
+    def twice(energy):
+        model = Cached(energy)
+        steady = ft.root(model.slope, 1.0)
+        return steady * ft.root(model.slope, 1.0) + model.memo["rate"] + model.work[0]
+
+    def last_flux(energy):
+        model = Cached(energy)
+        ft.odeint(model.slope, 0.0, [0.0, 1.0])
+        return model.flux
+
+    close(ft.grad(twice)(0.5), 2 * math.exp(1.0) - math.exp(-0.5))
+    close(ft.hessian(twice)(0.5), 4 * math.exp(1.0) + math.exp(-0.5))
+    close(ft.grad(last_flux)(0.5), ft.grad(lambda e: 1 - np.exp(-np.exp(-e)))(0.5), rtol=1e-7)
+    assert type(last_flux(0.5)) is np.float64
+
+
+def test_outside_a_transform_the_function_needs_no_derivative():
+    spline = interpolate.CubicSpline([0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 4.0, 9.0])
+    close(ft.root(lambda x: spline(x) - 2.0, 1.0), math.sqrt(2.0))
+    close(ft.odeint(lambda y, t: -spline(y), 1.0, [0, 1], method="BDF")[1], 0.5, rtol=1e-6)
+    with pytest.raises(ft.NoRuleError):
+        ft.grad(lambda p: ft.root(lambda x: spline(x) - p, 1.0))(2.0)
+
+
+@pytest.mark.parametrize("times", [97, 2])
+def test_sensitivities_do_not_step_over_a_pulse(times):
+    def level(rate, max_step=None):
+        def slope(y, t):
+            return (200.0 if 12.0 <= t < 12.5 else 0.0) - rate * y
+
+        return ft.odeint(slope, 10.0, np.linspace(0, 24, times), max_step=max_step)[-1]
+
+    def exact(k):
+        return 10 * np.exp(-24 * k) + 200 / k * (np.exp(-11.5 * k) - np.exp(-12 * k))
+
+    found = ft.value_and_grad(level)(0.02, None if times > 2 else 0.25)
+    close(found, ft.value_and_grad(exact)(0.02), rtol=1e-6)
+
+
+def test_sensitivities_that_miss_what_the_solution_found_take_shorter_steps():
+    def level(rate):
+        def slope(y, t):
+            return 100.0 * math.exp(-(((t - centre) / 0.1) ** 2)) - rate * y
+
+        return ft.odeint(slope, 10.0, [0.0, 24.0], method="RK45")[1]
+
+    found = 0
+    for centre in np.linspace(5.0, 20.0, 16):
+        if (value := level(0.01)) > 10.0:  # the solution itself has met the pulse
+            found += 1
+            rest = 10 * math.exp(-0.24)
+            close(ft.grad(level)(0.01), -24 * rest - (24 - centre) * (value - rest), rtol=1e-4)
+    assert found
+
+
+def test_a_switch_at_the_end_of_an_interval():
+    def drained(switch):
+        def slope(y, t):
+            return (1.0 if t < switch else 0.0) - y
+
+        return ft.odeint(slope, ft.odeint(slope, 0.0, [0.0, switch])[1], [switch, 2.0])[1]
+
+    close(ft.grad(drained)(1.0), math.exp(-1.0), rtol=1e-6)
+
+
+def test_a_slope_that_keeps_jumping_raises():
+    with pytest.raises(ft.SolverError, match="too short"):
+        ft.odeint(lambda y, t: -np.sign(y), 1.0, [0.0, 2.0])
 
 
 def test_a_function_may_catch_a_solvers_failure():

@@ -19,7 +19,7 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
 )
 from flattape.lifting.calls import call
 from flattape.lifting.hooks import forget
-from flattape.lifting.reach import generators_within
+from flattape.lifting.reach import glance
 from flattape.lifting.views import traced_views
 
-__all__ = ["call", "forget", "generators_within", "traced_views"]
+__all__ = ["call", "forget", "glance", "traced_views"]

@@ -1,5 +1,6 @@
 """Searching what a call could get at through its arguments, closures and globals."""
 
+import dis
 import gc
 import random
 import threading
@@ -22,6 +23,7 @@ from flattape.lifting.hooks import PASSIVE
 from flattape.lifting.origins import Origin, may_keep_arrays, origin_of, origin_of_module
 from flattape.native import containers
 from flattape.native.call import Dispatcher
+from flattape.native.reads import with_nested
 from flattape.native.sources import LARGEST_FROZEN
 from flattape.tape.recording import Recording, refused, running
 
@@ -177,8 +179,8 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
     return False
 
 
-def generators_within(root: Any) -> list[Any]:
-    """The random generators that a glance finds, also among the globals of functions."""
+def glance(root: Any) -> tuple[list[Any], list[tuple[dict[str, Any], str]]]:
+    """The random generators within easy reach, and the globals that the user's functions read."""
     items, seen = [root], {id(root)}
     for item in items:
         if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _GLANCE:
@@ -187,7 +189,15 @@ def generators_within(root: Any) -> list[Any]:
             if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
                 seen.add(id(part))
                 items.append(part)
-    return [item for item in items if type(item) in _GENERATORS]
+    functions = [x for x in items if type(x) is FunctionType and origin_of(x) is Origin.USER]
+    names = [(f.__globals__, name) for f in functions for name in _globals_read(f.__code__)]
+    return [item for item in items if type(item) in _GENERATORS], names
+
+
+@lru_cache(maxsize=4096)
+def _globals_read(code: CodeType) -> set[str]:
+    steps = [step for part in with_nested(code) for step in dis.get_instructions(part)]
+    return {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
 
 
 def are_plain_data(items: Iterable[Any]) -> bool:

@@ -6,6 +6,7 @@ container. Everything else is kept as it was. Objects go by their keys in an `Ob
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,8 +16,6 @@ from flattape.eager.array import Array
 from flattape.eager.operands import innermost
 from flattape.eager.traced import Traced
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
-from flattape.native import requests
-from flattape.tape.words import tags_in_use
 from flattape.transforms.frames import split
 from flattape.transforms.geometry import Geometry, overlapping
 from flattape.transforms.objects import ObjectGraph
@@ -28,8 +27,7 @@ class Captures:
     def __init__(self, function: Function, root: Any) -> None:
         """`root` holds the user's `function`, which errors point at, and its arguments."""
         self.function, self._root = function, root
-        is_recording = tags_in_use or requests.recordings  # the latter has compiled gradients too
-        self.graph = ObjectGraph(root if is_recording else None)
+        self.graph = ObjectGraph(root)
         views = {key: lifting.traced_views(leaf) for key, leaf in self.graph.leaves.items()}
         self.traced = {
             key: view
@@ -42,8 +40,11 @@ class Captures:
         # The callee's own tape cannot store its values in an array that is traced already.
         self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
         self._snapshot = None
+        self.generators, self._names = lifting.glance(root if self.recording else None)
+        self._globals = self._values_of_globals()
         if self.recording is not None:
             self._snapshot = Snapshot(self.recording, self.graph, but=set(self._keys))
+        self._contents = self._snapshot.contents if self._snapshot else {}
         self._changes_itself: set[int] | None = None  # known after the first run
         self._past: tuple[dict[int, Any], set[int]] | None = None
 
@@ -56,13 +57,20 @@ class Captures:
     ) -> tuple[Any, dict[int, Any]]:
         """The root, around these new objects; and all that is new in it."""
         stale, changed = self._past or (self.opened, ())
-        made = self.graph.edited(stale | new, [*changed, *copied])
+        made = self.graph.edited(
+            stale | new, [*changed, *copied], is_current=self._changes_itself is None
+        )
         return made.get(id(self._root), self._root), made
 
-    def end_first_run(self) -> None:
-        """What the function has changed, such as a count of its calls, is never put back."""
-        self._changes_itself = self.graph.changed()
+    def end_first_run(self, puts_back_all: bool = False) -> None:
+        """What the function has changed, such as a count of its calls, usually stays so."""
+        self._changes_itself = set() if puts_back_all else self.graph.changed()
         self.traced, self.opened, self.values = {}, {}, None
+        kept = list(map(_is_same, self._globals, self._values_of_globals()))
+        self._names, self._globals = (list(compress(x, kept)) for x in (self._names, self._globals))
+
+    def _values_of_globals(self) -> list[Any]:
+        return [namespace.get(name) for namespace, name in self._names]
 
     @contextmanager
     def rewound(self) -> Iterator[bool]:
@@ -70,25 +78,31 @@ class Captures:
         if self._past is not None or self._changes_itself is None or self._snapshot is None:
             yield False
             return
+        if not all(map(_is_same, self._globals, self._values_of_globals())):
+            self.fail_as_unrepeatable()
         stale = self._snapshot.stale()
         self._past = stale, self.graph.changed() - self._changes_itself
         try:
             yield True
         finally:
             self._past = None
-            for key in self.overwritten(but=stale):  # what the first run wrote and wrote back
-                self.graph.leaves[key][...] = self._snapshot.contents[key]
+            self.restore(self.overwritten(but=stale))  # the first run wrote these, and wrote back
+
+    def restore(self, keys: Iterable[int]) -> None:
+        """Give passive arrays their old contents."""
+        for key in keys:
+            self.opened.get(key, self.graph.leaves[key])[...] = self._contents[key]
 
     def overwritten(self, but: Iterable[int] = ()) -> set[int]:
         """The passive arrays that are no longer as they were."""
-        contents = self._snapshot.contents if self._snapshot else {}
+        contents = self._contents
         arrays = {key for key, old in contents.items() if type(old) is np.ndarray}.difference(but)
         leaves = self.graph.leaves | self.opened
         return {key for key in arrays if not holds(leaves[key], contents[key])}
 
     def as_they_were(self, keys: Iterable[int]) -> Any:
         """A function that gives copies of the passive arrays among these, as they were."""
-        contents = self._snapshot.contents if self._snapshot else {}
+        contents = self._contents
         keys, leaves = [key for key in keys if key in contents], self.graph.leaves | self.opened
         geometry, old = Geometry([leaves[key] for key in keys]), [contents[key] for key in keys]
         return lambda: dict(zip(keys, geometry.filled(old), strict=True))
@@ -108,6 +122,15 @@ class Captures:
             "alone until after the sweep. A chaotic @njit step must do without fastmath and BLAS."
         )
         fail(NotRepeatableError, cause, fix, self.function)
+
+
+def holds_active(item: Any) -> bool:
+    views = map(lifting.traced_views, ObjectGraph(item).leaves.values())
+    return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) in (float, int, str, np.float64) and old == new)
 
 
 def _operands(traced: dict[int, Any]) -> list[int]:

@@ -69,7 +69,9 @@ def scalar_node(linear: Linearization) -> int:
     structure, slots = linear.outputs
     if not (structure is None or structure.is_leaf()) or slots[0].shape:
         cause = f"A gradient needs one number, but the function returned {summary(linear.value)}."
-        fix = "Reduce it (with np.sum, say), use jacobian, or set has_aux for further results."
+        fix = (
+            "Reduce it (with np.sum, say), use jacobian, or give grad has_aux for further results."
+        )
         raise NonScalarOutputError(describe(cause, fix))
     return int(linear.nodes[0])
 

@@ -46,7 +46,7 @@ class ObjectGraph:
             self.objects[key] = item
             if isinstance(item, (Traced, np.ndarray, *BUFFERS)) or _is_table(item):
                 self.leaves[key] = item
-            elif (parts := _parts_of(item)) is not None:
+            elif (parts := parts_of(item)) is not None:
                 self._parts[key] = parts
                 for part in parts if not _ATOMS.issuperset(map(type, parts)) else ():
                     if type(part) not in _ATOMS:
@@ -61,33 +61,44 @@ class ObjectGraph:
         """The root with these replacements, and with the `changed` objects as they were."""
         return self.edited(leaves, changed).get(id(self._root), self._root)
 
-    def edited(self, leaves: dict[int, Any], changed: Iterable[int]) -> dict[int, Any]:
-        """The replacements and copies that `rebuilt` is made of."""
+    def edited(
+        self, leaves: dict[int, Any], changed: Iterable[int], is_current: bool = False
+    ) -> dict[int, Any]:
+        """The replacements and copies that `rebuilt` is made of, or else as they are now."""
         pending, edited, made = [*leaves, *changed], set(), dict(leaves)
         while pending:
             if (key := pending.pop()) not in edited:
                 edited.add(key)
                 pending += self._holders.get(key, ())
-        self._as_it_was(self._root, edited, made)
+        parts = {key: parts_of(self.objects[key]) for key in edited} if is_current else self._parts
+        _copied(self._root, edited, parts, made)
         return made
 
-    def _as_it_was(self, item: Any, edited: set[int], made: dict[int, Any]) -> Any:
-        key = id(item)
-        if key not in edited or key in made:
-            return made.get(key, item)
-        parts = (self._as_it_was(part, edited, made) for part in self._parts[key])
-        if isinstance(item, tuple | FunctionType | MethodType) or type(item) is partial:
-            return made.setdefault(key, _made_from(item, list(parts)))
-        made[key] = _shell_of(item)  # before its parts, which may refer to it
-        _fill(made[key], list(parts))
-        return made[key]
+    def undo(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            refill(self.objects[key], self._parts[key])
 
 
-def refill(container: Any, like: Any) -> None:
-    """Give a list, dict or deque the contents of another."""
-    parts = _parts_of(like) or []
-    container.clear()
-    _fill(container, parts)
+def _copied(item: Any, edited: set[int], parts: Any, made: dict[int, Any]) -> Any:
+    key = id(item)
+    if key not in edited or key in made:
+        return made.get(key, item)
+    new = (_copied(part, edited, parts, made) for part in parts[key])
+    if isinstance(item, tuple | FunctionType | MethodType) or type(item) is partial:
+        return made.setdefault(key, _made_from(item, list(new)))
+    made[key] = _shell_of(item)  # before its parts, which may refer to it
+    _fill(made[key], list(new))
+    return made[key]
+
+
+def refill(item: Any, parts: list[Any]) -> None:
+    """Have a container, a cell or an object refer to these parts, and to no others."""
+    if isinstance(item, list | dict | deque):
+        item.clear()
+    elif type(item) is not CellType:
+        for name in _attributes(item).keys() - parts[::2]:
+            object.__delattr__(item, name)
+    _fill(item, parts)
 
 
 def _is_table(item: Any) -> bool:
@@ -95,11 +106,11 @@ def _is_table(item: Any) -> bool:
 
 
 def _refers_to(item: Any, old: list[Any]) -> bool:
-    parts = _parts_of(item) or []
+    parts = parts_of(item) or []
     return len(parts) == len(old) and all(map(is_, parts, old))
 
 
-def _parts_of(item: Any) -> list[Any] | None:
+def parts_of(item: Any) -> list[Any] | None:
     """What `item` refers to, with keys and values in turn; None if it is not looked into."""
     kind = type(item)
     if isinstance(item, list | tuple | deque):

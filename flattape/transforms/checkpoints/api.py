@@ -14,6 +14,7 @@ from flattape.eager.operands import words_of
 from flattape.errors import ArgumentError, describe
 from flattape.native import loops, requests
 from flattape.tape.recording import Recording
+from flattape.tape.words import tags_in_use
 from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.first_run import FirstRun
 from flattape.transforms.checkpoints.steps import run_steps
@@ -54,10 +55,11 @@ def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
 
 
 def _loop(named: Function, step: Function, state: Any, count: int, args: Any) -> Any:
-    captures = Captures(named, root := (step, state, args))
-    if captures.recording is None:
-        return run_steps(step, state, 0, count, args)[0]
-    return FirstRun(captures, root, count).record()
+    if tags_in_use or requests.recordings:  # the latter has compiled gradients too
+        captures = Captures(named, root := (step, state, args))
+        if captures.recording is not None:
+            return FirstRun(captures, root, count).record()
+    return run_steps(step, state, 0, count, args)[0]
 
 
 def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) -> int:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape import lifting
 from flattape.native import random_states
 
 
@@ -26,8 +25,8 @@ _SHARED = [
 
 
 class Draws:
-    def __init__(self, root: Any) -> None:
-        sources = [*_SHARED, *map(_source_of, lifting.generators_within(root))]
+    def __init__(self, generators: list[Any]) -> None:
+        sources = [*_SHARED, *map(_source_of, generators)]
         self._states = [(source, _state_of(source)) for source in sources]
 
     def end_first_run(self) -> None:

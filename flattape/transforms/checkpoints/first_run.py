@@ -26,7 +26,7 @@ from flattape.native import loops
 from flattape.native.call import is_compiled
 from flattape.tape.recording import running
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.captures import Captures
+from flattape.transforms.captures import Captures, holds_active
 from flattape.transforms.checkpoints.handing_back import hand_back
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.replay import Replay, fingerprint
@@ -34,11 +34,11 @@ from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.frames import CONTAINERS, Frame, is_movable, memory_of, split
 from flattape.transforms.geometry import overlapping
 from flattape.transforms.linearize import linearize
-from flattape.transforms.objects import ObjectGraph
+from flattape.transforms.objects import ObjectGraph, parts_of, refill
 from flattape.transforms.user_code import fail, is_active, name_of
 
 _BOTH = Argnums((0, 1))
-_ALL_TRACED = "Every float in a checkpointed loop's state is traced, even one that began plain."
+_ALL_TRACED = "Every float in a checkpointed loop's state is traced: see stop_gradient."
 
 
 class FirstRun:
@@ -48,7 +48,6 @@ class FirstRun:
         self._reached = 0
         self._error: Exception | None = None  # it ends the loop, whose writes still count
         self._changed: set[int] = set()  # the carried objects that have been written to
-        self._changed_in_place: set[int] = set()  # the caller's own that hold no traced value
         self._needs_watching, self._was_plain = True, False
 
     def record(self) -> Any:
@@ -84,17 +83,12 @@ class FirstRun:
 
     def _watched(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
         is_first = not self._reached
-        try:
-            with linearize(partial(self._steps_alone, last=last), (values, flat), _BOTH) as linear:
-                if linear.recording.outer is not None:
-                    self._captures.fail_as_hidden()
-                if is_first:
-                    self._replay.mark = fingerprint(linear.recording)
-                return linear.value
-        except FlattapeError as error:
-            if not is_first and isinstance(error, TypeError):
-                error.add_note(_ALL_TRACED)
-            raise
+        with linearize(partial(self._steps_alone, last=last), (values, flat), _BOTH) as linear:
+            if linear.recording.outer is not None:
+                self._captures.fail_as_hidden()
+            if is_first:
+                self._replay.mark = fingerprint(linear.recording)
+            return linear.value
 
     def _steps_alone(self, values: Any, flat: Any, last: int) -> Any:
         """`_steps`, which must leave no traced value in an array that the block does not know."""
@@ -119,6 +113,8 @@ class FirstRun:
             state, self._reached = run_steps(step, state, self._reached, last, args, limit)
         except Exception as error:
             if recording and recording.refusal:
+                if self._reached and isinstance(recording.refusal, TypeError):
+                    error.add_note(_ALL_TRACED)
                 raise
             state, self._reached, self._error = None, replay.count, error
         may_write = not (recording and is_compiled(step)) or loops.may_write(recording, args)
@@ -139,14 +135,18 @@ class FirstRun:
         return is_movable(item) and item is not self._captures.opened.get(key)
 
     def _note_changed_objects(self, ids: set[int], now: dict[int, Any], made: Any) -> None:
+        """Containers are carried. A passive change to the copy of another object is passed on."""
+        originals = self._captures.graph.objects
+        own = {id(copy): originals[key] for key, copy in made.items()}
         for key in [key for key, item in now.items() if id(item) in ids]:
-            if isinstance(now[key], CONTAINERS) and (key in made or _holds_active(now[key])):
+            if isinstance(now[key], CONTAINERS) and (key in made or holds_active(now[key])):
                 self._changed.add(key)
-            else:
-                self._changed_in_place.add(key)
-        if not self._changed.issuperset(self._changed_in_place.intersection(made)):
-            cause = "changed an object or a closure that holds traced values"
-            self._fail(ArgumentError, cause, "Return the new values, or keep them in a dict.")
+            elif key in made:
+                parts = parts_of(made[key]) or []
+                if any(holds_active(part) for part in parts if id(part) not in own):
+                    deed = "stored a traced value in an object or a closure"
+                    self._fail(ArgumentError, deed, "Return it, or keep it in a list or dict.")
+                refill(originals[key], [own.get(id(part), part) for part in parts])
 
     def _carry(self, state: Any, now: dict[int, Any]) -> None:
         """Add what has changed, and whatever is, or overlaps, a part of what goes on."""
@@ -156,7 +156,7 @@ class FirstRun:
         inside: set[int] = set()
         leaves: list[Any] = optree.tree_leaves(tree, lambda part: inside.add(id(part)) or False)  # type: ignore[func-returns-value]
         for leaf in leaves:
-            if not isinstance(leaf, np.ndarray | float) and _holds_active(leaf):
+            if not isinstance(leaf, np.ndarray | float) and holds_active(leaf):
                 deed = f"returned traced values inside a {type(leaf).__name__}"
                 self._fail(OutputTypeError, deed, "Use tuples, lists, dicts or named tuples.")
         new |= {key for key, x in now.items() if id(x) in inside and isinstance(x, CONTAINERS)}
@@ -185,8 +185,3 @@ def _has_ended(key: int, item: Any, made: dict[int, Any]) -> bool:
 
 def _is_borrowed(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and is_active(lifting.traced_views(leaf))
-
-
-def _holds_active(item: Any) -> bool:
-    views = map(lifting.traced_views, ObjectGraph(item).leaves.values())
-    return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)

@@ -9,7 +9,7 @@ from flattape.eager.operands import store
 from flattape.transforms.captures import Captures
 from flattape.transforms.frames import is_movable, memory_of
 from flattape.transforms.geometry import moved, overlapping
-from flattape.transforms.objects import ObjectGraph, refill
+from flattape.transforms.objects import ObjectGraph, parts_of, refill
 
 
 def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: set[int]) -> Any:
@@ -35,7 +35,7 @@ def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: s
             own[id(view)] = _moved_home(view, copies[keys[0]], homes[keys[0]])
     for key in changed.difference(arrays):
         others = {known: home for known, home in own.items() if known != id(copies[key])}
-        refill(homes[key], ObjectGraph(copies[key]).rebuilt(others))
+        refill(homes[key], parts_of(ObjectGraph(copies[key]).rebuilt(others)) or [])
     return ObjectGraph(state).rebuilt(own)
 
 

@@ -44,7 +44,7 @@ class Replay:
     def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
         """`root` is the step, the state and the arguments."""
         assert captures.recording is not None
-        self.captures, self.count, self.draws = captures, count, Draws(root)
+        self.captures, self.count, self.draws = captures, count, Draws(captures.generators)
         self._size = COMPILED_BYTES if is_compiled(root[0]) else PYTHON_BYTES
         self._max_bytes = captures.recording.max_bytes()
         within = ObjectGraph(root[1]).objects

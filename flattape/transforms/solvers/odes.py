@@ -4,7 +4,8 @@ Those are solved by the same block, when a sweep first needs them.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from flattape.eager.linalg.common import times
 from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
 from flattape.eager.products import product
 from flattape.errors import ArgumentError, describe
-from flattape.transforms.frames import agree
 from flattape.transforms.leaves import real_leaf
 from flattape.transforms.solvers.sensitivities import with_sensitivities
 from flattape.transforms.solvers.stepping import METHODS, Stepping
 from flattape.transforms.solvers.system import Equations, System, check_method, tolerance
 from flattape.transforms.user_code import Function, check_callable
+
+_MOST_FORCED = 1000  # steps
 
 
 def odeint(
@@ -30,6 +32,7 @@ def odeint(
     rtol: float = 1e-9,
     atol: Any = 1e-12,
     method: str = "LSODA",
+    max_step: float | None = None,
 ) -> Any:
     """The solution of `dy/dt = f(y, t, *params)` at the times `ts`, from `y0` at `ts[0]`.
 
@@ -40,11 +43,16 @@ def odeint(
     check_method(method, METHODS)
     ts = real_leaf(as_real(ts) if holds_traced(ts) else ts, "ts")
     _check_times(np.asarray(plain(ts)))
+    if max_step is None:  # a pulse that the times resolve must not be stepped over
+        max_step = (
+            np.abs(np.diff(plain(ts))).max(initial=np.ptp(plain(ts)) / _MOST_FORCED) or np.inf
+        )
     system = System(f, y0, params, "y0")
     tolerances = tolerance("rtol", rtol), tolerance("atol", atol, system.start.shape)
-    flow = _Flow(system, system, Stepping(system, method, *tolerances))
-    ys = flow.solve(system.start, ts, system.captures.values)
-    system.captures.end_first_run()
+    stepping = Stepping(system, method, *tolerances, float(tolerance("max_step", max_step)))
+    system.try_out(plain(ts)[0])
+    ys = _solve(system, system, stepping, system.start, ts, system.captures.values)
+    system.finish(ys[-1], ts[-1])
     return system.unpacked(ys)
 
 
@@ -59,77 +67,84 @@ def _check_times(ts: np.ndarray) -> None:
     )
 
 
+def _solve(system: System, equations: Equations, stepping: Stepping, *operands: Any) -> Any:
+    y0, ts, values = operands
+    of_y0, of_values = (np.flatnonzero(np.isnan(words_of(x))) for x in (y0, values))
+    return _Flow(system, equations, stepping, _Active(of_y0, of_values, holds_traced(ts)))(
+        *operands
+    )
+
+
+class _Active(NamedTuple):
+    """The inputs that have a row of sensitivities: the entries that are handles, and `ts[0]`."""
+
+    y0: np.ndarray
+    values: np.ndarray
+    has_ts: bool
+
+
 class _Flow(Kind):
     cores = None
 
-    def __init__(self, system: System, equations: Equations, stepping: Stepping) -> None:
-        super().__init__(self._integrate)
+    def __init__(
+        self, system: System, equations: Equations, stepping: Stepping, active: _Active
+    ) -> None:
+        super().__init__(partial(stepping.solution, equations))
         self._system, self._equations, self._stepping = system, equations, stepping
-        self._known: Any = None  # the plain sensitivities, for further sweeps
-
-    def solve(self, y0: Any, ts: Any, values: Any) -> Any:
-        # Only the entries that are handles need a row.
-        self._of_y0, self._of_values = (np.flatnonzero(np.isnan(words_of(x))) for x in (y0, values))
-        self._moves_in_time = holds_traced(ts)
-        return self(y0, ts, values)
+        self._active = active
+        self._known: dict[Any, Any] = {}  # derivatives for further sweeps, by what traces them
 
     def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
-        (cotangent,), (y0, _, values) = cotangents, call.operands
+        (cotangent,), (y0, _, values), active = cotangents, call.operands, self._active
         sensitivities, slopes = self._derivatives(call)
-        rows, count = product(sensitivities, cotangent.reshape(-1)), len(self._of_y0)
-        of_ts = None
-        if self._moves_in_time:
+        rows, of_ts = product(sensitivities, cotangent.reshape(-1)), None
+        if active.has_ts:
             of_ts = np.sum(times(cotangent, slopes), axis=1)
             of_ts = np.concatenate([of_ts[:1] + rows[-1], of_ts[1:]])
-        of_y0 = _spread(rows[:count], self._of_y0, y0.size)
-        return [of_y0, of_ts, _spread(rows[count:], self._of_values, values.size)]
+        of_values = _spread(rows[len(active.y0) :], active.values, values.size)
+        return [_spread(rows, active.y0, y0.size), of_ts, of_values]
 
     def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
-        pairs = zip(tangents, call.operands, strict=True)
+        pairs, active = zip(tangents, call.operands, strict=True), self._active
         of_y0, of_ts, of_values = (np.zeros(x.shape) if d is None else d for d, x in pairs)
         sensitivities, slopes = self._derivatives(call)
-        rows = [of_y0[self._of_y0], of_values[self._of_values], of_ts[: self._moves_in_time]]
-        change = product(np.concatenate(rows), sensitivities).reshape(call.results[0].shape)
-        return [change + times(of_ts[:, None], slopes) if self._moves_in_time else change]
-
-    def _integrate(self, y0: np.ndarray, ts: np.ndarray, values: np.ndarray) -> np.ndarray:
-        ys = self._stepping.solution(self._equations(values), y0, ts, values)
-        self._ends = self._slopes_at_ends(ys, ts, values)
-        return ys
-
-    def _slopes_at_ends(self, ys: np.ndarray, ts: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Of the user's own equations: enough to see whether they are still the same."""
-        system = self._system
-        slope, size = system(values), system.start.size
-        return np.array([system.passive(slope(ys[i, :size], ts[i])) for i in (0, -1)])
+        rows = np.concatenate([of_y0[active.y0], of_values[active.values], of_ts[:1]])
+        change = product(rows[: len(sensitivities)], sensitivities).reshape(call.results[0].shape)
+        return [change + times(of_ts[:, None], slopes) if active.has_ts else change]
 
     def _derivatives(self, call: Call) -> tuple[Any, Any]:
         """The flat solution's derivative in each active input, as rows; and its slopes in time."""
-        is_plain = not holds_traced(call.operands)
-        if is_plain and self._known is not None:
-            return self._known
-        (y0, ts, values), (ys,) = call.operands, call.results
-        with self._system.captures.rewound():
-            if not agree(self._slopes_at_ends(*plain([ys, ts, values])), self._ends):
-                self._system.captures.fail_as_unrepeatable()
-            slope, slopes = self._equations(values), None
-            if self._moves_in_time:
-                slopes = np.stack([slope(y, t) for y, t in zip(ys, ts, strict=True)])
-            # Rows are relative to large inputs, which keeps them clear of atol.
-            inputs = [plain(y0)[self._of_y0], plain(values)[self._of_values]]
-            scale = np.maximum(np.abs(np.concatenate([*inputs, [1.0] * self._moves_in_time])), 1.0)
-            seeds = np.zeros((len(scale), y0.size + values.size))
-            columns = np.concatenate([self._of_y0, y0.size + self._of_values])
-            seeds[np.arange(len(columns)), columns] = scale[: len(columns)]
-            start = [y0, seeds[: len(columns), : y0.size].ravel()]
-            start += [] if slopes is None else [-slopes[0]]
-            larger = with_sensitivities(self._equations, y0.size, seeds[:, y0.size :])
-            flow = _Flow(self._system, larger, self._stepping)
-            rows = flow.solve(np.concatenate(start), ts, values).reshape(len(ts), -1, y0.size)
-        found = np.swapaxes(rows[:, 1:], 0, 1).reshape(len(scale), ys.size) / scale[:, None], slopes
-        if is_plain:
-            self._known = found
-        return found
+        level = innermost(call.operands)
+        if level not in self._known:
+            with self._system.captures.rewound():
+                slopes = self._slopes(call) if self._active.has_ts else None
+                self._known[level] = self._sensitivities(call, slopes), slopes
+        return self._known[level]
+
+    def _slopes(self, call: Call) -> Any:
+        """From the side of the interval that was solved, in case `f` switches at that very time."""
+        (_, ts, values), (ys,) = call.operands, call.results
+        slope, at = self._equations(values), plain(ts)
+        inside = ts + (np.nextafter(at, np.append(at[-1], at[:-1])) - at)
+        return np.stack([slope(y, t) for y, t in zip(ys, inside, strict=True)])
+
+    def _sensitivities(self, call: Call, slopes: Any) -> Any:
+        (y0, ts, values), (ys,), active = call.operands, call.results, self._active
+        columns = np.concatenate([active.y0, y0.size + active.values])
+        # Rows are relative to large inputs, which keeps them clear of atol.
+        scale = np.maximum(np.abs(np.concatenate(plain([y0, values]))[columns]), 1.0)
+        seeds = np.zeros((len(columns) + active.has_ts, y0.size + values.size))
+        seeds[np.arange(len(columns)), columns] = scale
+        start = [y0, seeds[: len(columns), : y0.size].ravel()]
+        if active.has_ts:
+            start, scale = [*start, -slopes[0]], np.append(scale, 1.0)
+        larger = with_sensitivities(self._equations, y0.size, seeds[:, y0.size :])
+        stepping = self._stepping._replace(
+            expected=np.array(plain(ys)[:, : self._system.start.size])
+        )
+        rows = _solve(self._system, larger, stepping, np.concatenate(start), ts, values)
+        rows = np.swapaxes(rows.reshape(len(ts), -1, y0.size)[:, 1:], 0, 1)
+        return rows.reshape(len(scale), ys.size) / scale[:, None]
 
 
 def _spread(rows: Any, positions: np.ndarray, size: int) -> Any:

@@ -20,7 +20,8 @@ _WITH_JACOBIAN = ("hybr", "lm")
 _WITHOUT = ("broyden1", "broyden2", "anderson", "krylov", "df-sane")
 _NEWTON_STEPS = 8
 _WORST_CONDITION = 1e14
-_NUDGE = 1e-7  # further than rounding can move a double root
+_SAME = 1e-9  # roots that differ by no more than this
+_FAR, _NEAR = 1e-7, 1e-11  # beyond and within the distance that rounding moves a double root
 
 
 def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: str = "hybr") -> Any:
@@ -33,8 +34,9 @@ def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: s
     check_method(method, _WITH_JACOBIAN + _WITHOUT)
     system = System(f, x0, params, "x0")
     tol = EPSILON**0.5 if tol is None else float(tolerance("tol", tol))
+    system.try_out()
     x = _Root(system, tol, method)(system.captures.values)
-    system.captures.end_first_run()
+    system.finish(x)
     return system.unpacked(x)
 
 
@@ -47,6 +49,8 @@ class _Iterate(NamedTuple):
 
 class _Root(Kind):
     cores = None
+    _inverse: np.ndarray  # of the Jacobian at the root
+    _error: np.ndarray  # a bound for the root's
 
     def __init__(self, system: System, tol: float, method: str) -> None:
         super().__init__(self._solve)
@@ -72,7 +76,7 @@ class _Root(Kind):
     def _in_parameters(self, call: Call, sweep: Function, seed: Any) -> Any:
         (values,), (x,) = call.operands, call.results
         with linearize(lambda values: self._system(values)(x), (values,), FIRST) as linear:
-            if not (np.abs(self._inverse @ plain(linear.value)) <= 10 * self._error).all():
+            if not (np.abs(self._inverse @ plain(linear.value)) <= self._error).all():
                 self._system.captures.fail_as_unrepeatable()
             return sweep(linear, seed)
 
@@ -80,13 +84,19 @@ class _Root(Kind):
         from scipy import optimize  # a slow import
 
         system, start = self._system, plain(self._system.start)
-        equations = system(values)
+        equations, recorded = system(values, is_recorded=False), system(values)
+
+        def residual(x: np.ndarray) -> np.ndarray:
+            return system.passive(equations(x))
 
         def linearized_at(x: np.ndarray) -> list[np.ndarray]:
-            return list(map(system.passive, jacobian_of(equations, x)))
+            if system.is_recordable:
+                return list(map(system.passive, jacobian_of(recorded, x)))
+            # Nothing is traced, so this only steers the search.
+            return [residual(x), np.reshape(optimize.approx_fprime(x, residual), (len(x), -1))]
 
         found = optimize.root(
-            lambda x: system.passive(equations(x)),
+            residual,
             start,
             method=self._method,
             jac=(lambda x: linearized_at(x)[1]) if self._method in _WITH_JACOBIAN else None,
@@ -97,12 +107,14 @@ class _Root(Kind):
         if last is None:
             self._fail(found, is_singular=found.success or not np.any(found.fun))
         scale = np.maximum(np.abs(last.x), np.where(start == 0, 1.0, np.abs(start)))
-        self._error = self._tol * (np.full_like(scale, scale.max()) if found.success else scale)
-        if not (np.abs(last.step) <= self._error).all():
+        rounding = 100 * EPSILON * np.abs(last.inverse) @ (np.abs(last.jacobian) @ np.abs(last.x))
+        self._error = 10 * np.abs(last.step) + rounding + EPSILON * scale + _SAME * np.abs(last.x)
+        if not (np.abs(last.step) <= self._tol * scale + rounding).all():
             self._fail(found, is_singular=False)
         if _is_multiple(linearized_at, last):
             self._fail(found, is_singular=True)
         self._inverse, self.saved_bytes = last.inverse, last.inverse.nbytes
+        residual(last.x)  # for the work arrays of `f`, which are then as at the root
         return last.x
 
     def _fail(self, found: Any, is_singular: bool) -> NoReturn:
@@ -157,13 +169,16 @@ def _inverse(matrix: np.ndarray) -> np.ndarray | None:
 def _is_multiple(linearized_at: Function, last: _Iterate) -> bool:
     """Rounding leaves the Jacobian at a double root small, but not zero.
 
-    There it changes by much of itself after a nudge, from which Newton's method is slow to return.
+    There it changes by much of itself nearby, and Newton's method cannot find its way back.
     """
-    nudge = (_NUDGE * np.abs(last.x) + 2 * np.abs(last.step)) * np.linspace(1.0, 0.5, len(last.x))
-    nudge = np.copysign(nudge, last.x)
+
+    def nudge(size: float) -> np.ndarray:
+        length = size * np.abs(last.x) + 2 * np.abs(last.step)
+        return np.copysign(length * np.linspace(1.0, 0.5, len(length)), last.x)
+
     with np.errstate(all="ignore"):
-        change = last.inverse @ (linearized_at(last.x + nudge)[1] - last.jacobian)
+        change = last.inverse @ (linearized_at(last.x + nudge(_FAR))[1] - last.jacobian)
         if not np.abs(np.diag(change)).max() > 1e-3:
             return False
-        back = _polished(linearized_at, last.x + nudge)
-    return back is None or np.abs(back.x - last.x).max() > 1e-3 * np.abs(nudge).max()
+        back = _polished(linearized_at, last.x + nudge(_NEAR))
+    return back is None or np.abs(back.x - last.x).max() > 1e-3 * np.abs(nudge(_NEAR)).max()

@@ -65,7 +65,7 @@ def _by_gradients(system: System, values: Any) -> Callable[..., Any] | None:
     f, params = captures.rebuilt(leaves)[0]
     positions = [[i for i, x in enumerate(params) if x is leaf] for leaf in leaves.values()]
     uses = Counter(map(id, flatten(params)[0]))
-    if not (system.is_of_vectors and all(positions)) or any(
+    if not (system.gives_vectors and all(positions)) or any(
         uses[id(x)] > 1 for x in leaves.values()
     ):
         return None

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from flattape.errors import FlattapeError, SolverError, describe
-from flattape.transforms.solvers.system import System, jacobian_of
+from flattape.transforms.frames import agree
+from flattape.transforms.solvers.system import Equations, System, jacobian_of
 from flattape.transforms.user_code import Function
 
 METHODS = ("LSODA", "BDF", "Radau", "RK45", "RK23", "DOP853")
 _IMPLICIT = METHODS[:3]
 _MOST_COUPLED = 400  # unknowns
-_MOST_IDLE = 100  # steps that leave the time as it was
+_PATIENCE = 10_000  # steps, within which the time must get somewhere
 
 
 class Stepping(NamedTuple):
@@ -20,10 +21,36 @@ class Stepping(NamedTuple):
     method: str
     rtol: np.ndarray
     atol: np.ndarray  # for each of the user's unknowns
+    max_step: float
+    expected: np.ndarray | None = None  # the solution, if its sensitivities are being solved for
 
-    def solution(self, slope: Function, y0: Any, ts: Any, values: np.ndarray) -> np.ndarray:
-        """`slope` may be that of the sensitivities, which have further rows of unknowns."""
+    def solution(self, equations: Equations, y0: Any, ts: Any, values: Any) -> np.ndarray:
+        """Sensitivities take steps of their own, which must not miss what the solution's found."""
+        ys, expected = self._solved(equations, y0, ts, values), self.expected
+        if expected is None:
+            return ys
+        size, stepping = len(self.atol), self
+        slack = 10 * np.sqrt(self.rtol) * np.abs(expected).max(axis=0) + 1000 * self.atol
+        for parts in (30, 300, 3000, None):
+            if (np.abs(ys[:, :size] - expected) <= slack).all():
+                return ys
+            if stepping is self and not agree(
+                self._solved(self.system, y0[:size], ts, values), expected
+            ):
+                self.system.captures.fail_as_unrepeatable()
+            if parts:
+                stepping = self._replace(max_step=min(self.max_step, np.ptp(ts) / parts))
+                ys = stepping._solved(equations, y0, ts, values)
+        self._fail(ts[-1], 2, "other steps give another solution, as with chaos or a missed pulse")
+
+    def _solved(self, equations: Equations, y0: Any, ts: Any, values: Any) -> np.ndarray:
         from scipy import integrate  # a slow import
+
+        slope = (
+            self.system(values, is_recorded=False)
+            if equations is self.system
+            else equations(values)
+        )
 
         def fun(t: float, y: np.ndarray) -> np.ndarray:
             return self.system.passive(slope(y, t))
@@ -32,12 +59,13 @@ class Stepping(NamedTuple):
         if not (np.isfinite(y0).all() and np.isfinite(fun(ts[0], y0)).all()):
             self._fail(ts[0], copies, "the start or its slope is not finite")
         order = ts if ts[-1] >= ts[0] else -ts
-        done, idle = np.searchsorted(order, order[0], "right"), 0
+        done, steps, earlier = np.searchsorted(order, order[0], "right"), 0, ts[0]
         if done == len(ts):
             return ys
-        is_implicit = self.method in _IMPLICIT
-        options = self._jacobian_options(slope, y0, ts[0], values) if is_implicit else {}
-        options |= {"rtol": float(self.rtol), "atol": np.tile(self.atol, copies)}
+        options: dict[str, Any] = {"rtol": float(self.rtol), "atol": np.tile(self.atol, copies)}
+        options["max_step"] = self.max_step
+        if self.method in _IMPLICIT and self.system.is_recordable:
+            options |= self._jacobian_options(equations(values), y0, ts[0], values)
         solver = getattr(integrate, self.method)(fun, ts[0], y0.copy(), ts[-1], **options)
         while done < len(ts):
             try:
@@ -46,8 +74,11 @@ class Stepping(NamedTuple):
                 if not str(warning).startswith("lsoda"):
                     raise
                 message = str(warning)
-            idle = idle + 1 if solver.t == solver.t_old else 0
-            if message or idle > _MOST_IDLE or not np.isfinite(solver.y).all():
+            if (steps := steps + 1) % _PATIENCE == 0:
+                if abs(solver.t - earlier) <= min(abs(earlier - ts[0]) * 2, 1e-6 * np.ptp(ts)):
+                    message = "the steps have become too short, as where the slope keeps jumping"
+                earlier = solver.t
+            if message or not np.isfinite(solver.y).all():
                 self._fail(solver.t, copies, message or "the solution blows up or is not a number")
             reached = np.searchsorted(order, solver.direction * solver.t, "right")
             if reached > done:
@@ -86,7 +117,7 @@ class Stepping(NamedTuple):
     def _fail(self, t: float, copies: int, reason: str) -> NoReturn:
         what = self.system.name if copies == 1 else f"the sensitivities of {self.system.name}"
         cause = f"odeint did not converge on {what} at t = {t:.6g}: {reason.rstrip('.')}."
-        fix = "Check that the solution exists and is smooth there, or try another method."
+        fix = "Check that the solution exists and is smooth, or change max_step, rtol or method."
         raise SolverError(describe(cause, fix))
 
 

@@ -1,18 +1,26 @@
 """The user's equations as a function of flat arrays."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flattape.eager.array import Array, wrap
-from flattape.eager.operands import as_real
-from flattape.errors import ArgumentError, OutputTypeError, describe
+from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
+from flattape.errors import (
+    ArgumentError,
+    LostDerivativeError,
+    NoRuleError,
+    OutputTypeError,
+    describe,
+)
 from flattape.transforms.argnums import FIRST
-from flattape.transforms.captures import Captures
+from flattape.transforms.captures import Captures, holds_active
 from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.leaves import Layout, flatten, real_leaf, slot_for, unflatten
 from flattape.transforms.linearize import linearize
+from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.user_code import Function, call_lifted, fail, is_active, name_of
 
 # Takes the flat values of the parameters. Its result takes the flat unknowns, and any time.
@@ -34,12 +42,68 @@ class System:
             raise ArgumentError(describe(f"{role} is empty.", "Pass at least one unknown."))
         self.start = wrap(*layout.pack(start, role, role))
         self._is_vector = structure is None and len(layout.slots[0].shape) == 1
-        self.is_of_vectors = self._is_vector  # until a result turns out to be something else
-        self.captures = Captures(f, (f, params))
+        self._params, self.captures = params, Captures(f, (f, params))
+        # `try_out` sets these.
+        self.is_recordable = self.gives_vectors = self._stores = False
+        self._changed: set[int] = set()
+        self._old_arrays = self.captures.as_they_were(())
 
-    def __call__(self, values: Any) -> Function:
-        f, params = self.captures.rebuilt(self.captures.leaves(values))[0]
-        return lambda x, *time: self._flat(call_lifted(f, self.unpacked(x), *time, *params))
+    def __call__(self, values: Any, is_recorded: bool = True) -> Function:
+        captures = self.captures
+        if not (self._stores and (is_recorded or captures.recording)):
+            return partial(self._evaluate, *captures.rebuilt(captures.leaves(values))[0])
+
+        def on_copies(*point: Any) -> Any:
+            leaves = captures.leaves(wrap(innermost([values, *point]), words_of(values)))
+            root = captures.rebuilt(self._old_arrays() | leaves, self._changed)[0]
+            return self._evaluate(*root, *point)
+
+        return on_copies
+
+    def try_out(self, *time: Any) -> None:
+        """Record `f` at the start, to see whether that works, and whether it stores traced values.
+
+        If it does, as a cache would, it runs on copies of what it changes until `finish`.
+        """
+        captures, size = self.captures, self.start.size
+        stored: list[int] = []
+
+        def watched(inputs: Any) -> Any:
+            f, params = captures.rebuilt(captures.leaves(inputs[size:]))[0]
+            given = ObjectGraph((f, params))
+            before = {key: x.words.tobytes() for key, x in given.leaves.items() if type(x) is Array}
+            result = call_lifted(f, self.unpacked(inputs[:size]), *time, *params)
+            arrays = [key for key, x in given.leaves.items() if type(x) is np.ndarray]
+            stored.extend(k for k in [*given.changed(), *arrays] if holds_active(given.objects[k]))
+            stored.extend(k for k, old in before.items() if given.leaves[k].words.tobytes() != old)
+            is_flat = isinstance(result, np.ndarray) and result.shape == (size,)
+            is_row = type(result) in (tuple, list) and all(isinstance(x, float) for x in result)
+            self.gives_vectors = self._is_vector and (is_flat or is_row)
+            return self._flat(result)
+
+        inputs = np.concatenate(plain([self.start, captures.values]))
+        try:
+            with linearize(watched, (inputs,), FIRST) as linear:
+                self.passive(linear.value)
+            self.is_recordable = True
+        except (NoRuleError, LostDerivativeError):
+            if captures.recording or holds_traced(self.start):
+                raise
+        if stored:
+            self._stores, self._changed = True, captures.graph.changed()
+            arrays = captures.overwritten() | set(stored).intersection(captures.graph.leaves)
+            captures.graph.undo(self._changed)
+            captures.restore(captures.overwritten())
+            self._old_arrays = captures.as_they_were(arrays)
+
+    def finish(self, flat: Any, *time: Any) -> None:
+        """What `f` stores is left as at the solution `flat`, with its derivatives."""
+        if self._stores:
+            call_lifted(self.captures.function, self.unpacked(flat), *time, *self._params)
+        self.captures.end_first_run(self._stores)
+
+    def _evaluate(self, f: Function, params: tuple[Any, ...], x: Any, *time: Any) -> Any:
+        return self._flat(call_lifted(f, self.unpacked(x), *time, *params))
 
     def unpacked(self, flat: Any) -> Any:
         """Any leading axes of `flat` lead each leaf."""
@@ -62,7 +126,6 @@ class System:
         is_array = kind is Array or (kind is np.ndarray and result.dtype == np.float64)
         if self._is_vector and is_array and result.shape == (layout.size,):
             return result.copy()  # `f` may fill the same array each time
-        self.is_of_vectors &= kind in (tuple, list) and all(isinstance(x, float) for x in result)
         if layout.structure is None or layout.structure.is_leaf():
             result = as_real(result) if isinstance(result, list | tuple) else result
             if layout.size == 1 == getattr(result, "size", isinstance(result, float | int)):
