@@ -4,6 +4,7 @@ import sys
 from collections.abc import Container
 from types import CodeType, FrameType
 
+_OURS = "flattape.", "numpy._core._ufunc_config"  # the latter wraps our rules in `np.errstate`
 LIFTED = object()  # the last constant of every lifted code object
 gateways: set[CodeType] = set()  # our own functions that stand where lifted code would
 why_not_lifted: dict[tuple[str, int], str] = {}  # by a function's file and first line
@@ -17,7 +18,7 @@ def is_lifted(code: CodeType) -> bool:
 def caller(stop_at: Container[CodeType] = ()) -> FrameType:
     """The innermost frame that is not ours."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("flattape."):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_OURS):
         if frame.f_code in stop_at:
             break
         frame = frame.f_back

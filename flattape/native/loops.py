@@ -7,6 +7,7 @@ travel through the caller's stack, where two small compiled functions read and w
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numba import njit
@@ -35,6 +36,7 @@ for i in range(first, last):
         return state, i + 1
 return state, last"""
 _BYTES_EACH = 16  # between those of a node and of an edge
+_verdicts: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()  # of `_keeps_type`
 
 
 def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
@@ -42,16 +44,30 @@ def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
 
     It stops once its tape has `limit` bytes. None if the step would change the type of `state`.
     """
-    if isinstance(state, list):
+    verdicts, key = _verdicts.setdefault(step, {}), _sketch((state, args))
+    if key not in verdicts:
+        verdicts[key] = not isinstance(state, list) and _keeps_type(step, state, args)
+    if not verdicts[key]:
         return None
+    return wrapper_of(step, "span, state", _STRETCH, len(args), tape_bytes=_tape_bytes)
+
+
+def _sketch(value: Any) -> Any:
+    """It tells types apart well enough, and much faster than typing a call."""
+    if isinstance(value, tuple):
+        return type(value), *map(_sketch, value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.num
+    return getattr(value, "_numba_type_", type(value))
+
+
+def _keeps_type(step: Any, state: Any, args: tuple[Any, ...]) -> bool:
     kinds = types.int64, *map(step.typeof_pyval, (state, *args))
     try:
         signature = step._type.get_call_type(step.typingctx, kinds, {})
     except (errors.NumbaError, TypeError):  # the call itself will say why
-        return None
-    if signature is None or _outline(signature.return_type) != _outline(kinds[1]):
-        return None
-    return wrapper_of(step, "span, state", _STRETCH, len(args), tape_bytes=_tape_bytes)
+        return False
+    return signature is not None and _outline(signature.return_type) == _outline(kinds[1])
 
 
 def may_write(recording: Recording, args: tuple[Any, ...]) -> bool:

@@ -28,7 +28,7 @@ from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.results import Linearization
 
 # Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.
-PYTHON_BYTES, COMPILED_BYTES = 1 << 18, 1 << 23
+PYTHON_BYTES, COMPILED_BYTES = 1 << 18, 1 << 24
 _LEAST_WIDTH = 4
 _FILL = 0.9  # of a tape, that a stretch is planned to take
 
