@@ -35,7 +35,6 @@ for i in range(first, last):
     if tape_bytes() > limit:
         return state, i + 1
 return state, last"""
-_BYTES_EACH = 16  # between those of a node and of an edge
 _verdicts: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()  # of `_keeps_type`
 
 
@@ -86,7 +85,7 @@ def _tape_bytes(typing_context: Any) -> Any:
     def emit(context: Any, builder: Any, *_: Any) -> Any:
         if context.target_name != marks.TARGET:
             return INTEGER(0)
-        return builder.mul(marks.call(builder, opaque.SIZE, INTEGER), INTEGER(_BYTES_EACH))
+        return marks.call(builder, opaque.SIZE, INTEGER)
 
     return types.int64(), emit
 

@@ -21,7 +21,7 @@ REFUSE = "ft.refuse"  # (reason, x): give up if x is active
 REJECT = "ft.reject"  # (reason): give up
 LINE = "ft.line"  # (line): what is refused next belongs to this line of the user's
 HEADER = "ft.header"  # (): the address of the innermost tape's header
-SIZE = "ft.size"  # (): the nodes and edges on the innermost tape, together
+SIZE = "ft.size"  # (): the bytes of the innermost tape's nodes and edges
 OUTER = "ft.outer"  # (x): x, with its derivatives at all levels but the innermost
 INDIRECT = "ft.indirect"  # (arguments..., address): calls the twin at that address
 # These are defined in `requests`.

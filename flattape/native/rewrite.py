@@ -123,7 +123,7 @@ class _Twin:
         elif instruction.callee == HEADER:
             out.do(f"{name} = ptrtoint ptr %H to i64")
         elif instruction.callee == SIZE:
-            self._emit(instruction, f"add i64 {out.get(Field.NODES)}, {out.get(Field.EDGES)}")
+            self._emit(instruction, out.bytes_in_use())
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
             if name in self._expressions.trees:

@@ -94,6 +94,12 @@ class TwinWriter(Writer):
     def write_header(self, field: Field, value: str) -> None:
         self.store_at("%H", str(+field), "i64", value)
 
+    def bytes_in_use(self) -> str:
+        """The text of an instruction."""
+        nodes = self.value(f"mul i64 {self.get(Field.NODES)}, {16 + self.index_bytes}")
+        edges = self.value(f"mul i64 {self.get(Field.EDGES)}, {8 + self.index_bytes}")
+        return f"add i64 {nodes}, {edges}"
+
     def publish(self) -> None:
         for field in _CURSORS:
             self.write_header(field, self.get(field))

@@ -29,9 +29,11 @@ class Draws:
         sources = [*_SHARED, *map(_source_of, generators)]
         self._states = [(source, _state_of(source)) for source in sources]
 
-    def end_first_run(self) -> None:
+    def end_first_run(self) -> bool:
+        """Whether anything was drawn."""
         states = [(source, old, _state_of(source)) for source, old in self._states]
         self._states = [(source, new) for source, old, new in states if new != old]
+        return bool(self._states)
 
     def have_repeated(self) -> bool:
         """After all the steps have run again. Only steps that seed them can end as they did."""

@@ -24,12 +24,13 @@ from flattape.errors import (
 )
 from flattape.native import loops
 from flattape.native.call import is_compiled
+from flattape.tape.blocks import RECORD_BYTES
 from flattape.tape.recording import running
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.captures import Captures, holds_active
 from flattape.transforms.checkpoints.handing_back import hand_back
 from flattape.transforms.checkpoints.recomputed import Recomputed
-from flattape.transforms.checkpoints.replay import Replay, fingerprint
+from flattape.transforms.checkpoints.replay import FILL, Replay, fingerprint
 from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.frames import CONTAINERS, Frame, is_movable, memory_of, split
 from flattape.transforms.geometry import overlapping
@@ -38,6 +39,7 @@ from flattape.transforms.objects import ObjectGraph, parts_of, refill
 from flattape.transforms.user_code import fail, is_active, name_of
 
 _BOTH = Argnums((0, 1))
+_SAMPLE = 16  # steps that are measured
 _ALL_TRACED = "Every float in a checkpointed loop's state is traced: see stop_gradient."
 
 
@@ -45,7 +47,8 @@ class FirstRun:
     def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
         self._captures, self._replay = captures, Replay(captures, root, count)
         self._frame: Frame | None = None
-        self._reached = 0
+        self._reached = 0  # the next step
+        self._measured = 0, 1  # the room on a tape, and the steps that fill it
         self._error: Exception | None = None  # it ends the loop, whose writes still count
         self._changed: set[int] = set()  # the carried objects that have been written to
         self._needs_watching, self._was_plain = True, False
@@ -68,8 +71,11 @@ class FirstRun:
         flat = self._watched(values, np.empty(0), 1)
         overwritten = captures.overwritten()  # later steps may bring a cycle back to its start
         while self._reached < replay.count:
-            self._was_plain = not self._needs_watching
-            flat = (self._steps if self._was_plain else self._watched)(values, flat, replay.count)
+            if self._needs_watching or self._reached <= _SAMPLE:
+                last = replay.count if self._needs_watching else min(1 + _SAMPLE, replay.count)
+                flat = self._watched(values, flat, last)
+            else:
+                flat, self._was_plain = self._unwatched(values, flat), True
         overwritten |= captures.overwritten() if replay.count > 1 else set()
         self._changed |= overwritten.intersection(replay.carried)
         assert self._frame is not None
@@ -78,8 +84,23 @@ class FirstRun:
         replay.carried += overwritten.difference(replay.carried)
         replay.old_arrays = captures.as_they_were(replay.carried)
         replay.copied.update(set(replay.carried) - captures.graph.leaves.keys())
-        replay.draws.end_first_run()
+        if replay.draws.end_first_run():
+            replay.known.clear()  # only all the steps in a row can show that draws repeat
         return (flat,)
+
+    def _unwatched(self, values: np.ndarray, flat: np.ndarray) -> np.ndarray:
+        """The rest of the steps. Some states are kept, which spares a sweep one run of them all."""
+        replay, recording = self._replay, self._captures.recording
+        assert recording is not None
+        size, (room, length) = flat.nbytes + RECORD_BYTES, self._measured
+        fits = size * (replay.count - self._reached) <= room // 4 * length
+        stride = length if fits else replay.count
+        while self._reached < replay.count:
+            flat = self._steps(values, flat, min(self._reached + stride, replay.count))
+            if stride < replay.count and self._error is None:
+                recording.count_saved(size)
+                replay.known[self._reached] = flat, self._frame
+        return flat
 
     def _watched(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
         is_first = not self._reached
@@ -104,7 +125,8 @@ class FirstRun:
     def _steps(self, values: Any, flat: Any, last: int) -> Any:
         replay, graph = self._replay, self._captures.graph
         recording = getattr(values, "recording", None)
-        limit = recording.bytes_in_use() + replay.room(recording) if recording else sys.maxsize
+        first, room = self._reached, replay.room(recording) if recording else 0
+        limit = recording.bytes_in_use() + room if recording else sys.maxsize
         (step, state, args), made = replay.begin(values, self._frame, flat)
         now = {key: x for key, x in (graph.objects | made).items() if not _has_ended(key, x, made)}
         before = {key: memory_of(x).tobytes() for key, x in made.items() if self._is_new(key, x)}
@@ -113,7 +135,7 @@ class FirstRun:
             state, self._reached = run_steps(step, state, self._reached, last, args, limit)
         except Exception as error:
             if recording and recording.refusal:
-                if self._reached and isinstance(recording.refusal, TypeError):
+                if first and isinstance(recording.refusal, TypeError):
                     error.add_note(_ALL_TRACED)
                 raise
             state, self._reached, self._error = None, replay.count, error
@@ -127,6 +149,9 @@ class FirstRun:
         self._carry(state, now)
         # A write that changes no value would go unseen in a plain run.
         self._needs_watching = may_write or not self._changed.issuperset(replay.carried)
+        if recording:
+            used = max(1, recording.bytes_in_use() - limit + room)
+            self._measured = room, max(1, int(FILL * room * (self._reached - first) / used))
         flat, self._frame = split((state, [now[key] for key in replay.carried]))
         return flat
 

@@ -30,7 +30,7 @@ from flattape.transforms.results import Linearization
 # Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.
 PYTHON_BYTES, COMPILED_BYTES = 1 << 18, 1 << 24
 _LEAST_WIDTH = 4
-_FILL = 0.9  # of a tape, that a stretch is planned to take
+FILL = 0.9  # of a tape, that a stretch is planned to take
 
 
 def fingerprint(recording: Recording) -> int:
@@ -55,6 +55,7 @@ class Replay:
         self.old_arrays = captures.as_they_were(())
         self.mark = 0  # the fingerprint of the first step
         self.has_raised = False
+        self.known: dict[int, tuple[np.ndarray, Any]] = {}  # states and frames, by the next step
 
     def __call__(self, values: Any) -> tuple[Any]:
         stretch = _Stretch(self, 0, 1, None)
@@ -113,6 +114,9 @@ class _Stretch:
 
     def __call__(self, values: Any, flat: Any = None) -> tuple[Any]:
         replay, recording = self._replay, innermost([values])
+        if recording is None and self._last in replay.known:
+            (flat, self.after), self.reached = replay.known[self._last], self._last
+            return (flat,)
         room = replay.room(recording) if recording else 0
         limit = [recording.bytes_in_use() + room] if recording else []
         (step, state, args), made = replay.begin(values, self._before, flat)
@@ -135,8 +139,10 @@ class _Stretch:
 
     def _cuts(self, start: int, width: int) -> list[int]:
         """As few parts as keep the tree shallow, if the steps go on as those before `start`."""
+        if self._first == 1 and self._last in self._replay.known:
+            return [start, *(step for step in self._replay.known if step > start)]
         steps = self._last - start
-        tapes = max(2, math.ceil(steps / (_FILL * (start - self._first))))
+        tapes = max(2, math.ceil(steps / (FILL * (start - self._first))))
         depth = math.ceil(math.log(tapes, width))
         parts = min(steps, math.ceil(tapes ** (1 / depth)))
         return [start + steps * k // parts for k in range(parts + 1)]
