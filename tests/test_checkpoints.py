@@ -285,6 +285,43 @@ def on_an_object_that_counts(loop, x):
     return np.sum(loop(model.step, np.ones(4), 12)) * model.calls
 
 
+def with_a_clock_beside_an_array(loop, x):
+    u, t = loop(TICK, (x[1:], 0.0), 20, x[0])
+    return t * np.sum(u**2)
+
+
+def around_a_solver_and_a_loop(loop, x):
+    def step(i, y):
+        sides = np.zeros(2)
+        sides[0] = y * x[0]
+        loop(relax_in_place, sides, 2, x[1])
+        return ft.root(lambda z, sides: z + z**3 - sides[0], 0.0, sides)
+
+    return loop(step, x[2], 3)
+
+
+def with_a_setting_beside_a_counter(loop, x):
+    def step(i, y):
+        options["calls"] += 1
+        return y + options["weight"] * (x[0] - X[0]) * math.cos(y)
+
+    options, y = {"calls": 0}, x[1]
+    for options["weight"] in (1.0, 2.0):
+        y = loop(step, y, 5)
+    return y
+
+
+def reading_memory_that_is_lent_later(loop, x):
+    table = np.ones(6)
+    head = table[:4]
+    y = loop(lambda i, y: loop(lambda j, z: np.sin(z * head), y, 2), x, 2)
+    table[5] = np.sin(x[1])
+    return np.sum(y) * table[5]
+
+
+TICK = njit(lambda i, s, k: (s[0] + 0.1 * np.sin(k * s[0] + s[1]), s[1] + 0.1))
+
+
 def with_a_type_that_changes(loop, x):
     return np.sum(loop(SPREAD, 1, 5, x) ** 2)
 
@@ -304,6 +341,10 @@ SPREAD = njit(lambda i, y, x: np.sin(y * x))
         with_counters_that_come_full_circle,
         stopped_by_an_exception,
         on_an_object_that_counts,
+        with_a_clock_beside_an_array,
+        around_a_solver_and_a_loop,
+        with_a_setting_beside_a_counter,
+        reading_memory_that_is_lent_later,
         with_a_type_that_changes,
     ],
 )
@@ -548,6 +589,32 @@ def test_a_small_leaf_or_a_global_that_differs_raises(monkeypatch):
         pullback(1.0)
     with pytest.raises(ft.NotRepeatableError):
         ft.grad(lambda size: ft.checkpointed_loop(drifting, (6e23, 0.0), 9, size)[1])(1.0)
+
+
+OPTIONS, CLIPS = {"weight": 1.0, "misfit": 0.0}, 0
+
+
+def test_hidden_state_that_scales_a_zero_raises_but_logs_do_not(monkeypatch):
+    clock = [0.0]
+
+    def forced(i, y, size):
+        clock[0] += 0.1
+        return y + size * clock[0] if i > 2 else y
+
+    def weighted(i, y, size):
+        global CLIPS
+        CLIPS += i == 6
+        return y + size * OPTIONS["weight"] if i else y
+
+    def twice(size, changed):
+        y = ft.checkpointed_loop(weighted, 0.0, 4, size)
+        monkeypatch.setitem(OPTIONS, changed, OPTIONS[changed] + 1.0)
+        return ft.checkpointed_loop(weighted, y, 8, size)
+
+    assert ft.grad(twice)(0.0, "misfit") == 10.0
+    for f in (lambda a: ft.checkpointed_loop(forced, 0.0, 9, a), lambda a: twice(a, "weight")):
+        with pytest.raises(ft.NotRepeatableError):
+            ft.grad(f)(0.0)
 
 
 def test_a_step_may_seed_the_shared_generator(short_tapes):

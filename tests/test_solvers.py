@@ -82,6 +82,16 @@ def test_what_a_solver_has_read_may_change_before_the_sweep():
     close(ft.grad(total)(1.0), 0.1 * (1 + 1 / 4 + 1 / 9))
 
 
+def test_passive_parameters_may_change_when_only_the_start_is_traced():
+    def chained(y):
+        rate = np.empty(1)
+        for rate[0] in (1.0, 1.0001):
+            y = ft.odeint(lambda y, t: -rate[0] * y, y, [0.0, 1.0])[1]
+        return y
+
+    close(ft.grad(chained)(1.0), math.exp(-2.0001), rtol=1e-7)
+
+
 def decay(y, t, rate):
     return -rate * y
 

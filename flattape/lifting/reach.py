@@ -5,12 +5,13 @@ import gc
 import random
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, GeneratorType, GetSetDescriptorType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -179,8 +180,14 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
     return False
 
 
-def glance(root: Any) -> tuple[list[Any], list[tuple[dict[str, Any], str]]]:
-    """The random generators within easy reach, and the globals that the user's functions read."""
+class Glance(NamedTuple):
+    generators: list[Any]  # of random numbers
+    names: list[tuple[dict[str, Any], str]]  # globals that the user's functions only read
+    words: set[str]  # the attributes and strings that they mention
+
+
+def glance(root: Any) -> Glance:
+    """What is within easy reach."""
     items, seen = [root], {id(root)}
     for item in items:
         if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _GLANCE:
@@ -190,14 +197,23 @@ def glance(root: Any) -> tuple[list[Any], list[tuple[dict[str, Any], str]]]:
                 seen.add(id(part))
                 items.append(part)
     functions = [x for x in items if type(x) is FunctionType and origin_of(x) is Origin.USER]
-    names = [(f.__globals__, name) for f in functions for name in _globals_read(f.__code__)]
-    return [item for item in items if type(item) in _GENERATORS], names
+    uses = [(f.__globals__, _uses(f.__code__)) for f in functions]
+    stored = {name for _, use in uses for name in use["STORE_GLOBAL"]}
+    return Glance(
+        [item for item in items if type(item) in _GENERATORS],
+        [(namespace, name) for namespace, use in uses for name in use["LOAD_GLOBAL"] - stored],
+        {word for _, use in uses for word in use["LOAD_ATTR"] | use["LOAD_CONST"]},
+    )
 
 
 @lru_cache(maxsize=4096)
-def _globals_read(code: CodeType) -> set[str]:
-    steps = [step for part in with_nested(code) for step in dis.get_instructions(part)]
-    return {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+def _uses(code: CodeType) -> dict[str, set[str]]:
+    """The names and strings in it, by the instruction that has them."""
+    uses = defaultdict(set)
+    for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
+        if type(step.argval) is str:
+            uses[step.opname].add(step.argval)
+    return uses
 
 
 def are_plain_data(items: Iterable[Any]) -> bool:

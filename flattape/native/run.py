@@ -1,7 +1,7 @@
 """One run of a twin on Python's recordings: the headers before it, and the clean-up after it."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -59,7 +59,7 @@ def run(
             if not goes_on and (written or type(result) not in FLAT_TYPES):
                 result = snapshot(result)
             if written and owners is not None:
-                values = touched(levels[0], args), held
+                values = *_mutable_within(touched(levels[0], args)), held
                 _restore_arguments(name, levels, values, owners, goes_on)
     except GaveUp:
         level = next(level for level in levels if level.storage.header[_FAULT])
@@ -75,6 +75,15 @@ def touched(recording: Recording, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments that the last run may have written to."""
     written = recording.storage.header[_WRITTEN]
     return tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
+
+
+def _mutable_within(args: tuple[Any, ...]) -> Iterator[Any]:
+    """A handle that is just a member of a tuple was passed in, and is seen by nobody."""
+    for item in args:
+        if isinstance(item, tuple):
+            yield from _mutable_within(item)
+        elif not isinstance(item, float):
+            yield item
 
 
 def _restore_arguments(

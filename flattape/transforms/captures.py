@@ -6,7 +6,6 @@ container. Everything else is kept as it was. Objects go by their keys in an `Ob
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,13 +18,17 @@ from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
 from flattape.transforms.frames import split
 from flattape.transforms.geometry import Geometry, overlapping
 from flattape.transforms.objects import ObjectGraph
+from flattape.transforms.outside import Globals
 from flattape.transforms.snapshots import Snapshot, holds
 from flattape.transforms.user_code import Function, fail, is_active, name_of
 
 
 class Captures:
-    def __init__(self, function: Function, root: Any) -> None:
-        """`root` holds the user's `function`, which errors point at, and its arguments."""
+    def __init__(self, function: Function, root: Any, *operands: Any) -> None:
+        """`root` holds the user's `function`, which errors point at, and its arguments.
+
+        `operands` are any others that the block has.
+        """
         self.function, self._root = function, root
         self.graph = ObjectGraph(root)
         views = {key: lifting.traced_views(leaf) for key, leaf in self.graph.leaves.items()}
@@ -35,17 +38,16 @@ class Captures:
             if isinstance(view, Traced) and view.recording.flush_at
         }
         self._keys = _operands(self.traced)
-        self.recording = innermost(self.traced[key] for key in self._keys)
+        self.recording = innermost([*operands, *map(self.traced.get, self._keys)])
         self.values, self._frame = split([self.traced[key] for key in self._keys])
         # The callee's own tape cannot store its values in an array that is traced already.
         self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
         self._snapshot = None
-        self.generators, self._names = lifting.glance(root if self.recording else None)
-        self._globals = self._values_of_globals()
+        self.globals = Globals(root if self.recording else None)
         if self.recording is not None:
             self._snapshot = Snapshot(self.recording, self.graph, but=set(self._keys))
         self._contents = self._snapshot.contents if self._snapshot else {}
-        self._changes_itself: set[int] | None = None  # known after the first run
+        self._changes_itself: dict[int, set[Any]] | None = None  # known after the first run
         self._past: tuple[dict[int, Any], set[int]] | None = None
 
     def leaves(self, values: Any) -> dict[int, Any]:
@@ -64,13 +66,9 @@ class Captures:
 
     def end_first_run(self, puts_back_all: bool = False) -> None:
         """What the function has changed, such as a count of its calls, usually stays so."""
-        self._changes_itself = set() if puts_back_all else self.graph.changed()
+        self._changes_itself = {} if puts_back_all else self.graph.changes()
         self.traced, self.opened, self.values = {}, {}, None
-        kept = list(map(_is_same, self._globals, self._values_of_globals()))
-        self._names, self._globals = (list(compress(x, kept)) for x in (self._names, self._globals))
-
-    def _values_of_globals(self) -> list[Any]:
-        return [namespace.get(name) for namespace, name in self._names]
+        self.globals.end_first_run()
 
     @contextmanager
     def rewound(self) -> Iterator[bool]:
@@ -78,10 +76,10 @@ class Captures:
         if self._past is not None or self._changes_itself is None or self._snapshot is None:
             yield False
             return
-        if not all(map(_is_same, self._globals, self._values_of_globals())):
+        if self.globals.have_changed():
             self.fail_as_unrepeatable()
-        stale = self._snapshot.stale()
-        self._past = stale, self.graph.changed() - self._changes_itself
+        stale, own, changes = self._snapshot.stale(), self._changes_itself, self.graph.changes()
+        self._past = stale, {key for key in changes if key not in own or changes[key] - own[key]}
         try:
             yield True
         finally:
@@ -127,10 +125,6 @@ class Captures:
 def holds_active(item: Any) -> bool:
     views = map(lifting.traced_views, ObjectGraph(item).leaves.values())
     return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) in (float, int, str, np.float64) and old == new)
 
 
 def _operands(traced: dict[int, Any]) -> list[int]:

@@ -43,6 +43,11 @@ def forwards(
                 place.read(tangents)[...] = _words(level, tangent)
 
 
+def has_pushforwards(recording: Recording) -> bool:
+    """One made from pullbacks costs one for each result, and needs them to be linear."""
+    return all(block.rule.push_forward for block in recording.blocks)
+
+
 def _by_pullbacks(recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
     """A pushforward from one pullback for each entry of the results."""
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from flattape.errors import InputTypeError, describe
@@ -12,21 +12,12 @@ from flattape.transforms import sweeps
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.linearize import linearize, transformed
-from flattape.transforms.results import Linearization, summary
-
-Function = Callable[..., Any]
-
-
-def check_callable(f: Any) -> None:
-    if not callable(f):
-        cause = f"A transform needs a function, but got {summary(f)}."
-        raise InputTypeError(
-            describe(cause, "Pass the function itself: grad(f)(x), not grad(f(x)).")
-        )
+from flattape.transforms.results import Linearization
+from flattape.transforms.user_code import Function, check_callable
 
 
 def derived(function: Function, name: str, f: Function) -> Function:
-    check_callable(f)
+    check_callable(name, f)
     function.__name__ = function.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
     transformed.add(function)
     return function
@@ -61,7 +52,7 @@ def _all_of(count: int) -> Argnums:
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
     """`f(*primals)` and its derivative in the direction `tangents`; then `aux`, with `has_aux`."""
-    check_callable(f)
+    check_callable("jvp", f)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
         raise InputTypeError(describe(cause, "Write jvp(f, (x,), (v,))."))
@@ -88,7 +79,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     The pullback maps a cotangent, shaped like `f`'s result, to a tuple with one for each primal. It
     can be called many times, and keeps the tape until it is collected.
     """
-    check_callable(f)
+    check_callable("vjp", f)
     linear = linearize(f, primals, _all_of(len(primals)), has_aux=has_aux)
     one_sweep_at_a_time = threading.Lock()
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from flattape.transforms import lanes, sweeps
 from flattape.transforms.argnums import Argnums
+from flattape.transforms.crossing import has_pushforwards
 from flattape.transforms.derivatives import Function, derived, grad
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.leaves import Slot, unflatten
@@ -66,8 +67,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     matrix = np.zeros((len(nodes), linear.inputs.size))
     inputs = np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
     rows = np.flatnonzero(nodes)
-    # A pushforward from pullbacks costs one for each result, and needs them to be linear.
-    is_forward = len(inputs) < len(rows) and all(b.rule.push_forward for b in recording.blocks)
+    is_forward = len(inputs) < len(rows) and has_pushforwards(recording)
     if recording.outer is not None and is_forward:  # lanes are not recorded
         for j, node in enumerate(inputs):
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))

@@ -57,6 +57,17 @@ class ObjectGraph:
         """The objects that now refer to other things."""
         return {key for key, old in self._parts.items() if not _refers_to(self.objects[key], old)}
 
+    def changes(self) -> dict[int, set[Any]]:
+        """Those, each with the keys, attributes or positions that differ. None is a list's end."""
+        found = {}
+        for key in self.changed():
+            item = self.objects[key]
+            old, new = _by_name(item, self._parts[key]), named_parts(item)
+            names = {x for x in old.keys() | new.keys() if old.get(x, self) is not new.get(x, self)}
+            is_sequence = isinstance(item, list | deque)
+            found[key] = {None if is_sequence and x not in old else x for x in names}
+        return found
+
     def rebuilt(self, leaves: dict[int, Any], changed: Iterable[int] = ()) -> Any:
         """The root with these replacements, and with the `changed` objects as they were."""
         return self.edited(leaves, changed).get(id(self._root), self._root)
@@ -99,6 +110,16 @@ def refill(item: Any, parts: list[Any]) -> None:
         for name in _attributes(item).keys() - parts[::2]:
             object.__delattr__(item, name)
     _fill(item, parts)
+
+
+def named_parts(item: Any) -> dict[Any, Any]:
+    return _by_name(item, parts_of(item) or [])
+
+
+def _by_name(item: Any, parts: list[Any]) -> dict[Any, Any]:
+    if isinstance(item, list | tuple | deque | FunctionType | MethodType | partial | CellType):
+        return dict(enumerate(parts))
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 def _is_table(item: Any) -> bool:

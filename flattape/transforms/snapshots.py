@@ -31,7 +31,11 @@ class Snapshot:
     def stale(self) -> dict[int, Any]:
         """Copies of the old contents of the leaves that may have changed."""
         leaves = self._graph.leaves
-        return {k: copy_of(old) for k, old in self.contents.items() if not holds(leaves[k], old)}
+        return {
+            key: copy_of(old)
+            for key, old in self.contents.items()
+            if not holds(lifting.traced_views(leaves[key]), old)  # its memory may now be lent
+        }
 
     def restored(self) -> Any:
         return self._graph.rebuilt(self.stale(), self._graph.changed())

@@ -52,7 +52,7 @@ def code_of(function: Function) -> CodeType | None:
 def check_callable(taker: str, function: Any) -> None:
     if not callable(function):
         cause = f"{taker} needs a function, but got {summary(function)}."
-        raise InputTypeError(describe(cause, "Pass the function itself, without calling it."))
+        raise InputTypeError(describe(cause, "Pass the function itself: f, not f(x)."))
 
 
 def captured(subject: str, function: Function) -> NoReturn:

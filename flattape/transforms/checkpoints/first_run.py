@@ -4,39 +4,23 @@ It records stretches on tapes that it throws away, which shows every way by whic
 leaves a step. Compiled steps that can write to nothing but their state need no such watching.
 """
 
-import gc
-import sys
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-import optree
 
-from flattape import lifting
-from flattape.eager import borrowed
-from flattape.eager.traced import Traced
-from flattape.errors import (
-    ON_PURPOSE,
-    ArgumentError,
-    FlattapeError,
-    LostDerivativeError,
-    OutputTypeError,
-)
+from flattape.eager.operands import innermost
 from flattape.native import loops
 from flattape.native.call import is_compiled
 from flattape.tape.blocks import RECORD_BYTES
-from flattape.tape.recording import running
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.captures import Captures, holds_active
+from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.handing_back import hand_back
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.replay import FILL, Replay, fingerprint
 from flattape.transforms.checkpoints.steps import run_steps
-from flattape.transforms.frames import CONTAINERS, Frame, is_movable, memory_of, split
-from flattape.transforms.geometry import overlapping
+from flattape.transforms.checkpoints.watch import Watch, check_no_other_array
+from flattape.transforms.frames import Frame, split
 from flattape.transforms.linearize import linearize
-from flattape.transforms.objects import ObjectGraph, parts_of, refill
-from flattape.transforms.user_code import fail, is_active, name_of
 
 _BOTH = Argnums((0, 1))
 _SAMPLE = 16  # steps that are measured
@@ -56,8 +40,7 @@ class FirstRun:
     def record(self) -> Any:
         """Append the block, leave the caller's objects as the loop would, and return its state."""
         captures, replay = self._captures, self._replay
-        check = lambda *found: replay.check(replay.after, replay.count == 1, *found)  # noqa: E731
-        (flat,) = Recomputed(replay, replay.scope, check, self._run)(captures.values)
+        (flat,) = Recomputed(replay, replay.scope, replay.check, self._run)(captures.values)
         state, objects = replay.after.filled(flat, as_found=not self._was_plain)
         final = dict(zip(replay.returned, objects, strict=True))
         state = hand_back(captures, state, final, self._changed)
@@ -103,110 +86,45 @@ class FirstRun:
         return flat
 
     def _watched(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
-        is_first = not self._reached
-        with linearize(partial(self._steps_alone, last=last), (values, flat), _BOTH) as linear:
+        def steps(values: Any, flat: Any) -> Any:
+            flat = self._steps(values, flat, last)
+            check_no_other_array(self._captures, values.recording)
+            return flat
+
+        first, replay = self._reached, self._replay
+        with linearize(steps, (values, flat), _BOTH) as linear:
             if linear.recording.outer is not None:
                 self._captures.fail_as_hidden()
-            if is_first:
-                self._replay.mark = fingerprint(linear.recording)
+            if first == 0:
+                replay.mark = fingerprint(linear.recording)
+            elif first == 1 and self._needs_watching and last == replay.count:
+                replay.later_marks[flat.tobytes()] = fingerprint(linear.recording), self._reached
             return linear.value
 
-    def _steps_alone(self, values: Any, flat: Any, last: int) -> Any:
-        """`_steps`, which must leave no traced value in an array that the block does not know."""
-        flat, captures, recording = self._steps(values, flat, last), self._captures, running.get()
-        assert recording is not None
-        arrays = [*captures.graph.leaves.values(), *captures.opened.values()]
-        known = [array for array in arrays if type(array) is np.ndarray]
-        for let_go in (lifting.forget, gc.collect, self._fail_as_leaking):
-            if borrowed.loans and borrowed.borrows_other_than(recording, known):
-                let_go()
-        return flat
-
     def _steps(self, values: Any, flat: Any, last: int) -> Any:
-        replay, graph = self._replay, self._captures.graph
-        recording = getattr(values, "recording", None)
-        first, room = self._reached, replay.room(recording) if recording else 0
-        limit = recording.bytes_in_use() + room if recording else sys.maxsize
+        replay, carried, first = self._replay, self._replay.carried, self._reached
+        recording = innermost([values])
+        start, room = replay.room(recording)
         (step, state, args), made = replay.begin(values, self._frame, flat)
-        now = {key: x for key, x in (graph.objects | made).items() if not _has_ended(key, x, made)}
-        before = {key: memory_of(x).tobytes() for key, x in made.items() if self._is_new(key, x)}
-        given = ObjectGraph((step, state, args, [now[key] for key in replay.carried]))
+        watch = Watch(self._captures, made, (step, state, args, [made[key] for key in carried]))
         try:
-            state, self._reached = run_steps(step, state, self._reached, last, args, limit)
+            state, self._reached = run_steps(step, state, first, last, args, start + room)
         except Exception as error:
             if recording and recording.refusal:
                 if first and isinstance(recording.refusal, TypeError):
                     error.add_note(_ALL_TRACED)
                 raise
             state, self._reached, self._error = None, replay.count, error
-        may_write = not (recording and is_compiled(step)) or loops.may_write(recording, args)
-
-        self._changed |= {
-            key for key, old in before.items() if memory_of(now[key]).tobytes() != old
-        }
-        self._changed |= {k for k in graph.leaves.keys() - before if _is_borrowed(now.get(k))}
-        self._note_changed_objects(given.changed(), now, made)
-        self._carry(state, now)
-        # A write that changes no value would go unseen in a plain run.
-        self._needs_watching = may_write or not self._changed.issuperset(replay.carried)
+        self._changed |= watch.written()
+        linked = watch.within((state, [watch.now[key] for key in self._changed.union(carried)]))
+        if new := [key for key in watch.now if key in linked and key not in carried]:
+            carried += new
+            replay.known.clear()
         if recording:
-            used = max(1, recording.bytes_in_use() - limit + room)
+            may_write = not is_compiled(step) or loops.may_write(recording, args)
+            # In a plain run, a first write that changes no value would go unseen.
+            self._needs_watching = may_write or not self._changed.issuperset(carried)
+            used = max(1, recording.bytes_in_use() - start)
             self._measured = room, max(1, int(FILL * room * (self._reached - first) / used))
-        flat, self._frame = split((state, [now[key] for key in replay.carried]))
+        flat, self._frame = split((state, [watch.now[key] for key in carried]))
         return flat
-
-    def _is_new(self, key: int, item: Any) -> bool:
-        """Whether it is an array that was made for this stretch."""
-        return is_movable(item) and item is not self._captures.opened.get(key)
-
-    def _note_changed_objects(self, ids: set[int], now: dict[int, Any], made: Any) -> None:
-        """Containers are carried. A passive change to the copy of another object is passed on."""
-        originals = self._captures.graph.objects
-        own = {id(copy): originals[key] for key, copy in made.items()}
-        for key in [key for key, item in now.items() if id(item) in ids]:
-            if isinstance(now[key], CONTAINERS) and (key in made or holds_active(now[key])):
-                self._changed.add(key)
-            elif key in made:
-                parts = parts_of(made[key]) or []
-                if any(holds_active(part) for part in parts if id(part) not in own):
-                    deed = "stored a traced value in an object or a closure"
-                    self._fail(ArgumentError, deed, "Return it, or keep it in a list or dict.")
-                refill(originals[key], [own.get(id(part), part) for part in parts])
-
-    def _carry(self, state: Any, now: dict[int, Any]) -> None:
-        """Add what has changed, and whatever is, or overlaps, a part of what goes on."""
-        carried = self._replay.carried
-        new = self._changed.difference(carried)
-        tree: Any = state, [now[key] for key in (*carried, *new)]
-        inside: set[int] = set()
-        leaves: list[Any] = optree.tree_leaves(tree, lambda part: inside.add(id(part)) or False)  # type: ignore[func-returns-value]
-        for leaf in leaves:
-            if not isinstance(leaf, np.ndarray | float) and holds_active(leaf):
-                deed = f"returned traced values inside a {type(leaf).__name__}"
-                self._fail(OutputTypeError, deed, "Use tuples, lists, dicts or named tuples.")
-        new |= {key for key, x in now.items() if id(x) in inside and isinstance(x, CONTAINERS)}
-        keys = [key for key, item in now.items() if is_movable(item)]
-        arrays = [*(now[key] for key in keys), *filter(is_movable, leaves)]
-        for *_, members in overlapping(list(map(memory_of, arrays))):
-            if max(members) >= len(keys):
-                new.update(keys[i] for i in members if i < len(keys))
-        carried += [key for key in now if key in new and key not in carried]
-
-    def _fail_as_leaking(self) -> None:
-        cause = "left traced values in an array outside its arguments and its result"
-        self._fail(
-            LostDerivativeError, cause, f"Pass it as an argument, or return it.\n{ON_PURPOSE}"
-        )
-
-    def _fail(self, error: type[FlattapeError], deed: str, fix: str) -> NoReturn:
-        function = self._captures.function
-        fail(error, f"{name_of(function)} {deed}.", fix, function)
-
-
-def _has_ended(key: int, item: Any, made: dict[int, Any]) -> bool:
-    """Traced values that were not replaced belong to no live tape."""
-    return isinstance(item, Traced) and key not in made
-
-
-def _is_borrowed(leaf: Any) -> bool:
-    return type(leaf) is np.ndarray and is_active(lifting.traced_views(leaf))

@@ -8,6 +8,7 @@ caller's that the steps write to, or keep in the state.
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -35,6 +36,8 @@ FILL = 0.9  # of a tape, that a stretch is planned to take
 
 def fingerprint(recording: Recording) -> int:
     """It tells runs apart whose values agree, but not their derivatives."""
+    if recording.stage:
+        recording.flush()
     return int(recording.storage.partial[: recording.n_edges].view(np.uint64).sum())
 
 
@@ -44,7 +47,7 @@ class Replay:
     def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
         """`root` is the step, the state and the arguments."""
         assert captures.recording is not None
-        self.captures, self.count, self.draws = captures, count, Draws(captures.generators)
+        self.captures, self.count, self.draws = captures, count, Draws(captures.globals.generators)
         self._size = COMPILED_BYTES if is_compiled(root[0]) else PYTHON_BYTES
         self._max_bytes = captures.recording.max_bytes()
         within = ObjectGraph(root[1]).objects
@@ -54,6 +57,8 @@ class Replay:
         self.returned: list[int] = []  # those of them that are part of the result
         self.old_arrays = captures.as_they_were(())
         self.mark = 0  # the fingerprint of the first step
+        # That of the Python steps after it, by the bytes that they began with; and the next step.
+        self.later_marks: dict[bytes, tuple[int, int]] = {}
         self.has_raised = False
         self.known: dict[int, tuple[np.ndarray, Any]] = {}  # states and frames, by the next step
 
@@ -78,11 +83,13 @@ class Replay:
         (step, _, args), made = self.captures.rebuilt(leaves | carried)
         return (step, state, args), made
 
-    def room(self, recording: Recording) -> int:
-        """The bytes that steps may add to a tape that holds their inputs."""
+    def room(self, recording: Recording | None) -> tuple[int, int]:
+        """The bytes of a tape that holds the inputs of some steps, and those that they may add."""
+        if recording is None:
+            return 0, sys.maxsize
         inputs = recording.bytes_in_use()
         size = max(self._size, 4 * inputs, RECORD_BYTES * len(self.captures.graph.objects))
-        return min(size, (self._max_bytes - inputs) // 8)
+        return inputs, min(size, (self._max_bytes - inputs) // 8)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -92,7 +99,10 @@ class Replay:
         ):
             yield
 
-    def check(self, frame: Frame, is_marked: bool, linear: Linearization, old: np.ndarray) -> None:
+    def check(self, linear: Linearization, old: np.ndarray) -> None:
+        self.compare(self.after, self.count == 1, linear, old)
+
+    def compare(self, frame: Frame, is_marked: bool, linear: Linearization, old: Any) -> None:
         recording = linear.recording
         is_other = is_marked and recording.outer is None and fingerprint(recording) != self.mark
         if is_other or not frame.agree(plain(linear.value[0]), old):
@@ -108,7 +118,7 @@ class _Stretch:
 
     def as_block(self, *operands: Any) -> tuple[Any]:
         def check(linear: Linearization, old: np.ndarray) -> None:
-            self._replay.check(self.after, not self._first, linear, old)
+            self._replay.compare(self.after, not self._first, linear, old)
 
         return Recomputed(self, self._replay.scope, check)(*operands)
 
@@ -117,15 +127,25 @@ class _Stretch:
         if recording is None and self._last in replay.known:
             (flat, self.after), self.reached = replay.known[self._last], self._last
             return (flat,)
-        room = replay.room(recording) if recording else 0
-        limit = [recording.bytes_in_use() + room] if recording else []
+        start, room = replay.room(recording)
         (step, state, args), made = replay.begin(values, self._before, flat)
+        last, limit, mark = self._last, start + room, None
+        if (
+            self._first == 1
+            and recording
+            and recording.outer is None
+            and self._last == replay.count
+        ):
+            mark, last = replay.later_marks.get(plain(flat).tobytes(), (None, last))
         try:
-            state, reached = run_steps(step, state, self._first, self._last, args, *limit)
+            limit = limit if mark is None else sys.maxsize
+            state, reached = run_steps(step, state, self._first, last, args, limit)
         except Exception:
             if not replay.has_raised or (recording and recording.refusal):
                 raise
             state, reached = None, replay.count
+        if recording and mark is not None and fingerprint(recording) != mark:
+            replay.captures.fail_as_unrepeatable()
         flat, frame = split((state, [made[key] for key in replay.carried]))
         if recording and reached < self._last:
             width = room // (recording.nbytes(frame.size, 0) + 2 * RECORD_BYTES)

@@ -47,7 +47,7 @@ def odeint(
         max_step = (
             np.abs(np.diff(plain(ts))).max(initial=np.ptp(plain(ts)) / _MOST_FORCED) or np.inf
         )
-    system = System(f, y0, params, "y0")
+    system = System(f, y0, params, "y0", ts)
     tolerances = tolerance("rtol", rtol), tolerance("atol", atol, system.start.shape)
     stepping = Stepping(system, method, *tolerances, float(tolerance("max_step", max_step)))
     system.try_out(plain(ts)[0])

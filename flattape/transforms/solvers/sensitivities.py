@@ -13,6 +13,7 @@ from flattape.native.call import is_compiled
 from flattape.native.wrappers import wrapper_of
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import FIRST
+from flattape.transforms.crossing import has_pushforwards
 from flattape.transforms.derivatives import value_and_grad
 from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.leaves import flatten
@@ -40,7 +41,7 @@ def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) 
                 return np.concatenate([value, product(seeds, jacobian.T).reshape(-1)])
             with linearize(slope_in, (np.concatenate([y, values]), t), FIRST) as linear:
                 recording = linear.recording
-                if len(seeds) < size and all(block.rule.push_forward for block in recording.blocks):
+                if len(seeds) < size and has_pushforwards(recording):
                     level = sweeps.level_for(recording, innermost([seeds]))
                     rows = [sweeps.push_forward(linear, level, row) for row in words_of(seeds)]
                     changes = wrap(level, np.array(rows))

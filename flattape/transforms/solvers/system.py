@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.array import Array, wrap
-from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
+from flattape.eager.operands import as_real, innermost, plain, words_of
 from flattape.errors import (
     ArgumentError,
     LostDerivativeError,
@@ -30,7 +30,10 @@ Equations = Callable[[Any], Function]
 class System:
     """The `Equations` of `f(x, *params)` or `f(x, t, *params)`, where `x` is like `start`."""
 
-    def __init__(self, f: Function, start: Any, params: tuple[Any, ...], role: str) -> None:
+    def __init__(
+        self, f: Function, start: Any, params: tuple[Any, ...], role: str, ts: Any = None
+    ) -> None:
+        """With `ts`, the solution depends on them and on `start`."""
         self.name, self._role = name_of(f), role
         if type(start) is list and all(isinstance(x, float | int | np.number) for x in start):
             start = as_real(start)  # as in SciPy
@@ -42,7 +45,10 @@ class System:
             raise ArgumentError(describe(f"{role} is empty.", "Pass at least one unknown."))
         self.start = wrap(*layout.pack(start, role, role))
         self._is_vector = structure is None and len(layout.slots[0].shape) == 1
-        self._params, self.captures = params, Captures(f, (f, params))
+        self._params, self.captures = (
+            params,
+            Captures(f, (f, params), *(() if ts is None else (ts, self.start))),
+        )
         # `try_out` sets these.
         self.is_recordable = self.gives_vectors = self._stores = False
         self._changed: set[int] = set()
@@ -87,7 +93,7 @@ class System:
                 self.passive(linear.value)
             self.is_recordable = True
         except (NoRuleError, LostDerivativeError):
-            if captures.recording or holds_traced(self.start):
+            if captures.recording:
                 raise
         if stored:
             self._stores, self._changed = True, captures.graph.changed()
