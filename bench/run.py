@@ -114,18 +114,18 @@ class Nodes(list):
 def six_workloads(time):
     rows = []
     for name, (f, x, args) in workloads.WORKLOADS.items():
-        gradient, product = ft.value_and_grad(f), ft.hvp(f)
+        gradient = ft.value_and_grad(f)
         closures = closure_tapes.gradient(Wengert, on_closures(f), Nodes)
         objects = [a.astype(object) if isinstance(a, np.ndarray) else a for a in args]
         np.testing.assert_allclose(closures(x, *objects), gradient(x, *args)[1], 1e-7, 1e-9)
-        calls = [(f, x, *args), (gradient, x, *args), (product, x, x, *args)]
+        calls = [(f, x, *args), (gradient, x, *args)]
         for g, *arguments in calls:
             g(*arguments)
         times = [1e6 * time(*call) for call in [*calls, (closures, x, *objects)]]
         peak_bytes(gradient, x, *args)  # compiles the way onto a thread's own tape
         memory = [peak_bytes(gradient, x, *args) / 1e6, peak_bytes(closures, x, *objects) / 1e6]
         rows.append([name, *times[:2], times[1] / times[0], *times[2:], *memory])
-    header = ["workload", "plain", "gradient", "ratio", "HVP", WENGERT, "MB", f"{WENGERT}, MB"]
+    header = ["workload", "plain", "gradient", "ratio", WENGERT, "MB", f"{WENGERT}, MB"]
     print_table("Six @njit workloads, microseconds", header, rows)
 
 

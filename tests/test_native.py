@@ -30,7 +30,7 @@ def test_benchmark_workloads(name):
 
 def test_an_expression_is_one_node():
     f = njit(lambda x, c: np.sin(x[0] * x[1]) * x[0] + c * math.exp(x[2]) / (1 + x[1] ** 2))
-    recording = linearize(f, (X, 2.0), {}, Argnums(0), False).recording
+    recording = linearize(f, (X, 2.0), Argnums(0)).recording
     assert (recording.n_nodes - 1 - X.size, recording.n_edges) == (1, 3)
     recording.release()
 
