@@ -9,6 +9,7 @@ from numba import njit
 from scipy import integrate, interpolate, linalg
 
 import flattape as ft
+from flattape.transforms.solvers import stepping
 from support import both_recorders, by_differences, check_function, close
 
 
@@ -347,9 +348,12 @@ def test_a_solution_to_third_order():
 
 
 @pytest.mark.parametrize("method", ["LSODA", "BDF"])
-def test_a_stiff_system_of_many_unknowns(method):
+@pytest.mark.parametrize("most_coupled", [400, 0])
+def test_a_stiff_system_of_many_unknowns(method, most_coupled, monkeypatch):
+    monkeypatch.setattr(stepping, "_MOST_COUPLED", most_coupled)
     size = 30
     matrix = size**2 * (np.eye(size, k=1) + 0.9 * np.eye(size, k=-1) - 2 * np.eye(size))
+    matrix[0, 0] = -1e7
     y0 = np.linspace(0.0, 1.0, size)
 
     def solved(p):
@@ -360,6 +364,17 @@ def test_a_stiff_system_of_many_unknowns(method):
 
     p = np.array([1.0, 2.0])
     close(ft.jacobian(solved)(p), by_differences(exact, p), rtol=1e-6)
+
+
+def test_a_slope_that_has_only_a_first_derivative():
+    spline = interpolate.CubicSpline([0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 4.0, 9.0])
+    square = ft.custom_vjp(lambda y: float(spline(y)))
+    square.defvjp(lambda y: (square(y), y), lambda y, g: (g * spline(y, 1),))
+
+    def final(rate):
+        return ft.odeint(lambda y, t: -rate * square(y), 1.0, [0.0, 1.0], method="BDF")[1]
+
+    close(ft.grad(final)(1.0), -0.25, rtol=1e-6)
 
 
 @njit

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import scipy
 
 from flattape.errors import FlattapeError, SolverError, describe
 from flattape.transforms.frames import agree
@@ -14,6 +15,7 @@ METHODS = ("LSODA", "BDF", "Radau", "RK45", "RK23", "DOP853")
 _IMPLICIT = METHODS[:3]
 _MOST_COUPLED = 400  # unknowns
 _PATIENCE = 10_000  # steps, within which the time must get somewhere
+_PADS_BANDS = np.lib.NumpyVersion(scipy.__version__) < "1.16.0"  # LSODA then wants spare rows
 
 
 class Stepping(NamedTuple):
@@ -100,7 +102,11 @@ class Stepping(NamedTuple):
             return np.where(np.isfinite(matrix), matrix, 0.0)
 
         def banded(t: float, y: np.ndarray) -> np.ndarray:
-            bands, (rows, columns) = np.zeros((2 * size - 1, size)), np.indices((size, size))
+            spare = size - 1 if _PADS_BANDS else 0
+            bands, (rows, columns) = (
+                np.zeros((2 * size - 1 + spare, size)),
+                np.indices((size, size)),
+            )
             bands[size - 1 + rows - columns, columns] = jacobian(own_slope, t, y[:size])
             return np.tile(bands, copies)
 
