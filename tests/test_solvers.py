@@ -10,7 +10,7 @@ from scipy import integrate, interpolate, linalg
 
 import flattape as ft
 from flattape.transforms.solvers import stepping
-from support import both_recorders, by_differences, check_function, close
+from support import both_recorders, check_function, close
 
 
 def kepler(anomaly, mean, eccentricity):
@@ -359,11 +359,9 @@ def test_a_stiff_system_of_many_unknowns(method, most_coupled, monkeypatch):
     def solved(p):
         return ft.odeint(lambda y, t: p[0] * matrix @ y - p[1] * y, y0, [0, 0.1], method=method)[1]
 
-    def exact(p):
-        return linalg.expm(0.1 * (p[0] * matrix - p[1] * np.eye(size))) @ y0
-
-    p = np.array([1.0, 2.0])
-    close(ft.jacobian(solved)(p), by_differences(exact, p), rtol=1e-6)
+    flow = linalg.expm(0.1 * (matrix - 2.0 * np.eye(size)))
+    exact = 0.1 * flow @ np.stack([matrix @ y0, -y0], axis=1)
+    close(ft.jacobian(solved)(np.array([1.0, 2.0])), exact, rtol=1e-6)
 
 
 def test_a_slope_that_has_only_a_first_derivative():

@@ -13,7 +13,7 @@ instructions change. The way from the user's function to its recording *twin*:
 
 `call` runs a twin on Python's recordings, through an `entry`. `gradient` runs one on a tape from
 `slots`, for Python (`gradient_door`) or for compiled code (`gradient_type`). Either way, the twin's
-`requests` go to Python.
+`requests` go to Python. `loops` and `steppers` are the compiled side of checkpoints.
 
 This is the only package that touches Numba's internals.
 """

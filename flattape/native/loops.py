@@ -1,4 +1,4 @@
-"""Loops of an `@njit` step: one that Python can call, and `checkpointed_loop` in compiled code.
+"""`checkpointed_loop` in compiled code.
 
 Recorded code hands such a loop to Python, which makes a block of it. The arguments and the result
 travel through the caller's stack, where two small compiled functions read and write them.
@@ -7,7 +7,6 @@ travel through the caller's stack, where two small compiled functions read and w
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numba import njit
@@ -15,79 +14,17 @@ from numba.core import cgutils, errors, types
 from numba.extending import intrinsic, overload
 from numba.np.numpy_support import as_dtype
 
-from flattape.native import faults, guards, marks, opaque, requests
+from flattape.native import faults, guards, marks, requests
 from flattape.native.convention import function_of
 from flattape.native.inputs import leaves_of
 from flattape.native.marks import INTEGER
 from flattape.native.notes import OBJECT_MODE
-from flattape.native.run import touched
-from flattape.native.wrappers import printed, wrapper_of
-from flattape.tape.recording import Recording
+from flattape.native.wrappers import printed
 
 _LOOP = """
 for i in range(n):
     state = f(i, state{args})
 return state"""
-_STRETCH = """
-first, last, limit = span
-for i in range(first, last):
-    state = f(i, state{args})
-    if tape_bytes() > limit:
-        return state, i + 1
-return state, last"""
-_verdicts: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()  # of `_keeps_type`
-
-
-def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
-    """A compiled `((first, last, limit), state, *args)` that gives the state and the next step.
-
-    It stops once its tape has `limit` bytes. None if the step would change the type of `state`.
-    """
-    verdicts, key = _verdicts.setdefault(step, {}), _sketch((state, args))
-    if key not in verdicts:
-        verdicts[key] = not isinstance(state, list) and _keeps_type(step, state, args)
-    if not verdicts[key]:
-        return None
-    return wrapper_of(step, "span, state", _STRETCH, len(args), tape_bytes=_tape_bytes)
-
-
-def _sketch(value: Any) -> Any:
-    """It tells types apart well enough, and much faster than typing a call."""
-    if isinstance(value, tuple):
-        return type(value), *map(_sketch, value)
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.ndim, value.flags.num
-    return getattr(value, "_numba_type_", type(value))
-
-
-def _keeps_type(step: Any, state: Any, args: tuple[Any, ...]) -> bool:
-    kinds = types.int64, *map(step.typeof_pyval, (state, *args))
-    try:
-        signature = step._type.get_call_type(step.typingctx, kinds, {})
-    except (errors.NumbaError, TypeError):  # the call itself will say why
-        return False
-    return signature is not None and _outline(signature.return_type) == _outline(kinds[1])
-
-
-def may_write(recording: Recording, args: tuple[Any, ...]) -> bool:
-    """Whether the step or stepper that was last recorded can write to these arguments."""
-    return any(touched(recording, (False, False, *[True] * len(args))))
-
-
-def _outline(kind: Any) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        return getattr(kind, "instance_class", None), list(map(_outline, kind))
-    return (kind.dtype, kind.ndim) if isinstance(kind, types.Array) else types.unliteral(kind)
-
-
-@intrinsic
-def _tape_bytes(typing_context: Any) -> Any:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        if context.target_name != marks.TARGET:
-            return INTEGER(0)
-        return marks.call(builder, opaque.SIZE, INTEGER)
-
-    return types.int64(), emit
 
 
 class Call:
@@ -176,11 +113,10 @@ def _hand_over(context: Any, builder: Any, kind: Any, value: Any, result: Any) -
     for leaf_kind, leaf in zip(site.sent, leaves, strict=True):
         what = f"checkpointed_loop inside a {leaf_kind}"
         reason = faults.no_rule(what, fix="Pass numbers, arrays, and tuples of them.")
+        dtype = leaf_kind.dtype if isinstance(leaf_kind, types.Array) else leaf_kind
         if isinstance(leaf_kind, types.List | types.Set):  # Python would get a copy
             marks.reject(builder, reason)
-        elif getattr(leaf_kind, "dtype", leaf_kind) != types.float64 or not isinstance(
-            leaf_kind, types.Array | types.Float
-        ):
+        elif dtype != types.float64:
             guards.refuse_active(context, builder, leaf_kind, leaf, reason)
     sent = cgutils.alloca_once_value(builder, context.make_tuple(builder, site.sent, leaves))
     returned = cgutils.alloca_once(builder, context.get_value_type(site.returned), zfill=True)

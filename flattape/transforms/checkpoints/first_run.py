@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.operands import innermost
-from flattape.native import loops
+from flattape.native import steppers
 from flattape.native.call import is_compiled
 from flattape.tape.blocks import RECORD_BYTES
 from flattape.transforms.argnums import Argnums
@@ -121,7 +121,7 @@ class FirstRun:
             carried += new
             replay.known.clear()
         if recording:
-            may_write = not is_compiled(step) or loops.may_write(recording, args)
+            may_write = not is_compiled(step) or steppers.may_write(recording, args)
             # In a plain run, a first write that changes no value would go unseen.
             self._needs_watching = may_write or not self._changed.issuperset(carried)
             used = max(1, recording.bytes_in_use() - start)

@@ -128,25 +128,7 @@ class _Stretch:
             (flat, self.after), self.reached = replay.known[self._last], self._last
             return (flat,)
         start, room = replay.room(recording)
-        (step, state, args), made = replay.begin(values, self._before, flat)
-        last, limit, mark = self._last, start + room, None
-        if (
-            self._first == 1
-            and recording
-            and recording.outer is None
-            and self._last == replay.count
-        ):
-            mark, last = replay.later_marks.get(plain(flat).tobytes(), (None, last))
-        try:
-            limit = limit if mark is None else sys.maxsize
-            state, reached = run_steps(step, state, self._first, last, args, limit)
-        except Exception:
-            if not replay.has_raised or (recording and recording.refusal):
-                raise
-            state, reached = None, replay.count
-        if recording and mark is not None and fingerprint(recording) != mark:
-            replay.captures.fail_as_unrepeatable()
-        flat, frame = split((state, [made[key] for key in replay.carried]))
+        flat, frame, reached = self._leading_steps(values, flat, start + room)
         if recording and reached < self._last:
             width = room // (recording.nbytes(frame.size, 0) + 2 * RECORD_BYTES)
             for first, last in pairwise(self._cuts(reached, max(width, _LEAST_WIDTH))):
@@ -156,6 +138,23 @@ class _Stretch:
                     frame, reached = part.after, part.reached
         self.after, self.reached = frame, reached
         return (flat,)
+
+    def _leading_steps(self, values: Any, flat: Any, limit: int) -> tuple[Any, Frame, int]:
+        """Those that fill the tape to `limit`, or else those that the first run has marked."""
+        replay, recording, last, mark = self._replay, innermost([values]), self._last, None
+        if self._first == 1 and recording and recording.outer is None:
+            mark, last = replay.later_marks.get(plain(flat).tobytes(), (None, last))
+            limit = limit if mark is None else sys.maxsize
+        (step, state, args), made = replay.begin(values, self._before, flat)
+        try:
+            state, reached = run_steps(step, state, self._first, last, args, limit)
+        except Exception:
+            if not replay.has_raised or (recording and recording.refusal):
+                raise
+            state, reached = None, replay.count
+        if recording and mark is not None and fingerprint(recording) != mark:
+            replay.captures.fail_as_unrepeatable()
+        return *split((state, [made[key] for key in replay.carried])), reached
 
     def _cuts(self, start: int, width: int) -> list[int]:
         """As few parts as keep the tree shallow, if the steps go on as those before `start`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from flattape import lifting
 from flattape.eager.operands import words_of
-from flattape.native import loops
+from flattape.native import steppers
 from flattape.native.call import is_compiled
 from flattape.tape.recording import running
 from flattape.transforms.user_code import Function, call_lifted
@@ -17,7 +17,7 @@ def run_steps(
     """The state and the next step. They stop early once the tape has `limit` bytes."""
     recording, may_compile = running.get(), is_compiled(step)
     for i in range(first, last):
-        if may_compile and (stepper := loops.stepper_for(step, _words(state), _words(args))):
+        if may_compile and (stepper := steppers.stepper_for(step, _words(state), _words(args))):
             return call_lifted(stepper, (i, last, limit), state, *args)
         if recording is None:
             state = step(i, state, *args)

@@ -48,11 +48,8 @@ class Stepping(NamedTuple):
     def _solved(self, equations: Equations, y0: Any, ts: Any, values: Any) -> np.ndarray:
         from scipy import integrate  # a slow import
 
-        slope = (
-            self.system(values, is_recorded=False)
-            if equations is self.system
-            else equations(values)
-        )
+        is_own = equations is self.system
+        slope = self.system(values, is_recorded=False) if is_own else equations(values)
 
         def fun(t: float, y: np.ndarray) -> np.ndarray:
             return self.system.passive(slope(y, t))
@@ -102,11 +99,8 @@ class Stepping(NamedTuple):
             return np.where(np.isfinite(matrix), matrix, 0.0)
 
         def banded(t: float, y: np.ndarray) -> np.ndarray:
-            spare = size - 1 if _PADS_BANDS else 0
-            bands, (rows, columns) = (
-                np.zeros((2 * size - 1 + spare, size)),
-                np.indices((size, size)),
-            )
+            bands = np.zeros((2 * size - 1 + (size - 1 if _PADS_BANDS else 0), size))
+            rows, columns = np.indices((size, size))
             bands[size - 1 + rows - columns, columns] = jacobian(own_slope, t, y[:size])
             return np.tile(bands, copies)
 
