@@ -1,5 +1,6 @@
 """Which positional arguments a transform differentiates."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -37,3 +38,8 @@ class Argnums:
 
 
 FIRST = Argnums(0)
+
+
+@functools.cache
+def all_of(count: int) -> Argnums:
+    return Argnums(range(count))

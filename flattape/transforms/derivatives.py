@@ -1,6 +1,5 @@
 """`grad`, `value_and_grad`, `jvp` and `vjp`."""
 
-import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 from flattape.errors import InputTypeError, describe
 from flattape.native.gradient_type import compile_as_transform
 from flattape.transforms import sweeps
-from flattape.transforms.argnums import Argnums
+from flattape.transforms.argnums import all_of
 from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.linearize import linearize, transformed
 from flattape.transforms.results import Linearization
@@ -45,18 +44,13 @@ compile_as_transform(value_and_grad, True, read_options)
 compile_as_transform(grad, False, read_options)
 
 
-@functools.cache
-def _all_of(count: int) -> Argnums:
-    return Argnums(range(count))
-
-
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
     """`f(*primals)` and its derivative in the direction `tangents`; then `aux`, with `has_aux`."""
     check_callable("jvp", f)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
         raise InputTypeError(describe(cause, "Write jvp(f, (x,), (v,))."))
-    with linearize(f, tuple(primals), _all_of(len(primals)), has_aux=has_aux) as linear:
+    with linearize(f, tuple(primals), all_of(len(primals)), has_aux=has_aux) as linear:
         result = linear.value, pushed_forward(linear, tuple(tangents))
         return (*result, linear.aux) if has_aux else result
 
@@ -80,7 +74,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     can be called many times, and keeps the tape until it is collected.
     """
     check_callable("vjp", f)
-    linear = linearize(f, primals, _all_of(len(primals)), has_aux=has_aux)
+    linear = linearize(f, primals, all_of(len(primals)), has_aux=has_aux)
     one_sweep_at_a_time = threading.Lock()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:

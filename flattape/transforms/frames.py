@@ -1,6 +1,5 @@
 """Taking the floats out of a pytree into one flat array, and putting others in."""
 
-from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,8 @@ from flattape.eager.traced import Traced
 from flattape.eager.var import Var
 from flattape.transforms.geometry import Geometry
 from flattape.transforms.leaves import Slot, slot_for
+from flattape.transforms.objects import CONTAINERS
 from flattape.transforms.user_code import own
-
-CONTAINERS = list, dict, deque  # the nodes of a pytree that can change
 
 
 class _Node(NamedTuple):
@@ -35,7 +33,7 @@ class Frame:
         self._others = {i: own(leaf) for i, leaf in enumerate(leaves) if i not in self._slots}
         self._traced = {i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced)}
         self._arrays = [i for i, leaf in enumerate(leaves) if is_movable(leaf)]
-        self._geometry = Geometry([memory_of(leaves[i]) for i in self._arrays])
+        self._geometry = Geometry([words_of(leaves[i]) for i in self._arrays])
 
     def packed(self, leaves: list[Any]) -> Any:
         words = np.empty(self.size)
@@ -77,10 +75,6 @@ def agree(again: np.ndarray, first: np.ndarray) -> bool:
     """A twin may round differently from the plain `@njit` function."""
     scale = np.max(np.abs(first), initial=0.0, where=np.isfinite(first))
     return bool(np.allclose(again, first, rtol=1e-8, atol=1e-12 * scale, equal_nan=True))
-
-
-def memory_of(array: Any) -> np.ndarray:
-    return array.words if type(array) is Array else array
 
 
 def is_movable(leaf: Any) -> bool:

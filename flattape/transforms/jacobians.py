@@ -9,7 +9,6 @@ from flattape.transforms import lanes, sweeps
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.crossing import has_pushforwards
 from flattape.transforms.derivatives import Function, derived, grad
-from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.leaves import Slot, unflatten
 from flattape.transforms.linearize import linearize
 from flattape.transforms.results import Linearization
@@ -65,7 +64,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     """Words of the outer level, a row for each output, by whichever sweep needs fewer lanes."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     matrix = np.zeros((len(nodes), linear.inputs.size))
-    inputs = np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
+    inputs = lanes.input_nodes(linear)
     rows = np.flatnonzero(nodes)
     is_forward = len(inputs) < len(rows) and has_pushforwards(recording)
     if recording.outer is not None and is_forward:  # lanes are not recorded

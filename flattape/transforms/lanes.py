@@ -24,7 +24,7 @@ def swept(
 
     Yields a first colour and the lanes from there on, with a row for each node, until all are done.
     """
-    nodes = _inputs(linear) if is_forward else np.asarray(linear.nodes, np.int64)
+    nodes = input_nodes(linear) if is_forward else np.asarray(linear.nodes, np.int64)
     for start, lanes in _empty_lanes(linear.recording, int(colours.max(initial=-1)) + 1):
         _sweep(linear, is_forward, lanes, sweeps.seed_lanes(lanes, nodes, colours, start))
         yield start, lanes
@@ -32,7 +32,7 @@ def swept(
 
 def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tuple[Any, ...]:
     """Tangents of the outputs, or else adjoints of the inputs. A leaf is a matrix of lanes."""
-    inputs, outputs = _inputs(linear), np.asarray(linear.nodes, np.int64)
+    inputs, outputs = input_nodes(linear), np.asarray(linear.nodes, np.int64)
     sources, targets = (inputs, outputs) if is_forward else (outputs, inputs)
     given, parts = np.concatenate(seeds), []
     for start, lanes in _empty_lanes(linear.recording, given.shape[1]):
@@ -43,7 +43,7 @@ def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tu
     return tuple(found[slot.start : slot.stop] for slot in layout.slots)
 
 
-def _inputs(linear: Linearization) -> np.ndarray:
+def input_nodes(linear: Linearization) -> np.ndarray:
     return np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
 
 

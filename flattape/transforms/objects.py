@@ -24,6 +24,7 @@ from flattape.eager.traced import Traced
 from flattape.errors import ArgumentError, describe
 from flattape.tape.recording import refused
 
+CONTAINERS = list, dict, deque  # the nodes of a pytree that can change
 BUFFERS = ctypes.Array, array.array, bytearray
 _ATOMS = frozenset({float, int, bool, str, bytes, complex, type(None), np.float64})
 _HOLD_NO_DATA = sys.stdlib_module_names | {"flattape", "numba"}  # loggers, locks, tapes
@@ -104,7 +105,7 @@ def _copied(item: Any, edited: set[int], parts: Any, made: dict[int, Any]) -> An
 
 def refill(item: Any, parts: list[Any]) -> None:
     """Have a container, a cell or an object refer to these parts, and to no others."""
-    if isinstance(item, list | dict | deque):
+    if isinstance(item, CONTAINERS):
         item.clear()
     elif type(item) is not CellType:
         for name in _attributes(item).keys() - parts[::2]:
@@ -182,7 +183,7 @@ def _shell_of(item: Any) -> Any:
     kind = type(item)
     if kind is CellType or kind is SimpleNamespace:
         return kind()
-    if isinstance(item, list | dict | deque):
+    if isinstance(item, CONTAINERS):
         shell = copy.copy(item)
         shell.clear()
         return shell

@@ -32,7 +32,7 @@ class Snapshot:
         """Copies of the old contents of the leaves that may have changed."""
         leaves = self._graph.leaves
         return {
-            key: copy_of(old)
+            key: _copy_of(old)
             for key, old in self.contents.items()
             if not holds(lifting.traced_views(leaves[key]), old)  # its memory may now be lent
         }
@@ -41,7 +41,7 @@ class Snapshot:
         return self._graph.rebuilt(self.stale(), self._graph.changed())
 
 
-def copy_of(contents: Any) -> Any:
+def _copy_of(contents: Any) -> Any:
     if isinstance(contents, ctypes.Array):
         return type(contents).from_buffer_copy(contents)
     return contents.copy("K") if isinstance(contents, np.ndarray) else copy.deepcopy(contents)
@@ -50,9 +50,9 @@ def copy_of(contents: Any) -> Any:
 def _contents_of(recording: Recording, item: Any) -> Any:
     if isinstance(item, BUFFERS):
         recording.count_saved(memoryview(item).nbytes)
-        return copy_of(item)
+        return _copy_of(item)
     if not isinstance(item, np.ndarray):
-        return None if type(item) is Var else copy_of(item)
+        return None if type(item) is Var else _copy_of(item)
     view = lifting.traced_views(item)
     if type(view) is not Array:
         return kept(recording, view)

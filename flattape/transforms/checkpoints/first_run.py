@@ -12,7 +12,7 @@ from flattape.eager.operands import innermost
 from flattape.native import steppers
 from flattape.native.call import is_compiled
 from flattape.tape.blocks import RECORD_BYTES
-from flattape.transforms.argnums import Argnums
+from flattape.transforms.argnums import all_of
 from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.handing_back import hand_back
 from flattape.transforms.checkpoints.recomputed import Recomputed
@@ -22,7 +22,6 @@ from flattape.transforms.checkpoints.watch import Watch, check_no_other_array
 from flattape.transforms.frames import Frame, split
 from flattape.transforms.linearize import linearize
 
-_BOTH = Argnums((0, 1))
 _SAMPLE = 16  # steps that are measured
 _ALL_TRACED = "Every float in a checkpointed loop's state is traced: see stop_gradient."
 
@@ -92,7 +91,7 @@ class FirstRun:
             return flat
 
         first, replay = self._reached, self._replay
-        with linearize(steps, (values, flat), _BOTH) as linear:
+        with linearize(steps, (values, flat), all_of(2)) as linear:
             if linear.recording.outer is not None:
                 self._captures.fail_as_hidden()
             if first == 0:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.array import Array
-from flattape.eager.operands import store
+from flattape.eager.operands import store, words_of
 from flattape.transforms.captures import Captures
-from flattape.transforms.frames import is_movable, memory_of
+from flattape.transforms.frames import is_movable
 from flattape.transforms.geometry import moved, overlapping
 from flattape.transforms.objects import ObjectGraph, parts_of, refill
 
@@ -29,7 +29,7 @@ def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: s
     own = {id(copy): homes[key] for key, copy in copies.items()}
     views = list(filter(is_movable, ObjectGraph([state, copies]).leaves.values()))
     key_of = {id(copies[key]): key for key in arrays}
-    for *_, members in overlapping(list(map(memory_of, views))):
+    for *_, members in overlapping(list(map(words_of, views))):
         keys = [key_of[id(views[i])] for i in members if id(views[i]) in key_of]
         for view in [views[i] for i in members if keys and id(views[i]) not in own]:
             own[id(view)] = _moved_home(view, copies[keys[0]], homes[keys[0]])
@@ -40,5 +40,5 @@ def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: s
 
 
 def _moved_home(view: Any, copy: Any, home: Any) -> Any:
-    memory = moved(memory_of(view), memory_of(copy), memory_of(home))
+    memory = moved(words_of(view), words_of(copy), words_of(home))
     return Array(home.recording, memory) if type(home) is Array else memory

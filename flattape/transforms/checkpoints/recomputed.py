@@ -13,7 +13,7 @@ import numpy as np
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import plain
 from flattape.transforms import lanes
-from flattape.transforms.argnums import Argnums
+from flattape.transforms.argnums import all_of
 from flattape.transforms.derivatives import pulled_back, pushed_forward
 from flattape.transforms.linearize import linearize
 from flattape.transforms.results import Linearization
@@ -55,7 +55,7 @@ class Recomputed(Kind):
 
     def _swept(self, is_forward: bool, count: int, old: Any, *arrays: Any) -> Any:
         operands, seeds = arrays[:count], arrays[count:]
-        with linearize(self._function, operands, Argnums(range(count))) as linear:
+        with linearize(self._function, operands, all_of(count)) as linear:
             if self._check:
                 self._check(linear, old)
             if seeds[0].ndim == 2:

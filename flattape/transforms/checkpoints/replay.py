@@ -24,8 +24,8 @@ from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.draws import Draws
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.steps import run_steps
-from flattape.transforms.frames import CONTAINERS, Frame, split
-from flattape.transforms.objects import ObjectGraph
+from flattape.transforms.frames import Frame, split
+from flattape.transforms.objects import CONTAINERS, ObjectGraph
 from flattape.transforms.results import Linearization
 
 # Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.

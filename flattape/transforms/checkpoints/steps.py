@@ -7,6 +7,7 @@ from flattape import lifting
 from flattape.eager.operands import words_of
 from flattape.native import steppers
 from flattape.native.call import is_compiled
+from flattape.native.leftovers import rebuilt
 from flattape.tape.recording import running
 from flattape.transforms.user_code import Function, call_lifted
 
@@ -31,4 +32,4 @@ def run_steps(
 def _words(value: Any) -> Any:
     if not isinstance(value, tuple):
         return words_of(value)
-    return tuple.__new__(type(value), map(_words, value))
+    return rebuilt(value, list(map(_words, value)))

@@ -8,6 +8,7 @@ import optree
 
 from flattape import lifting
 from flattape.eager import borrowed
+from flattape.eager.operands import words_of
 from flattape.eager.traced import Traced
 from flattape.errors import (
     ON_PURPOSE,
@@ -18,9 +19,9 @@ from flattape.errors import (
 )
 from flattape.tape.recording import Recording
 from flattape.transforms.captures import Captures, holds_active
-from flattape.transforms.frames import CONTAINERS, is_movable, memory_of
+from flattape.transforms.frames import is_movable
 from flattape.transforms.geometry import overlapping
-from flattape.transforms.objects import ObjectGraph, parts_of, refill
+from flattape.transforms.objects import CONTAINERS, ObjectGraph, parts_of, refill
 from flattape.transforms.user_code import fail, name_of
 
 
@@ -33,7 +34,7 @@ class Watch:
         own = {k: x for k, x in captures.graph.objects.items() if not isinstance(x, Traced)}
         self.now = own | made
         self._contents = {
-            key: memory_of(array).tobytes()
+            key: words_of(array).tobytes()
             for key, array in made.items()
             if is_movable(array) and array is not captures.opened.get(key)
         }
@@ -41,7 +42,7 @@ class Watch:
     def written(self) -> set[int]:
         """Passive changes to the caller's own objects are not among these: they have arrived."""
         now, before = self.now, self._contents
-        keys = {key for key, old in before.items() if memory_of(now[key]).tobytes() != old}
+        keys = {key for key, old in before.items() if words_of(now[key]).tobytes() != old}
         others = (self._captures.graph.leaves.keys() & now.keys()) - before.keys()
         keys.update(key for key in others if is_movable(now[key]) and holds_active(now[key]))
         changed = self._given.changed()
@@ -64,7 +65,7 @@ class Watch:
         found = {key for key, item in now.items() if id(item) in containers}
         keys = [key for key, item in now.items() if is_movable(item)]
         arrays = [*(now[key] for key in keys), *filter(is_movable, parts)]
-        for *_, members in overlapping(list(map(memory_of, arrays))):
+        for *_, members in overlapping(list(map(words_of, arrays))):
             if max(members) >= len(keys):
                 found.update(keys[i] for i in members if i < len(keys))
         return found

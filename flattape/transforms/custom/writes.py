@@ -15,7 +15,6 @@ from flattape.eager.operands import plain, store, words_of
 from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
 from flattape.tape.blocks import Block, Place
 from flattape.tape.recording import Recording
-from flattape.transforms.frames import memory_of
 from flattape.transforms.user_code import Function, fail, own
 
 
@@ -48,7 +47,7 @@ class Writes:
             value = lifting.traced_views(given)
             if not is_differentiable or argument.dtype.kind != "f":
                 argument[...] = plain(value)
-            elif same := [k for k, x in enumerate(returned) if memory_of(x) is memory_of(given)]:
+            elif same := [k for k, x in enumerate(returned) if words_of(x) is words_of(given)]:
                 store(argument, ..., results[same[0]])
                 results[same[0]] = argument  # one array, as in the plain call
             else:
@@ -57,7 +56,7 @@ class Writes:
 
     def _check_apart(self, which: int) -> None:
         """In the plain call, the write would show through the other argument at once."""
-        memories = [memory_of(argument) for argument, *_ in self._lent]
+        memories = [words_of(argument) for argument, *_ in self._lent]
         written = memories.pop(which)
         if any(np.shares_memory(written, other) for other in memories):
             cause = f"{self._name} wrote to an argument that shares memory with another one."

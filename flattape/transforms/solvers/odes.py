@@ -51,7 +51,7 @@ def odeint(
     tolerances = tolerance("rtol", rtol), tolerance("atol", atol, system.start.shape)
     stepping = Stepping(system, method, *tolerances, float(tolerance("max_step", max_step)))
     system.try_out(plain(ts)[0])
-    ys = _solve(system, system, stepping, system.start, ts, system.captures.values)
+    ys = _solve(system, stepping, system.start, ts, system.captures.values)
     system.finish(ys[-1], ts[-1])
     return system.unpacked(ys)
 
@@ -67,12 +67,9 @@ def _check_times(ts: np.ndarray) -> None:
     )
 
 
-def _solve(system: System, equations: Equations, stepping: Stepping, *operands: Any) -> Any:
-    y0, ts, values = operands
+def _solve(equations: Equations, stepping: Stepping, y0: Any, ts: Any, values: Any) -> Any:
     of_y0, of_values = (np.flatnonzero(np.isnan(words_of(x))) for x in (y0, values))
-    return _Flow(system, equations, stepping, _Active(of_y0, of_values, holds_traced(ts)))(
-        *operands
-    )
+    return _Flow(equations, stepping, _Active(of_y0, of_values, holds_traced(ts)))(y0, ts, values)
 
 
 class _Active(NamedTuple):
@@ -86,11 +83,9 @@ class _Active(NamedTuple):
 class _Flow(Kind):
     cores = None
 
-    def __init__(
-        self, system: System, equations: Equations, stepping: Stepping, active: _Active
-    ) -> None:
+    def __init__(self, equations: Equations, stepping: Stepping, active: _Active) -> None:
         super().__init__(partial(stepping.solution, equations))
-        self._system, self._equations, self._stepping = system, equations, stepping
+        self._system, self._equations, self._stepping = stepping.system, equations, stepping
         self._active = active
         self._known: dict[Any, Any] = {}  # derivatives for further sweeps, by what traces them
 
@@ -142,7 +137,7 @@ class _Flow(Kind):
         stepping = self._stepping._replace(
             expected=np.array(plain(ys)[:, : self._system.start.size])
         )
-        rows = _solve(self._system, larger, stepping, np.concatenate(start), ts, values)
+        rows = _solve(larger, stepping, np.concatenate(start), ts, values)
         rows = np.swapaxes(rows.reshape(len(ts), -1, y0.size)[:, 1:], 0, 1)
         return rows.reshape(len(scale), ys.size) / scale[:, None]
 
