@@ -14,17 +14,21 @@ from flattape.errors import (
     NoRuleError,
     NotRepeatableError,
     OutputTypeError,
+    ReplayWarning,
     SolverError,
     TapeEndedError,
     TapeMemoryError,
     TapeMismatchError,
     VersionError,
 )
+from flattape.transforms import symbolic  # noqa: F401 (it registers the transforms for traces)
 from flattape.transforms.checkpoints import checkpoint, checkpointed_loop
 from flattape.transforms.custom import custom_vjp
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
+from flattape.transforms.jitted import jit
+from flattape.transforms.mapped import vmap
 from flattape.transforms.solvers import odeint, root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
@@ -41,6 +45,7 @@ __all__ = [
     "NonScalarOutputError",
     "NotRepeatableError",
     "OutputTypeError",
+    "ReplayWarning",
     "SolverError",
     "Tape",
     "TapeEndedError",
@@ -55,6 +60,7 @@ __all__ = [
     "hessian",
     "hvp",
     "jacobian",
+    "jit",
     "jvp",
     "odeint",
     "root",
@@ -62,4 +68,5 @@ __all__ = [
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

@@ -75,9 +75,13 @@ class TapeMemoryError(FlattapeError, MemoryError):
     """The tape would outgrow `max_bytes`, or the machine's memory."""
 
 
+class ReplayWarning(UserWarning):
+    """`jit` or `vmap` runs a function afresh at each call, because it cannot replay it."""
+
+
 def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
     """An error's text. `line` is a file and line number; by default, the caller's."""
-    filename, number = line or _user_line()
+    filename, number = line or user_line()
     source = linecache.getline(filename, number).strip()
     place = f"{filename}:{number}" + (f": {source}" if source else "")
     return f"{cause}\n  {place}\n{fix}"
@@ -87,7 +91,7 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _user_line() -> tuple[str, int]:
+def user_line() -> tuple[str, int]:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES] or frames[-1:]
     own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]

@@ -28,16 +28,16 @@ from flattape.eager.traced import Traced
 from flattape.tape.recording import Recording
 
 # The data is the first argument.
-_OF_ONE = (
+OF_ONE = (
     "array_split broadcast_to copy delete diag diagflat diagonal dsplit expand_dims flip "
     "fliplr flipud hsplit matrix_transpose moveaxis ravel repeat reshape resize roll rollaxis "
     "rot90 split squeeze swapaxes take take_along_axis tile transpose tril triu unstack vsplit"
 )
 # The first argument is a sequence of data.
-_JOINS = "column_stack concatenate dstack hstack stack vstack"
+JOINS = "column_stack concatenate dstack hstack stack vstack"
 # Other places of the data, by position.
 _POSITIONS = {"append": (0, 1), "compress": (1,), "insert": (0, 2)}
-_MOVING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
+MOVING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 @cache
@@ -74,13 +74,13 @@ def _move(function: Any, positions: Sequence[Any], joins: bool, *args: Any, **kw
     return deliver(_wrap_all(recording, result), out)
 
 
-for _name in [*_OF_ONE.split(), *_JOINS.split(), *_POSITIONS]:
+for _name in [*OF_ONE.split(), *JOINS.split(), *_POSITIONS]:
     _function = getattr(np, _name)
-    rule(_function)(partial(_move, _function, _POSITIONS.get(_name, (0,)), _name in _JOINS.split()))
+    rule(_function)(partial(_move, _function, _POSITIONS.get(_name, (0,)), _name in JOINS.split()))
 
 
-_WINDOWS = np.lib.stride_tricks.sliding_window_view
-rule(_WINDOWS)(partial(_move, _WINDOWS, (0,), False))
+WINDOWS = np.lib.stride_tricks.sliding_window_view
+rule(WINDOWS)(partial(_move, WINDOWS, (0,), False))
 
 
 @rule(np.choose)
@@ -114,7 +114,7 @@ rule(SET_FLAT)(lambda a, key, values: _scatter(lambda a, b: a.flat.__setitem__(k
 
 @rule(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    if mode not in _MOVING_PADS or options.get("reflect_type") == "odd":
+    if mode not in MOVING_PADS or options.get("reflect_type") == "odd":
         return RULES[NO_RULE](np.pad, array, pad_width, mode, **options)
     data = ["array", *options.keys() & {"constant_values"}]
     return _move(np.pad, data, False, array=array, pad_width=pad_width, mode=mode, **options)

@@ -25,6 +25,7 @@ NO_NODES = np.empty(0, np.int64)
 SEQUENCES = (list, tuple, deque)
 # Types that stand for a traced array, and how to get it.
 array_behind: dict[type, Any] = {Flat: Flat.copy}
+symbol_types: set[type] = set()  # those of `jit`, which borrows the rules that only call NumPy
 
 
 def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
@@ -76,6 +77,8 @@ def as_real(operand: Any) -> Any:
         return operand
     if kind is int:
         return float(operand)
+    if kind in symbol_types:
+        return operand
     recording = None
     if kind is not np.ndarray or operand.dtype.kind == "O":
         recording = innermost(traced_within([operand]))

@@ -17,9 +17,9 @@ from flattape.lifting import (  # noqa: F401 (they register their hooks and subs
     operators,
     special_points,
 )
-from flattape.lifting.calls import call
+from flattape.lifting.calls import call, call_lifted
 from flattape.lifting.hooks import forget
 from flattape.lifting.reach import glance
 from flattape.lifting.views import traced_views
 
-__all__ = ["call", "forget", "glance", "traced_views"]
+__all__ = ["call", "call_lifted", "forget", "glance", "traced_views"]

@@ -33,7 +33,7 @@ _READERS = ("__getattribute__", "__getattr__")
 __tracebackhide__ = True
 
 
-def _runs_code(found: Any, method: str) -> bool:
+def runs_code(found: Any, method: str) -> bool:
     kind = type(found)
     return kind not in _INERT and kind.__name__ not in _BINDERS and lookup(kind, method) is not None
 
@@ -44,7 +44,7 @@ def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, 
         kind is super
         or (method == "__get__" and issubclass(kind, type))
         or kind in weakref.ProxyTypes
-        or _runs_code(lookup(kind, site.name), method)
+        or runs_code(lookup(kind, site.name), method)
         or any(python_method(kind, name) for name in overrides)
     ):
         return False
@@ -84,7 +84,7 @@ def get_without_override(owner: Any, name: str, plain: Any = object.__getattribu
     if type(owner) in weakref.ProxyTypes:
         return get_attribute(owner.__repr__.__self__, attribute_site(name, False))
     found = lookup(type(owner), name)
-    if _runs_code(found, "__get__"):
+    if runs_code(found, "__get__"):
         takes_precedence = lookup(type(found), "__set__") or lookup(type(found), "__delete__")
         if takes_precedence or name not in _own_attributes(owner, plain):
             return _describe(found, owner)
@@ -117,7 +117,7 @@ def _through_super(proxy: Any, name: str) -> Any:
     if order and instance is not proxy.__self_class__:
         later = order[order.index(proxy.__thisclass__) + 1 :]
         found = next((vars(base)[name] for base in later if name in vars(base)), None)
-        if _runs_code(found, "__get__"):
+        if runs_code(found, "__get__"):
             return _describe(found, instance)
     return getattr(proxy, name)
 
@@ -141,7 +141,7 @@ def set_without_override(
     owner: Any, name: str, value: Any, plain: Any = object.__setattr__
 ) -> None:
     found = lookup(type(owner), name)
-    if _runs_code(found, "__set__"):
+    if runs_code(found, "__set__"):
         setter = lookup(type(found), "__set__")
         if setter is property.__set__ and found.fset is not None:
             call(found.fset, owner, value)
@@ -206,5 +206,5 @@ def check_subject(subject: Any) -> None:
     """A class pattern reads attributes, and cannot have them lifted."""
     if loans:
         found = [value for base in type(subject).__mro__ for value in vars(base).values()]
-        if any(_runs_code(value, "__get__") for value in found):
+        if any(runs_code(value, "__get__") for value in found):
             check_nothing_hidden("A class pattern", subject)

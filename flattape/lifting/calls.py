@@ -13,7 +13,7 @@ from flattape.eager.borrowed import loans
 from flattape.eager.callers import gateways
 from flattape.eager.dispatch import RULES
 from flattape.lifting.foreign import guarded
-from flattape.lifting.hooks import hook, twins
+from flattape.lifting.hooks import hook, twins, watcher
 from flattape.lifting.origins import Origin, origin_of
 from flattape.lifting.reach import (
     are_plain_data,
@@ -23,6 +23,7 @@ from flattape.lifting.reach import (
 )
 from flattape.lifting.twins import twin_of
 from flattape.lifting.views import carries_traced, plain_views, traced_views
+from flattape.tape.recording import running
 
 Chooser = Callable[[Any, tuple[Any, ...]], Any]
 BY_CALLABLE: dict[Any, Chooser] = {}
@@ -47,6 +48,8 @@ gateways.add(call.__code__)
 
 @hook
 def callee(function: Any, *args: Any) -> Any:
+    if (tracing := watcher.get()) is not None:
+        return tracing.callee(function, args)
     kind = type(function)
     if kind is FunctionType:
         return twins.get(function) or _for_function(function, args)
@@ -214,6 +217,13 @@ def _for_partial(function: Any, args: tuple[Any, ...]) -> Any:
     inner = function.func
     chosen = callee(inner, *function.args, *args, *function.keywords.values())
     return function if chosen is inner else partial(chosen, *function.args, **function.keywords)
+
+
+def call_lifted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Within a transform, the user's code is lifted like the code that called it."""
+    if running.get() is None:
+        return function(*args, **kwargs)
+    return traced_views(call(function, *args, **kwargs))
 
 
 def lifted(function: Any) -> Any:

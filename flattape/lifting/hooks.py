@@ -4,7 +4,9 @@ Other modules fill these tables, so that the rewrite does not depend on the hook
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from types import FunctionType, MethodType, NoneType
 from typing import Any, TypeVar
@@ -72,6 +74,19 @@ HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "set
 # Functions and classes can change between gradients, so what is known of them is then dropped.
 twins: dict[Any, Any] = {}  # of the user's functions, bound methods and classes
 learned: list[tuple[Types, type]] = []
+
+
+# While `jit` traces a function in this thread, it chooses all that is called: see `watched`.
+watcher: ContextVar[Any] = ContextVar("flattape_watcher", default=None)
+
+
+@contextmanager
+def watching(new: Any) -> Iterator[None]:
+    token = watcher.set(new)
+    try:
+        yield
+    finally:
+        watcher.reset(token)
 
 
 def forget() -> None:

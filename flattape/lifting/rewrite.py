@@ -7,7 +7,7 @@ an inner function is lifted when it is called.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import BuiltinMethodType, CodeType
 from typing import Any
@@ -34,7 +34,7 @@ class CannotLift(Exception):
     """Its text says why."""
 
 
-def rewritten(code: CodeType) -> CodeType:
+def rewritten(code: CodeType, rules: "Mapping[str, Rule]") -> CodeType:
     if not opcodes.IS_KNOWN_VERSION:
         raise CannotLift(f"flattape does not know the bytecode of Python {sys.version.split()[0]}")
     if code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
@@ -42,15 +42,17 @@ def rewritten(code: CodeType) -> CodeType:
     bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     original = list(unpaired(list(bytecode)))
     bytecode[:] = original
-    bytecode[:] = list(_Rewriter(original, stacks_before(bytecode)).everything())
+    bytecode[:] = list(_Rewriter(original, stacks_before(bytecode), rules).everything())
     size = 2 * code.co_stacksize + _SPARE_SLOTS
     lifted = bytecode.to_code(stacksize=size, compute_exception_stack_depths=False)
     return lifted.replace(co_consts=(*lifted.co_consts, LIFTED))
 
 
 class _Rewriter:
-    def __init__(self, code: list[Any], stacks: dict[int, Stack]) -> None:
-        self._code, self._stacks = code, stacks
+    def __init__(
+        self, code: list[Any], stacks: dict[int, Stack], rules: "Mapping[str, Rule]"
+    ) -> None:
+        self._code, self._stacks, self._rules = code, stacks, rules
 
     def everything(self) -> Iterator[Any]:
         position = 0
@@ -61,13 +63,15 @@ class _Rewriter:
 
     def _one(self, position: int) -> list[Any]:
         item = self._code[position]
-        if not isinstance(item, Instr) or item.name in opcodes.INERT:
+        if not isinstance(item, Instr):
             return [item]
-        if item.name not in _RULES:
+        if item.name not in self._rules:
+            if item.name in opcodes.INERT:
+                return [item]
             raise CannotLift(f"flattape does not know its instruction {item.name}")
         if position not in self._stacks:
             return [item]
-        steps = _RULES[item.name](_Site(self._code, position, self._stacks[position]))
+        steps = self._rules[item.name](Site(self._code, position, self._stacks[position]))
         return [item] if steps is None else _placed(steps, item)
 
     def _formula(self, start: int, formula: Formula) -> Iterator[Any]:
@@ -87,7 +91,7 @@ def _placed(steps: list[Step], at: Instr) -> list[Any]:
     return [x if isinstance(x, Label) else Instr(*x, location=at.location) for x in steps]
 
 
-class _Site:
+class Site:
     """One instruction, and what is known around it."""
 
     def __init__(self, code: list[Any], position: int, stack: Stack) -> None:
@@ -114,12 +118,12 @@ class _Site:
         """Jump unless the value that is `depth` from the top has one of `types`."""
         if self.is_constant_in(types, depth):
             return []
-        test = [*_type_of(depth), *_unless_in(types, target)]
+        test = [*type_of(depth), *_unless_in(types, target)]
         if not types.name:
             return test
         known = Label()
         first = [("LOAD_CONST", types), opcodes.load_attribute("first"), ("IS_OP", 0)]
-        return [*_type_of(depth), *first, jump_if(True, known), *test, known]
+        return [*type_of(depth), *first, jump_if(True, known), *test, known]
 
     def either(
         self, guards: Sequence[tuple[Types, int]], fast: list[Step], slow: list[Step]
@@ -138,7 +142,7 @@ class _Site:
         return [*self.either([(types, depth)], [], replace), self.original]
 
 
-def _type_of(depth: int, attribute: str = "") -> list[Step]:
+def type_of(depth: int, attribute: str = "") -> list[Step]:
     read = [opcodes.load_attribute(attribute)] if attribute else []
     return [*load_callable(type), ("COPY", depth + 2), *read, *call(1)]
 
@@ -148,17 +152,17 @@ def _unless_in(types: Types, target: Label) -> list[Step]:
     return [*members, ("CONTAINS_OP", 0), jump_if(False, target)]
 
 
-def _unless_is(constant: Any, target: Label) -> list[Step]:
+def unless_is(constant: Any, target: Label) -> list[Step]:
     return [("LOAD_CONST", constant), ("IS_OP", 0), jump_if(False, target)]
 
 
-Rule = Callable[[_Site], list[Step] | None]  # None keeps the instruction
-_RULES: dict[str, Rule] = {}
+Rule = Callable[[Site], list[Step] | None]  # None keeps the instruction
+RULES: dict[str, Rule] = {}
 
 
 def _rewrites(names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), function))
+        RULES.update(dict.fromkeys(names.split(), function))
         return function
 
     return register
@@ -168,7 +172,7 @@ def _rewrites(names: str) -> Callable[[Rule], Rule]:
 
 
 @_rewrites("BINARY_OP")
-def _binary(site: _Site) -> list[Step] | None:
+def _binary(site: Site) -> list[Step] | None:
     if site.arg == opcodes.SUBSCRIPT:
         return _subscript(site)
     name = opcodes.BINARY_NAMES[site.arg]
@@ -177,7 +181,7 @@ def _binary(site: _Site) -> list[Step] | None:
 
 
 @_rewrites("COMPARE_OP")
-def _compare(site: _Site) -> list[Step]:
+def _compare(site: Site) -> list[Step]:
     slow = apply(HOOKS[opcodes.COMPARISON_NAMES[site.arg % opcodes.COMPARISON_TO_BOOL]], 2)
     if site.arg & opcodes.COMPARISON_TO_BOOL or site.name_at(1) in _TESTS.split():
         slow += apply(HOOKS["truth"], 1)
@@ -185,34 +189,34 @@ def _compare(site: _Site) -> list[Step]:
 
 
 @_rewrites("CONTAINS_OP")
-def _contains(site: _Site) -> list[Step]:
+def _contains(site: Site) -> list[Step]:
     slow = apply(HOOKS["is_in"], 2) + [("UNARY_NOT",)] * site.arg
     return site.either([(hooks.HASHED, 1)], [site.original], slow)
 
 
 @_rewrites("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CALL_INTRINSIC_1")
-def _unary(site: _Site) -> list[Step] | None:
+def _unary(site: Site) -> list[Step] | None:
     name = getattr(site.arg, "name", site.instruction.name).rpartition("UNARY_")[2]
     hook = {"NEGATIVE": "neg", "POSITIVE": "pos", "INVERT": "invert"}.get(name)
     return site.or_hook(hook, 1, (hooks.OPERANDS, 1)) if hook else None
 
 
 @_rewrites("TO_BOOL")
-def _to_bool(site: _Site) -> list[Step]:
+def _to_bool(site: Site) -> list[Step]:
     return site.or_hook("truth", 1, (hooks.TESTABLE, 1))
 
 
 @_rewrites(_TESTS)
-def _test(site: _Site) -> list[Step] | None:
+def _test(site: Site) -> list[Step] | None:
     if not opcodes.TESTS_CONVERT or site.name_at(-1) in _GIVE_TRUTH:
         return None
     return site.after_hook("truth", hooks.TESTABLE)
 
 
 @_rewrites("JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP")
-def _short_circuit(site: _Site) -> list[Step]:
+def _short_circuit(site: Site) -> list[Step]:
     otherwise, done = Label(), Label()
-    test = [*_type_of(1), *_unless_in(hooks.TESTABLE, otherwise), ("JUMP_FORWARD", done)]
+    test = [*type_of(1), *_unless_in(hooks.TESTABLE, otherwise), ("JUMP_FORWARD", done)]
     leave = jump_if("TRUE" in site.instruction.name, site.arg)
     return [("COPY", 1), *test, otherwise, *apply(HOOKS["truth"], 1), done, leave, ("POP_TOP",)]
 
@@ -221,18 +225,18 @@ def _short_circuit(site: _Site) -> list[Step]:
 
 
 @_rewrites("BINARY_SUBSCR")
-def _subscript(site: _Site) -> list[Step]:
+def _subscript(site: Site) -> list[Step]:
     return site.or_hook("get_item", 2, (hooks.INDEXABLE, 2))
 
 
 @_rewrites("BINARY_SLICE")
-def _slice(site: _Site) -> list[Step]:
+def _slice(site: Site) -> list[Step]:
     slow = [("BUILD_SLICE", 2), *apply(HOOKS["get_item"], 2)]
     return site.either([(hooks.INDEXABLE, 3)], [site.original], slow)
 
 
 @_rewrites("STORE_SUBSCR")
-def _store_item(site: _Site) -> list[Step]:
+def _store_item(site: Site) -> list[Step]:
     slow = [*apply(HOOKS["set_item"], 3), ("POP_TOP",)]
     # A list would iterate over a value that is stored in a slice of it.
     guards = [(hooks.HOLDERS, 2), (hooks.PASSIVE, 1)]
@@ -240,17 +244,17 @@ def _store_item(site: _Site) -> list[Step]:
 
 
 @_rewrites("STORE_SLICE")
-def _store_slice(site: _Site) -> list[Step]:
+def _store_slice(site: Site) -> list[Step]:
     return [("BUILD_SLICE", 2), *apply(HOOKS["set_item"], 3), ("POP_TOP",)]
 
 
 @_rewrites("DELETE_SUBSCR")
-def _delete_item(site: _Site) -> list[Step]:
+def _delete_item(site: Site) -> list[Step]:
     return [*apply(HOOKS["delete_item"], 2), ("POP_TOP",)]
 
 
 @_rewrites("LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR")
-def _load_attribute(site: _Site) -> list[Step]:
+def _load_attribute(site: Site) -> list[Step]:
     """A method is bound here, so that its call has the same form as any other."""
     name = str(name_in(site.instruction))
     known = hooks.attribute_site(name, False)
@@ -263,7 +267,7 @@ def _load_attribute(site: _Site) -> list[Step]:
 
 
 @_rewrites("STORE_ATTR")
-def _store_attribute(site: _Site) -> list[Step]:
+def _store_attribute(site: Site) -> list[Step]:
     known = hooks.attribute_site(site.arg, True)
     slow = [("LOAD_CONST", known), *apply(HOOKS["set_attribute"], 3), ("POP_TOP",)]
     return site.either([(known, 1)], [site.original], slow)
@@ -273,29 +277,29 @@ def _store_attribute(site: _Site) -> list[Step]:
 
 
 @_rewrites("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE")
-def _iterate(site: _Site) -> list[Step]:
+def _iterate(site: Site) -> list[Step]:
     return site.after_hook("iterable", hooks.ITERABLE)
 
 
 @_rewrites("DICT_UPDATE DICT_MERGE")
-def _merge(site: _Site) -> list[Step]:
+def _merge(site: Site) -> list[Step]:
     return site.after_hook("mapping", hooks.HOLDERS)
 
 
 @_rewrites("BEFORE_WITH LOAD_SPECIAL")
-def _with(site: _Site) -> list[Step]:
+def _with(site: Site) -> list[Step]:
     return [*apply(HOOKS["manager"], 1), site.original]
 
 
 @_rewrites("FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE")
-def _format(site: _Site) -> list[Step]:
+def _format(site: Site) -> list[Step]:
     name = site.instruction.name
     has_spec = name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and site.arg & 4)
     return site.after_hook("printable", hooks.PASSIVE, 2 if has_spec else 1)
 
 
 @_rewrites("MATCH_CLASS")
-def _match(site: _Site) -> list[Step]:
+def _match(site: Site) -> list[Step]:
     return [("COPY", 3), *apply(HOOKS["check_subject"], 1), ("POP_TOP",), site.original]
 
 
@@ -304,7 +308,7 @@ def _match(site: _Site) -> list[Step]:
 
 
 @_rewrites("KW_NAMES PRECALL CALL CALL_KW")
-def _call(site: _Site) -> list[Step] | None:
+def choose_callee(site: Site, has_shortcuts: bool = True) -> list[Step] | None:
     if site.name_at(-1) in ("KW_NAMES", "PRECALL"):  # these stay together
         return None
     name = site.instruction.name
@@ -320,6 +324,8 @@ def _call(site: _Site) -> list[Step] | None:
     depth -= opcodes.NULL_COMES_FIRST
     arguments = list(range(first, above, -1))
     hooked = _choose("callee", depth, arguments)
+    if not has_shortcuts:
+        return [*hooked, site.original]
     otherwise = Label()
     guess = slots[opcodes.NULL_COMES_FIRST]
     shortcut = _shortcut(site, guess, depth, arguments, otherwise)
@@ -336,16 +342,16 @@ def _choose(hook: str, depth: int, arguments: list[int]) -> list[Step]:
 
 
 def _shortcut(
-    site: _Site, guess: str | None, depth: int, arguments: list[int], otherwise: Label
+    site: Site, guess: str | None, depth: int, arguments: list[int], otherwise: Label
 ) -> list[Step]:
     """A way round the hook, for the callable that the name suggests."""
     if guess in hooks.HOLDER_METHODS:
-        is_builtin = [*_type_of(depth), *_unless_is(BuiltinMethodType, otherwise)]
-        return [*is_builtin, *_type_of(depth, "__self__"), *_unless_in(hooks.HOLDERS, otherwise)]
+        is_builtin = [*type_of(depth), *unless_is(BuiltinMethodType, otherwise)]
+        return [*is_builtin, *type_of(depth, "__self__"), *_unless_in(hooks.HOLDERS, otherwise)]
     if guess not in hooks.SHORTCUTS:
         return _known_twin(depth, otherwise)
     function, types = hooks.SHORTCUTS[guess]
-    steps = [("COPY", depth), *_unless_is(function, otherwise)]
+    steps = [("COPY", depth), *unless_is(function, otherwise)]
     for at in arguments if types else ():
         steps += site.unless_typed(types, at, otherwise)  # type: ignore[arg-type]
     return steps
@@ -353,14 +359,14 @@ def _shortcut(
 
 def _known_twin(depth: int, otherwise: Label) -> list[Step]:
     found = Label()
-    steps = [*_type_of(depth), *_unless_in(hooks.PYTHON_CALLABLES, otherwise)]
+    steps = [*type_of(depth), *_unless_in(hooks.PYTHON_CALLABLES, otherwise)]
     steps += [*load_callable(hooks.twins.get), ("COPY", depth + 2), *call(1)]
     steps += [("COPY", 1), opcodes.jump_unless_none(found), ("POP_TOP",)]
     return [*steps, ("JUMP_FORWARD", otherwise), found, ("SWAP", depth + 1), ("POP_TOP",)]
 
 
 @_rewrites("CALL_FUNCTION_EX")
-def _call_unpacking(site: _Site) -> list[Step]:
+def _call_unpacking(site: Site) -> list[Step]:
     above = 1 if opcodes.KEYWORDS_HAVE_A_SLOT else site.arg & 1
     swap: list[Step] = [("SWAP", 2)] * above
     keywords = [1] if above and site.stack[-1] is not NULL else []

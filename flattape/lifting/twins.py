@@ -5,17 +5,17 @@ from typing import Any
 from weakref import ref
 
 from flattape.eager.callers import is_lifted, why_not_lifted
-from flattape.lifting.rewrite import CannotLift, rewritten
+from flattape.lifting.rewrite import RULES, CannotLift, Rule, rewritten
 
-# By id, because equal code objects may come from different files. A race only rewrites twice.
-_lifted: dict[int, tuple[Any, CodeType | None]] = {}
+# By ids, because equal code objects may come from different files. A race only rewrites twice.
+_lifted: dict[tuple[int, int], tuple[Any, CodeType | None]] = {}
 
 
-def _lifted_code(code: CodeType) -> CodeType | None:
-    key = id(code)
+def lifted_code(code: CodeType, rules: dict[str, Rule] = RULES) -> CodeType | None:
+    key = id(code), id(rules)
     if key not in _lifted:
         try:
-            lifted = rewritten(code)
+            lifted = rewritten(code, rules)
         except CannotLift as reason:
             lifted, why_not_lifted[code.co_filename, code.co_firstlineno] = None, str(reason)
         _lifted[key] = ref(code, lambda _, drop=_lifted.pop: drop(key, None)), lifted  # type: ignore[misc]
@@ -25,7 +25,7 @@ def _lifted_code(code: CodeType) -> CodeType | None:
 def twin_of(function: FunctionType) -> FunctionType | None:
     if is_lifted(function.__code__):
         return function
-    code = _lifted_code(function.__code__)
+    code = lifted_code(function.__code__)
     if code is None:
         return None
     twin = FunctionType(

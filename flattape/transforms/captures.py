@@ -15,9 +15,9 @@ from flattape.eager.array import Array
 from flattape.eager.operands import innermost
 from flattape.eager.traced import Traced
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
+from flattape.lifting.objects import ObjectGraph
 from flattape.transforms.frames import split
 from flattape.transforms.geometry import Geometry, overlapping
-from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.outside import Globals
 from flattape.transforms.snapshots import Snapshot, holds
 from flattape.transforms.user_code import Function, fail, is_active, name_of

@@ -7,16 +7,24 @@ from typing import Any
 
 from flattape.errors import InputTypeError, describe
 from flattape.native.gradient_type import compile_as_transform
+from flattape.replay.kinds import Recipe, recipes
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import all_of
 from flattape.transforms.gradient import gradient_function, read_options
+from flattape.transforms.jitted import Jitted
 from flattape.transforms.linearize import linearize, transformed
 from flattape.transforms.results import Linearization
 from flattape.transforms.user_code import Function, check_callable
 
 
-def derived(function: Function, name: str, f: Function) -> Function:
+def derived(function: Function, transform: Function, f: Function, **options: Any) -> Function:
+    """What `transform(f, **options)` returns, given the `function` that records `f`."""
+    name = transform.__name__
     check_callable(name, f)
+    if type(f) is Jitted:
+        inner = transform(f.function, **options)
+        return inner if options.get("sparse") else f.around(inner)
+    recipes[function] = Recipe(transform, f, options)
     function.__name__ = function.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
     transformed.add(function)
     return function
@@ -32,12 +40,14 @@ def value_and_grad(
     `argnums` is. With `has_aux`, `f` returns `(value, aux)` and the result is
     `((value, aux), gradient)`. If `f` is `@njit`, compiled code can call the function too.
     """
-    return derived(gradient_function(f, argnums, has_aux, True), "value_and_grad", f)
+    function = gradient_function(f, argnums, has_aux, True)
+    return derived(function, value_and_grad, f, argnums=argnums, has_aux=has_aux)
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Like `value_and_grad`, but the result is the gradient, or `(gradient, aux)`."""
-    return derived(gradient_function(f, argnums, has_aux, False), "grad", f)
+    function = gradient_function(f, argnums, has_aux, False)
+    return derived(function, grad, f, argnums=argnums, has_aux=has_aux)
 
 
 compile_as_transform(value_and_grad, True, read_options)

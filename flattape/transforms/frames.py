@@ -10,9 +10,9 @@ from flattape.eager.array import Array, wrap
 from flattape.eager.operands import innermost, plain, words_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var
+from flattape.lifting.objects import CONTAINERS
 from flattape.transforms.geometry import Geometry
 from flattape.transforms.leaves import Slot, slot_for
-from flattape.transforms.objects import CONTAINERS
 from flattape.transforms.user_code import own
 
 

@@ -49,4 +49,4 @@ def hvp(f: Function) -> Function:
             return compiled(x, *args, v.flatten())[0]
         return general(x, v, *args, **kwargs)
 
-    return derived(function, "hvp", f)
+    return derived(function, hvp, f)

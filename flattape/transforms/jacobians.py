@@ -12,6 +12,7 @@ from flattape.transforms.derivatives import Function, derived, grad
 from flattape.transforms.leaves import Slot, unflatten
 from flattape.transforms.linearize import linearize
 from flattape.transforms.results import Linearization
+from flattape.transforms.user_code import check_callable
 
 
 def jacobian(
@@ -46,7 +47,7 @@ def jacobian(
         result = unflatten(outputs.structure, rows)
         return (result, linear.aux) if has_aux else result
 
-    return derived(function, "jacobian", f)
+    return derived(function, jacobian, f, argnums=argnums, has_aux=has_aux, sparse=sparse)
 
 
 def hessian(
@@ -56,8 +57,11 @@ def hessian(
 
     The options are those of `jacobian`. With `sparse`, `f` returns one number.
     """
+    check_callable("hessian", f)
     inner = grad(f, argnums, has_aux) if sparse else jacobian(f, argnums, has_aux)
-    return derived(jacobian(inner, argnums, has_aux, sparse=sparse), "hessian", f)
+    function = jacobian(inner, argnums, has_aux, sparse=sparse)
+    function.__name__ = function.__qualname__ = f"hessian({getattr(f, '__name__', 'f')})"
+    return function
 
 
 def dense_matrix(linear: Linearization) -> np.ndarray:

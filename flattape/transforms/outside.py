@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flattape import lifting
-from flattape.transforms.objects import named_parts
+from flattape.lifting.objects import named_parts
 
 _MOST_ENTRIES = 10_000
 

@@ -15,8 +15,8 @@ from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.blocks import kept
 from flattape.eager.var import Var
+from flattape.lifting.objects import BUFFERS, ObjectGraph
 from flattape.tape.recording import Recording
-from flattape.transforms.objects import BUFFERS, ObjectGraph
 
 
 class Snapshot:

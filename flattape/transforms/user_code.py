@@ -7,21 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 import optree
 
-from flattape import lifting
 from flattape.eager.array import Array
 from flattape.eager.traced import Traced
 from flattape.errors import ON_PURPOSE, FlattapeError, InputTypeError, LostDerivativeError, describe
-from flattape.tape.recording import refused, running
+from flattape.tape.recording import refused
 from flattape.transforms.results import summary
 
 Function = Callable[..., Any]
-
-
-def call_lifted(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """Within a transform, the user's code is lifted like the code that called it."""
-    if running.get() is None:
-        return function(*args, **kwargs)
-    return lifting.traced_views(lifting.call(function, *args, **kwargs))
 
 
 def any_active(tree: Any) -> bool:

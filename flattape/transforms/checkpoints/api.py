@@ -12,13 +12,15 @@ from flattape.eager.array import Array, wrap
 from flattape.eager.blocks import as_values
 from flattape.eager.operands import words_of
 from flattape.errors import ArgumentError, describe
+from flattape.lifting import call_lifted
 from flattape.native import loops, requests
+from flattape.replay.kinds import Recipe, recipes
 from flattape.tape.recording import Recording
 from flattape.tape.words import tags_in_use
 from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.first_run import FirstRun
 from flattape.transforms.checkpoints.steps import run_steps
-from flattape.transforms.user_code import Function, call_lifted, check_callable
+from flattape.transforms.user_code import Function, check_callable
 
 
 def checkpoint(f: Function) -> Function:
@@ -31,6 +33,7 @@ def checkpoint(f: Function) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         return _loop(f, _call, None, 1, (f, args, kwargs))
 
+    recipes[function] = Recipe(checkpoint, f, {})
     return functools.update_wrapper(function, f, updated=())
 
 

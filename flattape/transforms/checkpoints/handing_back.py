@@ -6,10 +6,10 @@ import numpy as np
 
 from flattape.eager.array import Array
 from flattape.eager.operands import store, words_of
+from flattape.lifting.objects import ObjectGraph, parts_of, refill
 from flattape.transforms.captures import Captures
 from flattape.transforms.frames import is_movable
 from flattape.transforms.geometry import moved, overlapping
-from flattape.transforms.objects import ObjectGraph, parts_of, refill
 
 
 def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: set[int]) -> Any:

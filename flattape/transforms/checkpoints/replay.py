@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.operands import innermost, plain
+from flattape.lifting.draws import Draws
+from flattape.lifting.objects import CONTAINERS, ObjectGraph
 from flattape.native.call import is_compiled
 from flattape.tape.blocks import RECORD_BYTES
 from flattape.tape.recording import Recording
 from flattape.transforms.captures import Captures
-from flattape.transforms.checkpoints.draws import Draws
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.frames import Frame, split
-from flattape.transforms.objects import CONTAINERS, ObjectGraph
 from flattape.transforms.results import Linearization
 
 # Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.

@@ -5,11 +5,12 @@ from typing import Any
 
 from flattape import lifting
 from flattape.eager.operands import words_of
+from flattape.lifting import call_lifted
 from flattape.native import steppers
 from flattape.native.call import is_compiled
 from flattape.native.leftovers import rebuilt
 from flattape.tape.recording import running
-from flattape.transforms.user_code import Function, call_lifted
+from flattape.transforms.user_code import Function
 
 
 def run_steps(

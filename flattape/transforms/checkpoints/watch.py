@@ -17,11 +17,11 @@ from flattape.errors import (
     LostDerivativeError,
     OutputTypeError,
 )
+from flattape.lifting.objects import CONTAINERS, ObjectGraph, parts_of, refill
 from flattape.tape.recording import Recording
 from flattape.transforms.captures import Captures, holds_active
 from flattape.transforms.frames import is_movable
 from flattape.transforms.geometry import overlapping
-from flattape.transforms.objects import CONTAINERS, ObjectGraph, parts_of, refill
 from flattape.transforms.user_code import fail, name_of
 
 

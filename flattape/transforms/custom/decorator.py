@@ -8,11 +8,11 @@ from types import MethodType
 from typing import Any
 
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
+from flattape.lifting import call_lifted
 from flattape.transforms.custom.rule import CustomRule
 from flattape.transforms.user_code import (
     Function,
     any_active,
-    call_lifted,
     captured,
     check_callable,
     code_of,

@@ -21,17 +21,17 @@ from flattape.errors import (
     OutputTypeError,
     describe,
 )
+from flattape.lifting import call_lifted
+from flattape.lifting.objects import ObjectGraph
 from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording, refused
 from flattape.transforms.custom.writes import Writes
 from flattape.transforms.leaves import real_leaf
-from flattape.transforms.objects import ObjectGraph
 from flattape.transforms.results import summary
 from flattape.transforms.snapshots import Snapshot
 from flattape.transforms.user_code import (
     Function,
     any_active,
-    call_lifted,
     captured,
     fail,
     is_active,

@@ -15,13 +15,14 @@ from flattape.errors import (
     OutputTypeError,
     describe,
 )
+from flattape.lifting import call_lifted
+from flattape.lifting.objects import ObjectGraph
 from flattape.transforms.argnums import FIRST
 from flattape.transforms.captures import Captures, holds_active
 from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.leaves import Layout, flatten, real_leaf, slot_for, unflatten
 from flattape.transforms.linearize import linearize
-from flattape.transforms.objects import ObjectGraph
-from flattape.transforms.user_code import Function, call_lifted, fail, is_active, name_of
+from flattape.transforms.user_code import Function, fail, is_active, name_of
 
 # Takes the flat values of the parameters. Its result takes the flat unknowns, and any time.
 Equations = Callable[[Any], Function]

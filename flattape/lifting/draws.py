@@ -1,4 +1,4 @@
-"""The generators from which a loop draws. They show what its values may not, at amplitude 0."""
+"""The generators from which a function draws. They show what its values may not, at amplitude 0."""
 
 import pickle
 import random
@@ -38,6 +38,10 @@ class Draws:
     def have_repeated(self) -> bool:
         """After all the steps have run again. Only steps that seed them can end as they did."""
         return all(_state_of(source) == state for source, state in self._states)
+
+    def rewind(self) -> None:
+        for source, state in self._states:
+            source.set(pickle.loads(state))
 
     @contextmanager
     def undone(self) -> Iterator[None]:

@@ -1,0 +1,136 @@
+"""Attributes, as traced code reads and writes them."""
+
+from operator import getitem
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flattape.lifting import attributes
+from flattape.lifting.calls import call, lookup, python_method
+from flattape.lifting.hooks import Types
+from flattape.lifting.origins import Origin, origin_of_module
+from flattape.replay import reads
+from flattape.replay.kinds import is_atom, is_from_numpy_or_scipy, is_library_function, package_of
+from flattape.replay.outside import Write
+from flattape.replay.reads import MISSING
+from flattape.replay.refusal import Unreplayable, traced_line
+from flattape.replay.rehearsal import as_constants
+from flattape.replay.scalar import Scalar
+from flattape.replay.shadows import Foreign
+from flattape.replay.tensor import Tensor
+
+_OF_TABLES = ("values", "shape", "size", "ndim", "dtype")
+__tracebackhide__ = True
+
+
+def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
+    kind, outside = type(owner), tracing.outside
+    if kind is Tensor or kind is Scalar:
+        if not hasattr(owner.__class__, name):
+            raise AttributeError(name)
+        if lookup(kind, name) is None:
+            raise Unreplayable(f"It uses .{name} of a traced value.")
+        return getattr(owner, name)
+    if kind is Foreign:
+        return _of_table(owner, name)
+    if kind is super:
+        return attributes.get_attribute(owner, Types(name=name))
+    if (write := outside.stored.get((id(owner), name))) is not None:
+        return write.value
+    if kind is ModuleType or issubclass(kind, type):
+        return _of_namespace(tracing, owner, name)
+    if kind.__module__ in ("builtins", "collections", "itertools") and not callable(owner):
+        return getattr(owner, name)
+    if python_method(kind, "__getattribute__"):
+        raise Unreplayable(f"It uses a {kind.__name__}, which has a __getattribute__.")
+    tracing.watch_class(kind)
+    found = lookup(kind, name)
+    if attributes.runs_code(found, "__get__"):
+        has_own = name in getattr(owner, "__dict__", ()) and not lookup(type(found), "__set__")
+        if not has_own:
+            return attributes.get_without_override(owner, name)
+    if outside.knows(owner) and not isinstance(owner, tuple):
+        value = outside.read(reads.own_attribute, outside.register_of(owner), name)
+    elif found is None or name in getattr(owner, "__dict__", ()) or lookup(type(found), "__get__"):
+        value = reads.own_attribute(owner, name)
+        if type(value) is np.ndarray and is_from_numpy_or_scipy(kind):
+            value = as_constants(tracing.trace, np.broadcast_to(value.copy(), value.shape))
+    else:
+        value = _of_namespace(tracing, kind, name)
+    if value is not MISSING:
+        return value
+    if method := python_method(kind, "__getattr__"):
+        return call(method, owner, name)
+    raise AttributeError(name)
+
+
+def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
+    """Of a module or a class."""
+    outside = tracing.outside
+    is_module = type(owner) is ModuleType
+    if origin_of_module(owner.__name__ if is_module else owner.__module__) is not Origin.USER:
+        value = getattr(owner, name)
+        if (
+            is_library_function(value)
+            or type(value) is ModuleType
+            or package_of(owner) == "builtins"
+        ):
+            return value
+        if is_module and owner.__name__ in ("numpy", "math") and is_atom(value):
+            return value
+    if is_module and name in vars(owner):
+        return outside.namespace(vars(owner))[name]
+    if is_library_function(owner):
+        return outside.adopt(getattr(owner, name))
+    value = outside.read(_attribute_or_missing, outside.register_of(owner), name)
+    if value is MISSING:
+        raise AttributeError(name)
+    return value
+
+
+def _attribute_or_missing(owner: Any, name: str) -> Any:
+    return getattr(owner, name, MISSING)
+
+
+def _of_table(table: Foreign, name: str) -> Any:
+    """The ways from pandas to an array, which a replay goes again."""
+    if name == "to_numpy":
+        return lambda *args, **kwargs: table.part(_to_numpy, (args, kwargs))
+    if name not in _OF_TABLES and hasattr(table.__class__, name):
+        table.refuse()
+    return table.part(getattr, name)
+
+
+def _to_numpy(table: Any, arguments: Any) -> Any:
+    return table.to_numpy(*arguments[0], **arguments[1])
+
+
+def _column(table: Foreign, key: Any) -> Any:
+    names = key if type(key) is list else [key]
+    return table.part(getitem, key) if all(map(is_atom, names)) else table.refuse()
+
+
+Foreign.__getitem__ = _column  # type: ignore[attr-defined]
+
+
+def set_attribute(tracing: Any, owner: Any, name: str, value: Any, is_plain: bool = False) -> None:
+    kind, outside = type(owner), tracing.outside
+    if kind in (Tensor, Scalar, Foreign) or is_from_numpy_or_scipy(kind):
+        raise Unreplayable(f"It sets .{name} of a {owner.__class__.__name__}.")
+    if not is_plain and (method := python_method(kind, "__setattr__")):
+        call(method, owner, name, value)
+    elif attributes.runs_code(lookup(kind, name), "__set__"):
+        attributes.set_without_override(owner, name, value)
+    elif kind is ModuleType:
+        outside.namespace(vars(owner))[name] = value
+    elif issubclass(kind, type):
+        raise Unreplayable(f"It changes the class {owner.__name__}.")
+    elif outside.knows(owner):
+        if not hasattr(owner, "__dict__") and lookup(kind, name) is None:
+            raise AttributeError(name)
+        outside.stored[id(owner), name] = Write(
+            object.__setattr__, owner, name, value, traced_line()
+        )
+    else:
+        object.__setattr__(owner, name, value)

@@ -1,0 +1,191 @@
+"""The plans of one function, one for each path that it has taken, and when to stop tracing it."""
+
+import threading
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.eager.operands import holds_traced
+from flattape.errors import ReplayWarning, describe, is_installed
+from flattape.replay.compiler import Compiler
+from flattape.replay.program import Program
+from flattape.replay.refusal import Line, Unreplayable
+from flattape.replay.tracing import Enter, Traced, Tracing
+from flattape.tape.words import tags_in_use
+
+MOST_PLANS, MOST_BYTES = 32, 1 << 30  # the latest plan is kept whatever its size
+MOST_RETRACES = 16  # beyond the replays since
+_LONGEST_PAUSE = 256  # calls that go without a trace, after traces have failed
+NO_RESULT = object()
+
+
+class Path(NamedTuple):
+    traced: Traced
+    program: Program
+
+    def result(self, outputs: list[Any]) -> Any:
+        values = [form.of(x) for form, x in zip(self.traced.forms, outputs, strict=True)]
+        if self.traced.commit is not None:
+            self.traced.commit(values)
+        return self.traced.build(values)
+
+
+class Note(NamedTuple):
+    cause: str
+    line: Line | None
+
+
+class PlanCache:
+    def __init__(
+        self, function: Any, enter: Enter, name: str, home: Line | None, options: Any
+    ) -> None:
+        """`home` is the line to name if there is no better one. `options` are the `Compiler`'s."""
+        self._function, self._enter, self._options = function, enter, options
+        self._name, self._home = name, home
+        self.paths: tuple[Path, ...] = ()  # the one that was used last comes first
+        self.lock = threading.RLock()
+        self.n_traces = self.n_replays = 0
+        self.retraces: deque[Note] = deque(maxlen=8)
+        self.obstacle: Note | None = None  # that of the last trace
+        self._to_warn: Note | None = None
+        self._has_warned = False
+        self._restlessness = self._pause = self._next_pause = 0
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
+        """The result, or `NO_RESULT` if the plain call must be made, and the path that gave it."""
+        paths = self.paths
+        found = self._replay(paths, args, kwargs)
+        if found is None:
+            with self.lock:
+                new = [path for path in self.paths if not any(path is old for old in paths)]
+                found = self._replay(new, args, kwargs) or self._first_run(args, kwargs)
+        return found
+
+    def matching(self, paths: Any, args: Any, kwargs: Any) -> Iterator[tuple[Path, list[Any]]]:
+        for path in paths:
+            inputs = path.traced.reads.fetch(args, kwargs)
+            if type(inputs) is list:
+                yield path, inputs
+
+    def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
+        for path, inputs in self.matching(paths, args, kwargs):
+            if path.program.has_calls and tags_in_use and holds_traced(inputs):
+                return NO_RESULT, None  # a sweep would have to make them again
+            try:
+                outputs = path.program(inputs)
+            except (Exception, Unreplayable):  # the plain call will show it
+                return NO_RESULT, None
+            if outputs is not None:
+                self.note_replay(path)
+                return path.result(outputs), path
+        return None
+
+    def note_replay(self, path: Path) -> None:
+        self.n_replays += 1
+        if self._restlessness:
+            self._restlessness -= 1
+        if self.paths[0] is not path and self.lock.acquire(blocking=False):
+            self.paths = (path, *(other for other in self.paths if other is not path))
+            self.lock.release()
+
+    def _first_run(self, args: Any, kwargs: Any) -> tuple[Any, Path | None]:
+        def run(path: Path) -> Any:
+            traced = path.traced
+            if holds_traced(traced.inputs) and (traced.commit or path.program.has_calls):
+                self.keep(path, args, kwargs)
+                return None
+            outputs = path.program(traced.inputs)
+            if outputs is None:
+                raise Unreplayable("An operation failed, or left its domain.", True, self._home)
+            self.keep(path, args, kwargs)
+            self.warn()
+            return path, outputs
+
+        found = self.attempt(args, kwargs, run)
+        return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
+
+    def attempt(self, args: Any, kwargs: Any, use: Any) -> Any:
+        """`use` of a new path. If that is None or fails, nothing outside has changed."""
+        if self._pause:
+            self._pause -= 1
+            return None
+        self.n_traces += 1
+        compiler = Compiler(*self._options)
+        tracing, found = Tracing(compiler, args, kwargs), None
+        try:
+            traced = tracing.run(self._function, self._enter)
+            found = use(
+                Path(traced, Program(traced.graph, list(map(np.size, traced.inputs)), compiler))
+            )
+            self._next_pause = 0
+        except ReplayWarning:
+            raise
+        except (Exception, Unreplayable) as error:
+            self._note_failure(tracing.refusal or error)
+        finally:
+            if found is None:
+                tracing.undo()
+        return found
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, Unreplayable):
+            self.obstacle, may_pass = Note(error.cause, error.line), error.may_pass
+        else:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [
+                x for x in frames if "flattape" not in x.filename and not is_installed(x.filename)
+            ]
+            line = (own[-1].filename, own[-1].lineno or 0) if own else None
+            cause = f"It does what a trace cannot follow ({type(error).__name__}: {error})."
+            self.obstacle, may_pass = Note(cause, line), False
+        self._restlessness += 1
+        self._pause = self._next_pause
+        self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+        if not may_pass or self._pause >= MOST_RETRACES // 2 - 1:
+            self._to_warn = self.obstacle
+
+    def forgive(self) -> None:
+        """The plain call has failed too, so the fault was not the trace's."""
+        self._to_warn, self._pause, self._next_pause = None, 0, 0
+
+    def keep(self, path: Path, args: Any, kwargs: Any, is_retrace: bool = True) -> None:
+        traced = path.traced
+        self.obstacle = traced.obstacle and Note(*traced.obstacle)
+        if self.obstacle:
+            self._to_warn = self.obstacle
+            return
+        if self.paths:
+            self.retraces.append(self._difference(self.paths[0].traced, traced, args, kwargs))
+            self._restlessness = min(self._restlessness + is_retrace, 2 * MOST_RETRACES)
+        paths = [Path(traced._replace(inputs=[]), path.program)]
+        if self._restlessness >= MOST_RETRACES and self.retraces:
+            cause, line = self.retraces[-1]
+            self._to_warn = Note(f"It keeps needing a new trace. {cause}", line)
+        else:
+            room = MOST_BYTES - path.program.nbytes
+            for old in self.paths[: MOST_PLANS - 1]:
+                room -= old.program.nbytes
+                paths += [old] * (room > 0)
+        self.paths = tuple(paths)
+
+    def _difference(self, old: Traced, new: Traced, args: Any, kwargs: Any) -> Note:
+        register = old.reads.fetch(args, kwargs)
+        if type(register) is int:
+            return Note(f"{old.reads.name(register)} has changed.", old.reads.line(register))
+        for (_, before), (line, now) in zip(old.decisions, new.decisions, strict=False):
+            if before != now:
+                return Note("A branch, a count or a mask has come out differently.", line)
+        return Note("An opaque step has given results of another shape.", None)
+
+    def warn(self) -> None:
+        note, self._to_warn = self._to_warn, None
+        if note is not None and not self._has_warned:
+            self._has_warned = True
+            line = note.line if note.line and note.line[0] else self._home or ("<unknown>", 0)
+            cause = f"{self._name} is run afresh at each call. {note.cause}"
+            fix = "The results are right. See docs/jit.md for how to make it replay."
+            warnings.warn_explicit(describe(cause, fix, line), ReplayWarning, *line)

@@ -1,0 +1,264 @@
+"""Choosing what traced code calls. Whatever is not known to be pure ends the trace."""
+
+import builtins
+import functools
+import itertools
+import math
+import operator
+import random
+import types
+import typing
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from flattape.lifting.calls import BY_CALLABLE, BY_KIND, construct, lookup
+from flattape.lifting.items import CONTAINERS
+from flattape.lifting.origins import Origin, origin_of, origin_of_module
+from flattape.native import call as native
+from flattape.replay import reads
+from flattape.replay.forms import NUMBERS
+from flattape.replay.kinds import (
+    GENERATORS,
+    is_atom,
+    is_from_numpy_or_scipy,
+    package_of,
+    recipe_of,
+)
+from flattape.replay.operands import concrete
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.rehearsal import as_constants, call_opaque, name_of
+from flattape.replay.shadows import Foreign
+from flattape.replay.substitutes import SUBSTITUTES
+from flattape.replay.symbol import apply
+
+# By a recipe's transform: what is called with the recipe's function and options, and gives a callee.
+TRANSFORMS: dict[Any, Callable[..., Any]] = {}
+
+_BUILTINS = (
+    "abs all any bool callable dict divmod enumerate filter frozenset int isinstance issubclass iter "
+    "len list map next object pow range reversed round set slice sorted sum super tuple zip"
+)
+_PURE = {
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(x for x in BY_CALLABLE if package_of(x) in ("_operator", "itertools")),
+    *(functools.reduce, partial, deque, OrderedDict, defaultdict, types.SimpleNamespace),
+    *(math.floor, math.ceil, math.trunc, math.prod, operator.itemgetter, typing.cast),
+    *(itertools.count, complex, ord, chr),
+}
+# Those of NumPy and SciPy that read or change state, or hand out an array's memory.
+_IMPURE = frozenset(
+    [
+        "load",
+        "loadtxt",
+        "genfromtxt",
+        "fromfile",
+        "fromregex",
+        "memmap",
+        "save",
+        "savez",
+        "savez_compressed",
+        "savetxt",
+        "frombuffer",
+        "seterr",
+        "geterr",
+        "seterrcall",
+        "set_printoptions",
+        "printoptions",
+        "nditer",
+        "nested_iters",
+        "as_strided",
+        "ndarray",
+        "shares_memory",
+        "may_share_memory",
+        "rvs",
+        "random",
+        "rand",
+        "random_array",
+        "resample",
+        "random_state",
+    ]
+)
+_IMPURE_MODULES = ("scipy.io", "scipy.datasets", "numpy.testing", "numpy.ma", "scipy.stats._qmc")
+_SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
+_CHANGING = frozenset(
+    [
+        "add",
+        "append",
+        "appendleft",
+        "clear",
+        "discard",
+        "extend",
+        "extendleft",
+        "insert",
+        "pop",
+        "popitem",
+        "popleft",
+        "remove",
+        "reverse",
+        "rotate",
+        "setdefault",
+        "sort",
+        "update",
+    ]
+)
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+__tracebackhide__ = True
+
+
+def as_user_code(function: Any) -> Any:
+    return lambda *args, **kwargs: call_opaque(function, args, kwargs, runs_user_code=True)
+
+
+def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    kind = type(function)
+    if kind is np.ufunc and NUMBERS.issuperset(map(type, args)) and function.ntypes > 1:
+        return function
+    if kind is MethodType or kind is BuiltinFunctionType:
+        if isinstance(function.__self__, GENERATORS):
+            return partial(_draw, tracing, function)
+        if kind is MethodType:
+            chosen = tracing.callee(function.__func__, (function.__self__, *args))
+            return (
+                function if chosen is function.__func__ else MethodType(chosen, function.__self__)
+            )
+    if kind is partial:
+        chosen = tracing.callee(function.func, (*function.args, *args))
+        return partial(chosen, *function.args, **function.keywords)
+    if kind is Foreign:
+        return function
+    if recipe := recipe_of(function):
+        is_outside = tracing.outside.knows(function)
+        f = tracing.outside.adopt(recipe.f) if is_outside else recipe.f
+        return TRANSFORMS[recipe.transform](function, f, **recipe.options)
+    if kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type):
+        if function in SUBSTITUTES:
+            return SUBSTITUTES[function]
+        if function in _PURE:
+            return BY_CALLABLE[function](function, args) if function in BY_CALLABLE else function
+    if any(function is maker for maker in _SEEDED):
+        return partial(_new_generator, tracing, function)
+    if _is_scientific(function):
+        return _for_library(function)
+    if kind is FunctionType:
+        return _for_function(tracing, function)
+    if kind in (BuiltinFunctionType, types.MethodWrapperType):
+        return _for_compiled(tracing, function, args)
+    if kind in _DESCRIPTORS and args:
+        bound = function.__get__(args[0], type(args[0]))
+        return lambda _, /, *rest, **kwargs: tracing.callee(bound, rest)(*rest, **kwargs)
+    if native.is_compiled(function) or kind in (native.DUFunc, native.GUFunc):
+        return as_user_code(function)
+    if kind is operator.itemgetter:
+        return BY_KIND[kind](function, args)
+    if kind is type(functools.cache(abs)) and tracing.outside.knows(function):
+        return partial(_cached, tracing, function)
+    method = lookup(kind, "__call__")
+    if type(method) is FunctionType:
+        tracing.watch_class(kind)
+        return partial(tracing.callee(method, (function, *args)), function)
+    return _for_class(tracing, function) if issubclass(kind, type) else _unknown(function)
+
+
+def _unknown(function: Any) -> Any:
+    if not callable(function):
+        return function  # the call is about to fail
+    raise Unreplayable(f"It calls {name_of(function)}, which is not known to be pure.")
+
+
+def _is_scientific(function: Any) -> bool:
+    if type(function) is FunctionType:
+        return origin_of(function) is Origin.FAMILIAR and is_from_numpy_or_scipy(function)
+    if type(function) is np.ufunc or type(getattr(function, "__self__", None)) is np.ufunc:
+        return not function.__name__.endswith("(vectorized)")
+    is_code = isinstance(function, type | BuiltinFunctionType) or type(function) is type(np.sum)
+    return is_code and is_from_numpy_or_scipy(function)
+
+
+def _for_library(function: Any) -> Any:
+    name, module = function.__name__, str(getattr(function, "__module__", ""))
+    is_change = name.startswith(("set_", "__set", "__i")) and name not in ("__iter__", "__invert__")
+    if is_change or name in _IMPURE or module.startswith((*_IMPURE_MODULES, "numpy.random")):
+        return _unknown(function)
+    if name in ("apply_along_axis", "fromiter"):
+        return partial(_with_lists, function)
+    return partial(apply, function)
+
+
+def _with_lists(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An iterator can only be used once."""
+    return apply(function, *[list(x) if hasattr(x, "__next__") else x for x in args], **kwargs)
+
+
+def _for_function(tracing: Any, function: FunctionType) -> Any:
+    origin, module = origin_of(function), function.__globals__.get("__name__", "")
+    if origin is Origin.SEALED:
+        return _unknown(function)
+    if origin is not Origin.OURS:
+        return tracing.twin_of(function)
+    if module.startswith("flattape.stats"):
+        return partial(apply, function)
+    is_internal = module.startswith(
+        ("flattape.replay", "flattape.lifting", "flattape.transforms.sym")
+    )
+    return function if is_internal else _unknown(function)
+
+
+def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:
+    owner, name = method.__self__, method.__name__
+    if name == "__setattr__":
+        return partial(tracing.set_attribute, owner, is_plain=True)
+    if name == "__getattribute__":
+        return partial(tracing.get_attribute, owner)
+    if issubclass(type(owner), CONTAINERS):
+        if name in _CHANGING:
+            tracing.note_write(owner)
+        return BY_KIND[type(method)](method, args)
+    if is_atom(owner) or type(owner) in (slice, types.GeneratorType) or name == "__init__":
+        return BY_KIND[type(method)](method, args) if type(owner) is str else method
+    if isinstance(owner, type) and owner in (object, *CONTAINERS, itertools.chain):
+        return BY_KIND[type(method)](method, args)
+    return _unknown(method)
+
+
+def _for_class(tracing: Any, cls: Any) -> Any:
+    if issubclass(cls, BaseException) or str(cls.__new__.__module__).startswith("namedtuple_"):
+        return cls
+    if origin_of_module(cls.__module__) not in (Origin.USER, Origin.LIBRARY):
+        return _unknown(cls)
+    tracing.watch_class(cls)
+    return partial(construct, cls)
+
+
+def _cached(tracing: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A replay asks the cache again."""
+    if not all(map(is_atom, (*args, *kwargs.values()))):
+        return _unknown(function)
+    key = args, tuple(kwargs.items())
+    return tracing.outside.read(reads.called, tracing.outside.register_of(function), key, repr(key))
+
+
+def _new_generator(tracing: Any, maker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With a seed, all that it draws is constant."""
+    seeds = concrete([*args, *kwargs.values()])
+    if not all(map(is_atom, seeds)):
+        return _unknown(maker)
+    if not seeds or seeds[0] is None:
+        tracing.note_draw(None)
+    tracing.own_generators.append(maker(*seeds))
+    return tracing.own_generators[-1]
+
+
+def _draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.__name__ in ("shuffle", "spawn") or "out" in kwargs:
+        return _unknown(method)
+    if type(method.__self__) not in GENERATORS:
+        return _unknown(method)
+    if not any(method.__self__ is own for own in tracing.own_generators):
+        tracing.note_draw(method.__self__)
+    drawn = method(*concrete(args), **{name: concrete(x) for name, x in kwargs.items()})
+    return as_constants(tracing.trace, drawn)

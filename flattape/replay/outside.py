@@ -1,0 +1,298 @@
+"""Everything that a traced function takes from outside itself, and all that it does to it.
+
+It gets symbols for arrays, copies of containers, and cells and globals of its own. What it stores
+in these or in an attribute is held back until the trace has succeeded, so a trace can be given up.
+"""
+
+import builtins
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from operator import getitem, is_
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.eager.array import Array
+from flattape.eager.layout import with_gaps_of
+from flattape.eager.operands import plain
+from flattape.eager.var import Var
+from flattape.lifting.objects import parts_of
+from flattape.lifting.watched import Unread
+from flattape.native.leftovers import rebuilt
+from flattape.replay import reads
+from flattape.replay.forms import form_of, is_exact
+from flattape.replay.kinds import (
+    GENERATORS,
+    is_atom,
+    is_library_function,
+    is_python_object,
+    package_of,
+    recipe_of,
+)
+from flattape.replay.reads import MISSING, Read, Reads
+from flattape.replay.refusal import Line, traced_line
+from flattape.replay.scalar import scalar
+from flattape.replay.shadows import Foreign, Namespace
+from flattape.replay.tensor import Tensor, from_run, from_words
+from flattape.replay.trace import Trace
+
+_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, deque)
+Getter = Callable[[Any, Any], Any]
+
+
+class Write(NamedTuple):
+    """`put(target, key, value)`, which is still to be done."""
+
+    put: Callable[[Any, Any, Any], None]
+    target: Any
+    key: Any
+    value: Any
+    line: Line | None
+
+
+class Outside:
+    def __init__(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.reads = Reads()
+        self.found: list[Any] = [args, kwargs]  # by register
+        self.stored: dict[tuple[int, str], Write] = {}  # attributes, by their owner's id and name
+        self.lines: dict[int, Line | None] = {}  # of the first write to each shadow, by its id
+        self.namespaces: dict[int, Namespace] = {}
+        self.containers: list[tuple[Any, Any, list[Any]]] = []  # each, its copy, and what that held
+        self.cells: list[tuple[CellType, CellType, list[Any], str]] = []
+        self.arrays: list[tuple[Any, Tensor]] = []
+        self._trace = trace
+        self._shadows: list[Any] = [None, None]
+        self._is_argument = [True, True]  # then a float is an input, and an object may be another
+        self._registers: dict[int, int] = {}  # by the ids of objects and of their shadows
+        self._done: dict[tuple[Any, ...], int] = {}
+        self.args, self.kwargs = self.read(reads.itself, 0, None), self.read(reads.itself, 1, None)
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._registers
+
+    def register_of(self, value: Any) -> int:
+        """One that has come some other way, as a class or a module may, is taken to be fixed."""
+        if not self.knows(value):
+            self._remember(self._append(reads.constant, 0, value), value)
+        return self._registers[id(value)]
+
+    def adopt(self, value: Any) -> Any:
+        return self.read(reads.constant, 0, value, id(value))
+
+    def pinned(self, shadow: Any) -> Any:
+        """The object itself, which a replay must now find again."""
+        register = self._registers[id(shadow)]
+        real = self.found[register]
+        self.reads.reads[register - 2] = self.reads.reads[register - 2]._replace(
+            test=reads.never, expected=real
+        )
+        return real
+
+    def guard_parts(self, register: int, names: tuple[str, ...]) -> None:
+        """They must stay the same objects. Traced code does not get them."""
+        for name in names:
+            self._append(getattr, register, name)
+
+    def guard_class(self, cls: type) -> None:
+        parent = self.register_of(cls)
+        for name, member in vars(cls).items():
+            if isinstance(member, FunctionType | property | staticmethod | classmethod):
+                self._append(reads.member, parent, name)
+
+    def _append(self, get: Getter, parent: int, key: Any) -> int:
+        value = get(self.found[parent], key)
+        self.found.append(value)
+        self._shadows.append(value)
+        is_root = get is reads.constant or get is reads.global_variable
+        self._is_argument.append(self._is_argument[parent] and not is_root)
+        self.reads.reads.append(Read(get, parent, key, reads.never, value))
+        self.reads.lines.append(traced_line())
+        return len(self.found) - 1
+
+    def has_read(self, owner: Any, name: Any) -> bool:
+        return (reads.own_attribute, self._registers.get(id(owner)), name) in self._done
+
+    def read(self, get: Getter, parent: int, key: Any, token: Any = MISSING) -> Any:
+        """The shadow of `get(the parent's object, key)`. `token` stands for a key without a hash."""
+        place = get, parent, key if token is MISSING else token
+        if place not in self._done:
+            register = self._done[place] = self._append(get, parent, key)
+            self._shadows[register] = self._shadow(register, self.found[register])
+        return self._shadows[self._done[place]]
+
+    def namespace(self, real: dict[str, Any]) -> Namespace:
+        def read(name: str) -> Any:
+            value = self.read(reads.global_variable, 0, (real, name), (id(real), name))
+            if value is MISSING:
+                return vars(builtins)[name]
+            return value
+
+        if id(real) not in self.namespaces:
+            self.namespaces[id(real)] = Namespace(real, read)
+        return self.namespaces[id(real)]
+
+    def _guard(self, register: int, test: reads.Test, expected: Any) -> None:
+        self.reads.reads[register - 2] = Read(*self.reads.reads[register - 2][:3], test, expected)
+
+    def _remember(self, register: int, shadow: Any) -> Any:
+        self._registers[id(self.found[register])] = self._registers[id(shadow)] = register
+        self._shadows[register] = shadow
+        if self.reads.reads[register - 2].test is not reads.never:
+            self.reads.distinct.append(register)
+        return shadow
+
+    def _shadow(self, register: int, value: Any) -> Any:
+        """Also sets the register's guard, unless that is to be on identity."""
+        kind, is_argument = type(value), self._is_argument[register]
+        if kind is Var or (is_argument and _is_input(value)):
+            self._guard(register, reads.is_number, (value.__class__,))
+            return scalar(self._trace, self._input(register, value), value.__class__)
+        if is_atom(value):
+            self._guard(register, reads.equals, value)
+            return value
+        if value is MISSING or is_library_function(value):
+            return value
+        if self.knows(value):
+            self._guard(register, reads.is_register, (self._registers[id(value)],))
+            return self._shadows[self._registers[id(value)]]
+        if kind is Array or (kind is np.ndarray and form_of(value) and is_exact(value)):
+            return self._remember(register, self._array(register, value))
+        if kind is tuple or (issubclass(kind, tuple) and not hasattr(value, "__dict__")):
+            return rebuilt(value, self._items(register, value))
+        if kind in _SEQUENCES or (kind in (*_DICTS, set, frozenset) and all(map(_is_key, value))):
+            return self._container(register, value)
+        if kind is CellType:
+            return self._cell(register, value)
+        if kind in _PARTS or _is_bound(value):
+            self._guard(register, reads.has_type, (kind,))
+            names, make = _PARTS.get(kind, (("__self__", "__name__"), _bound))
+            return make(*[self.read(getattr, register, name) for name in names])
+        is_function = kind is FunctionType and recipe_of(value) is None
+        is_object = is_python_object(kind) and package_of(kind) != "flattape"
+        if is_argument and (is_function or (is_object and not isinstance(value, Enum))):
+            self._guard(register, reads.has_type, (kind,))
+        if (
+            is_object
+            or callable(value)
+            or kind in GENERATORS
+            or isinstance(value, ModuleType | Enum)
+        ):
+            return self._remember(register, value)
+        self._guard(register, reads.has_type, (kind,))
+        derive = partial(self._derived, register) if package_of(kind) == "pandas" else None
+        return self._remember(register, Foreign(kind, derive))
+
+    def _derived(self, register: int, get: Getter, key: Any) -> Any:
+        self._is_argument[register] = False
+        shadow = self.read(get, register, key, repr(key))
+        if self.reads.distinct[-1:] == [self._registers.get(id(shadow))]:
+            self.reads.distinct.pop()  # pandas may or may not make a new object each time
+        return shadow
+
+    def _input(self, register: int, value: Any) -> int:
+        self.reads.inputs.append(register)
+        return self._trace.add_input(plain(value))
+
+    def _array(self, register: int, array: Any) -> Tensor:
+        strides, trace, dtype = reads.strides_of(array), self._trace, array.dtype
+        self._guard(register, reads.is_array, (array.shape, dtype, strides))
+        if strides and array.flags.f_contiguous:  # its transpose can be read in place
+            transposed = self.read(getattr, register, "T")
+            return transposed.viewing(transposed.words().T)
+        tensor = from_run(trace, self._input(register, array), dtype, array.shape)
+        if strides:
+            words = with_gaps_of(array, tensor.words().view(np.float64)).view(np.int64)
+            tensor = from_words(trace, words, dtype)
+        tensor.memory.is_frozen = type(array) is Array or not array.flags.writeable
+        tensor.memory.on_write = partial(_note_write, self.lines, id(tensor))
+        self.arrays.append((array, tensor))
+        return tensor
+
+    def _items(self, register: int, items: Any) -> list[Any]:
+        if all(map(is_atom, items)) and not (
+            self._is_argument[register] and any(map(_is_input, items))
+        ):
+            self._guard(register, reads.has_items, (type(items), list(items)))
+            return list(items)
+        self._guard(register, reads.has_length, (type(items), len(items)))
+        return [self.read(getitem, register, i) for i in range(len(items))]
+
+    def _container(self, register: int, container: Any) -> Any:
+        kind, shadow = type(container), copy.copy(container)
+        self._guard(register, reads.has_items, (kind, list(container)))
+        self._remember(register, shadow)
+        if kind in _DICTS:
+            shadow.update({key: self.read(getitem, register, key) for key in container})
+        elif kind in _SEQUENCES:
+            shadow.clear()
+            shadow.extend(self._items(register, container))
+        self.containers.append((container, shadow, contents(shadow)))
+        return shadow
+
+    def _cell(self, register: int, cell: CellType) -> CellType:
+        def read() -> Any:
+            shadow.cell_contents = held[0] = self.read(reads.cell_contents, register, name)
+            return held[0]
+
+        _, function, position, _, _ = self.reads.reads[register - 2]
+        name, held = self.found[function].__code__.co_freevars[position], [Unread(read)]
+        shadow = CellType(held[0])
+        if self._is_argument[register]:
+            self._guard(register, reads.has_type, (CellType,))
+        self.cells.append((cell, shadow, held, name))
+        return self._remember(register, shadow)
+
+
+def contents(container: Any) -> list[Any]:
+    return parts_of(container) or list(container)
+
+
+def has_changed(container: Any, old: list[Any]) -> bool:
+    new = contents(container)
+    return len(new) != len(old) or not all(map(is_, new, old))
+
+
+def _note_write(lines: dict[int, Line | None], key: int) -> None:
+    if key not in lines:
+        lines[key] = traced_line()
+
+
+def _is_input(value: Any) -> bool:
+    """Python's integers and truths usually steer the code, and are guarded instead."""
+    return (
+        type(value) not in (int, bool)
+        and is_atom(value)
+        and bool(form_of(value))
+        and is_exact(value)
+    )
+
+
+def _is_key(key: Any) -> bool:
+    return (
+        all(map(_is_key, key))
+        if type(key) is tuple
+        else is_atom(key) or isinstance(key, Enum | type)
+    )
+
+
+def _is_bound(value: Any) -> bool:
+    is_compiled = type(value) is BuiltinFunctionType or type(value).__name__ == "method-wrapper"
+    return is_compiled and value.__self__ is not None
+
+
+def _bound(owner: Any, name: str) -> Any:
+    return owner if type(owner) is Foreign else getattr(owner, name)
+
+
+_PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    MethodType: (("__func__", "__self__"), MethodType),
+    partial: (
+        ("func", "args", "keywords"),
+        lambda f, args, keywords: partial(f, *args, **keywords),
+    ),
+    slice: (("start", "stop", "step"), slice),
+}

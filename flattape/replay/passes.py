@@ -1,0 +1,62 @@
+"""The passes. Each takes a graph and returns one that gives the same outputs, bit for bit."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from flattape.replay.graph import Graph
+from flattape.replay.rows import RECIPES
+from flattape_kernels.cpu.replay import adjoint, passes
+from flattape_kernels.cpu.replay import graph as g
+
+Pass = Callable[[Graph], Graph]
+
+
+def dead_code(graph: Graph) -> Graph:
+    return Graph(*passes.without_dead_code(graph.nodes, graph.edges), graph.store)
+
+
+def constant_folding(graph: Graph) -> Graph:
+    graph, store = graph.copy(), graph.store
+    store.append(passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size]))
+    return dead_code(graph)
+
+
+def peepholes(graph: Graph) -> Graph:
+    graph = graph.copy()
+    passes.apply_peepholes(graph.nodes, graph.edges, graph.store.pool)
+    return dead_code(graph)
+
+
+def common_subexpressions(graph: Graph) -> Graph:
+    graph = graph.copy()
+    passes.share_common(graph.nodes, graph.edges)
+    return dead_code(graph)
+
+
+def fused_sums(graph: Graph) -> Graph:
+    return Graph(*passes.with_fused_sums(graph.nodes, graph.edges), graph.store)
+
+
+def no_markers(graph: Graph) -> Graph:
+    """For a graph that will not be differentiated: what only steers derivatives becomes a copy."""
+    nodes = graph.nodes.copy()
+    is_marker = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)
+    nodes[is_marker, g.CODE], nodes[is_marker, g.COUNT] = g.COPY, 1
+    return dead_code(Graph(nodes, graph.edges, graph.store))
+
+
+def needs_derivative(graph: Graph, wanted: list[int]) -> np.ndarray:
+    """For each node, whether it lies on a smooth path from one of these inputs to an output."""
+    is_wanted = np.zeros(max([*graph.inputs(), *wanted], default=0) + 1, bool)
+    is_wanted[wanted] = True
+    return adjoint.needs_derivative(graph.nodes, graph.edges, RECIPES, is_wanted)
+
+
+SIMPLIFICATIONS: list[Pass] = [
+    dead_code,
+    constant_folding,
+    peepholes,
+    common_subexpressions,
+    fused_sums,
+]

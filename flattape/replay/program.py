@@ -1,0 +1,135 @@
+"""A program: a graph as a function of flat arrays, with its derivatives and its lanes.
+
+Values that are on a tape may be its inputs. It is then one block there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.kind import Call, Kind
+from flattape.eager.operands import holds_traced, plain, shape_of
+from flattape.replay import passes
+from flattape.replay.compiler import UNSEEDED, Compiler
+from flattape.replay.graph import Graph
+from flattape.replay.plan import Plan
+from flattape.replay.trace import Trace, check_room
+from flattape.tape.words import tags_in_use
+from flattape_kernels.cpu.replay import graph as g
+
+
+class Program:
+    def __init__(self, graph: Graph, sizes: list[int], compiler: Compiler) -> None:
+        """`sizes` are those of its inputs. Its outputs are the graph's after the fault."""
+        self.graph, self.sizes, self.compiler = graph, sizes, compiler
+        self.output_sizes = [size for _, size in graph.outputs()[1:]]
+        self.has_calls = bool(graph.calls())
+        self._plan: Plan | None = None
+        self._derived: dict[Any, Any] = {}
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            with self.graph.store.lock:
+                plan = self._plan or self.compiler.plan(self.graph)
+                check_room(plan.nbytes)
+                self._plan = plan
+        return self._plan
+
+    @property
+    def nbytes(self) -> int:
+        own = (
+            self.graph.nodes.nbytes
+            + self.graph.edges.nbytes
+            + (self._plan.nbytes if self._plan else 0)
+        )
+        return own + sum(program.nbytes for program in list(self._derived.values()))
+
+    def __call__(self, inputs: list[Any]) -> list[Any] | None:
+        """None if a guard has failed."""
+        if not (tags_in_use and holds_traced(inputs)):
+            return self.plan.run(inputs)
+        outputs = self.plan.run(plain(inputs))
+        if not outputs:
+            return outputs
+        # If there is no derivative, that must show while the plain call can still be made.
+        self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
+        return list(_Block(self, tuple(outputs))(*inputs))
+
+    def _cached(self, key: Any, make: Callable[[], "Program"]) -> "Program":
+        with self.graph.store.lock:
+            if key not in self._derived:
+                self._derived[key] = make()
+            return self._derived[key]
+
+    def with_adjoints(self, wanted: Sequence[int], seeds: Sequence[int | None]) -> "Program":
+        """With those of the `wanted` inputs as further outputs.
+
+        Each output whose seed is None gets a further input, its cotangent.
+        """
+        sizes, numbers = list(self.sizes), [UNSEEDED]
+        for seed, size in zip(seeds, self.output_sizes, strict=True):
+            numbers.append(len(sizes) if seed is None else seed)
+            sizes += [size] * (seed is None)
+        graph = self.compiler.differentiated(self.graph, {i: sizes[i] for i in wanted}, numbers)
+        return Program(graph, sizes, self.compiler)
+
+    def keeping(self, outputs: Sequence[int]) -> "Program":
+        graph = passes.dead_code(self.graph.keeping([0, *(1 + i for i in outputs)]))
+        return Program(graph, self.sizes, self.compiler)
+
+    def pullback(self, wanted: tuple[int, ...]) -> "Program":
+        """From the inputs and the outputs' cotangents to the adjoints of the `wanted` inputs."""
+        count = len(self.output_sizes)
+        adjoints = range(count, count + len(wanted))
+        return self._cached(
+            wanted, lambda: self.with_adjoints(wanted, [None] * count).keeping(adjoints)
+        )
+
+    def in_lanes(self, mapped: int, width: int) -> "Program":
+        """Its first inputs and all its outputs have `width` lanes. The faults come first."""
+
+        def make() -> Program:
+            trace = Trace(self.compiler, self.graph.store)
+            sizes = [size * width if i < mapped else size for i, size in enumerate(self.sizes)]
+            words = [trace.add(g.INPUT, size, (), (i, 0, 0, 0)) for i, size in enumerate(sizes)]
+            strides = np.array(self.sizes) * (np.arange(len(sizes)) < mapped)
+            graph = self.compiler.simplified(self.graph)
+            found = trace.inline(graph, words + strides * np.arange(width)[:, None])
+            outputs = [
+                (trace.run_of(found[:, i, None] + np.arange(size)) if size else 0, width * size)
+                for i, size in enumerate([1, *self.output_sizes])
+            ]
+            return Program(trace.whole(outputs), sizes, self.compiler)
+
+        return self._cached(("lanes", mapped, width), make)
+
+
+class _Block(Kind):
+    cores = None
+
+    def __init__(self, program: Program, outputs: tuple[np.ndarray, ...]) -> None:
+        super().__init__(lambda *inputs: outputs)
+        self._program = program
+
+    def _filled(self, cotangents: Sequence[Any]) -> list[Any]:
+        sizes = self._program.output_sizes
+        return [np.zeros(n) if x is None else x for x, n in zip(cotangents, sizes, strict=True)]
+
+    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+        wanted = tuple(np.flatnonzero(call.active).tolist())
+        found: Any = self._program.pullback(wanted)([*call.operands, *self._filled(cotangents)])
+        adjoints = dict(zip(wanted, found, strict=True))
+        return [
+            np.reshape(adjoints[i], shape_of(x)) if i in adjoints else None
+            for i, x in enumerate(call.operands)
+        ]
+
+    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+        """The pullback is linear in the cotangents, and its own pullback in them is this."""
+        program, moving = self._program, {i: x for i, x in enumerate(tangents) if x is not None}
+        back = program.pullback(tuple(moving))
+        forth = back.pullback(tuple(range(len(program.sizes), len(back.sizes))))
+        zeros = self._filled([None] * len(program.output_sizes))
+        return forth([*call.operands, *zeros, *moving.values()]) or []

@@ -1,0 +1,160 @@
+"""Calls that have no rule. Each is made once with plain values, which shows the forms of its results.
+
+One of constants alone is then done with. Any other becomes an opaque step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.eager.operands import words_of
+from flattape.lifting import call_lifted, traced_views
+from flattape.lifting.hooks import watcher, watching
+from flattape.lifting.objects import ObjectGraph
+from flattape.replay.forms import FLOAT64, form_of, is_exact
+from flattape.replay.opaque import Opaque, pack
+from flattape.replay.operands import run_of, symbol_at
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.templates import Builder, Template
+from flattape.replay.tensor import Tensor, from_values, laid_out_like
+from flattape.replay.trace import Trace
+from flattape.replay.ufuncs import stopped
+from flattape_kernels.cpu.replay import graph as g
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def as_constants(trace: Trace, result: Any) -> Any:
+    if type(result) is np.ndarray and result.dtype.hasobject:
+        raise Unreplayable("It makes an array of objects.")
+    if type(result) is np.ndarray:
+        return from_values(trace, result) if form_of(result) else result
+    if isinstance(result, tuple | list):
+        return optree.tree_map(lambda leaf: as_constants(trace, leaf), result)
+    return result
+
+
+def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = False) -> Any:
+    """Code that is not the user's must be pure. The user's may write to its arguments."""
+    tracing, call = watcher.get(), (function, args, kwargs)
+    template = Template(call, tracing.outside, runs_user_code)
+    if template.has_code and not runs_user_code:
+        return call_opaque(function, args, kwargs, True)
+    trace, symbols, name = tracing.trace, template.symbols, name_of(function)
+    is_constant = not (runs_user_code or template.pinned) and all(x.is_constant() for x in symbols)
+    values = [symbol.peek() for symbol in symbols]
+    arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
+    before = {i: values[i].tobytes() for i in arrays}
+    result = _rehearsed(tracing, template, values, name, runs_user_code)
+    leaves, structure = optree.tree_flatten(result)
+    changed = {i for i in arrays if values[i].tobytes() != before[i]}
+    aliased = {
+        (i, j)
+        for j, leaf in enumerate(leaves)
+        for i in (arrays if type(leaf) is np.ndarray else ())
+        if np.may_share_memory(leaf, values[i])
+    }
+    is_mutation = changed or not leaves or any(leaves[j] is values[i] for i, j in aliased)
+    if is_mutation and not runs_user_code:
+        raise Unreplayable(f"It calls {name}, which changes its arguments or other state.")
+
+    if is_constant:
+        results = [as_constants(trace, leaf) for leaf in leaves]
+    elif not all(form_of(leaf) and is_exact(leaf) for leaf in leaves):
+        raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
+    else:
+        # A write of equal values cannot be seen, so whatever looks like a work array is an output.
+        is_silent = not any(np.asarray(leaf).dtype == FLOAT64 for leaf in leaves)
+        written = [
+            i
+            for i in (arrays if runs_user_code else ())
+            if i in changed or _may_be_work_array(symbols[i], is_silent or i in dict(aliased))
+        ]
+        kept = [i for i in arrays if i not in written] if runs_user_code else []
+        flat = _flat_function(template.build, structure, written, kept)
+        outputs = [*leaves, *(values[i] for i in written)]
+        forms: Any = [list(map(form_of, values)), list(map(form_of, outputs))]
+        step = Opaque(name, flat, *forms, is_pure=not runs_user_code)
+        results = _add_step(trace, step, symbols, outputs)
+        for i, new in zip(written, results[len(leaves) :], strict=True):
+            _check_apart(symbols[i], [symbols[j] for j in arrays if j != i], name)
+            symbols[i][...] = new
+    for i, j in aliased:
+        symbols[i].memory.is_frozen = results[j].memory.is_frozen = True
+    return structure.unflatten(results[: len(leaves)])
+
+
+def _rehearsed(
+    tracing: Any, template: Template, values: list[Any], name: str, is_users: bool
+) -> Any:
+    function, args, kwargs = call = template.build(values)
+    graph = ObjectGraph(call) if is_users else None
+    if is_users:
+        tracing.before_user_code(call)
+    try:
+        with watching(None), np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+    except Exception as error:
+        cause = f"Its call of {name} raised {type(error).__name__}."
+    finally:
+        if graph is not None and (changes := graph.changes()):
+            graph.undo(changes)  # the plan will make the call again
+            if not changes.keys() <= ObjectGraph(template.pinned).objects.keys():
+                raise Unreplayable(f"It calls {name}, which changes an object that it was given.")
+            tracing.changed_by_calls += [(graph.objects[key], x) for key, x in changes.items()]
+    raise Unreplayable(cause, may_pass=True)
+
+
+def _may_be_work_array(tensor: Tensor, is_likely: bool) -> bool:
+    memory = tensor.memory
+    is_own = memory.on_write is None and (memory.start is None or tensor.is_constant())
+    is_writable = not memory.is_frozen and tensor.size and tensor.words().flags.writeable
+    return bool(tensor.dtype == FLOAT64 and is_writable and (is_own or is_likely))
+
+
+def _check_apart(written: Tensor, others: list[Tensor], name: str) -> None:
+    if any(
+        x.memory is written.memory and np.shares_memory(x.words(), written.words()) for x in others
+    ):
+        raise Unreplayable(f"It passes {name} arrays that overlap.")
+
+
+def _flat_function(
+    build: Builder, structure: Any, written: list[int], kept: list[int]
+) -> Callable[[list[Any]], list[Any]]:
+    def flat(values: list[Any]) -> list[Any]:
+        before = [words_of(values[i]).tobytes() for i in kept]
+        function, args, kwargs = build(values)
+        leaves, found = optree.tree_flatten(call_lifted(function, *args, **kwargs))
+        if found != structure or before != [words_of(values[i]).tobytes() for i in kept]:
+            raise ValueError("The call has not done what it did when it was traced.")
+        return leaves + [traced_views(values[i]) for i in written]
+
+    return flat
+
+
+def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]) -> list[Any]:
+    # The user's code must not run for a call whose guards have failed: it might never return.
+    edges = [0 if step.is_pure else trace.fault, 1]
+    for i, symbol in enumerate(symbols):
+        edges += run_of(trace, symbol)
+        if type(symbol) is Tensor and not symbol.is_in_c_order():
+            step.layouts[i] = symbol.words()
+    floats = np.empty(1 + sum(form.size for form in step.results))
+    pack(outputs, floats)
+    word = trace.add(g.CALL, len(floats), edges, (trace.store.number_of(step), 0, 0, 0))
+    trace.give_values(word, floats)
+    trace.require_zero(word)
+    results, word = [], word + 1
+    for form, output in zip(step.results, outputs, strict=True):
+        symbol = symbol_at(trace, word, form)
+        if form.dtype != FLOAT64 and form.size:
+            symbol = stopped(symbol)
+        results.append(laid_out_like(output, symbol) if form.kind is np.ndarray else symbol)
+        word += form.size
+    return results

@@ -1,0 +1,116 @@
+"""The op table as graphs use it: a code for each row, its inner loop, and recipes for its partials."""
+
+import ast
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from flattape.ops.op import INFIX, OPERANDS, Op, parse
+from flattape.ops.table import BY_NAME, OPS
+from flattape_kernels.cpu.replay import graph as g
+from flattape_kernels.cpu.replay.adjoint import FIRST_STEP, NO_PARTIAL, NO_RULE
+
+_BUILT_IN = {
+    name.lower(): int(code)
+    for name, code in vars(g).items()
+    if type(code) is np.int64 and name not in ("NONE", "ZERO", "ONE", "IN_ORDER")
+}
+CODES = _BUILT_IN | {"positive": int(g.COPY)}
+for _op in OPS:
+    CODES.setdefault(_op.name, max(CODES.values()) + 1)
+NAMES = {code: name for name, code in reversed(CODES.items())}
+ROWS = {CODES[op.name]: op for op in OPS}
+
+# The partials of the operations that are no rows. Those that are not here have none.
+_OWN_PARTIALS = {"attach": [None, "1"], "select": [None, "x", "1 - x"]}
+_COMPARISONS = {
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "less",
+    ast.GtE: "less_equal",
+}
+FIXED_CONSTANTS = [0.0, 1.0]  # with which every pool begins
+
+
+class _UfuncFields(ctypes.Structure):
+    """The first fields of `PyUFuncObject`, which is part of NumPy's C API."""
+
+    _fields_ = (
+        *[(name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")],
+        *[(name, ctypes.POINTER(ctypes.c_int64)) for name in ("functions", "data")],
+        ("ntypes", ctypes.c_int),
+    )
+
+
+def _inner_loop(op: Op) -> tuple[int, int, int]:
+    """The float64 loop, its data and its number of operands; zeros if Python must call the row."""
+    ufunc: Any = op.numpy
+    types = "d" * len(op.operands) + "->d"
+    if type(ufunc) is not np.ufunc or types not in ufunc.types:
+        return 0, 0, 0
+    fields = _UfuncFields.from_address(id(ufunc) + object.__basicsize__)
+    if (fields.nin, fields.ntypes) != (ufunc.nin, len(ufunc.types)) or not fields.functions:
+        return 0, 0, 0
+    which = ufunc.types.index(types)
+    return fields.functions[which], fields.data[which] if fields.data else 0, ufunc.nin
+
+
+class _Recipe:
+    def __init__(self, tree: ast.expr) -> None:
+        self.steps: list[tuple[int, ...]] = []
+        self.result = self._register(tree)
+
+    def _register(self, tree: ast.expr) -> int:
+        match tree:
+            case ast.Constant(float(number)):
+                if repr(number) not in map(repr, FIXED_CONSTANTS):
+                    FIXED_CONSTANTS.append(number)
+                return ~list(map(repr, FIXED_CONSTANTS)).index(repr(number))
+            case ast.Name(name):
+                return 1 + (*OPERANDS, "out").index(name)
+            case ast.UnaryOp(ast.USub(), operand):
+                return self._step("negative", operand)
+            case ast.BinOp(left, operator, right):
+                return self._step(INFIX[type(operator)], left, right)
+            case ast.Call(ast.Name(name), operands):
+                return self._step(BY_NAME[name].name, *operands)
+            case ast.Compare(left, [ast.Gt() | ast.GtE() as comparison], [right]):
+                return self._step(_COMPARISONS[type(comparison)], right, left)
+            case ast.Compare(left, [comparison], [right]):
+                return self._step(_COMPARISONS[type(comparison)], left, right)
+            case ast.BoolOp(junction, [left, right]):
+                return self._step(
+                    "minimum" if type(junction) is ast.And else "maximum", left, right
+                )
+            case ast.IfExp(test, body, orelse):
+                return self._step("select", test, body, orelse)
+        raise ValueError(f"cannot print {ast.unparse(tree)} as a recipe")
+
+    def _step(self, name: str, *operands: ast.expr) -> int:
+        step = (CODES[name], *map(self._register, operands), 0, 0)[:4]
+        if step not in self.steps:
+            self.steps.append(step)
+        return FIRST_STEP + self.steps.index(step)
+
+
+def _recipes() -> tuple[np.ndarray, np.ndarray]:
+    trees: dict[int, Any] = {code: op.trees for code, op in ROWS.items()}
+    for name, texts in _OWN_PARTIALS.items():
+        trees[CODES[name]] = [text and parse(text) for text in texts]
+    recipes, steps = np.full((len(NAMES), 3, 3), NO_PARTIAL), []
+    for code, partials in trees.items():
+        for side, tree in enumerate(partials):
+            if tree is not None:
+                recipe = _Recipe(tree)
+                recipes[code, side] = len(steps), len(steps) + len(recipe.steps), recipe.result
+                steps += recipe.steps
+    for code, op in ROWS.items():
+        recipes[code, list(op.without_rule), 0] = NO_RULE
+    return recipes, np.array(steps)
+
+
+RECIPES, RECIPE_STEPS = _recipes()
+LOOPS = np.array([_inner_loop(ROWS[code]) if code in ROWS else (0, 0, 0) for code in sorted(NAMES)])

@@ -1,0 +1,48 @@
+"""What traced code gets in place of a module's globals, and of objects that it cannot follow."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from flattape.replay.refusal import Unreplayable
+
+
+class Namespace(dict[str, Any]):
+    """Globals that are read from the `real` ones on first use. Stores stay here."""
+
+    def __init__(self, real: dict[str, Any], read: Callable[[str], Any]) -> None:
+        kept = ("__name__", "__builtins__", "__package__", "__spec__", "__file__")
+        self.as_read = {name: real[name] for name in kept if name in real}
+        super().__init__(self.as_read)
+        self.real, self._read = real, read
+
+    def __missing__(self, name: str) -> Any:
+        self[name] = self.as_read[name] = value = self._read(name)
+        return value
+
+
+class Foreign:
+    """It can be passed on, but not used. A table's columns can be read, through `derive`."""
+
+    __slots__ = ("_derive", "_kind")
+
+    def __init__(self, kind: type, derive: Callable[..., Any] | None = None) -> None:
+        self._kind, self._derive = kind, derive
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unreplayable(f"It uses a {self._kind.__name__}, in which a change cannot be seen.")
+
+    def part(self, get: Callable[..., Any], key: Any) -> Any:
+        return self._derive(get, key) if self._derive else self.refuse()
+
+
+_SPECIAL = (
+    "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow neg abs lt le eq ne gt ge "
+    "bool len iter next contains getitem setitem delitem call enter exit hash index int float "
+    "array str repr format reduce_ex"
+)
+for _name in _SPECIAL.split():
+    setattr(Foreign, f"__{_name}__", Foreign.refuse)

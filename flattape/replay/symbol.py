@@ -1,0 +1,187 @@
+"""What `Scalar` and `Tensor` share. These *symbols* stand in for values while a function is traced.
+
+A symbol has no value until Python needs one, and what Python then learns becomes a guard.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.replay.forms import NUMBERS
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.trace import Trace
+
+RULES: dict[Any, Callable[..., Any]] = {}  # each may decline, by returning NotImplemented
+dispatchers: list[Callable[..., Any]] = []  # `dispatch`, which needs all the kinds of symbol
+OPERANDS = {*NUMBERS, np.ndarray, list, tuple, range, complex}
+
+
+def rule(*keys: Any) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        RULES.update(dict.fromkeys(keys, function))
+        return function
+
+    return register
+
+
+def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One of NumPy's or SciPy's functions, of any mix of symbols and plain values."""
+    return dispatchers[0](function, args, kwargs)
+
+
+class Symbol:
+    __slots__ = ("owner",)
+    owner: Trace
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    device = "cpu"
+    __array_priority__ = 2000.0
+
+    def words(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def is_constant(self) -> bool:
+        raise NotImplementedError
+
+    def peek(self) -> Any:
+        """The value in this call, with no guard."""
+        raise NotImplementedError
+
+    def concrete(self) -> Any:
+        """The value, which every replay must have too. It has no derivative."""
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return dispatchers[0](
+            ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatchers[0](function, args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def _exactly(self) -> Any:
+        """For code that is not traced, and could drop a derivative."""
+        if self.dtype.kind == "f" and not self.is_constant():
+            raise Unreplayable("A traced value reached code that cannot be traced.")
+        return self.concrete()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        array = np.array(self._exactly(), dtype)
+        array.flags.writeable = bool(copy)  # a write would not reach the symbol
+        return array
+
+    def __float__(self) -> float:
+        return float(self._exactly())
+
+    def __complex__(self) -> complex:
+        return complex(self._exactly())
+
+    def __index__(self) -> int:
+        return self._exactly().__index__()
+
+    def __int__(self) -> int:
+        return int((np.trunc(self) if self.dtype.kind == "f" else self).concrete())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete(), spec)
+
+    def __str__(self) -> str:
+        return str(self.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.concrete())
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Unreplayable("A traced value was pickled.")
+
+    def __copy__(self) -> Any:
+        return np.copy(self) if self.__class__ is np.ndarray else self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
+
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def copy(self, order: Any = "C") -> Any:
+        return apply(np.copy, self, order) if self.__class__ is np.ndarray else self
+
+    def astype(self, dtype: Any, order: Any = "K", *, copy: bool = True) -> Any:
+        cast = apply(np.astype, self, dtype, copy=False)
+        return cast.copy(order) if (copy and cast is self) or order != "K" else cast
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return apply(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return apply(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: Any = "C") -> Any:
+        return apply(np.ravel, self, order).copy()
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return apply(np.clip, self, min, max, **options)
+
+    def conj(self) -> Any:
+        return self
+
+    conjugate = conj
+    real = property(conj)
+    imag = property(lambda self: apply(np.imag, self))
+    T = property(transpose)
+    mT = property(lambda self: apply(np.matrix_transpose, self))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.dtype.itemsize * self.size)
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: dispatchers[0](function, args, kwargs)
+
+
+_SAME_AS_FUNCTION = (
+    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
+    "prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+)
+for _name in _SAME_AS_FUNCTION.split():
+    setattr(Symbol, _name, _method(getattr(np, _name)))
+
+OPERATORS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "pow": np.power,
+    "mod": np.remainder,
+    "floordiv": np.floor_divide,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "matmul": np.matmul,
+}
+COMPARISONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}

@@ -1,0 +1,254 @@
+"""The trace: a graph while it grows, whose values are only computed when Python asks for one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.config import current_settings
+from flattape.lifting.hooks import watching
+from flattape.replay import batching
+from flattape.replay.compiler import Compiler
+from flattape.replay.graph import Graph, Run, Store
+from flattape.replay.refusal import Line, Unreplayable
+from flattape.replay.rows import LOOPS
+from flattape.replay.steps import python_steps, run_steps
+from flattape.tape.memory import available_bytes
+from flattape_kernels.cpu.replay import graph as g
+from flattape_kernels.cpu.replay import layout, machine
+
+NODE = 1 << g.SHIFT  # from one node's word to the next; all constants have words below it
+_ADD, _VIEW, _COPY = int(g.ADD), int(g.VIEW), int(g.COPY)
+_STAGE_NODES = 1 << 16
+_BATCH_FROM = 16  # pending products, from which scheduling them pays
+
+
+class Trace:
+    def __init__(self, compiler: Compiler, store: Store | None = None) -> None:
+        self.compiler, self.store = compiler, store or Store()
+        self.stage: list[int] = []
+        self.next_word, self.flush_at = NODE, _STAGE_NODES * NODE
+        self.numbers: dict[Any, int] = {1.0: 1}
+        self.fault = 0  # the word of the sum of all that must be 0 for the trace to hold
+        self.decisions: list[tuple[Line | None, Any]] = []  # what Python learnt, and where
+        self.n_inputs = 0
+        self._nodes, self._edges = np.zeros((256, 8), np.int64), np.zeros((512, 2), np.int64)
+        self._addresses = np.zeros(256, np.int64)
+        self._n_nodes = self._n_evaluated = 1
+        self._n_edges = 0
+        self._held: list[np.ndarray] = [np.empty(machine.SPARE)]  # what the addresses point into
+        self._spare = self._held[0].ctypes.data
+
+    # Adding nodes
+
+    def number(self, value: Any) -> int:
+        word = self.numbers.get(value)
+        if word is None:
+            if value == 0 and math.copysign(1.0, value) > 0:
+                return 0
+            word = self.store.append(np.float64(value))  # type: ignore[arg-type]
+            if value:
+                self.numbers[value] = word
+        return word
+
+    def scalar(self, code: int, x: int, y: int = -1) -> int:
+        word = self.next_word
+        if word > self.flush_at:
+            self._flush()
+        self.stage += (code, x, y)
+        self.next_word = word + NODE
+        return word
+
+    def add(self, code: Any, size: int, edges: Sequence[int], p: Sequence[int] = (0,) * 4) -> int:
+        """`edges` has the word and the length of each operand in turn."""
+        word = self.next_word
+        if word > self.flush_at:
+            self._flush()
+        self.stage += (-int(code), size, *p, len(edges) // 2, *edges)
+        self.next_word = word + NODE
+        return word
+
+    def filled(self, word: int, size: int) -> int:
+        return word if size == 1 else self.add(_VIEW, size, (word, size))
+
+    def view(self, words: np.ndarray) -> int:
+        """An operand that reads these words in C order. Its user must be added next."""
+        flat = np.require(words, np.int64, "CW").reshape(-1)
+        width, step = g.regularity(flat, 1, 1)
+        if width == len(flat) and step == 1:
+            return flat.item(0)
+        edges = np.empty((len(flat) // width, 2), np.int64)
+        edges[:, g.WORD], edges[:, g.LENGTH] = flat[::width], width
+        if len(edges) < 32:
+            return self.add(_VIEW, len(flat), edges.ravel().tolist(), (step, 0, 0, 0))
+        return self._extend(np.array([[_VIEW, len(flat), 0, len(edges), step, 0, 0, 0]]), edges)
+
+    def run_of(self, words: np.ndarray) -> int:
+        """A word from which these lie one after another, copied there if need be."""
+        before = self.next_word
+        word = self.view(words)
+        return self.add(_COPY, words.size, (word, words.size)) if word == before else word
+
+    def add_input(self, values: Any) -> int:
+        word = self.add(g.INPUT, np.size(values), (), (self.n_inputs, 0, 0, 0))
+        self.n_inputs += 1
+        self.give_values(word, values)
+        return word
+
+    def give_values(self, word: int, values: Any) -> None:
+        self._held.append(np.ascontiguousarray(values, np.float64))
+        self._make_room(self.next_word >> g.SHIFT, 0)
+        self._addresses[word >> g.SHIFT] = self._held[-1].ctypes.data
+
+    def require_zero(self, word: int, size: int = 1) -> None:
+        """Add a guard. None of the floats may be negative."""
+        if size > 1:
+            word = self.add(g.SUM, 1, (word, size, self.filled(0, size), size))
+        self.fault = self.scalar(_ADD, self.fault, word)
+
+    def _flush(self) -> None:
+        if self.stage:
+            count = self.next_word >> g.SHIFT
+            self._make_room(count, self._n_edges + len(self.stage) * 2 // 3)
+            stage, cursors = np.array(self.stage, np.int64), (self._n_nodes, self._n_edges)
+            self._n_edges = g.unpack(stage, self._nodes, self._edges, *cursors)
+            self._n_nodes = count
+            self.stage.clear()
+        self.flush_at = self.next_word + _STAGE_NODES * NODE
+
+    def _extend(self, nodes: np.ndarray, edges: np.ndarray) -> int:
+        self._flush()
+        word, node, edge = self.next_word, self._n_nodes, self._n_edges
+        self._n_nodes, self._n_edges = node + len(nodes), edge + len(edges)
+        self._make_room(self._n_nodes, self._n_edges)
+        self._nodes[node : self._n_nodes], self._edges[edge : self._n_edges] = nodes, edges
+        counts = nodes[:, g.COUNT]
+        self._nodes[node : self._n_nodes, g.FIRST] = edge + np.cumsum(counts) - counts
+        self.next_word = self._n_nodes << g.SHIFT
+        return word
+
+    def _make_room(self, nodes: int, edges: int) -> None:
+        if nodes > len(self._nodes):
+            check_room(3 * 72 * nodes)  # the passes hold two more copies
+            self._nodes, self._addresses = (
+                _grown(self._nodes, nodes),
+                _grown(self._addresses, nodes),
+            )
+        if edges > len(self._edges):
+            check_room(3 * 16 * edges)
+            self._edges = _grown(self._edges, edges)
+
+    # Values
+
+    def values(self, words: np.ndarray) -> np.ndarray:
+        """Runs the operations that are still pending, if one of the words needs that."""
+        flat = np.require(words, np.int64, "CW").reshape(-1)
+        self._make_room(self.next_word >> g.SHIFT, 0)
+        self._addresses[0] = self.store.pool.ctypes.data
+        if not self._addresses[flat >> g.SHIFT].all():
+            self.catch_up()
+        values = np.empty(len(flat))
+        machine.read_words(self._addresses, flat, values)
+        return values.reshape(words.shape)
+
+    def catch_up(self) -> None:
+        self._flush()
+        start, stop, addresses = self._n_evaluated, self._n_nodes, self._addresses
+        addresses[0] = self.store.pool.ctypes.data
+        is_many = stop - start >= _BATCH_FROM and self.compiler.strategy != "off"
+        if (
+            is_many
+            and np.count_nonzero(self._nodes[start:stop, g.CODE] == g.PRODUCT) >= _BATCH_FROM
+        ):
+            self._evaluate_in_batches(start, stop)
+        else:
+            self._evaluate(Graph(self._nodes, self._edges, self.store), addresses, start, stop)
+        self._n_evaluated = stop
+        if self.values(np.array([self.fault]))[0]:
+            raise Unreplayable("An operation failed, or left its domain.", may_pass=True)
+
+    def _evaluate(self, graph: Graph, addresses: np.ndarray, start: int, stop: int) -> None:
+        steps, memory = layout.one_by_one(graph.nodes, graph.edges, LOOPS, addresses, start, stop)
+        self._held.append(memory)
+        in_python = python_steps(graph, steps) if steps[:, 0].any() else {}
+        with watching(None):
+            run_steps(graph, steps, in_python, addresses, self._spare, (0, len(steps)), {})
+
+    def _evaluate_in_batches(self, start: int, stop: int) -> None:
+        graph, feeds = self.carve(start << g.SHIFT, [])
+        strategy = "depth" if self.compiler.strategy == "depth" else "agenda"
+        (schedule,) = batching.schedules(graph, np.zeros(len(graph.nodes), bool), (strategy,))
+        graph, place = batching.batched(graph, schedule)
+        addresses = np.zeros(len(graph.nodes), np.int64)
+        addresses[0] = self._addresses[0]
+        for number, node in graph.inputs().items():
+            addresses[node] = self._addresses[feeds[number] >> g.SHIFT]
+        self._evaluate(graph, addresses, 1, len(addresses))
+        place, own = place[1 + len(feeds) : -1], self._addresses[start:stop]
+        own[:] = np.where(own, own, addresses[place >> g.SHIFT] + 8 * (place & g.OFFSET))
+
+    # Graphs
+
+    def carve(
+        self, start: int, outputs: list[Run], inputs: Sequence[int] = ()
+    ) -> tuple[Graph, np.ndarray]:
+        """The nodes from the word `start` on, and the words of those that become its inputs.
+
+        These are the `inputs`, and whatever else it reads of older nodes and of the trace's inputs.
+        """
+        self._flush()
+        start >>= g.SHIFT
+        own = self._nodes[start : self._n_nodes]
+        first = own[0, g.FIRST] if len(own) else self._n_edges
+        edges = np.concatenate([self._edges[first : self._n_edges], [(self.fault, 1), *outputs]])
+        owners = edges[:, g.WORD] >> g.SHIFT
+        is_fed = (owners > 0) & ((owners < start) | (self._nodes[owners, g.CODE] == g.INPUT))
+        feeds = np.union1d(owners[is_fed], np.array(inputs, np.int64) >> g.SHIFT)
+        shift = np.where(owners > 0, 1 + len(feeds) - start, 0)
+        shift[is_fed] = 1 + np.searchsorted(feeds, owners[is_fed]) - owners[is_fed]
+        edges[:, g.WORD] += shift << g.SHIFT
+
+        nodes = np.zeros((len(feeds) + len(own) + 2, 8), np.int64)
+        fed, body = nodes[1 : 1 + len(feeds)], nodes[1 + len(feeds) : -1]
+        body[:] = own
+        body[:, g.FIRST] -= first
+        body[own[:, g.CODE] == g.INPUT, g.CODE] = g.POOL  # which does nothing
+        fed[:, g.CODE], fed[:, g.SIZE] = g.INPUT, self._nodes[feeds, g.SIZE]
+        fed[:, g.P0] = np.arange(len(feeds))
+        nodes[-1, : g.P0] = g.OUTPUT, 0, self._n_edges - first, 1 + len(outputs)
+        return Graph(nodes, edges, self.store), feeds << g.SHIFT
+
+    def whole(self, outputs: list[Run]) -> Graph:
+        """All of it. The inputs keep their numbers."""
+        graph, feeds = self.carve(NODE, outputs)
+        graph.nodes[1 : 1 + len(feeds), g.P0] = self._nodes[feeds >> g.SHIFT, g.P0]
+        return graph
+
+    def inline(self, graph: Graph, feeds: np.ndarray) -> np.ndarray:
+        """Add a copy of `graph` for each row of input words. Returns their rows of output words."""
+        nodes, edges, _ = graph
+        is_input, is_step = nodes[:, g.CODE] == g.INPUT, nodes[:, g.CODE] >= g.VIEW
+        check_room(3 * len(feeds) * (nodes.nbytes + edges.nbytes))
+        place = np.zeros((len(feeds), len(nodes)), np.int64)
+        place[:, is_input] = feeds[:, nodes[is_input, g.P0]]
+        count = len(feeds) * int(np.count_nonzero(is_step))
+        place[:, is_step] = (self.next_word + NODE * np.arange(count)).reshape(len(feeds), -1)
+        copies = np.empty((len(feeds), len(edges), 2), np.int64)
+        copies[..., g.WORD] = place[:, edges[:, g.WORD] >> g.SHIFT] + (edges[:, g.WORD] & g.OFFSET)
+        copies[..., g.LENGTH] = edges[:, g.LENGTH]
+        last = nodes[-1, g.FIRST]
+        self._extend(np.tile(nodes[is_step], (len(feeds), 1)), copies[:, :last].reshape(-1, 2))
+        return copies[:, last:, g.WORD]
+
+
+def _grown(table: np.ndarray, length: int) -> np.ndarray:
+    grown = np.zeros((2 * length, *table.shape[1:]), table.dtype)
+    grown[: len(table)] = table
+    return grown
+
+
+def check_room(size: int) -> None:
+    limit = current_settings().max_bytes
+    if (limit or size > 1 << 24) and size > (limit or available_bytes() // 2):
+        raise Unreplayable(f"Its plan needs {size:,} bytes, which is past max_bytes.")

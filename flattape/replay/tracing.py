@@ -1,0 +1,182 @@
+"""One traced call: it watches the function's code, and ends in a graph with its guards."""
+
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, NoReturn
+
+from flattape.eager.operands import symbol_types
+from flattape.lifting import glance, items, watched
+from flattape.lifting.draws import Draws
+from flattape.lifting.hooks import watching
+from flattape.lifting.origins import Origin, origin_of_module
+from flattape.lifting.twins import lifted_code
+from flattape.replay import attributes, callees, dispatch, reads  # noqa: F401 (it registers itself)
+from flattape.replay.compiler import Compiler
+from flattape.replay.forms import Form, form_of
+from flattape.replay.graph import Graph
+from flattape.replay.operands import run_of
+from flattape.replay.outside import Outside, Write
+from flattape.replay.reads import Reads
+from flattape.replay.refusal import Line, Unreplayable, traced_line
+from flattape.replay.scalar import Scalar
+from flattape.replay.shadows import Namespace
+from flattape.replay.templates import Builder, Template
+from flattape.replay.tensor import Tensor
+from flattape.replay.trace import Trace
+from flattape.replay.writes import writes
+
+watched.admit(Scalar, Tensor)
+symbol_types.update((Scalar, Tensor))
+Enter = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # calls a function, lifted
+__tracebackhide__ = True
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    reads: Reads
+    inputs: list[Any]  # of this call
+    forms: list[Form]  # of the graph's outputs after the fault
+    build: Builder  # the result
+    decisions: list[tuple[Line | None, Any]]
+    obstacle: tuple[str, Line | None] | None  # why it holds for this call alone
+    commit: Callable[[list[Any]], None] | None  # makes its writes, given the last outputs
+
+
+class Tracing:
+    def __init__(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.trace = Trace(compiler)
+        self.refusal: Unreplayable | None = None
+        self.printed: list[Write] = []
+        self.own_generators: list[Any] = []
+        self.changed_by_calls: list[tuple[Any, set[Any]]] = []  # objects, and the names in them
+        self.n_draws = 0
+        self._call = args, kwargs
+        self._twins: dict[int, tuple[Any, Any]] = {}
+        self._codes: dict[int, CodeType] = {}
+        self._classes: set[type] = set()
+        self._draws: dict[int, Draws] = {}
+        self._first_draw: Line | None = None
+        self._first_user_call: Line | None = None
+
+    def run(self, function: Any, enter: Enter) -> Traced:
+        with watching(self):
+            self.outside = outside = Outside(self.trace, *self._call)
+            result = enter(outside.adopt(function), outside.args, outside.kwargs)
+            if self.refusal is not None:
+                raise self.refusal
+            changes = [*self.printed, *writes(outside, list(self._codes.values()))]
+            self._check_user_calls(changes)
+            returned = Template(result, outside)
+            written = Template([x.value for x in changes], outside, True, keeps_arrays=True)
+            symbols = returned.symbols + written.symbols
+            graph = self.trace.whole([run_of(self.trace, symbol) for symbol in symbols])
+
+        def commit(values: list[Any]) -> None:
+            new = written.build(values[len(values) - len(written.symbols) :])
+            for change, value in zip(changes, new, strict=True):
+                change.put(change.target, change.key, value)
+
+        obstacle = None
+        if self.n_draws:
+            obstacle = "It draws random numbers.", self._first_draw
+        elif changes:
+            obstacle = "It changes state outside itself.", changes[0].line
+        forms: Any = list(map(form_of, symbols))
+        inputs = [outside.found[register] for register in outside.reads.inputs]
+        parts = graph, outside.reads, inputs, forms, returned.build, self.trace.decisions
+        return Traced(*parts, obstacle, commit if changes else None)
+
+    def effects(self) -> tuple[int, ...]:
+        """It changes whenever the function draws, prints or writes to a new place outside."""
+        return self.n_draws, len(self.printed), len(list(writes(self.outside, [])))
+
+    def undo(self) -> None:
+        for draws in reversed(self._draws.values()):
+            draws.rewind()
+
+    def _check_user_calls(self, changes: list[Write]) -> None:
+        """Opaque steps run after the guards and before the writes, and once more than they should."""
+        line = self._first_user_call
+        if line is None:
+            return
+        if not all(draws.have_repeated() for draws in self._draws.values()):
+            raise Unreplayable("It draws random numbers.", line=self._first_draw or line)
+        if len(changes) > len(self.printed):
+            raise Unreplayable("It changes state outside itself.", line=changes[-1].line)
+        for owner, names in self.changed_by_calls:
+            is_read = any(self.outside.has_read(owner, name) for name in names)
+            if is_read or (self.outside.knows(owner) and not hasattr(owner, "__dict__")):
+                raise Unreplayable("It reads what one of its callbacks changes.", line=line)
+
+    # What lifted code asks for
+
+    def callee(self, function: Any, args: tuple[Any, ...]) -> Any:
+        known = self._twins.get(id(function))
+        return known[1] if known else callees.choose(self, function, args)
+
+    get_attribute = attributes.get_attribute
+    set_attribute = attributes.set_attribute
+
+    def set_item(self, container: Any, key: Any, value: Any) -> None:
+        if type(container) is Tensor:
+            container[key] = value
+        else:
+            self.note_write(container)
+            items.set_item(value, container, key)
+
+    def refuse(self, cause: str, may_pass: bool = False) -> NoReturn:
+        raise self.refusal or Unreplayable(cause, may_pass)
+
+    # What the choice of callees needs
+
+    def twin_of(self, function: FunctionType) -> FunctionType:
+        outside, code, namespace = self.outside, function.__code__, function.__globals__
+        lifted = lifted_code(code, watched.WATCHED)
+        if lifted is None:
+            raise Unreplayable(f"It calls {function.__name__}, which cannot be lifted.")
+        self._codes[id(code)] = code
+        defaults, by_keyword, cells = (
+            function.__defaults__,
+            function.__kwdefaults__,
+            function.__closure__,
+        )
+        is_own = type(namespace) is Namespace
+        if not is_own:
+            register = outside.register_of(function)
+            outside.guard_parts(register, ("__code__", "__globals__"))
+            defaults = outside.read(getattr, register, "__defaults__")
+            by_keyword = by_keyword and outside.read(getattr, register, "__kwdefaults__")
+            cells = tuple(outside.read(reads.cell_of, register, i) for i in range(len(cells or ())))
+            namespace = outside.namespace(namespace)
+        twin = FunctionType(lifted, namespace, function.__name__, defaults, cells)
+        twin.__kwdefaults__ = by_keyword
+        if not is_own:
+            self._twins[id(function)] = function, twin
+        return twin
+
+    def watch_class(self, cls: type) -> None:
+        """Python finds special methods and properties by itself, so they are all guarded."""
+        if cls not in self._classes:
+            self._classes.add(cls)
+            for base in cls.__mro__:
+                if origin_of_module(base.__module__) is Origin.USER:
+                    self.outside.guard_class(base)
+
+    def note_write(self, container: Any) -> None:
+        if self.outside.knows(container):
+            self.outside.lines.setdefault(id(container), traced_line())
+
+    def note_draw(self, generator: Any) -> None:
+        self.n_draws += 1
+        self._first_draw = self._first_draw or traced_line()
+        self._watch_generators([generator])
+
+    def before_user_code(self, call: Any) -> None:
+        self._first_user_call = self._first_user_call or traced_line() or ("", 0)
+        self._watch_generators([None, *glance(call).generators])
+
+    def _watch_generators(self, generators: list[Any]) -> None:
+        """None stands for those that all code shares."""
+        for generator in generators:
+            if id(generator) not in self._draws:
+                self._draws[id(generator)] = Draws([] if generator is None else [generator])

@@ -1,0 +1,54 @@
+"""Finding what a traced function has changed outside itself, so that it can be done for real."""
+
+import dis
+from collections.abc import Iterator
+from operator import setitem
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from flattape.replay.outside import Outside, Write, has_changed
+from flattape.replay.refusal import Line, Unreplayable
+
+_UNSET = object()
+
+
+def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
+    """`codes` are those that have run."""
+    yield from outside.stored.values()
+    for namespace in outside.namespaces.values():
+        for name, value in namespace.items():
+            if value is not namespace.as_read.get(name, _UNSET):
+                yield Write(setitem, namespace.real, name, value, _store_of(name, codes))
+    for cell, shadow, held, name in outside.cells:
+        if shadow.cell_contents is not held[0]:
+            yield Write(
+                setattr, cell, "cell_contents", shadow.cell_contents, _store_of(name, codes)
+            )
+    for container, shadow, held in outside.containers:
+        if has_changed(shadow, held):
+            items = list(shadow.items() if isinstance(shadow, dict) else shadow)
+            line = outside.lines.get(id(shadow)) or outside.reads.line(outside.register_of(shadow))
+            yield Write(_refill, container, None, items, line)
+    for array, tensor in outside.arrays:
+        if id(tensor) in outside.lines:
+            line = outside.lines[id(tensor)]
+            others = [x for x, _ in outside.arrays if x is not array and type(x) is np.ndarray]
+            if any(np.may_share_memory(array, other) for other in others):
+                raise Unreplayable("It writes to an array that overlaps another.", line=line)
+            yield Write(setitem, array, ..., tensor.copy(), line)
+
+
+def _refill(container: Any, key: None, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def _store_of(name: str, codes: list[CodeType]) -> Line | None:
+    for code in codes:
+        for step in dis.get_instructions(code):
+            if step.opname in ("STORE_GLOBAL", "STORE_DEREF") and step.argval == name:
+                if step.opname == "STORE_GLOBAL" or name in code.co_freevars:
+                    return code.co_filename, step.positions.lineno  # type: ignore[union-attr, return-value]
+    return None

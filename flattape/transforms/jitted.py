@@ -1,0 +1,100 @@
+"""`jit`."""
+
+import functools
+from types import MethodType
+from typing import Any
+
+from flattape import lifting
+from flattape.eager.borrowed import loans
+from flattape.errors import ArgumentError, describe
+from flattape.lifting.hooks import watcher
+from flattape.native import call as native
+from flattape.replay.cache import NO_RESULT, PlanCache
+from flattape.replay.compiler import BATCHING
+from flattape.replay.kinds import Recipe, recipe_of, recipes
+from flattape.replay.tracing import Enter
+from flattape.tape.recording import running
+from flattape.transforms.user_code import Function, check_callable, code_of, name_of
+
+
+def jit(
+    f: Function, *, optimize: bool = True, batching: str = "auto", device: Any = None
+) -> Function:
+    """`f`, traced at its first call and replayed after that. A replay equals the plain call.
+
+    `optimize=False` turns the passes off. `batching` is "auto", "agenda", "depth", "timed" or
+    "off". `device` is None or "cpu".
+    """
+    check_callable("jit", f)
+    if not isinstance(batching, str) or batching not in BATCHING:
+        fix = f"Pass one of {', '.join(map(repr, BATCHING))}."
+        raise ArgumentError(describe(f"batching cannot be {batching!r}.", fix))
+    if optimize is not True and optimize is not False:
+        raise ArgumentError(describe(f"optimize cannot be {optimize!r}.", "Pass True or False."))
+    if device is not None and not (isinstance(device, str) and device == "cpu"):
+        raise ArgumentError(describe(f"device cannot be {device!r}.", 'Pass None or "cpu".'))
+    return Jitted(f.function if type(f) is Jitted else f, optimize, batching)
+
+
+def innermost(function: Any) -> Any:
+    """The user's function behind any transforms."""
+    recipe = recipe_of(function)
+    return innermost(recipe.f) if recipe else function
+
+
+def is_compiled_within(function: Any) -> bool:
+    return native.is_compiled(innermost(function))
+
+
+def can_replay() -> bool:
+    """A plain array may hold traced values while a transform has borrowed any."""
+    return not (loans and running.get())
+
+
+class Replayed:
+    """A function that keeps plans for another."""
+
+    def __init__(
+        self, function: Function, name: str, enter: Enter, options: tuple[bool, str]
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options = function, options
+        inner = innermost(function)
+        code = code_of(inner) or code_of(type(inner).__call__)
+        home = code and (code.co_filename, code.co_firstlineno)
+        self.cache = PlanCache(function, enter, f"{name}({name_of(function)})", home, options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def afresh(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """What stands in for a replay."""
+        try:
+            result = lifting.call_lifted(function, *args, **kwargs)
+        except Exception:
+            self.cache.forgive()
+            raise
+        self.cache.warn()
+        return result
+
+
+class Jitted(Replayed):
+    def __init__(self, function: Function, optimize: bool, batching: str) -> None:
+        super().__init__(function, "jit", _enter, (optimize, batching))
+        recipes[self] = Recipe(jit, function, {"optimize": optimize, "batching": batching})
+        self._is_compiled = is_compiled_within(function)
+
+    def around(self, function: Function) -> "Jitted":
+        return Jitted(function, *self.options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if watcher.get() is not None:
+            return lifting.call(self, *args, **kwargs)
+        if self._is_compiled or not can_replay():
+            return lifting.call_lifted(self.function, *args, **kwargs)
+        result = self.cache.call(args, kwargs)[0]
+        return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result
+
+
+def _enter(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return lifting.call(function, *args, **kwargs)

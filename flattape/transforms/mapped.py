@@ -1,0 +1,181 @@
+"""`vmap`. One lane is traced, and its plan runs on many at once. Those that fail its guards regroup."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape import lifting
+from flattape.eager.operands import plain
+from flattape.lifting.hooks import watcher
+from flattape.native import call as native
+from flattape.native.wrappers import wrapper_of
+from flattape.replay.cache import MOST_PLANS, Path
+from flattape.replay.kinds import Recipe, recipe_of, recipes
+from flattape.replay.refusal import Unreplayable
+from flattape.transforms import axes
+from flattape.transforms.axes import Arguments
+from flattape.transforms.jitted import Jitted, Replayed, can_replay, is_compiled_within
+from flattape.transforms.user_code import Function, check_callable
+from flattape_kernels.cpu.replay import graph as g
+
+# A plan for lanes is made for a power of two of them, within these bounds.
+_MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 18, 1 << 23
+
+
+def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+    """`f` for each lane: each index along the axes `in_axes` of its arguments.
+
+    An axis is an integer, or None for an argument that all lanes share. Each option is one axis,
+    or a pytree of them that begins as the arguments, or the result, do. Keywords are mapped along 0.
+    """
+    check_callable("vmap", f)
+    axes.check_axes("in_axes", in_axes)
+    axes.check_axes("out_axes", out_axes)
+    return Mapped(f, in_axes, out_axes)
+
+
+class Mapped(Replayed):
+    def __init__(self, f: Function, in_axes: Any, out_axes: Any) -> None:
+        function, options = (f.function, f.options) if type(f) is Jitted else (f, (True, "auto"))
+        super().__init__(function, "vmap", _enter, options)
+        self._in_axes, self._out_axes = in_axes, out_axes
+        recipes[self] = Recipe(vmap, f, {"in_axes": in_axes, "out_axes": out_axes})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if watcher.get() is not None:
+            return lifting.call(self, *args, **kwargs)
+        given = axes.split(self._in_axes, args, kwargs)
+        if not given.count:
+            result = self._without_lanes(given)
+        elif is_compiled_within(self.function):
+            result = self._in_compiled_code(given) or [self._one_by_one(given, range(given.count))]
+            result = result[0]
+        else:
+            result = self._regrouping(given)
+        return axes.arranged(self._out_axes, result)
+
+    def _one_by_one(self, given: Arguments, lanes: Any) -> Any:
+        calls = (given.of_lane([array[lane] for array in given.mapped]) for lane in lanes)
+        results = [lifting.call_lifted(self.function, *args, **kwargs) for args, kwargs in calls]
+        return axes.stacked(results)
+
+    def _without_lanes(self, given: Arguments) -> Any:
+        """Only a call can tell the shapes."""
+        ones = tuple(np.ones((1, *array.shape[1:]), array.dtype) for array in given.mapped)
+        ones = tuple(x if x.dtype.kind == "f" else 0 * x for x in ones)
+        with np.errstate(all="ignore"):
+            return optree.tree_map(
+                lambda x: x[:0], self._one_by_one(given._replace(mapped=ones), [0])
+            )
+
+    def _in_compiled_code(self, given: Arguments) -> list[Any] | None:
+        """The result in a list, unless compiled code cannot make this call."""
+        args, kwargs = given.of_lane(given.mapped)
+        is_mapped = [any(arg is array for array in given.mapped) for arg in args]
+        function, recipe = self.function, recipe_of(self.function)
+        if kwargs or sum(is_mapped) != len(given.mapped) or self._is_given_twice(given):
+            return None
+        if recipe is not None:
+            is_gradient = hasattr(function, "_numba_type_") and native.is_compiled(recipe.f)
+            if not is_gradient or not _are_differentiable(recipe, args):
+                return None
+            function = native.caller_of(function, len(args))
+        names = [f"x{i}" for i in range(len(args))]
+        lane = ", ".join(name + "[i]" * flag for name, flag in zip(names, is_mapped, strict=True))
+        loop = wrapper_of(
+            function, ", ".join(["n", *names]), f"return [f({lane}) for i in range(n)]", 0
+        )
+        return [axes.stacked(lifting.call_lifted(loop, given.count, *args))]
+
+    @staticmethod
+    def _is_given_twice(given: Arguments) -> bool:
+        return any(shared is array for shared in given.shared for array in given.mapped)
+
+    def _regrouping(self, given: Arguments) -> Any:
+        cache, pending, groups = self.cache, np.arange(given.count), []
+
+        def example() -> Any:
+            leaves = [plain(array[pending[0]]) for array in given.mapped]
+            leaves = [x.copy() if type(x) is np.ndarray else x for x in leaves]
+            return (tuple(leaves), given.shared, given.layout), {}
+
+        def take(path: Path, inputs: list[Any]) -> bool:
+            nonlocal pending
+            is_done, result = _run_lanes(path, given, inputs, pending)
+            if is_done.any():
+                groups.append((pending[is_done], result))
+                pending = pending[~is_done]
+            return bool(is_done.any())
+
+        def take_new(path: Path) -> bool | None:
+            call = example()
+            if path.traced.obstacle is None and not path.program.has_calls:
+                if not take(path, path.traced.inputs):
+                    raise Unreplayable("An operation failed, or left its domain.", may_pass=True)
+            cache.keep(path, *call, is_retrace=len(groups) == 1)
+            return None if path.traced.obstacle or path.program.has_calls else True
+
+        can_trace = can_replay() and all(x.dtype.kind in "biuf" for x in given.mapped)
+        for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
+            can_trace = not path.program.has_calls  # each lane would make them by itself anyway
+            if can_trace and len(pending) and take(path, inputs):
+                cache.note_replay(path)
+        while len(pending) and can_trace and len(groups) < MOST_PLANS:
+            with cache.lock:
+                can_trace = cache.attempt(*example(), take_new)
+        if len(pending):
+            groups.append((pending, self.afresh(self._one_by_one, given, pending.tolist())))
+        cache.warn()
+        return _merged(groups)
+
+
+def _are_differentiable(recipe: Recipe, args: tuple[Any, ...]) -> bool:
+    chosen = [
+        args[i] for i in np.atleast_1d(recipe.options["argnums"]) if -len(args) <= i < len(args)
+    ]
+    return all(isinstance(x, float) or getattr(x, "dtype", None) == np.float64 for x in chosen)
+
+
+def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
+    leaves, shared, layout = call
+    for leaf in leaves:
+        if isinstance(leaf, np.ndarray):
+            leaf.memory.is_frozen = True  # type: ignore[attr-defined]
+    args, kwargs = Arguments((), shared, layout).of_lane(leaves)
+    return lifting.call(function, *args, **kwargs)
+
+
+def _run_lanes(path: Path, given: Arguments, inputs: list[Any], lanes: np.ndarray) -> Any:
+    """Which of these lanes pass the path's guards, and their results. The mapped inputs come first."""
+    program, mapped = path.program, len(given.mapped)
+    sizes = program.graph.nodes[:, g.SIZE][program.graph.nodes[:, g.CODE] > g.VIEW]
+    floats = int(sizes.sum()) + sum(program.sizes[:mapped])
+    most = min(_MOST_LANES, _MOST_NODES // (len(sizes) + 1), _MOST_FLOATS // (floats + 1))
+    width = min(1 << max(most, 1).bit_length() - 1, 1 << (len(lanes) - 1).bit_length())
+    in_lanes, chunks = program.in_lanes(mapped, width), []
+    padded = np.resize(lanes, -(-len(lanes) // width) * width)
+    for chunk in padded.reshape(-1, width):
+        chunks.append(in_lanes([*(array[chunk] for array in given.mapped), *inputs[mapped:]]))
+    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]  # type: ignore[arg-type]
+    is_done = plain(faults)[: len(lanes)] == 0
+    done = np.flatnonzero(is_done)
+    values = [
+        output.reshape(len(padded), *form.shape)[done].astype(form.dtype, copy=False)
+        for output, form in zip(outputs, path.traced.forms, strict=True)
+    ]
+
+    def with_lanes(leaf: Any) -> Any:
+        axes.check_numeric(leaf)
+        return leaf if any(leaf is value for value in values) else np.full(len(done), leaf)
+
+    return is_done, optree.tree_map(with_lanes, path.traced.build(values))
+
+
+def _merged(groups: list[tuple[np.ndarray, Any]]) -> Any:
+    if len(groups) == 1:
+        return groups[0][1]
+    leaves, structures = zip(*[optree.tree_flatten(result) for _, result in groups], strict=True)
+    axes.check_alike(list(structures), [[x.shape[1:] for x in group] for group in leaves])
+    order = np.argsort(np.concatenate([lanes for lanes, _ in groups]), kind="stable")
+    return structures[0].unflatten([np.concatenate(x)[order] for x in zip(*leaves, strict=True)])

@@ -1,0 +1,61 @@
+"""The transforms as a traced function calls them: they add to its trace, and so are replayed too."""
+
+from functools import partial
+from typing import Any
+
+import optree
+
+from flattape.lifting import call
+from flattape.replay import opaque
+from flattape.replay.callees import TRANSFORMS, as_user_code
+from flattape.replay.substitutes import SUBSTITUTES
+from flattape.replay.symbol import Symbol
+from flattape.replay.ufuncs import stopped
+from flattape.transforms.checkpoints import checkpoint, checkpointed_loop
+from flattape.transforms.custom import custom_vjp
+from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
+from flattape.transforms.hvp import hvp
+from flattape.transforms.jacobians import hessian, jacobian
+from flattape.transforms.jitted import is_compiled_within, jit
+from flattape.transforms.mapped import vmap
+from flattape.transforms.solvers import odeint, root
+from flattape.transforms.stop_gradient import stop_gradient
+from flattape.transforms.symbolic import derivatives, lanes
+
+
+def _unless_compiled(symbolic: Any, function: Any, f: Any, **options: Any) -> Any:
+    """`function` is what the transform made of `f`."""
+    if is_compiled_within(f):
+        return as_user_code(function)
+    return lambda *args, **kwargs: symbolic(f, args, kwargs, **options)
+
+
+def _stop_gradient(x: Any) -> Any:
+    def leaf(value: Any) -> Any:
+        if not isinstance(value, Symbol | float | int | str):
+            raise TypeError("stop_gradient cannot look into an object")
+        return stopped(value) if isinstance(value, Symbol) and value.size else value
+
+    return optree.tree_map(leaf, x)
+
+
+for _transform, _symbolic in {
+    grad: partial(derivatives.gradient, with_value=False),
+    value_and_grad: partial(derivatives.gradient, with_value=True),
+    hvp: derivatives.hessian_product,
+    jacobian: derivatives.jacobian,
+    vmap: lanes.in_lanes,
+}.items():
+    TRANSFORMS[_transform] = partial(_unless_compiled, _symbolic)
+TRANSFORMS[jit] = lambda function, f, **options: partial(call, f)
+TRANSFORMS[checkpoint] = lambda function, f: as_user_code(function)
+
+SUBSTITUTES.update({jvp: derivatives.jvp, vjp: derivatives.vjp, stop_gradient: _stop_gradient})
+for _function in (root, odeint, checkpointed_loop):
+    SUBSTITUTES[_function] = as_user_code(_function)
+SUBSTITUTES[custom_vjp.__call__] = lambda self, *args, **kwargs: as_user_code(self)(*args, **kwargs)
+# These only make functions.
+for _function in (grad, value_and_grad, hvp, jacobian, hessian, jit, vmap, checkpoint, custom_vjp):
+    SUBSTITUTES[_function] = _function
+SUBSTITUTES[custom_vjp.defvjp] = derivatives.define_vjp
+opaque.recorders.append(vjp)

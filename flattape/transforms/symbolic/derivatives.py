@@ -1,0 +1,207 @@
+"""Derivatives within a trace. Bad input may raise anything: the plain call then says what is wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.lifting import call
+from flattape.lifting.hooks import watcher
+from flattape.replay.compiler import SEEDED_WITH_ONE, UNSEEDED
+from flattape.replay.forms import FLOAT64, Form, form_of
+from flattape.replay.operands import as_operand, run_of, symbol_at
+from flattape.replay.program import Program
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.symbol import Symbol
+from flattape.replay.tensor import from_words
+from flattape.transforms.argnums import FIRST, Argnums, all_of
+from flattape.transforms.symbolic.section import Section
+
+
+def _real_form(leaf: Any, keeps_numpy: bool = False) -> Form:
+    form = form_of(leaf)
+    if form is None:
+        raise TypeError(f"a {type(leaf).__name__} is not real")
+    is_numpy = keeps_numpy and issubclass(form.kind, np.generic)
+    kind = form.kind if form.kind is np.ndarray else np.float64 if is_numpy else float
+    return Form(kind, FLOAT64, form.shape)
+
+
+class _Call:
+    """One of `f`. Its program's outputs are the leaves of the result, and then aux's symbols."""
+
+    def __init__(self, f: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> None:
+        positions = argnums.positions(len(args))
+        given = [args[i] for i in positions]
+        self._originals, self.inputs = optree.tree_flatten(
+            given[0] if argnums.is_single else tuple(given)
+        )
+        self.section = section = Section(
+            self._originals, [_real_form(x, True) for x in self._originals]
+        )
+        tree = self.inputs.unflatten(section.arguments)
+        moving = dict(zip(positions, [tree] if argnums.is_single else tree, strict=True))
+        result, aux = call(f, *[moving.get(i, x) for i, x in enumerate(args)], **kwargs), None
+        if has_aux:
+            if not isinstance(result, tuple | list):
+                raise TypeError("has_aux needs a pair")
+            result, aux = result
+        results, self.outputs = optree.tree_flatten(result)
+        self.forms = [_real_form(leaf) for leaf in results]
+        self._aux, self._aux_structure = optree.tree_flatten(aux)
+        if any(form_of(x) is None and not isinstance(x, str) for x in self._aux):
+            raise TypeError("aux holds an object")
+        symbols = [leaf for leaf in self._aux if isinstance(leaf, Symbol)]
+        self.program = section.end([*map(as_operand, results), *symbols])
+        self.n_outputs = len(results) + len(symbols)
+        self.trace = section.trace
+
+    def seeds(self, seed: int | None) -> list[int | None]:
+        return [seed] * len(self.forms) + [UNSEEDED] * (self.n_outputs - len(self.forms))
+
+    def with_gradient(self) -> Program:
+        if not self.outputs.is_leaf() or self.forms[0].shape:
+            raise TypeError("a gradient needs one number")
+        return self.program.with_adjoints(self.section.own, self.seeds(SEEDED_WITH_ONE))
+
+    def with_pullback(self) -> Program:
+        return self.program.with_adjoints(self.section.own, self.seeds(None))
+
+    def with_pushforward(self) -> tuple[Program, list[int]]:
+        """The pullback's own pullback in its cotangents, and zeros for those. Tangents follow them."""
+        back, count = self.with_pullback(), self.n_outputs
+        cotangents = range(len(self.program.sizes), len(back.sizes))
+        forth = back.with_adjoints(cotangents, [UNSEEDED] * count + [None] * len(self._originals))
+        zeros = self.trace.store.append(np.zeros(max([1, *(form.size for form in self.forms)])))
+        kept = [*range(count), *range(count + len(self._originals), len(forth.output_sizes))]
+        return forth.keeping(kept), [zeros] * len(cotangents)
+
+    def words_for(self, tree: Any, structure: Any, forms: Sequence[Form]) -> list[int]:
+        leaves = structure.flatten_up_to(tree)
+        if [_real_form(leaf).shape for leaf in leaves] != [form.shape for form in forms]:
+            raise ValueError("the shapes do not match")
+        return [run_of(self.trace, leaf)[0] for leaf in leaves]
+
+    def tangent_words(self, tree: Any) -> list[int]:
+        return self.words_for(tree, self.inputs, self.input_forms)
+
+    @property
+    def input_forms(self) -> list[Form]:
+        return [_real_form(leaf) for leaf in self._originals]
+
+    def like_result(self, words: Any) -> Any:
+        pairs = zip(words.tolist(), self.forms, strict=False)
+        return self.outputs.unflatten([symbol_at(self.trace, *pair) for pair in pairs])
+
+    def like_inputs(self, words: Any) -> Any:
+        pairs = zip(
+            words[len(words) - len(self._originals) :].tolist(), self.input_forms, strict=True
+        )
+        return self.narrowed([symbol_at(self.trace, *pair) for pair in pairs])
+
+    def narrowed(self, leaves: list[Any]) -> Any:
+        """A float32 input gets a float32 derivative."""
+        dtypes = [getattr(original, "dtype", None) for original in self._originals]
+        return self.inputs.unflatten(
+            (np.float64(x) if type(x) is float else x).astype(dtype)
+            if dtype in (np.float32, np.float16)
+            else x
+            for x, dtype in zip(leaves, dtypes, strict=True)
+        )
+
+    def aux(self, words: Any) -> Any:
+        found = iter(words[len(self.forms) :].tolist())
+
+        def new(leaf: Any) -> Any:
+            form: Any = form_of(leaf)
+            return symbol_at(
+                self.trace, next(found), _real_form(leaf) if form.dtype == FLOAT64 else form
+            )
+
+        return self._aux_structure.unflatten(
+            new(x) if isinstance(x, Symbol) else x for x in self._aux
+        )
+
+
+def gradient(f: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, with_value: bool) -> Any:
+    traced = _Call(f, args, kwargs, Argnums(argnums), has_aux)
+    (words,) = traced.section.put(traced.with_gradient())
+    found, value = (
+        traced.like_inputs(words),
+        symbol_at(traced.trace, int(words[0]), _real_form(0.0)),
+    )
+    if with_value:
+        return ((value, traced.aux(words)) if has_aux else value), found
+    return (found, traced.aux(words)) if has_aux else found
+
+
+def hessian_product(f: Any, args: Any, kwargs: Any) -> Any:
+    x, v, *rest = args
+    traced = _Call(f, (x, *rest), kwargs, FIRST, False)
+    own = traced.section.own
+    program = traced.with_gradient().with_adjoints(own, [UNSEEDED] + [None] * len(own))
+    return traced.like_inputs(traced.section.put(program, [traced.tangent_words(v)])[0])
+
+
+def jvp(f: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("jvp takes tuples")
+    traced = _Call(f, primals, {}, all_of(len(primals)), has_aux)
+    program, zeros = traced.with_pushforward()
+    (words,) = traced.section.put(program, [zeros + traced.tangent_words(tuple(tangents))])
+    result = traced.like_result(words), traced.like_result(words[traced.n_outputs :])
+    return (*result, traced.aux(words)) if has_aux else result
+
+
+def vjp(f: Any, *primals: Any, has_aux: bool = False) -> Any:
+    """Each call of the pullback repeats the forward work, as common subexpressions."""
+    traced = _Call(f, primals, {}, all_of(len(primals)), has_aux)
+    program, section = traced.with_pullback(), traced.section
+    (words,) = section.put(program.keeping(range(traced.n_outputs)))
+
+    def pullback(cotangent: Any) -> Any:
+        seeds = traced.words_for(cotangent, traced.outputs, traced.forms)
+        return traced.like_inputs(section.put(program, [seeds], takes_over=False)[0])
+
+    result = traced.like_result(words), pullback
+    return (*result, traced.aux(words)) if has_aux else result
+
+
+def jacobian(f: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse: bool) -> Any:
+    """A lane for each row, or for each column if those are fewer."""
+    if sparse:
+        raise Unreplayable("It takes a sparse derivative.")
+    traced = _Call(f, args, kwargs, Argnums(argnums), has_aux)
+    trace, xs, ys = traced.trace, traced.input_forms, traced.forms
+    is_forward = sum(x.size for x in xs) < sum(y.size for y in ys) and not traced.program.has_calls
+    program, zeros = traced.with_pushforward() if is_forward else (traced.with_pullback(), [])
+    seeded, found = (
+        [form.size for form in forms] for forms in ((xs, ys) if is_forward else (ys, xs))
+    )
+    count = sum(seeded)
+    one = trace.store.append(1.0 * (np.arange(2 * count) == count)) + count
+    seeds = one - np.arange(count)[:, None] + np.cumsum([0, *seeded[:-1]])
+    words = traced.section.put(
+        program, np.hstack([np.tile(np.array(zeros, np.int64), (count, 1)), seeds])
+    )
+    starts = words[:, traced.n_outputs :]
+    matrix = np.hstack([starts[:, i, None] + np.arange(size) for i, size in enumerate(found)])
+    rows = np.split(matrix.T if is_forward else matrix, np.cumsum([y.size for y in ys])[:-1])
+
+    def block(part: np.ndarray, y: Form, x: Form) -> Any:
+        tensor = from_words(trace, part.reshape(y.shape + x.shape).copy(), FLOAT64)
+        return tensor if np.ndarray in (y.kind, x.kind) else tensor.item()
+
+    def row(part: np.ndarray, y: Form) -> Any:
+        parts = np.split(part, np.cumsum([x.size for x in xs])[:-1], axis=1)
+        return traced.narrowed([block(part, y, x) for part, x in zip(parts, xs, strict=True)])
+
+    result = traced.outputs.unflatten(map(row, rows, ys))
+    return (result, traced.aux(words[0])) if has_aux else result
+
+
+def define_vjp(function: Any, fwd: Any, bwd: Any) -> None:
+    if watcher.get().outside.knows(function):
+        raise Unreplayable("It changes a custom rule.")
+    function.defvjp(fwd, bwd)

@@ -1,0 +1,90 @@
+"""`vmap` within a trace. Each path that some lane takes runs on all lanes, and `where` chooses."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.lifting import call
+from flattape.lifting.hooks import watcher
+from flattape.replay.forms import FLOAT64, form_of
+from flattape.replay.operands import as_operand, as_tensor, run_of
+from flattape.replay.refusal import Unreplayable, traced_line
+from flattape.replay.tensor import from_words
+from flattape.replay.ufuncs import require_none
+from flattape.transforms import axes
+from flattape.transforms.axes import Arguments
+from flattape.transforms.symbolic.section import Section
+
+_MOST_PATHS = 16
+
+
+def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any:
+    given = axes.split(in_axes, args, kwargs)
+    given = given._replace(mapped=tuple(map(as_tensor, given.mapped)))
+    if not given.count:
+        raise Unreplayable("It maps a function over no lanes.", may_pass=True)
+    result, lane, is_left = None, 0, None
+    for _ in range(_MOST_PATHS):
+        found, faults = _path(f, given, lane)
+        if found is None:
+            break
+        if result is None:
+            result = found
+        else:
+            _check_alike(result, found)
+            result = optree.tree_map(lambda old, new, m=is_left: _where(m, new, old), result, found)
+        if faults is None:
+            return axes.arranged(out_axes, result)
+        is_left = faults != 0 if is_left is None else is_left & (faults != 0)
+        left = np.flatnonzero(is_left.peek())
+        watcher.get().trace.decisions.append((traced_line(), len(left) > 0))
+        if not len(left):
+            require_none(is_left)
+            return axes.arranged(out_axes, result)
+        lane = int(left[0])
+    calls = (given.of_lane([array[i] for array in given.mapped]) for i in range(given.count))
+    results = [call(f, *args, **kwargs) for args, kwargs in calls]
+    return axes.arranged(out_axes, axes.stacked(results, as_tensor))
+
+
+def _check_alike(*results: Any) -> None:
+    leaves, structures = zip(*map(optree.tree_flatten, results), strict=True)
+    axes.check_alike(list(structures), [[x.shape for x in some] for some in leaves])
+
+
+def _where(mask: Any, chosen: Any, other: Any) -> Any:
+    return np.where(mask.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
+
+
+def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
+    """The results of all lanes on this one's path, and their faults if it has guards.
+
+    There are no results if the path has opaque steps, which each lane must make by itself.
+    """
+    tracing = watcher.get()
+    trace, examples = tracing.trace, [array[lane] for array in given.mapped]
+    starts = [run_of(trace, array)[0] for array in given.mapped]
+    forms: Any = list(map(form_of, examples))
+    section, fault, effects = Section(examples, forms), trace.fault, tracing.effects()
+    args, kwargs = given.of_lane(section.arguments)
+    leaves, structure = optree.tree_flatten(call(f, *args, **kwargs))
+    if tracing.effects() != effects:
+        raise Unreplayable("It maps a function that draws random numbers or changes outside state.")
+    for leaf in leaves:
+        axes.check_numeric(leaf)
+    program, has_guards = section.end([as_operand(leaf) for leaf in leaves]), trace.fault != fault
+    trace.fault = fault
+    if program.has_calls:
+        return None, None
+    feeds = np.tile(section.feeds, (given.count, 1))
+    feeds[:, section.own] = starts + np.arange(given.count)[:, None] * [form.size for form in forms]
+    words = trace.inline(trace.compiler.simplified(program.graph), feeds)
+
+    def stacked(first: np.ndarray, leaf: Any) -> Any:
+        form: Any = form_of(leaf)
+        entries = (first[:, None] + np.arange(form.size)).reshape(len(first), *form.shape)
+        return from_words(trace, entries, form.dtype)
+
+    faults = from_words(trace, words[:, 0].copy(), FLOAT64) if has_guards else None
+    return structure.unflatten(map(stacked, words.T[1:], leaves)), faults

@@ -1,0 +1,51 @@
+"""A call within a trace, cut out as a program, so that it can be transformed and put back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.replay.forms import Form
+from flattape.replay.operands import current_trace, run_of, symbol_at
+from flattape.replay.program import Program
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.tensor import Tensor, laid_out_like
+from flattape_kernels.cpu.replay import graph as g
+
+
+class Section:
+    def __init__(self, values: Sequence[Any], forms: Sequence[Form]) -> None:
+        """Begins it. Its `arguments` stand for `values`, but are told apart from their other uses."""
+        self.trace = trace = current_trace()
+        self._words, self.arguments = [], []
+        for value, form in zip(values, forms, strict=True):
+            if not form.size:
+                raise Unreplayable("It transforms a function of an empty array.", may_pass=True)
+            self._words.append(trace.add(g.COPY, form.size, run_of(trace, value)))
+            argument = symbol_at(trace, self._words[-1], form)
+            if type(argument) is Tensor:
+                if not value.is_in_c_order():
+                    argument = laid_out_like(value.words(), argument)
+                argument.memory.is_frozen = True  # a write would have to reach the caller
+            self.arguments.append(argument)
+        self._start = trace.next_word
+
+    def end(self, results: Sequence[Any]) -> Program:
+        """Its `feeds` are then the words of the program's inputs, and `own` the arguments' numbers."""
+        trace = self.trace
+        outputs = [run_of(trace, result) for result in results]
+        graph, self.feeds = trace.carve(self._start, outputs, self._words)
+        self.own = np.searchsorted(self.feeds, self._words).tolist()
+        return Program(graph, graph.nodes[1 : 1 + len(self.feeds), g.SIZE].tolist(), trace.compiler)
+
+    def put(self, program: Program, more: Any = ((),), takes_over: bool = True) -> np.ndarray:
+        """Add `program` to the trace, once for each row of words for its further inputs.
+
+        If it `takes_over` the guards, nothing needs the section's own nodes any more.
+        """
+        more = np.array(more, np.int64)
+        feeds = np.hstack([np.broadcast_to(self.feeds, (len(more), len(self.feeds))), more])
+        outputs = self.trace.inline(program.graph, feeds)
+        if takes_over:
+            self.trace.fault = int(outputs[0, 0])
+        return outputs[:, 1:]

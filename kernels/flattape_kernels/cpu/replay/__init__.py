@@ -1,0 +1,1 @@
+"""Kernels that rewrite and run graphs. Start with `graph`."""

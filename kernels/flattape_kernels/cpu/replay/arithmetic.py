@@ -1,0 +1,145 @@
+"""Elementwise operations on raw memory. Truth values and integers are floats too."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba import carray, types
+from numba.extending import intrinsic
+from numpy import ndarray
+
+from flattape_kernels.cpu import bare, kernel
+from flattape_kernels.cpu.replay import graph as g
+
+
+def _pointer_to(item: Any) -> Any:
+    @intrinsic
+    def cast(context: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(item)(types.int64), emit
+
+    return cast
+
+
+floats, integers = _pointer_to(types.float64), _pointer_to(types.int64)
+
+
+@intrinsic
+def _call_c(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.void(*[types.int64] * 5), emit
+
+
+@kernel
+def array_at(address: int, length: int) -> ndarray:
+    """It does not own its memory."""
+    return carray(floats(address), length)
+
+
+@kernel
+def point_at(addresses: ndarray, node: int, array: ndarray) -> None:
+    addresses[node] = array.ctypes.data
+
+
+@bare(forceinline=True)
+def scalar(code: int, x: float, y: float, z: float) -> float:
+    """For the codes below POWER."""
+    if code == g.ADD:
+        return x + y
+    if code == g.MULTIPLY:
+        return x * y
+    if code == g.SUBTRACT:
+        return x - y
+    if code == g.CHAIN:
+        product = x * y
+        return 0.0 if (product != product) & ((x == 0.0) | (y == 0.0)) else product
+    if code == g.DIVIDE:
+        return x / y
+    if code == g.NEGATIVE:
+        return -x
+    if code == g.SQUARE:
+        return x * x
+    if code == g.SQRT:
+        return math.sqrt(x)
+    if code == g.ABSOLUTE:
+        return abs(x)
+    if code == g.MAXIMUM:
+        return x if (x > y) | (x != x) else y
+    if code == g.MINIMUM:
+        return x if (x < y) | (x != x) else y
+    if code == g.LESS:
+        return 1.0 if x < y else 0.0
+    if code == g.LESS_EQUAL:
+        return 1.0 if x <= y else 0.0
+    if code == g.EQUAL:
+        return 1.0 if x == y else 0.0
+    if code == g.NOT_EQUAL:
+        return 1.0 if x != y else 0.0
+    if code == g.SELECT:
+        return y if x != 0.0 else z
+    if code == g.INDEX:
+        return (x + y if x < 0.0 else x) if -y <= x < y else -1.0
+    return x
+
+
+@bare(forceinline=True)
+def _each(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
+    results, first, second, third = floats(out), floats(x), floats(y), floats(z)
+    for i in range(count):
+        results[i] = scalar(code, first[i], second[i], third[i])
+
+
+@bare()
+def call_ufunc(loop: ndarray, spare: int, count: int, out: int, x: int, y: int, z: int) -> None:
+    """`loop` has a ufunc's inner loop, the data for it and its number of operands."""
+    frame = integers(spare)
+    frame[0], frame[1], frame[2], frame[4] = x, y, z, count
+    frame[loop[2]] = out
+    frame[5] = frame[6] = frame[7] = frame[8] = 8
+    _call_c(loop[0], spare, spare + 32, spare + 40, loop[1])
+
+
+@bare()
+def apply(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
+    """`scalar` over arrays. With a constant code, each loop is compiled to SIMD instructions."""
+    if code == g.ADD:
+        _each(g.ADD, count, out, x, y, z)
+    elif code == g.MULTIPLY:
+        _each(g.MULTIPLY, count, out, x, y, z)
+    elif code == g.SUBTRACT:
+        _each(g.SUBTRACT, count, out, x, y, z)
+    elif code == g.CHAIN:
+        _each(g.CHAIN, count, out, x, y, z)
+    elif code == g.DIVIDE:
+        _each(g.DIVIDE, count, out, x, y, z)
+    elif code == g.NEGATIVE:
+        _each(g.NEGATIVE, count, out, x, y, z)
+    elif code == g.SQUARE:
+        _each(g.SQUARE, count, out, x, y, z)
+    elif code == g.SQRT:
+        _each(g.SQRT, count, out, x, y, z)
+    elif code == g.ABSOLUTE:
+        _each(g.ABSOLUTE, count, out, x, y, z)
+    elif code == g.MAXIMUM:
+        _each(g.MAXIMUM, count, out, x, y, z)
+    elif code == g.MINIMUM:
+        _each(g.MINIMUM, count, out, x, y, z)
+    elif code == g.LESS:
+        _each(g.LESS, count, out, x, y, z)
+    elif code == g.LESS_EQUAL:
+        _each(g.LESS_EQUAL, count, out, x, y, z)
+    elif code == g.EQUAL:
+        _each(g.EQUAL, count, out, x, y, z)
+    elif code == g.NOT_EQUAL:
+        _each(g.NOT_EQUAL, count, out, x, y, z)
+    elif code == g.SELECT:
+        _each(g.SELECT, count, out, x, y, z)
+    elif code == g.INDEX:
+        _each(g.INDEX, count, out, x, y, z)
+    else:
+        _each(g.COPY, count, out, x, y, z)

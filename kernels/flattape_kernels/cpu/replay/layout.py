@@ -1,0 +1,183 @@
+"""Fusing operations into groups, and giving each result a place in an arena. See `machine`."""
+
+import numpy as np
+from numpy import int64, ndarray
+
+from flattape_kernels.cpu import kernel
+from flattape_kernels.cpu.replay import graph as g
+from flattape_kernels.cpu.replay.graph import (
+    CODE,
+    COUNT,
+    FIRST,
+    LENGTH,
+    P0,
+    P2,
+    P3,
+    SHIFT,
+    SIZE,
+    WORD,
+    edges_of,
+    moved,
+)
+from flattape_kernels.cpu.replay.machine import GROUP, PYTHON, TILE
+
+# In place of an extent: the number of entries over which a group loops.
+IDLE, IN_PYTHON, SCALAR, ALONE = -3, -2, -1, 0
+SMALL_PRODUCT = 1024  # multiplications for each matrix, up to which a call of BLAS does not pay
+_RECENT = 251
+_TILES = 63  # the class of sizes that tiles have to themselves
+
+
+@kernel
+def extent_of(nodes: ndarray, edges: ndarray, loops: ndarray, node: int) -> int:
+    code = nodes[node, CODE]
+    if code >= g.COPY:
+        return nodes[node, SIZE] if code < g.POWER or loops[code, 0] else IN_PYTHON
+    if code <= g.VIEW:
+        return IDLE
+    if code <= g.PEAK:
+        longest = 0
+        for edge in edges_of(nodes, node):
+            longest = max(longest, edges[edge, LENGTH])
+        return longest
+    is_large = code == g.PRODUCT and (
+        nodes[node, SIZE] * nodes[node, P2] > SMALL_PRODUCT * nodes[node, P0]
+    )
+    return IN_PYTHON if is_large or code == g.CALL else ALONE
+
+
+@kernel
+def one_by_one(
+    nodes: ndarray, edges: ndarray, loops: ndarray, addresses: ndarray, start: int, stop: int
+) -> tuple[ndarray, ndarray]:
+    """Steps for the nodes that have no address yet, and new memory for all their results."""
+    total = 0
+    for node in range(start, stop):
+        if nodes[node, CODE] > g.VIEW and not addresses[node]:
+            total += nodes[node, SIZE]
+    memory, steps = np.empty(total), np.empty((stop - start, 5), np.uint32)
+    address, count = int64(memory.ctypes.data), 0
+    for node in range(start, stop):
+        if nodes[node, CODE] > g.VIEW and not addresses[node]:
+            extent = extent_of(nodes, edges, loops, node)
+            steps[count, 0], steps[count, 1] = PYTHON if extent == IN_PYTHON else GROUP, node
+            steps[count, 2], steps[count, 3] = count + 1, max(extent, 1)
+            addresses[node] = address
+            address, count = address + 8 * nodes[node, SIZE], count + 1
+    return steps[:count], memory
+
+
+@kernel
+def groups(
+    nodes: ndarray, edges: ndarray, loops: ndarray, is_outside: ndarray, fuses: bool
+) -> tuple[ndarray, ndarray]:
+    """Each node's group and extent. It joins the latest group of its extent, if it can."""
+    group, extents = np.full(len(nodes), -1), np.full(len(nodes), IDLE)
+    latest = np.zeros(_RECENT, int64)  # the first node of a group, by its extent
+    count = 0
+    for node in range(1, len(nodes) - 1):
+        extent = extent_of(nodes, edges, loops, node)
+        if extent == 1 and nodes[node, CODE] >= g.COPY:
+            extent = SCALAR
+            for edge in edges_of(nodes, node):
+                if is_outside[edges[edge, WORD] >> SHIFT]:
+                    extent = 1
+        earliest = -1
+        for edge in edges_of(nodes, node):
+            source = edges[edge, WORD] >> SHIFT
+            is_in_step = extents[source] == extent and nodes[source, CODE] >= g.COPY
+            if extent != SCALAR and edges[edge, LENGTH] != extent:
+                is_in_step = False
+            earliest = max(earliest, group[source] + (0 if is_in_step or extent == IDLE else 1))
+        extents[node], leader = extent, latest[extent % _RECENT]
+        may_join = extent == SCALAR or (fuses and extent > 0)
+        if extent == IDLE:
+            group[node] = earliest
+        elif may_join and extents[leader] == extent and group[leader] >= earliest:
+            group[node] = group[leader]
+        else:
+            group[node], latest[extent % _RECENT] = count, node
+            count += 1
+    return group, extents
+
+
+@kernel
+def _sources(nodes: ndarray, edges: ndarray, node: int, found: list[int]) -> list[int]:
+    """The nodes whose memory it reads."""
+    found.clear()
+    for edge in edges_of(nodes, node):
+        source = edges[edge, WORD] >> SHIFT
+        if nodes[source, CODE] != g.VIEW:
+            found.append(source)
+        else:
+            for row in edges_of(nodes, source):
+                found.append(edges[row, WORD] >> SHIFT)
+    return found
+
+
+@kernel
+def lay_out(
+    nodes: ndarray,
+    edges: ndarray,
+    group: ndarray,
+    extents: ndarray,
+    order: ndarray,
+    offsets: ndarray,
+    used: int,
+) -> tuple[ndarray, int]:
+    """The steps, and the arena's size. Fills in the `offsets` that are -1, and marks the tiles."""
+    last_reader, found = np.zeros(len(nodes), int64), [g.ZERO]
+    for node in order:
+        for source in _sources(nodes, edges, node, found):
+            last_reader[source] = node
+    for source in _sources(nodes, edges, len(nodes) - 1, found):
+        last_reader[source] = len(nodes) - 1
+
+    # Freed places are linked through the nodes that had them, by the class of their size.
+    free, next_free = np.zeros(_TILES + 1, int64), np.zeros(len(nodes), int64)
+    classes, leaving = np.full(len(nodes), -1), [g.ZERO]
+    leaving.clear()
+    steps, leader = np.zeros((len(order), 5), np.uint32), 0
+    for position, node in enumerate(order):
+        extent = extents[node]
+        if group[node] != group[order[leader]]:
+            leader = position
+        while leaving and (leader == position or extent == SCALAR):
+            source = leaving.pop()
+            next_free[source], free[classes[source]] = free[classes[source]], source
+        if offsets[node] < 0:
+            size_class = 0
+            while 1 << size_class < nodes[node, SIZE]:
+                size_class += 1
+            size = 1 << size_class
+            if (
+                extent > 0
+                and nodes[node, CODE] >= g.COPY
+                and group[last_reader[node]] == group[node]
+            ):
+                nodes[node, P3], size_class, size = 1, _TILES, TILE
+            classes[node] = size_class
+            if free[size_class]:
+                offsets[node], free[size_class] = (
+                    offsets[free[size_class]],
+                    next_free[free[size_class]],
+                )
+            else:
+                # Arrays are aligned, and padded so that they do not all compete for the same sets.
+                offsets[node] = used if size < 8 else used + 7 & -8
+                used = offsets[node] + (size if size < TILE else size + 8)
+        for source in _sources(nodes, edges, node, found):
+            if last_reader[source] == node and classes[source] >= 0:
+                last_reader[source] = 0
+                if classes[source] == _TILES:
+                    next_free[source], free[_TILES] = free[_TILES], source
+                else:
+                    leaving.append(source)
+        if extent == SCALAR:
+            steps[position, 0], steps[position, 1] = nodes[node, CODE], offsets[node]
+            for i in range(nodes[node, COUNT]):
+                steps[position, 2 + i] = moved(offsets, edges[nodes[node, FIRST] + i, WORD])
+        else:
+            steps[position, 0], steps[position, 1] = PYTHON if extent == IN_PYTHON else GROUP, node
+            steps[leader, 2], steps[leader, 3] = position + 1, max(extent, 1)
+    return steps, used

@@ -1,0 +1,277 @@
+"""The loop that runs a graph.
+
+`addresses` says where each node's result lies. `steps` has five integers for each operation:
+
+    a scalar    its code, and the offsets in the arena of its result and three operands
+    a group     GROUP, its node, the position at which the group ends, and the group's extent
+    the rest    PYTHON and its node: the loop stops, for its caller to do these
+
+A group's operations take turns on one tile of entries at a time. A result that only its own group
+reads has P3 set, and just one tile of memory, which stays in the first-level cache.
+"""
+
+from numpy import int64, ndarray, uint32
+
+from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.replay import graph as g
+from flattape_kernels.cpu.replay.arithmetic import apply, call_ufunc, floats, scalar
+from flattape_kernels.cpu.replay.graph import (
+    CODE,
+    COUNT,
+    FIRST,
+    LENGTH,
+    OFFSET,
+    P0,
+    P1,
+    P2,
+    P3,
+    SHIFT,
+    SIZE,
+    WORD,
+)
+
+GROUP, PYTHON = 0, 1
+TILE = 512
+SPARE = 3 * (TILE + 8) + 16  # floats: a tile for each operand that is a view, and a call's frame
+_SLOT, _FRAME = 8 * (TILE + 8), 24 * (TILE + 8)
+
+
+@bare(forceinline=True)
+def address_of(addresses: ndarray, word: int) -> int:
+    return addresses[uint32(word >> SHIFT)] + 8 * (word & OFFSET)
+
+
+@bare()
+def read_view(
+    nodes: ndarray, edges: ndarray, addresses: ndarray, view: int, start: int, count: int, out: int
+) -> int:
+    """The address of `count` entries from `start` on. Unless consecutive, they go to `out`."""
+    first, step, target = nodes[view, FIRST], nodes[view, P0], floats(out)
+    width = edges[first, LENGTH]
+    if width == 1:
+        for i in range(count):
+            target[i] = floats(address_of(addresses, edges[uint32(first + start + i), WORD]))[0]
+        return out
+    row, column = divmod(start, width) if start >= width else (0, start)
+    if step == 1 and column + count <= width:
+        return address_of(addresses, edges[first + row, WORD]) + 8 * column
+    at = out
+    while count:
+        source = floats(address_of(addresses, edges[uint32(first + row), WORD]) + 8 * step * column)
+        some, target = min(count, width - column), floats(at)
+        if step == 0:
+            value = source[0]
+            for i in range(some):
+                target[i] = value
+        else:
+            for i in range(some):
+                target[i] = source[i * step]
+        at, count, row, column = at + 8 * some, count - some, row + 1, 0
+    return out
+
+
+@bare(forceinline=True)
+def _read(
+    nodes: ndarray, edges: ndarray, addresses: ndarray, word: int, start: int, count: int, out: int
+) -> int:
+    node = uint32(word >> SHIFT)
+    if nodes[node, CODE] == g.VIEW:
+        return read_view(nodes, edges, addresses, int64(node), start, count, out)
+    is_tile = nodes[node, CODE] >= g.COPY and nodes[node, P3]
+    return address_of(addresses, word) + (0 if is_tile else 8 * start)
+
+
+@bare(fastmath={"reassoc"})
+def _total(address: int, count: int) -> float:
+    terms, total = floats(address), 0.0
+    for i in range(count):
+        total += terms[i]
+    return total
+
+
+@bare(forceinline=True)
+def _combine_row(code: int, in_order: int, target: int, step: int, source: int, count: int) -> None:
+    results, terms = floats(target), floats(source)
+    if step == 0:
+        value = results[0]
+        if code == g.PEAK:
+            for i in range(count):
+                value = scalar(g.MAXIMUM, terms[i], value, 0.0)
+        elif in_order or count < 16:
+            for i in range(count):
+                value += terms[i]
+        else:
+            value += _total(source, count)
+        results[0] = value
+    elif code == g.PEAK:
+        for i in range(count):
+            results[i * step] = scalar(g.MAXIMUM, terms[i], results[i * step], 0.0)
+    else:
+        for i in range(count):
+            results[i * step] += terms[i]
+
+
+@bare()
+def _combine(
+    nodes: ndarray, edges: ndarray, node: int, out: int, to: int, start: int, count: int, terms: int
+) -> None:
+    """Add terms to a SUM or PEAK, at the offsets that `to` has from `start` on."""
+    code, in_order, view = nodes[node, CODE], nodes[node, P0], to >> SHIFT
+    if view == 0:
+        _combine_row(code, in_order, out + 8 * (to + start), g.ONE, terms, count)
+        return
+    first, step = nodes[view, FIRST], nodes[view, P0]
+    width = edges[first, LENGTH]
+    if width == 1 and code == g.SUM:
+        results, source = floats(out), floats(terms)
+        for i in range(count):
+            results[edges[uint32(first + start + i), WORD]] += source[i]
+        return
+    row, column = divmod(start, width)
+    while count:
+        some = min(count, width - column)
+        target = out + 8 * (edges[uint32(first + row), WORD] + step * column)
+        _combine_row(code, in_order, target, step, terms, some)
+        terms, count, row, column = terms + 8 * some, count - some, row + 1, 0
+
+
+@bare()
+def _multiply(nodes: ndarray, node: int, left: int, right: int, out: int) -> None:
+    stack, rows, inner, flags = nodes[node, P0], nodes[node, P1], nodes[node, P2], nodes[node, P3]
+    columns = nodes[node, SIZE] // (stack * rows)
+    a_row, a_inner = (1, rows) if flags & g.LEFT_TRANSPOSED else (inner, 1)
+    b_inner, b_column = (1, inner) if flags & g.RIGHT_TRANSPOSED else (columns, 1)
+    for member in range(stack):
+        a, b = (
+            floats(left + 8 * member * rows * inner),
+            floats(right + 8 * member * inner * columns),
+        )
+        results = floats(out + 8 * member * rows * columns)
+        for i in range(rows):
+            for j in range(columns):
+                total = 0.0
+                for k in range(inner):
+                    total += a[i * a_row + k * a_inner] * b[k * b_inner + j * b_column]
+                if total != total and flags & g.ZERO_WINS:
+                    total = 0.0
+                    for k in range(inner):
+                        x, y = a[i * a_row + k * a_inner], b[k * b_inner + j * b_column]
+                        total += scalar(g.CHAIN, x, y, 0.0)
+                results[i * columns + j] = total
+
+
+@bare()
+def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> None:
+    """A PRODUCT, GATHER or SCATTER. An index that is out of range has been flagged before."""
+    first, code, width = nodes[node, FIRST], nodes[node, CODE], nodes[node, P0]
+    x, y = address_of(addresses, edges[first, WORD]), address_of(addresses, edges[first + 1, WORD])
+    if code == g.PRODUCT:
+        _multiply(nodes, node, x, y, addresses[node])
+        return
+    out, source, indices = floats(addresses[node]), floats(x), floats(y)
+    rows = (edges[first, LENGTH] if code == g.GATHER else nodes[node, SIZE]) // width
+    for i in range(nodes[node, SIZE] if code == g.SCATTER else 0):
+        out[i] = 0.0
+    for i in range(edges[first + 1, LENGTH]):
+        row = int64(indices[i]) if 0 <= indices[i] < rows else 0
+        if code == g.GATHER:
+            for j in range(width):
+                out[i * width + j] = source[row * width + j]
+        else:
+            for j in range(width):
+                out[row * width + j] += source[i * width + j]
+
+
+@bare(forceinline=True)
+def _run_tile(
+    nodes: ndarray,
+    edges: ndarray,
+    addresses: ndarray,
+    loops: ndarray,
+    spare: int,
+    node: int,
+    start: int,
+    count: int,
+) -> None:
+    code, first, arity = nodes[node, CODE], nodes[node, FIRST], nodes[node, COUNT]
+    if code >= g.COPY:
+        x = y = z = _read(nodes, edges, addresses, edges[first, WORD], start, count, spare)
+        if arity > 1 and edges[first + 1, WORD] != edges[first, WORD]:
+            y = _read(nodes, edges, addresses, edges[first + 1, WORD], start, count, spare + _SLOT)
+        if arity > 2:
+            word = edges[first + 2, WORD]
+            z = _read(nodes, edges, addresses, word, start, count, spare + 2 * _SLOT)
+        out = addresses[node] + (0 if nodes[node, P3] else 8 * start)
+        if code < g.POWER:
+            apply(code, count, out, x, y, z)
+        else:
+            call_ufunc(loops[code], spare + _FRAME, count, out, x, y, z)
+    elif code <= g.PEAK:
+        results = floats(addresses[node])
+        neutral = -float("inf") if code == g.PEAK else -0.0 if nodes[node, P0] else 0.0
+        for i in range(0 if start else nodes[node, SIZE]):
+            results[i] = neutral
+        for edge in range(first, first + arity, 2):
+            some = min(count, edges[edge, LENGTH] - start)
+            if some > 0:
+                terms = _read(nodes, edges, addresses, edges[edge, WORD], start, some, spare)
+                to = edges[edge + 1, WORD]
+                _combine(nodes, edges, node, addresses[node], to, start, some, terms)
+    else:
+        _whole(nodes, edges, addresses, node)
+
+
+@bare()
+def _run_scalars(
+    steps: ndarray, loops: ndarray, arena: int, spare: int, position: int, stop: int
+) -> int:
+    memory = floats(arena)
+    while position < stop:
+        step = steps[uint32(position)]
+        code = step[0]
+        if code == g.ADD:
+            memory[step[1]] = memory[step[2]] + memory[step[3]]
+        elif code == g.MULTIPLY:
+            memory[step[1]] = memory[step[2]] * memory[step[3]]
+        elif code <= PYTHON:
+            break
+        elif code < g.POWER:
+            memory[step[1]] = scalar(int64(code), memory[step[2]], memory[step[3]], memory[step[4]])
+        else:
+            out, x = arena + 8 * int64(step[1]), arena + 8 * int64(step[2])
+            y, z = arena + 8 * int64(step[3]), arena + 8 * int64(step[4])
+            call_ufunc(loops[code], spare + _FRAME, g.ONE, out, x, y, z)
+        position += 1
+    return position
+
+
+@bare()
+def run(
+    steps: ndarray,
+    nodes: ndarray,
+    edges: ndarray,
+    addresses: ndarray,
+    loops: ndarray,
+    spare: int,
+    position: int,
+    stop: int,
+) -> int:
+    """Returns where it stopped. The arena begins with the pool."""
+    while position < stop and steps[position, 0] != PYTHON:
+        if steps[position, 0] != GROUP:
+            position = _run_scalars(steps, loops, addresses[0], spare, position, stop)
+            continue
+        end, extent = int64(steps[position, 2]), int64(steps[position, 3])
+        for start in range(0, extent, TILE):
+            count = min(TILE, extent - start)
+            for member in range(position, end):
+                node = int64(steps[member, 1])
+                _run_tile(nodes, edges, addresses, loops, spare, node, start, count)
+        position = end
+    return position
+
+
+@bare()
+def read_words(addresses: ndarray, words: ndarray, values: ndarray) -> None:
+    for i in range(len(words)):
+        values[i] = floats(address_of(addresses, words[i]))[0]
