@@ -4,12 +4,10 @@ JAX and CasADi are shown as skipped if they are not installed. Run it on an idle
 """
 
 import argparse
-import importlib
 import math
 import os
 import subprocess
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -17,22 +15,10 @@ from numba import njit
 from scipy import sparse
 
 import flattape as ft
-from measure import best_time, print_table, print_targets
+from measure import best_time, peer, print_table, print_targets, timed
 from workloads import WORKLOADS, rosenbrock, wave
 
 HVP_IN_GRADIENTS = 5.5
-
-
-def peer(name):
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        return None
-
-
-def timed(f, *args):
-    start = time.perf_counter()
-    return f(*args), time.perf_counter() - start
 
 
 def products(best):

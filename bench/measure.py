@@ -1,11 +1,24 @@
 """Timing, memory and tables."""
 
 import gc
+import importlib
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import flattape as ft
+
+
+def peer(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def timed(f, *args):
+    start = time.perf_counter()
+    return f(*args), time.perf_counter() - start
 
 
 def best_time(f, *args, budget=0.5):
