@@ -2,6 +2,7 @@
 
 from flattape import stats
 from flattape.config import config
+from flattape.debug import explain
 from flattape.errors import (
     ArgnumsError,
     ArgumentError,
@@ -56,6 +57,7 @@ __all__ = [
     "checkpointed_loop",
     "config",
     "custom_vjp",
+    "explain",
     "grad",
     "hessian",
     "hvp",

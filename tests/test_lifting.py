@@ -462,7 +462,7 @@ def test_a_tape_block_is_not_lifted_but_numpys_python_is():
 
 def test_every_instruction_of_this_python_is_known():
     real = {name for name, number in opcode.opmap.items() if number < 256}
-    known = opcodes.INERT | set(rewrite._RULES)
+    known = opcodes.INERT | set(rewrite.RULES)
     asynchronous = {name for name in real if "ASYNC" in name or name.startswith("GET_A")}
     internal = {"CACHE", "EXTENDED_ARG", "RESERVED", "INTERPRETER_EXIT", "ENTER_EXECUTOR"}
     internal |= {"EXIT_INIT_CHECK", "TRACE_RECORD", "IMPORT_STAR", "PRINT_EXPR"}

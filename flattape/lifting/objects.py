@@ -22,6 +22,7 @@ import numpy as np
 
 from flattape.eager.traced import Traced
 from flattape.errors import ArgumentError, describe
+from flattape.lifting.recipes import recipe_of
 from flattape.tape.recording import refused
 
 CONTAINERS = list, dict, deque  # the nodes of a pytree that can change
@@ -96,7 +97,11 @@ def _copied(item: Any, edited: set[int], parts: Any, made: dict[int, Any]) -> An
     if key not in edited or key in made:
         return made.get(key, item)
     new = (_copied(part, edited, parts, made) for part in parts[key])
-    if isinstance(item, tuple | FunctionType | MethodType) or type(item) is partial:
+    if (
+        isinstance(item, tuple | FunctionType | MethodType)
+        or type(item) is partial
+        or recipe_of(item)
+    ):
         return made.setdefault(key, _made_from(item, list(new)))
     made[key] = _shell_of(item)  # before its parts, which may refer to it
     _fill(made[key], list(new))
@@ -118,7 +123,9 @@ def named_parts(item: Any) -> dict[Any, Any]:
 
 
 def _by_name(item: Any, parts: list[Any]) -> dict[Any, Any]:
-    if isinstance(item, list | tuple | deque | FunctionType | MethodType | partial | CellType):
+    if isinstance(
+        item, list | tuple | deque | FunctionType | MethodType | partial | CellType
+    ) or recipe_of(item):
         return dict(enumerate(parts))
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
@@ -137,6 +144,8 @@ def parts_of(item: Any) -> list[Any] | None:
     kind = type(item)
     if isinstance(item, list | tuple | deque):
         return list(item)
+    if recipe := recipe_of(item):
+        return [recipe.f]
     if kind is FunctionType:
         return [item.__defaults__, item.__kwdefaults__, *(item.__closure__ or ())]
     if kind is MethodType:
@@ -169,6 +178,8 @@ def _attributes(item: Any) -> dict[str, Any]:
 def _made_from(item: Any, parts: list[Any]) -> Any:
     if isinstance(item, tuple):
         return tuple.__new__(type(item), parts)
+    if recipe := recipe_of(item):
+        return recipe.transform(*parts, **recipe.options)
     if type(item) is MethodType:
         return MethodType(*parts)
     if type(item) is partial:

@@ -34,7 +34,7 @@ class CannotLift(Exception):
     """Its text says why."""
 
 
-def rewritten(code: CodeType, rules: "Mapping[str, Rule]") -> CodeType:
+def rewritten(code: CodeType, rules: "Mapping[str, Rule] | None" = None) -> CodeType:
     if not opcodes.IS_KNOWN_VERSION:
         raise CannotLift(f"flattape does not know the bytecode of Python {sys.version.split()[0]}")
     if code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
@@ -42,7 +42,7 @@ def rewritten(code: CodeType, rules: "Mapping[str, Rule]") -> CodeType:
     bytecode = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     original = list(unpaired(list(bytecode)))
     bytecode[:] = original
-    bytecode[:] = list(_Rewriter(original, stacks_before(bytecode), rules).everything())
+    bytecode[:] = list(_Rewriter(original, stacks_before(bytecode), rules or RULES).everything())
     size = 2 * code.co_stacksize + _SPARE_SLOTS
     lifted = bytecode.to_code(stacksize=size, compute_exception_stack_depths=False)
     return lifted.replace(co_consts=(*lifted.co_consts, LIFTED))

@@ -129,6 +129,9 @@ def set_attribute(tracing: Any, owner: Any, name: str, value: Any, is_plain: boo
     elif outside.knows(owner):
         if not hasattr(owner, "__dict__") and lookup(kind, name) is None:
             raise AttributeError(name)
+        real = outside.found[outside.register_of(owner)]
+        if real is not owner:
+            raise Unreplayable(f"It changes a {kind.__name__}, which is a pytree.")
         outside.stored[id(owner), name] = Write(
             object.__setattr__, owner, name, value, traced_line()
         )

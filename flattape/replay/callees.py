@@ -15,20 +15,16 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+from optree import PyTreeSpec
 
-from flattape.lifting.calls import BY_CALLABLE, BY_KIND, construct, lookup
+from flattape.lifting.calls import BY_CALLABLE, BY_KIND, construct, lifted, lookup
 from flattape.lifting.items import CONTAINERS
 from flattape.lifting.origins import Origin, origin_of, origin_of_module
+from flattape.lifting.recipes import recipe_of
 from flattape.native import call as native
 from flattape.replay import reads
 from flattape.replay.forms import NUMBERS
-from flattape.replay.kinds import (
-    GENERATORS,
-    is_atom,
-    is_from_numpy_or_scipy,
-    package_of,
-    recipe_of,
-)
+from flattape.replay.kinds import GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
 from flattape.replay.operands import concrete
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.rehearsal import as_constants, call_opaque, name_of
@@ -140,6 +136,8 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
             return SUBSTITUTES[function]
         if function in _PURE:
             return BY_CALLABLE[function](function, args) if function in BY_CALLABLE else function
+    if package_of(function) == "optree" or type(getattr(function, "__self__", None)) is PyTreeSpec:
+        return _for_optree(function)
     if any(function is maker for maker in _SEEDED):
         return partial(_new_generator, tracing, function)
     if _is_scientific(function):
@@ -162,6 +160,19 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         tracing.watch_class(kind)
         return partial(tracing.callee(method, (function, *args)), function)
     return _for_class(tracing, function) if issubclass(kind, type) else _unknown(function)
+
+
+def _for_optree(function: Any) -> Any:
+    """It only takes containers apart and puts them together, but may call back."""
+    if function.__name__.startswith(("register", "unregister")):
+        return _unknown(function)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        is_call = function.__name__.startswith(("tree_map", "tree_reduce", "tree_transpose_map"))
+        args = (lifted(args[0]), *args[1:]) if is_call else args
+        return function(*args, **{name: lifted(x) for name, x in kwargs.items()})
+
+    return run
 
 
 def _unknown(function: Any) -> Any:
@@ -236,7 +247,7 @@ def _for_class(tracing: Any, cls: Any) -> Any:
 
 def _cached(tracing: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay asks the cache again."""
-    if not all(map(is_atom, (*args, *kwargs.values()))):
+    if not all(map(is_atom, (*args, *kwargs.values()))) or any(tracing.effects()):
         return _unknown(function)
     key = args, tuple(kwargs.items())
     return tracing.outside.read(reads.called, tracing.outside.register_of(function), key, repr(key))

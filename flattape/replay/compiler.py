@@ -1,7 +1,7 @@
 """From a graph as it was traced to its derivatives and to a plan, with a log of the sizes."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,8 +48,7 @@ class Compiler:
         """
         graph = self._prepared(graph, list(sizes))
         is_active = passes.needs_derivative(graph, list(sizes))
-        nodes, edges = _counts(graph)
-        kept = int(is_active[:-1].sum()), int(graph.nodes[is_active, g.COUNT].sum())
+        (nodes, edges), kept = _counts(graph), _counts(graph, is_active)
         self.log.append(PassSizes("pruning", nodes, kept[0], edges, kept[1]))
         pullbacks, is_served = (
             np.zeros(len(graph.nodes), np.int64),
@@ -57,6 +56,8 @@ class Compiler:
         )
         for node, call in graph.calls().items():
             if is_active[node]:
+                if any(form.dtype.kind == "f" and form.dtype.itemsize < 8 for form in call.results):
+                    raise Unreplayable(f"Its call of {call.name} rounds a traced value.")
                 moving = [is_active[word >> g.SHIFT] for word, _ in graph.operands(node)[1:]]
                 pullback = call.pullback(moving)
                 pullbacks[node] = graph.store.number_of(pullback)
@@ -110,7 +111,7 @@ class Compiler:
         return new
 
 
-def _counts(graph: Graph) -> tuple[int, int]:
+def _counts(graph: Graph, which: Any = slice(None)) -> tuple[int, int]:
     """Of the operations and inputs, and of all their operands."""
-    codes = graph.nodes[:, g.CODE]
-    return int(np.count_nonzero((codes > g.VIEW) | (codes == g.INPUT))), len(graph.edges)
+    codes, counts = graph.nodes[which, g.CODE], graph.nodes[which, g.COUNT]
+    return int(np.count_nonzero((codes > g.VIEW) | (codes == g.INPUT))), int(counts.sum())

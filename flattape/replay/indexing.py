@@ -81,7 +81,7 @@ def get_item(a: Tensor, key: Any) -> Any:
 
 @aliasing(np.take)
 def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
-    if options or not any(symbols_in([a, indices])) or as_tensor(indices).dtype.kind == "b":
+    if options or not list(symbols_in([a, indices])) or as_tensor(indices).dtype.kind == "b":
         return NotImplemented
     a = as_tensor(a).ravel() if axis is None else as_tensor(a)
     return a[(slice(None),) * range(a.ndim)[axis or 0] + (as_tensor(indices),)]

@@ -1,16 +1,15 @@
 """Telling apart the kinds of object that a traced function can meet."""
 
 import random
-from collections.abc import Callable
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 import optree
 
 from flattape.lifting.origins import Origin, origin_of, origin_of_module
+from flattape.lifting.recipes import recipes
 from flattape.replay.forms import NUMBERS
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -20,23 +19,6 @@ ATOMS = NUMBERS | {
 }
 _COMPILED_FUNCTIONS = (np.ufunc, type(np.sum))
 _IS_HEAP, _IS_IMMUTABLE = 1 << 9, 1 << 8
-
-
-class Recipe(NamedTuple):
-    """How a transform made a function: `transform(f, **options)`."""
-
-    transform: Callable[..., Any]
-    f: Any
-    options: dict[str, Any]
-
-
-# Not an attribute, which `functools.wraps` would copy to a function that does something else.
-recipes: WeakKeyDictionary[Any, Recipe] = WeakKeyDictionary()
-
-
-def recipe_of(function: Any) -> Recipe | None:
-    is_ours = type(function) is FunctionType or type(function).__module__.startswith("flattape.tr")
-    return recipes.get(function) if is_ours else None
 
 
 def is_atom(value: Any) -> bool:
@@ -59,7 +41,8 @@ def is_library_function(value: Any) -> bool:
         is_closed = "<locals>" not in value.__qualname__ and value not in recipes
         return is_closed and origin_of(value) in (Origin.FAMILIAR, Origin.SEALED, Origin.OURS)
     if kind is BuiltinFunctionType:
-        return type(value.__self__) in (NoneType, ModuleType, np.ufunc, type)
+        owner = type(value.__self__)
+        return owner in (NoneType, ModuleType, np.ufunc, type) or "pybind11" in owner.__name__
     if issubclass(kind, type):
         return origin_of_module(value.__module__) not in (Origin.USER, Origin.LIBRARY)
     return kind in _COMPILED_FUNCTIONS and not value.__name__.endswith("(vectorized)")

@@ -15,12 +15,14 @@ from types import BuiltinFunctionType, CellType, FunctionType, MethodType, Modul
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from flattape.eager.array import Array
 from flattape.eager.layout import with_gaps_of
 from flattape.eager.operands import plain
 from flattape.eager.var import Var
 from flattape.lifting.objects import parts_of
+from flattape.lifting.recipes import recipe_of
 from flattape.lifting.watched import Unread
 from flattape.native.leftovers import rebuilt
 from flattape.replay import reads
@@ -31,7 +33,6 @@ from flattape.replay.kinds import (
     is_library_function,
     is_python_object,
     package_of,
-    recipe_of,
 )
 from flattape.replay.reads import MISSING, Read, Reads
 from flattape.replay.refusal import Line, traced_line
@@ -171,6 +172,9 @@ class Outside:
             self._guard(register, reads.has_type, (kind,))
             names, make = _PARTS.get(kind, (("__self__", "__name__"), _bound))
             return make(*[self.read(getattr, register, name) for name in names])
+        if is_python_object(kind) and optree.register_pytree_node.get(kind):
+            self._guard(register, reads.has_type, (kind,))
+            return self._remember(register, self._pytree(register))
         is_function = kind is FunctionType and recipe_of(value) is None
         is_object = is_python_object(kind) and package_of(kind) != "flattape"
         if is_argument and (is_function or (is_object and not isinstance(value, Enum))):
@@ -233,6 +237,11 @@ class Outside:
         self.containers.append((container, shadow, contents(shadow)))
         return shadow
 
+    def _pytree(self, register: int) -> Any:
+        """A class that optree knows, and will take apart unseen. Attributes come from the original."""
+        leaves, structure = self.read(reads.flattened, register, None)
+        return structure.unflatten(leaves)
+
     def _cell(self, register: int, cell: CellType) -> CellType:
         def read() -> Any:
             shadow.cell_contents = held[0] = self.read(reads.cell_contents, register, name)
@@ -244,6 +253,8 @@ class Outside:
         if self._is_argument[register]:
             self._guard(register, reads.has_type, (CellType,))
         self.cells.append((cell, shadow, held, name))
+        if name == "__class__":  # super() does not load it
+            read()
         return self._remember(register, shadow)
 
 

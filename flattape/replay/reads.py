@@ -11,6 +11,7 @@ from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from flattape.eager.array import Array
 from flattape.replay.forms import is_exact
@@ -100,6 +101,10 @@ def own_attribute(owner: Any, name: str) -> Any:
     with suppress(AttributeError):
         return type(owner).__getattribute__(owner, name)
     return MISSING
+
+
+def flattened(node: Any, key: None) -> Any:
+    return optree.tree_flatten(node)
 
 
 def called(function: Any, arguments: tuple[Any, ...]) -> Any:

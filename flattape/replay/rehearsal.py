@@ -153,7 +153,7 @@ def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]
     results, word = [], word + 1
     for form, output in zip(step.results, outputs, strict=True):
         symbol = symbol_at(trace, word, form)
-        if form.dtype != FLOAT64 and form.size:
+        if form.dtype.kind != "f" and form.size:
             symbol = stopped(symbol)
         results.append(laid_out_like(output, symbol) if form.kind is np.ndarray else symbol)
         word += form.size

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from flattape.lifting.recipes import recipe_of
 from flattape.native.leftovers import rebuilt
 from flattape.replay.kinds import (
     is_atom,
     is_from_numpy_or_scipy,
     is_library_function,
     is_python_object,
-    recipe_of,
 )
 from flattape.replay.outside import Outside
 from flattape.replay.refusal import Unreplayable

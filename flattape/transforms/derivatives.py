@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from flattape.errors import InputTypeError, describe
+from flattape.lifting.recipes import Recipe, recipes
 from flattape.native.gradient_type import compile_as_transform
-from flattape.replay.kinds import Recipe, recipes
 from flattape.transforms import sweeps
 from flattape.transforms.argnums import all_of
 from flattape.transforms.gradient import gradient_function, read_options

@@ -8,10 +8,10 @@ from flattape import lifting
 from flattape.eager.borrowed import loans
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
+from flattape.lifting.recipes import Recipe, recipe_of, recipes
 from flattape.native import call as native
 from flattape.replay.cache import NO_RESULT, PlanCache
 from flattape.replay.compiler import BATCHING
-from flattape.replay.kinds import Recipe, recipe_of, recipes
 from flattape.replay.tracing import Enter
 from flattape.tape.recording import running
 from flattape.transforms.user_code import Function, check_callable, code_of, name_of

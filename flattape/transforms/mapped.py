@@ -8,10 +8,10 @@ import optree
 from flattape import lifting
 from flattape.eager.operands import plain
 from flattape.lifting.hooks import watcher
+from flattape.lifting.recipes import Recipe, recipe_of, recipes
 from flattape.native import call as native
 from flattape.native.wrappers import wrapper_of
 from flattape.replay.cache import MOST_PLANS, Path
-from flattape.replay.kinds import Recipe, recipe_of, recipes
 from flattape.replay.refusal import Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
@@ -39,13 +39,13 @@ class Mapped(Replayed):
     def __init__(self, f: Function, in_axes: Any, out_axes: Any) -> None:
         function, options = (f.function, f.options) if type(f) is Jitted else (f, (True, "auto"))
         super().__init__(function, "vmap", _enter, options)
-        self._in_axes, self._out_axes = in_axes, out_axes
+        self.in_axes, self._out_axes = in_axes, out_axes
         recipes[self] = Recipe(vmap, f, {"in_axes": in_axes, "out_axes": out_axes})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if watcher.get() is not None:
             return lifting.call(self, *args, **kwargs)
-        given = axes.split(self._in_axes, args, kwargs)
+        given = axes.split(self.in_axes, args, kwargs)
         if not given.count:
             result = self._without_lanes(given)
         elif is_compiled_within(self.function):

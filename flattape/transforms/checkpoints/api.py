@@ -13,8 +13,8 @@ from flattape.eager.blocks import as_values
 from flattape.eager.operands import words_of
 from flattape.errors import ArgumentError, describe
 from flattape.lifting import call_lifted
+from flattape.lifting.recipes import Recipe, recipes
 from flattape.native import loops, requests
-from flattape.replay.kinds import Recipe, recipes
 from flattape.tape.recording import Recording
 from flattape.tape.words import tags_in_use
 from flattape.transforms.captures import Captures
