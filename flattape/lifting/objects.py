@@ -113,7 +113,7 @@ def refill(item: Any, parts: list[Any]) -> None:
     if isinstance(item, CONTAINERS):
         item.clear()
     elif type(item) is not CellType:
-        for name in _attributes(item).keys() - parts[::2]:
+        for name in attributes_of(item).keys() - parts[::2]:
             object.__delattr__(item, name)
     _fill(item, parts)
 
@@ -162,10 +162,10 @@ def parts_of(item: Any) -> list[Any] | None:
     is_system = kind.__module__.partition(".")[0] in _HOLD_NO_DATA
     if isinstance(item, type | Enum) or (is_system and not is_data):
         return None
-    return [part for pair in _attributes(item).items() for part in pair]
+    return [part for pair in attributes_of(item).items() for part in pair]
 
 
-def _attributes(item: Any) -> dict[str, Any]:
+def attributes_of(item: Any) -> dict[str, Any]:
     found = dict(getattr(item, "__dict__", ()))
     for base in type(item).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():

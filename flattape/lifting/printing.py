@@ -11,7 +11,7 @@ from flattape.eager.borrowed import loans
 from flattape.eager.labelled import Labelled
 from flattape.eager.traced import Traced
 from flattape.lifting.calls import BY_CALLABLE, BY_MODULE, call, lookup
-from flattape.lifting.hooks import HOOKS, PASSIVE, hook
+from flattape.lifting.hooks import HOOKS, PASSIVE, hook, watcher
 from flattape.lifting.reach import hides_handles
 from flattape.lifting.views import MAX_DEPTH, carries_traced, traced_view
 from flattape.native.leftovers import rebuilt
@@ -29,6 +29,9 @@ def _shown(value: Any, depth: int = 0) -> Any:
     """What to print in place of `value`. Containers are copied only if that changes them."""
     kind = type(value)
     if kind in PASSIVE.types or depth > MAX_DEPTH:
+        return value
+    if (tracing := watcher.get()) is not None:
+        tracing.check_printable(value)
         return value
     value = traced_view(value)
     if isinstance(value, Traced) or kind is Labelled:

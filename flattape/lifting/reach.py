@@ -184,6 +184,8 @@ class Glance(NamedTuple):
     generators: list[Any]  # of random numbers
     names: list[tuple[dict[str, Any], str]]  # globals that the user's functions only read
     words: set[str]  # the attributes and strings that they mention
+    stored: list[tuple[dict[str, Any], str]]  # the globals that they write
+    functions: list[FunctionType]
 
 
 def glance(root: Any) -> Glance:
@@ -203,6 +205,8 @@ def glance(root: Any) -> Glance:
         [item for item in items if type(item) in _GENERATORS],
         [(namespace, name) for namespace, use in uses for name in use["LOAD_GLOBAL"] - stored],
         {word for _, use in uses for word in use["LOAD_ATTR"] | use["LOAD_CONST"]},
+        [(namespace, name) for namespace, use in uses for name in use["STORE_GLOBAL"]],
+        functions,
     )
 
 

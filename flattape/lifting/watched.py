@@ -37,6 +37,11 @@ def _set_item(value: Any, container: Any, key: Any) -> None:
     watcher.get().set_item(container, key, value)
 
 
+def _key(key: Any) -> Any:
+    watcher.get().check_key(key)
+    return key
+
+
 def _refuse(cause: str) -> None:
     watcher.get().refuse(cause)
 
@@ -44,7 +49,9 @@ def _refuse(cause: str) -> None:
 def _handle() -> None:
     """Whether there is an exception may depend on numbers that no guard covers."""
     if not isinstance(sys.exception(), GeneratorExit):
-        watcher.get().refuse(f"It handles a {type(sys.exception()).__name__}.", may_pass=True)
+        raised: Any = sys.exc_info()[2]
+        line = raised.tb_frame.f_code.co_filename, raised.tb_lineno
+        watcher.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
 
 
 def _as_plain(value: Any) -> Any:
@@ -71,6 +78,19 @@ def _store_item(site: Site) -> list[Step]:
     return [*apply(_set_item, 3), ("POP_TOP",)]
 
 
+def _with_key(name: str, depth: int) -> Rule:
+    """The usual rule, after a look at the operand that may be hashed or used as an index."""
+
+    def rule(site: Site) -> list[Step] | None:
+        if name == "BINARY_OP" and site.arg != opcodes.SUBSCRIPT:
+            return RULES[name](site)
+        swap: list[Step] = [("SWAP", depth)] * (depth > 1)
+        look = site.either([(hooks.OPERANDS, depth)], [], [*swap, *apply(_key, 1), *swap])
+        return look + (RULES[name](site) or [])
+
+    return rule
+
+
 def _identity_test(site: Site) -> list[Step] | None:
     """`x is True` must see what a symbol stands for."""
     if site.name_at(-1) not in opcodes.CONSTANTS or type(site.near(-1).arg) is not bool:
@@ -89,6 +109,8 @@ WATCHED: dict[str, Rule] = RULES | {
     ),
     "IMPORT_FROM": lambda site: [("COPY", 1), ("LOAD_CONST", site.arg), *apply(_get, 2)],
     "STORE_ATTR": lambda site: [("LOAD_CONST", site.arg), *apply(_set, 3), ("POP_TOP",)],
+    **{name: _with_key(name, 1) for name in ("BINARY_SUBSCR", "BINARY_OP")},
+    "CONTAINS_OP": _with_key("CONTAINS_OP", 2),
     "STORE_SUBSCR": _store_item,
     "LOAD_DEREF": _load_cell,
     "IS_OP": _identity_test,

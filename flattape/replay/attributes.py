@@ -1,6 +1,7 @@
 """Attributes, as traced code reads and writes them."""
 
-from operator import getitem
+import logging
+from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ from flattape.lifting.calls import call, lookup, python_method
 from flattape.lifting.hooks import Types
 from flattape.lifting.origins import Origin, origin_of_module
 from flattape.replay import reads
+from flattape.replay.deferred import Deferred
+from flattape.replay.forms import form_of
 from flattape.replay.kinds import is_atom, is_from_numpy_or_scipy, is_library_function, package_of
 from flattape.replay.outside import Write
 from flattape.replay.reads import MISSING
@@ -35,7 +38,11 @@ def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
     if kind is Foreign:
         return _of_table(owner, name)
     if kind is super:
-        return attributes.get_attribute(owner, Types(name=name))
+        return _through_super(tracing, owner, name)
+    if kind is Deferred:
+        return owner.attribute(name)
+    if isinstance(owner, Enum) and name in ("name", "value"):
+        return outside.adopt(getattr(owner, name))
     if (write := outside.stored.get((id(owner), name))) is not None:
         return write.value
     if kind is ModuleType or issubclass(kind, type):
@@ -44,18 +51,16 @@ def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if python_method(kind, "__getattribute__"):
         raise Unreplayable(f"It uses a {kind.__name__}, which has a __getattribute__.")
-    tracing.watch_class(kind)
+    tracing.outside.guard_class(kind)
     found = lookup(kind, name)
     if attributes.runs_code(found, "__get__"):
         has_own = name in getattr(owner, "__dict__", ()) and not lookup(type(found), "__set__")
         if not has_own:
-            return attributes.get_without_override(owner, name)
+            return _of_library_object(tracing, owner, attributes.get_without_override(owner, name))
     if outside.knows(owner) and not isinstance(owner, tuple):
         value = outside.read(reads.own_attribute, outside.register_of(owner), name)
     elif found is None or name in getattr(owner, "__dict__", ()) or lookup(type(found), "__get__"):
-        value = reads.own_attribute(owner, name)
-        if type(value) is np.ndarray and is_from_numpy_or_scipy(kind):
-            value = as_constants(tracing.trace, np.broadcast_to(value.copy(), value.shape))
+        value = _of_library_object(tracing, owner, reads.own_attribute(owner, name))
     else:
         value = _of_namespace(tracing, kind, name)
     if value is not MISSING:
@@ -63,6 +68,26 @@ def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
     if method := python_method(kind, "__getattr__"):
         return call(method, owner, name)
     raise AttributeError(name)
+
+
+def _of_library_object(tracing: Any, owner: Any, value: Any) -> Any:
+    """A write to an array that it holds would not reach it."""
+    if type(value) is np.ndarray and form_of(value) and is_from_numpy_or_scipy(type(owner)):
+        value = as_constants(tracing.trace, value.copy())
+    if type(value) is Tensor and is_from_numpy_or_scipy(type(owner)):
+        value.memory.is_frozen = True
+    return value
+
+
+def _through_super(tracing: Any, proxy: Any, name: str) -> Any:
+    order = getattr(proxy.__self_class__, "__mro__", ())
+    tracing.outside.guard_class(proxy.__self_class__ or object)
+    for base in order[order.index(proxy.__thisclass__) + 1 :] if order else ():
+        if name in vars(base):
+            if lookup(type(vars(base)[name]), "__get__") is None and name != "__new__":
+                return _of_namespace(tracing, base, name)
+            break
+    return attributes.get_attribute(proxy, Types(name=name))
 
 
 def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
@@ -94,7 +119,11 @@ def _attribute_or_missing(owner: Any, name: str) -> Any:
 
 
 def _of_table(table: Foreign, name: str) -> Any:
-    """The ways from pandas to an array, which a replay goes again."""
+    """The ways from pandas to an array, and a logger that is silent. A replay asks again."""
+    if issubclass(table.__class__, logging.Logger):
+        level = logging.getLevelNamesMapping().get(name.upper())
+        is_silent = level is not None and not table.part(_is_enabled, level)
+        return _do_nothing if is_silent else table.refuse()
     if name == "to_numpy":
         return lambda *args, **kwargs: table.part(_to_numpy, (args, kwargs))
     if name not in _OF_TABLES and hasattr(table.__class__, name):
@@ -102,21 +131,21 @@ def _of_table(table: Foreign, name: str) -> Any:
     return table.part(getattr, name)
 
 
+def _is_enabled(logger: logging.Logger, level: int) -> bool:
+    return logger.isEnabledFor(level)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 def _to_numpy(table: Any, arguments: Any) -> Any:
     return table.to_numpy(*arguments[0], **arguments[1])
 
 
-def _column(table: Foreign, key: Any) -> Any:
-    names = key if type(key) is list else [key]
-    return table.part(getitem, key) if all(map(is_atom, names)) else table.refuse()
-
-
-Foreign.__getitem__ = _column  # type: ignore[attr-defined]
-
-
 def set_attribute(tracing: Any, owner: Any, name: str, value: Any, is_plain: bool = False) -> None:
     kind, outside = type(owner), tracing.outside
-    if kind in (Tensor, Scalar, Foreign) or is_from_numpy_or_scipy(kind):
+    if kind in (Tensor, Scalar, Foreign, Deferred) or is_from_numpy_or_scipy(kind):
         raise Unreplayable(f"It sets .{name} of a {owner.__class__.__name__}.")
     if not is_plain and (method := python_method(kind, "__setattr__")):
         call(method, owner, name, value)

@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +76,12 @@ class PlanCache:
         for path, inputs in self.matching(paths, args, kwargs):
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
                 return NO_RESULT, None  # a sweep would have to make them again
+            reach = path.traced.reach
             try:
-                outputs = path.program(inputs)
+                if reach.has_effects or reach.also_read:
+                    outputs = reach.guarding(partial(path.program, inputs))
+                else:
+                    outputs = path.program(inputs)
             except (Exception, Unreplayable):  # the plain call will show it
                 return NO_RESULT, None
             if outputs is not None:
@@ -93,7 +98,7 @@ class PlanCache:
             self.lock.release()
 
     def _first_run(self, args: Any, kwargs: Any) -> tuple[Any, Path | None]:
-        def run(path: Path) -> Any:
+        def run(path: Path, tracing: Tracing) -> Any:
             traced = path.traced
             if holds_traced(traced.inputs) and (traced.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
@@ -101,6 +106,7 @@ class PlanCache:
             outputs = path.program(traced.inputs)
             if outputs is None:
                 raise Unreplayable("An operation failed, or left its domain.", True, self._home)
+            tracing.check_callbacks()
             self.keep(path, args, kwargs)
             self.warn()
             return path, outputs
@@ -109,7 +115,7 @@ class PlanCache:
         return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
 
     def attempt(self, args: Any, kwargs: Any, use: Any) -> Any:
-        """`use` of a new path. If that is None or fails, nothing outside has changed."""
+        """`use` of a new path and its tracing. If that is None or fails, nothing outside has changed."""
         if self._pause:
             self._pause -= 1
             return None
@@ -118,9 +124,8 @@ class PlanCache:
         tracing, found = Tracing(compiler, args, kwargs), None
         try:
             traced = tracing.run(self._function, self._enter)
-            found = use(
-                Path(traced, Program(traced.graph, list(map(np.size, traced.inputs)), compiler))
-            )
+            program = Program(traced.graph, list(map(np.size, traced.inputs)), compiler)
+            found = use(Path(traced, program), tracing)
             self._next_pause = 0
         except ReplayWarning:
             raise
@@ -129,6 +134,7 @@ class PlanCache:
         finally:
             if found is None:
                 tracing.undo()
+            tracing.reach.settle()
         return found
 
     def _note_failure(self, error: BaseException) -> None:
@@ -186,6 +192,6 @@ class PlanCache:
         if note is not None and not self._has_warned:
             self._has_warned = True
             line = note.line if note.line and note.line[0] else self._home or ("<unknown>", 0)
-            cause = f"{self._name} is run afresh at each call. {note.cause}"
+            cause = f"{self._name} is run afresh, and not replayed. {note.cause}"
             fix = "The results are right. See docs/jit.md for how to make it replay."
             warnings.warn_explicit(describe(cause, fix, line), ReplayWarning, *line)

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from optree import PyTreeSpec
+import optree
 
 from flattape.lifting.calls import BY_CALLABLE, BY_KIND, construct, lifted, lookup
 from flattape.lifting.items import CONTAINERS
@@ -23,6 +23,7 @@ from flattape.lifting.origins import Origin, origin_of, origin_of_module
 from flattape.lifting.recipes import recipe_of
 from flattape.native import call as native
 from flattape.replay import reads
+from flattape.replay.deferred import Deferred
 from flattape.replay.forms import NUMBERS
 from flattape.replay.kinds import GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
 from flattape.replay.operands import concrete
@@ -43,7 +44,15 @@ _PURE = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
     *(x for x in BY_CALLABLE if package_of(x) in ("_operator", "itertools")),
     *(functools.reduce, partial, deque, OrderedDict, defaultdict, types.SimpleNamespace),
-    *(math.floor, math.ceil, math.trunc, math.prod, operator.itemgetter, typing.cast),
+    *(
+        math.floor,
+        math.ceil,
+        math.trunc,
+        math.prod,
+        operator.itemgetter,
+        operator.attrgetter,
+        typing.cast,
+    ),
     *(itertools.count, complex, ord, chr),
 }
 # Those of NumPy and SciPy that read or change state, or hand out an array's memory.
@@ -125,7 +134,7 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if kind is partial:
         chosen = tracing.callee(function.func, (*function.args, *args))
         return partial(chosen, *function.args, **function.keywords)
-    if kind is Foreign:
+    if kind is Foreign or kind is Deferred:
         return function
     if recipe := recipe_of(function):
         is_outside = tracing.outside.knows(function)
@@ -135,8 +144,13 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         if function in SUBSTITUTES:
             return SUBSTITUTES[function]
         if function in _PURE:
+            if function is range or function is slice:
+                tracing.check_key(args)
             return BY_CALLABLE[function](function, args) if function in BY_CALLABLE else function
-    if package_of(function) == "optree" or type(getattr(function, "__self__", None)) is PyTreeSpec:
+    if (
+        package_of(function) == "optree"
+        or type(getattr(function, "__self__", None)) is optree.PyTreeSpec
+    ):
         return _for_optree(function)
     if any(function is maker for maker in _SEEDED):
         return partial(_new_generator, tracing, function)
@@ -151,13 +165,13 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         return lambda _, /, *rest, **kwargs: tracing.callee(bound, rest)(*rest, **kwargs)
     if native.is_compiled(function) or kind in (native.DUFunc, native.GUFunc):
         return as_user_code(function)
-    if kind is operator.itemgetter:
+    if kind in (operator.itemgetter, operator.attrgetter):
         return BY_KIND[kind](function, args)
     if kind is type(functools.cache(abs)) and tracing.outside.knows(function):
         return partial(_cached, tracing, function)
     method = lookup(kind, "__call__")
     if type(method) is FunctionType:
-        tracing.watch_class(kind)
+        tracing.outside.guard_class(kind)
         return partial(tracing.callee(method, (function, *args)), function)
     return _for_class(tracing, function) if issubclass(kind, type) else _unknown(function)
 
@@ -228,8 +242,12 @@ def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:
     if issubclass(type(owner), CONTAINERS):
         if name in _CHANGING:
             tracing.note_write(owner)
+        if args and name not in ("append", "appendleft", "insert", "extend"):
+            tracing.check_key(args[0])
         return BY_KIND[type(method)](method, args)
     if is_atom(owner) or type(owner) in (slice, types.GeneratorType) or name == "__init__":
+        if "format" in name:
+            tracing.check_printable(args)
         return BY_KIND[type(method)](method, args) if type(owner) is str else method
     if isinstance(owner, type) and owner in (object, *CONTAINERS, itertools.chain):
         return BY_KIND[type(method)](method, args)
@@ -241,13 +259,13 @@ def _for_class(tracing: Any, cls: Any) -> Any:
         return cls
     if origin_of_module(cls.__module__) not in (Origin.USER, Origin.LIBRARY):
         return _unknown(cls)
-    tracing.watch_class(cls)
+    tracing.outside.guard_class(cls)
     return partial(construct, cls)
 
 
 def _cached(tracing: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay asks the cache again."""
-    if not all(map(is_atom, (*args, *kwargs.values()))) or any(tracing.effects()):
+    if not all(map(is_atom, optree.tree_leaves((args, kwargs)))) or any(tracing.effects()):
         return _unknown(function)
     key = args, tuple(kwargs.items())
     return tracing.outside.read(reads.called, tracing.outside.register_of(function), key, repr(key))

@@ -34,8 +34,8 @@ def _are_positions(parts: tuple[Any, ...]) -> bool:
     """Whether all are slices, integers or arrays of them, and one is not constant."""
     if not _varies(parts):
         return False
-    indices = [x for x in parts if type(x) is not slice]
-    if any(x is None or x is ... for x in indices):
+    indices = [x for x in parts if type(x) is not slice and x is not None]
+    if any(x is ... for x in indices):
         return False
     return all(x.dtype.kind in "iu" and x.size for x in map(as_tensor, indices))
 
@@ -55,15 +55,23 @@ def _positions(indices: list[Any], lengths: tuple[int, ...]) -> Any:
 @rule(GET_ITEM)
 def get_item(a: Tensor, key: Any) -> Any:
     parts = key if type(key) is tuple else (key,)
-    if not _are_positions(parts) or len(parts) > a.ndim or not a.size:
+    new = sum(part is None for part in parts)
+    for i in [i for i, part in enumerate(parts) if part is ...][:1]:
+        if (skipped := a.ndim + new + 1 - len(parts)) > 0:
+            parts = (*parts[:i], *[slice(None)] * skipped, *parts[i + 1 :])
+    if not _are_positions(parts) or len(parts) > a.ndim + new or not a.size:
         return a.viewing(a.words()[concrete(key)])
-    axes = [i for i, part in enumerate(parts) if type(part) is not slice]
-    is_view = len(axes) < a.ndim and all(parts[i].__class__ not in (np.ndarray, list) for i in axes)
-    if is_view and a.memory.start is None:  # it has been written to, and may be again
+    axes = [i for i, part in enumerate(parts) if type(part) is not slice and part is not None]
+    is_view = len(axes) < a.ndim + new and all(
+        parts[i].__class__ not in (np.ndarray, list) for i in axes
+    )
+    if is_view and (
+        a.memory.is_written or (a.memory.start is None and a.is_constant())
+    ):  # a work array
         return a.viewing(a.words()[concrete(key)])
     table = a
     if axes != list(range(len(parts))):
-        table = a[tuple(x if type(x) is slice else slice(None) for x in parts)]
+        table = a[tuple(slice(None) if i in axes else x for i, x in enumerate(parts))]
         table = np.moveaxis(table, axes, range(len(axes)))
     rest = table.shape[len(axes) :]
     if 0 in rest:

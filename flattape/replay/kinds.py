@@ -1,5 +1,6 @@
 """Telling apart the kinds of object that a traced function can meet."""
 
+import argparse
 import random
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
@@ -51,7 +52,7 @@ def is_library_function(value: Any) -> bool:
 @lru_cache(maxsize=1024)
 def is_python_object(kind: type) -> bool:
     """Whether all of its state is in attributes, which only lifted code will read."""
-    if kind is SimpleNamespace or kind is object:
+    if kind in (SimpleNamespace, argparse.Namespace, object):
         return True
     if kind.__flags__ & (_IS_HEAP | _IS_IMMUTABLE) != _IS_HEAP:
         return False

@@ -35,6 +35,12 @@ def _is_numeric(value: Any) -> bool:
 def _of_one(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or not _is_numeric(args[0]):
         return NotImplemented
+    if (
+        type(args[0]) is Scalar
+        and function in (np.transpose, np.real, np.squeeze)
+        and not any(args[1:])
+    ):
+        return args[0]
     a = as_tensor(args[0])
     moved = function(a.words(), *concrete(args[1:]), **{k: concrete(x) for k, x in kwargs.items()})
     if type(moved) in (list, tuple):
@@ -110,7 +116,9 @@ def stored_as(dtype: np.dtype, value: Any) -> Any:
     return astype(value, dtype, copy=False)
 
 
-def _convert(function: Any, source: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _convert(
+    function: Any, source: Any = None, dtype: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     if not _is_numeric(source):
         return NotImplemented
     tensor = as_tensor(source)

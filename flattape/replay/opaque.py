@@ -54,9 +54,10 @@ class Opaque:
         def of_served(*moving: Any) -> Any:
             given = dict(zip(served, moving, strict=True))
             results = self.function([given.get(i, value) for i, value in enumerate(values)])
-            if list(map(form_of, results)) != self.results:
+            if list(map(_looser_form, results)) != [_loosened(form) for form in self.results]:
                 raise ValueError("The results have changed their forms.")
-            return [results[i] for i in smooth], results
+            # A rule may look for edges from its results, to see which of them are used.
+            return [+results[i] for i in smooth], results
 
         def pull_back(cotangent: Any) -> list[Any]:
             ends = np.cumsum([1, *(form.size for form in self.results)]).tolist()
@@ -103,6 +104,14 @@ class Pullback(Opaque):
             results = self.function(self._values(arrays))
         pack(results, out)
         return True
+
+
+def _loosened(form: Form | None) -> Form | None:
+    return form and (form._replace(kind=float) if form.kind is np.float64 else form)
+
+
+def _looser_form(value: Any) -> Form | None:
+    return _loosened(form_of(value))
 
 
 def _as(form: Form, value: Any) -> Any:

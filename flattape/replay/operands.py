@@ -9,6 +9,7 @@ import numpy as np
 from flattape.lifting.hooks import watcher
 from flattape.replay.forms import NUMBERS, Form, form_of, is_exact
 from flattape.replay.graph import Run
+from flattape.replay.kinds import is_atom
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.scalar import Scalar, scalar
 from flattape.replay.symbol import Symbol
@@ -43,6 +44,7 @@ def as_tensor(value: Any) -> Tensor:
         return value
     trace = current_trace()
     if next(symbols_in([value]), None) is None:
+        _check_plain([value])
         array = np.array(value)
         if form_of(array) is None:
             raise Unreplayable(f"It works with an array of {array.dtype}.")
@@ -58,6 +60,15 @@ def as_tensor(value: Any) -> Tensor:
 
     words = np.array(words_in(value), np.int64)
     return from_words(trace, words, np.result_type(*dtypes))
+
+
+def _check_plain(items: Iterable[Any]) -> None:
+    """NumPy would read any other object by calls that nothing watches."""
+    for item in items:
+        if issubclass(type(item), list | tuple):
+            _check_plain(item)
+        elif not (is_atom(item) or type(item) is np.ndarray):
+            raise Unreplayable(f"It makes an array of a {item.__class__.__name__}.")
 
 
 def word_of(trace: Trace, number: Any) -> int:

@@ -11,7 +11,13 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from operator import getitem, is_
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +28,7 @@ from flattape.eager.layout import with_gaps_of
 from flattape.eager.operands import plain
 from flattape.eager.var import Var
 from flattape.lifting.objects import parts_of
+from flattape.lifting.origins import Origin, origin_of_module
 from flattape.lifting.recipes import recipe_of
 from flattape.lifting.watched import Unread
 from flattape.native.leftovers import rebuilt
@@ -66,6 +73,7 @@ class Outside:
         self.cells: list[tuple[CellType, CellType, list[Any], str]] = []
         self.arrays: list[tuple[Any, Tensor]] = []
         self._trace = trace
+        self._classes: set[type] = set()
         self._shadows: list[Any] = [None, None]
         self._is_argument = [True, True]  # then a float is an input, and an object may be another
         self._registers: dict[int, int] = {}  # by the ids of objects and of their shadows
@@ -99,10 +107,16 @@ class Outside:
             self._append(getattr, register, name)
 
     def guard_class(self, cls: type) -> None:
-        parent = self.register_of(cls)
-        for name, member in vars(cls).items():
-            if isinstance(member, FunctionType | property | staticmethod | classmethod):
-                self._append(reads.member, parent, name)
+        """Python finds special methods and properties by itself, so they are all guarded."""
+        for base in cls.__mro__ if cls not in self._classes else ():
+            if base not in self._classes and origin_of_module(base.__module__) is Origin.USER:
+                parent, members = self.register_of(base), vars(base)
+                whole = self._append(getattr, parent, "__dict__")
+                self._guard(whole, reads.has_length, (type(members), len(members)))
+                for name, member in members.items():
+                    if isinstance(member, FunctionType | property | staticmethod | classmethod):
+                        self._append(reads.member, parent, name)
+            self._classes.add(base)
 
     def _append(self, get: Getter, parent: int, key: Any) -> int:
         value = get(self.found[parent], key)
@@ -114,8 +128,26 @@ class Outside:
         self.reads.lines.append(traced_line())
         return len(self.found) - 1
 
-    def has_read(self, owner: Any, name: Any) -> bool:
-        return (reads.own_attribute, self._registers.get(id(owner)), name) in self._done
+    def owner_of(self, shadow: Any) -> list[Any]:
+        """The object whose `__dict__` it is, in a list, if there is one."""
+        _, parent, key, _, _ = self.reads.reads[self._registers[id(shadow)] - 2]
+        return [self.found[parent]] if type(key) is str and key == "__dict__" else []
+
+    def has_read(self, owner: Any, names: set[Any]) -> bool:
+        """Whether traced code has seen these parts of an object, or any of an array or container."""
+        if type(owner) is np.ndarray:
+            return any(
+                type(x) is np.ndarray and np.may_share_memory(x, owner) for x, _ in self.arrays
+            )
+        if id(owner) in self.namespaces:
+            return not names.isdisjoint(self.namespaces[id(owner)])
+        register = self._registers.get(id(owner))
+        if register is None or any(owner is container for container, _, _ in self.containers):
+            return register is not None
+        return any(
+            parent == register and (key in names or key == "__dict__" or get is reads.cell_contents)
+            for get, parent, key in self._done
+        )
 
     def read(self, get: Getter, parent: int, key: Any, token: Any = MISSING) -> Any:
         """The shadow of `get(the parent's object, key)`. `token` stands for a key without a hash."""
@@ -144,6 +176,8 @@ class Outside:
         self._shadows[register] = shadow
         if self.reads.reads[register - 2].test is not reads.never:
             self.reads.distinct.append(register)
+        else:
+            self.reads.fixed.add(id(self.found[register]))
         return shadow
 
     def _shadow(self, register: int, value: Any) -> Any:
@@ -162,7 +196,7 @@ class Outside:
             return self._shadows[self._registers[id(value)]]
         if kind is Array or (kind is np.ndarray and form_of(value) and is_exact(value)):
             return self._remember(register, self._array(register, value))
-        if kind is tuple or (issubclass(kind, tuple) and not hasattr(value, "__dict__")):
+        if kind is tuple or (issubclass(kind, tuple) and not getattr(value, "__dict__", None)):
             return rebuilt(value, self._items(register, value))
         if kind in _SEQUENCES or (kind in (*_DICTS, set, frozenset) and all(map(_is_key, value))):
             return self._container(register, value)
@@ -177,6 +211,8 @@ class Outside:
             return self._remember(register, self._pytree(register))
         is_function = kind is FunctionType and recipe_of(value) is None
         is_object = is_python_object(kind) and package_of(kind) != "flattape"
+        if is_object:
+            self.guard_class(kind)
         if is_argument and (is_function or (is_object and not isinstance(value, Enum))):
             self._guard(register, reads.has_type, (kind,))
         if (
@@ -187,7 +223,9 @@ class Outside:
         ):
             return self._remember(register, value)
         self._guard(register, reads.has_type, (kind,))
-        derive = partial(self._derived, register) if package_of(kind) == "pandas" else None
+        derive = (
+            partial(self._derived, register) if package_of(kind) in ("pandas", "logging") else None
+        )
         return self._remember(register, Foreign(kind, derive))
 
     def _derived(self, register: int, get: Getter, key: Any) -> Any:
@@ -229,6 +267,10 @@ class Outside:
         kind, shadow = type(container), copy.copy(container)
         self._guard(register, reads.has_items, (kind, list(container)))
         self._remember(register, shadow)
+        if kind is defaultdict:
+            shadow.default_factory = self.read(getattr, register, "default_factory")
+        elif kind is deque:
+            self.read(getattr, register, "maxlen")
         if kind in _DICTS:
             shadow.update({key: self.read(getitem, register, key) for key in container})
         elif kind in _SEQUENCES:

@@ -62,7 +62,7 @@ def _composed(function: Any, most: int, /, *args: Any, **kwargs: Any) -> Any:
     """The eager rule, which takes all to be float64. An `out` would come after `most` arguments."""
     args = tuple(as_tensor(x) if type(x) is list else x for x in args)
     symbols = list(symbols_in([args, list(kwargs.values())]))
-    if len(args) > most or kwargs.keys() & {"dtype", "copy", "where"}:
+    if not 0 < len(args) <= most or kwargs.keys() & {"dtype", "copy", "where"}:
         return NotImplemented
     if type(args[function is np.einsum]) is not Tensor or any(x.dtype != FLOAT64 for x in symbols):
         return NotImplemented

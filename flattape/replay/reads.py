@@ -35,6 +35,7 @@ class Reads:
         self.lines: list[Line | None] = []
         self.inputs: list[int] = []  # the register of each of the graph's
         self.distinct: list[int] = []  # registers whose objects are known by their types alone
+        self.fixed: set[int] = set()  # the ids of the others, which none of those may be
 
     def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | int:
         """The graph's inputs, or else the register that has changed."""
@@ -47,9 +48,8 @@ class Reads:
                 found.append(value)
         except Exception:  # the function will show it
             return len(found)
-        if len(self.distinct) > 1 and len({id(found[i]) for i in self.distinct}) < len(
-            self.distinct
-        ):
+        ids = {id(found[register]) for register in self.distinct}
+        if len(ids) < len(self.distinct) or not ids.isdisjoint(self.fixed):
             return 0
         return [found[register] for register in self.inputs]
 

@@ -18,8 +18,8 @@ from flattape.replay.operands import (
     result_at,
 )
 from flattape.replay.symbol import rule
-from flattape.replay.tensor import Tensor
-from flattape.replay.ufuncs import BOOL, INT64, stopped, truth
+from flattape.replay.tensor import Tensor, laid_out_like
+from flattape.replay.ufuncs import BOOL, INT64, truth
 from flattape_kernels.cpu.replay import graph as g
 
 Axes = tuple[int, ...]
@@ -53,7 +53,11 @@ def _reduction(*functions: Any, of: tuple[np.dtype, ...] = (FLOAT64,)) -> Callab
             ):
                 return NotImplemented
             axes = range(a.ndim) if axis is None else concrete(axis)
-            return reduce(a, normalize_axis_tuple(axes, a.ndim), bool(keepdims))
+            axes = normalize_axis_tuple(axes, a.ndim)
+            result = reduce(a, axes, bool(keepdims))
+            if a.is_in_c_order() or result.ndim < 2 or result.shape == a.shape:
+                return result
+            return laid_out_like(a.words().max(axes, keepdims=bool(keepdims)), result)
 
         rule(*functions)(call)
         return reduce
@@ -97,21 +101,27 @@ def _squeezed(result: Any, axes: Axes, keepdims: bool) -> Any:
     return result if keepdims else np.squeeze(result, axes)[()]
 
 
-def _below_peak(a: Tensor, axes: Axes) -> tuple[Any, Any]:
-    """The peak has no derivative, and needs none. An infinite one is left to SciPy."""
-    peak = _reduced(g.PEAK, a, axes, True)
-    a.owner.require_zero((peak - peak).run(), peak.size)
-    return a - peak, peak
+def _below_peak(a: Tensor, axes: Axes) -> tuple[Any, Any, Any, Any]:
+    """The entries less their peak, the peak, where it is, and how often. SciPy gets infinite ones.
+
+    A sole peak becomes a constant 0, as on the tape: that keeps the slope of a probability near 1.
+    Tied ones are measured from a peak without a derivative, which cancels anyway.
+    """
+    level = _reduced(g.PEAK, a, axes, True)
+    a.owner.require_zero((level - level).run(), level.size)
+    is_peak = a == level
+    count = _reduced(g.SUM, is_peak, axes, True)
+    is_sole = is_peak & (count == 1.0)
+    peak = elementwise(g.ATTACH, FLOAT64, level, total(np.where(is_sole, a, 0.0), axes, True))
+    return np.where(is_sole, 0.0, a - peak), peak, is_peak, count
 
 
 @_reduction(special.logsumexp)
 def _logsumexp(a: Tensor, axes: Axes, keepdims: bool) -> Any:
     """As in SciPy, the peak's own 1 is kept out of the sum, which would round the rest away."""
-    shifted, peak = _below_peak(a, axes)
-    is_peak = shifted == 0.0
+    shifted, peak, is_peak, count = _below_peak(a, axes)
     rest = total(np.exp(shifted) - is_peak, axes, True)
-    others = stopped(_reduced(g.SUM, is_peak, axes, True)) - 1.0
-    return _squeezed(np.log1p(rest + others) + peak, axes, keepdims)
+    return _squeezed(np.log1p(rest + (count - 1.0)) + peak, axes, keepdims)
 
 
 @_reduction(special.softmax)

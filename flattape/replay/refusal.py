@@ -7,6 +7,7 @@ from flattape.errors import user_line
 from flattape.lifting.hooks import watcher
 
 Line = tuple[str, int]
+_STANDARD = sys.stdlib_module_names
 
 
 class Unreplayable(BaseException):
@@ -26,6 +27,6 @@ class Unreplayable(BaseException):
 def traced_line() -> Line | None:
     """The line that is running. Traced code is known by its globals, which are no plain dict."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and type(frame.f_globals) is dict:
+    while frame and (type(frame.f_globals) is dict or frame.f_globals.get("__name__") in _STANDARD):
         frame = frame.f_back
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
+    return frame and (frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)

@@ -3,7 +3,9 @@
 One of constants alone is then done with. Any other becomes an opaque step.
 """
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,20 @@ from flattape.eager.operands import words_of
 from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.hooks import watcher, watching
 from flattape.lifting.objects import ObjectGraph
+from flattape.replay.deferred import Deferred
 from flattape.replay.forms import FLOAT64, form_of, is_exact
+from flattape.replay.kinds import is_from_numpy_or_scipy, is_python_object
 from flattape.replay.opaque import Opaque, pack
 from flattape.replay.operands import run_of, symbol_at
+from flattape.replay.reach import Snapshot
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.templates import Builder, Template
 from flattape.replay.tensor import Tensor, from_values, laid_out_like
 from flattape.replay.trace import Trace
 from flattape.replay.ufuncs import stopped
 from flattape_kernels.cpu.replay import graph as g
+
+_SEEDS = frozenset({"rng", "seed", "random_state"})
 
 
 def name_of(function: Any) -> str:
@@ -65,6 +72,8 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
 
     if is_constant:
         results = [as_constants(trace, leaf) for leaf in leaves]
+    elif structure.is_leaf() and not runs_user_code and _is_library_object(result):
+        results = [Deferred(call, result)]
     elif not all(form_of(leaf) and is_exact(leaf) for leaf in leaves):
         raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
     else:
@@ -84,30 +93,54 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
         for i, new in zip(written, results[len(leaves) :], strict=True):
             _check_apart(symbols[i], [symbols[j] for j in arrays if j != i], name)
             symbols[i][...] = new
+    for i in arrays if any(map(_is_library_object, leaves)) else ():
+        symbols[i].memory.is_frozen = True  # the object may hold on to it
     for i, j in aliased:
         symbols[i].memory.is_frozen = results[j].memory.is_frozen = True
     return structure.unflatten(results[: len(leaves)])
 
 
+def _is_library_object(value: Any) -> bool:
+    return is_from_numpy_or_scipy(type(value)) and is_python_object(type(value))
+
+
 def _rehearsed(
     tracing: Any, template: Template, values: list[Any], name: str, is_users: bool
 ) -> Any:
-    function, args, kwargs = call = template.build(values)
-    graph = ObjectGraph(call) if is_users else None
-    if is_users:
-        tracing.before_user_code(call)
-    try:
-        with watching(None), np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-    except Exception as error:
-        cause = f"Its call of {name} raised {type(error).__name__}."
-    finally:
-        if graph is not None and (changes := graph.changes()):
-            graph.undo(changes)  # the plan will make the call again
-            if not changes.keys() <= ObjectGraph(template.pinned).objects.keys():
-                raise Unreplayable(f"It calls {name}, which changes an object that it was given.")
-            tracing.changed_by_calls += [(graph.objects[key], x) for key, x in changes.items()]
-    raise Unreplayable(cause, may_pass=True)
+    with watching(None), np.errstate(all="ignore"):
+        function, args, kwargs = call = template.build(values)
+        given = ObjectGraph(call) if is_users else None
+        library = Snapshot(call) if template.has_objects and not is_users else None
+        if is_users or template.pinned or _may_draw(function, args, kwargs, name):
+            tracing.before_live_step(call, template.pinned, is_users)
+        failure = None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            failure = f"Its call of {name} raised {type(error).__name__}."
+    # What a library's object keeps under a private name is taken to be a cache.
+    if library and any({str(x)[0] for x in names} != {"_"} for _, names in library.changes()):
+        library.undo()
+        raise Unreplayable(f"It calls {name}, which changes an object.")
+    if given and not given.changed() <= ObjectGraph(template.pinned).objects.keys():
+        raise Unreplayable(f"It calls {name}, which changes an object that it was given.")
+    if failure:
+        raise Unreplayable(failure, may_pass=True)
+    return result
+
+
+def _may_draw(function: Any, args: Any, kwargs: Any, name: str) -> bool:
+    """Refuses a function of SciPy's that takes a seed, and has got none."""
+    module = str(getattr(function, "__module__", ""))
+    if not module.startswith("scipy") or module.startswith("scipy.special"):
+        return False
+    with suppress(TypeError, ValueError):  # it has no signature, or the call is about to fail
+        signature = inspect.signature(function)
+        seeds = _SEEDS.intersection(signature.parameters)
+        given = {**signature.bind(*args, **kwargs).arguments, **kwargs}
+        if seeds and not any(type(given.get(seed)) is int for seed in _SEEDS):
+            raise Unreplayable(f"It draws random numbers, in {name}.")
+    return not module.startswith("scipy.linalg")
 
 
 def _may_be_work_array(tensor: Tensor, is_likely: bool) -> bool:

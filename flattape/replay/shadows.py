@@ -1,8 +1,10 @@
 """What traced code gets in place of a module's globals, and of objects that it cannot follow."""
 
 from collections.abc import Callable
+from operator import getitem
 from typing import Any, NoReturn
 
+from flattape.replay.kinds import is_atom
 from flattape.replay.refusal import Unreplayable
 
 
@@ -35,13 +37,17 @@ class Foreign:
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unreplayable(f"It uses a {self._kind.__name__}, in which a change cannot be seen.")
 
+    def __getitem__(self, key: Any) -> Any:
+        names = key if type(key) is list else [key]
+        return self.part(getitem, key) if all(map(is_atom, names)) else self.refuse()
+
     def part(self, get: Callable[..., Any], key: Any) -> Any:
         return self._derive(get, key) if self._derive else self.refuse()
 
 
 _SPECIAL = (
     "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow neg abs lt le eq ne gt ge "
-    "bool len iter next contains getitem setitem delitem call enter exit hash index int float "
+    "bool len iter next contains setitem delitem call enter exit hash index int float "
     "array str repr format reduce_ex"
 )
 for _name in _SPECIAL.split():

@@ -99,8 +99,7 @@ for _function in (min, max):
 
 
 def _text(function: Any, value: Any = "", /, *args: Any) -> str:
-    if not (is_atom(value) or isinstance(value, Symbol | type)):
-        raise Unreplayable(f"It makes text of a {type(value).__name__}.")
+    watcher.get().check_printable(value)
     return function(value, *args)
 
 

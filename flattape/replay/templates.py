@@ -4,14 +4,17 @@ import copy
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from flattape.lifting.objects import attributes_of
 from flattape.lifting.recipes import recipe_of
 from flattape.native.leftovers import rebuilt
+from flattape.replay.deferred import Deferred, made
 from flattape.replay.kinds import (
+    GENERATORS,
     is_atom,
     is_from_numpy_or_scipy,
     is_library_function,
@@ -36,6 +39,7 @@ class Template:
     ) -> None:
         self.symbols: list[Any] = []
         self.has_code = False  # of the user's
+        self.has_objects = False  # of NumPy's or SciPy's classes
         self.pinned: list[Any] = []  # the objects from outside, which may change
         self._positions: dict[int, int] = {}
         self._outside, self._keeps_identity = outside, keeps_identity
@@ -59,12 +63,16 @@ class Template:
         if (self._keeps_identity or not is_container) and self._outside.knows(value):
             real = self._outside.pinned(value)
             self.has_code |= callable(real) and not is_from_numpy_or_scipy(type(real))
+            self.has_objects = True
             self.pinned.append(real)
             return lambda values: real
         if is_container:
             return self._container(value)
         if kind is np.ndarray:
             return lambda values: value.copy("K")
+        if kind is Deferred:
+            self.has_objects = True
+            return self._made_by(made, *value.call)
         if kind is slice:
             return self._made_by(slice, value.start, value.stop, value.step)
         if kind is MethodType:
@@ -75,11 +83,12 @@ class Template:
             return self._made_by(CellType, value.cell_contents)
         if kind is FunctionType or recipe_of(value):
             return self._function(value)
-        if is_from_numpy_or_scipy(kind) or isinstance(value, type):
+        if (is_from_numpy_or_scipy(kind) and kind not in GENERATORS) or isinstance(value, type):
+            self.has_objects = True
             return lambda values: value
-        if is_python_object(kind) and hasattr(value, "__dict__") and not hasattr(kind, "__slots__"):
-            self.has_code |= callable(value)
-            return self._made_by(_instance, kind, vars(value))
+        if is_python_object(kind):
+            self.has_code |= callable(value) or hasattr(kind, "__array__")
+            return self._made_by(partial(_instance, kind), attributes_of(value))
         raise Unreplayable(f"A plan cannot keep a {kind.__name__}.")
 
     def _made_by(self, make: Any, *parts: Any) -> Builder:
@@ -129,8 +138,9 @@ def _partial(function: Any, args: Any, keywords: Any) -> Any:
 
 
 def _instance(kind: type, attributes: dict[str, Any]) -> Any:
-    instance = kind.__new__(kind)  # type: ignore[call-overload]
-    vars(instance).update(attributes)
+    instance = (kind if kind is SimpleNamespace else object).__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(instance, name, value)
     return instance
 
 

@@ -33,12 +33,13 @@ GET_ITEM, SET_ITEM = "get item", "set item"  # the keys of the rules for all but
 class Memory:
     """What an array shares with its views."""
 
-    __slots__ = ("constant", "is_frozen", "on_write", "size", "start", "words")
+    __slots__ = ("constant", "is_frozen", "is_written", "on_write", "size", "start", "words")
 
     def __init__(self, start: int | None, size: int) -> None:
         self.start, self.size = start, size  # while no write has broken the run of words
         self.words: np.ndarray | None = None
         self.constant: np.ndarray | None = None  # values that are not in the pool yet
+        self.is_written = False
         self.is_frozen = False  # if it has an alias that would not see a write
         self.on_write: Callable[[], None] | None = None
 
@@ -130,7 +131,7 @@ class Tensor(Symbol):
             raise Unreplayable("It writes to an array that is read-only or has an alias.")
         if memory.on_write is not None:
             memory.on_write()
-        memory.start = None
+        memory.start, memory.is_written = None, True
         return words
 
     def __getitem__(self, key: Any) -> Any:
@@ -212,7 +213,9 @@ def laid_out_like(template: np.ndarray, tensor: Tensor) -> Tensor:
     """The layout decides whether `ravel` gives a view, and so whether a write is seen."""
     if template.ndim < 2 or template.flags.c_contiguous:
         return tensor
-    return from_words(tensor.owner, in_order_of(template, tensor.words()), tensor.dtype)
+    laid_out = from_words(tensor.owner, in_order_of(template, tensor.words()), tensor.dtype)
+    laid_out.memory.is_frozen = tensor.memory.is_frozen
+    return laid_out
 
 
 def _operator(ufunc: np.ufunc, is_reflected: bool) -> Callable[[Tensor, Any], Any]:

@@ -32,6 +32,7 @@ class Trace:
         self.numbers: dict[Any, int] = {1.0: 1}
         self.fault = 0  # the word of the sum of all that must be 0 for the trace to hold
         self.decisions: list[tuple[Line | None, Any]] = []  # what Python learnt, and where
+        self.asks_left = math.inf  # how often Python may still have pending nodes run
         self.n_inputs = 0
         self._nodes, self._edges = np.zeros((256, 8), np.int64), np.zeros((512, 2), np.int64)
         self._addresses = np.zeros(256, np.int64)
@@ -75,6 +76,8 @@ class Trace:
     def view(self, words: np.ndarray) -> int:
         """An operand that reads these words in C order. Its user must be added next."""
         flat = np.require(words, np.int64, "CW").reshape(-1)
+        if not len(flat):
+            return 0
         width, step = g.regularity(flat, 1, 1)
         if width == len(flat) and step == 1:
             return flat.item(0)
@@ -153,6 +156,9 @@ class Trace:
         return values.reshape(words.shape)
 
     def catch_up(self) -> None:
+        self.asks_left -= 1
+        if self.asks_left < 0:
+            raise Unreplayable("It depends on too many values.")
         self._flush()
         start, stop, addresses = self._n_evaluated, self._n_nodes, self._addresses
         addresses[0] = self.store.pool.ctypes.data

@@ -1,25 +1,30 @@
 """One traced call: it watches the function's code, and ends in a graph with its guards."""
 
 from collections.abc import Callable
+from enum import Enum
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 from flattape.eager.operands import symbol_types
 from flattape.lifting import glance, items, watched
+from flattape.lifting.calls import python_method
 from flattape.lifting.draws import Draws
 from flattape.lifting.hooks import watching
-from flattape.lifting.origins import Origin, origin_of_module
+from flattape.lifting.objects import attributes_of
 from flattape.lifting.twins import lifted_code
 from flattape.replay import attributes, callees, dispatch, reads  # noqa: F401 (it registers itself)
 from flattape.replay.compiler import Compiler
 from flattape.replay.forms import Form, form_of
 from flattape.replay.graph import Graph
-from flattape.replay.operands import run_of
+from flattape.replay.kinds import ATOMS, is_atom
+from flattape.replay.operands import concrete, run_of
 from flattape.replay.outside import Outside, Write
+from flattape.replay.reach import Reach
 from flattape.replay.reads import Reads
 from flattape.replay.refusal import Line, Unreplayable, traced_line
 from flattape.replay.scalar import Scalar
-from flattape.replay.shadows import Namespace
+from flattape.replay.shadows import Foreign, Namespace
+from flattape.replay.symbol import Symbol
 from flattape.replay.templates import Builder, Template
 from flattape.replay.tensor import Tensor
 from flattape.replay.trace import Trace
@@ -38,6 +43,7 @@ class Traced(NamedTuple):
     forms: list[Form]  # of the graph's outputs after the fault
     build: Builder  # the result
     decisions: list[tuple[Line | None, Any]]
+    reach: Reach
     obstacle: tuple[str, Line | None] | None  # why it holds for this call alone
     commit: Callable[[list[Any]], None] | None  # makes its writes, given the last outputs
 
@@ -48,15 +54,14 @@ class Tracing:
         self.refusal: Unreplayable | None = None
         self.printed: list[Write] = []
         self.own_generators: list[Any] = []
-        self.changed_by_calls: list[tuple[Any, set[Any]]] = []  # objects, and the names in them
+        self.reach = Reach()
         self.n_draws = 0
         self._call = args, kwargs
         self._twins: dict[int, tuple[Any, Any]] = {}
         self._codes: dict[int, CodeType] = {}
-        self._classes: set[type] = set()
         self._draws: dict[int, Draws] = {}
         self._first_draw: Line | None = None
-        self._first_user_call: Line | None = None
+        self._first_live_step: Line | None = None
 
     def run(self, function: Any, enter: Enter) -> Traced:
         with watching(self):
@@ -65,9 +70,12 @@ class Tracing:
             if self.refusal is not None:
                 raise self.refusal
             changes = [*self.printed, *writes(outside, list(self._codes.values()))]
-            self._check_user_calls(changes)
+            self._check_live_steps(changes)
             returned = Template(result, outside)
             written = Template([x.value for x in changes], outside, True, keeps_arrays=True)
+            memories = [id(x.memory) for x in written.symbols if type(x) is Tensor]
+            if len(set(memories)) < len(memories):
+                raise Unreplayable("It stores views of one array.", line=changes[-1].line)
             symbols = returned.symbols + written.symbols
             graph = self.trace.whole([run_of(self.trace, symbol) for symbol in symbols])
 
@@ -84,29 +92,34 @@ class Tracing:
         forms: Any = list(map(form_of, symbols))
         inputs = [outside.found[register] for register in outside.reads.inputs]
         parts = graph, outside.reads, inputs, forms, returned.build, self.trace.decisions
-        return Traced(*parts, obstacle, commit if changes else None)
+        return Traced(*parts, self.reach, obstacle, commit if changes else None)
 
     def effects(self) -> tuple[int, ...]:
         """It changes whenever the function draws, prints or writes to a new place outside."""
         return self.n_draws, len(self.printed), len(list(writes(self.outside, [])))
 
     def undo(self) -> None:
+        self.reach.undo()
         for draws in reversed(self._draws.values()):
             draws.rewind()
 
-    def _check_user_calls(self, changes: list[Write]) -> None:
-        """Opaque steps run after the guards and before the writes, and once more than they should."""
-        line = self._first_user_call
+    def _check_live_steps(self, changes: list[Write]) -> None:
+        """They run after the guards and before the writes, and must draw no numbers."""
+        line = self._first_live_step
         if line is None:
             return
         if not all(draws.have_repeated() for draws in self._draws.values()):
             raise Unreplayable("It draws random numbers.", line=self._first_draw or line)
         if len(changes) > len(self.printed):
             raise Unreplayable("It changes state outside itself.", line=changes[-1].line)
-        for owner, names in self.changed_by_calls:
-            is_read = any(self.outside.has_read(owner, name) for name in names)
-            if is_read or (self.outside.knows(owner) and not hasattr(owner, "__dict__")):
-                raise Unreplayable("It reads what one of its callbacks changes.", line=line)
+        self.check_callbacks()
+        self.reach.also_read = [x for x in self.reach.arrays() if self.outside.has_read(x, set())]
+        self.reach.undo()  # the plan will make the calls again
+
+    def check_callbacks(self) -> None:
+        if any(self.outside.has_read(*change) for change in self.reach.changes()):
+            cause = "It reads what one of its callbacks changes."
+            raise Unreplayable(cause, line=self._first_live_step)
 
     # What lifted code asks for
 
@@ -122,10 +135,28 @@ class Tracing:
             container[key] = value
         else:
             self.note_write(container)
+            self.check_key(key)
             items.set_item(value, container, key)
 
-    def refuse(self, cause: str, may_pass: bool = False) -> NoReturn:
-        raise self.refusal or Unreplayable(cause, may_pass)
+    def check_key(self, key: Any) -> None:
+        """C code will call its special methods, unlifted, so all that they could read is guarded."""
+        kind = type(key)
+        if kind is tuple:
+            for part in key if not ATOMS.issuperset(map(type, key)) else ():
+                self.check_key(part)
+        elif any(python_method(kind, name) for name in ("__hash__", "__eq__", "__index__")):
+            for name in attributes_of(key) if not isinstance(key, Enum | Foreign) else ():
+                self.check_key(concrete(self.get_attribute(key, name)))
+
+    def check_printable(self, value: Any) -> None:
+        if type(value) in (list, tuple, dict):
+            for item in value.items() if type(value) is dict else value:
+                self.check_printable(item)
+        elif not (is_atom(value) or isinstance(value, Symbol | type | Enum)):
+            raise Unreplayable(f"It makes text of a {type(value).__name__}.")
+
+    def refuse(self, cause: str, may_pass: bool = False, line: Line | None = None) -> NoReturn:
+        raise self.refusal or Unreplayable(cause, may_pass, line)
 
     # What the choice of callees needs
 
@@ -154,14 +185,6 @@ class Tracing:
             self._twins[id(function)] = function, twin
         return twin
 
-    def watch_class(self, cls: type) -> None:
-        """Python finds special methods and properties by itself, so they are all guarded."""
-        if cls not in self._classes:
-            self._classes.add(cls)
-            for base in cls.__mro__:
-                if origin_of_module(base.__module__) is Origin.USER:
-                    self.outside.guard_class(base)
-
     def note_write(self, container: Any) -> None:
         if self.outside.knows(container):
             self.outside.lines.setdefault(id(container), traced_line())
@@ -171,9 +194,11 @@ class Tracing:
         self._first_draw = self._first_draw or traced_line()
         self._watch_generators([generator])
 
-    def before_user_code(self, call: Any) -> None:
-        self._first_user_call = self._first_user_call or traced_line() or ("", 0)
-        self._watch_generators([None, *glance(call).generators])
+    def before_live_step(self, call: Any, pinned: list[Any], runs_user_code: bool) -> None:
+        """That is an opaque step that may read more than its operands."""
+        self._first_live_step = self._first_live_step or traced_line() or ("", 0)
+        found = self.reach.extend(call, pinned) if runs_user_code else glance(pinned).generators
+        self._watch_generators([None, *found])
 
     def _watch_generators(self, generators: list[Any]) -> None:
         """None stands for those that all code shares."""

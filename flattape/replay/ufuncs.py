@@ -15,6 +15,7 @@ from flattape_kernels.cpu.replay import graph as g
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 _ON_INTEGERS = {np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.absolute}
+_POWERS = {2: "square", 0.5: "sqrt"}
 _ON_TRUTHS = {
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.multiply, np.minimum), g.MINIMUM),
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.add, np.maximum), g.MAXIMUM),
@@ -50,8 +51,8 @@ def _arithmetic(ufunc: np.ufunc, code: int, *operands: Any, **options: Any) -> A
     operands = tuple(map(as_operand, operands))
     types = set(loop_types(ufunc, operands))
     if types == {FLOAT64}:
-        if ufunc is np.power and type(operands[1]) in (int, float) and operands[1] == 2:
-            code, operands = CODES["square"], operands[:1]  # as NumPy does
+        if ufunc is np.power and type(operands[1]) in (int, float) and operands[1] in _POWERS:
+            code, operands = CODES[_POWERS[operands[1]]], operands[:1]  # as NumPy does
         return in_layout_of(operands, elementwise(code, FLOAT64, *operands))
     if types == {BOOL} and ufunc in _ON_TRUTHS:
         return in_layout_of(operands, elementwise(_ON_TRUTHS[ufunc], BOOL, *operands))

@@ -27,6 +27,12 @@ def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
                 setattr, cell, "cell_contents", shadow.cell_contents, _store_of(name, codes)
             )
     for container, shadow, held in outside.containers:
+        owners = [id(owner) for owner in outside.owner_of(shadow)]
+        if owners and (
+            has_changed(shadow, held) or any(key in owners for key, _ in outside.stored)
+        ):
+            cause = "It changes an object whose __dict__ it uses."
+            raise Unreplayable(cause, line=outside.reads.line(outside.register_of(shadow)))
         if has_changed(shadow, held):
             items = list(shadow.items() if isinstance(shadow, dict) else shadow)
             line = outside.lines.get(id(shadow)) or outside.reads.line(outside.register_of(shadow))

@@ -106,7 +106,7 @@ def arranged(out_axes: Any, result: Any) -> Any:
     def placed(axis: Any, leaf: Any) -> Any:
         if axis is not None:
             return _moved("out_axes", leaf, 0, operator.index(axis))
-        if not np.all((leaf == leaf[0]) | (leaf != leaf)):
+        if not len(leaf) or not np.all((leaf == leaf[0]) | (np.isnan(leaf) & np.isnan(leaf[0]))):
             cause = "out_axes is None for a result that differs between lanes."
             raise ArgumentError(describe(cause, "Give it an axis."))
         return leaf[0]

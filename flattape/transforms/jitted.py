@@ -4,6 +4,8 @@ import functools
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from flattape import lifting
 from flattape.eager.borrowed import loans
 from flattape.errors import ArgumentError, describe
@@ -47,8 +49,8 @@ def is_compiled_within(function: Any) -> bool:
 
 
 def can_replay() -> bool:
-    """A plain array may hold traced values while a transform has borrowed any."""
-    return not (loans and running.get())
+    """Plain arrays may hold traced values while any is borrowed, and plans raise no float errors."""
+    return not (loans and running.get()) and "raise" not in np.geterr().values()
 
 
 class Replayed:

@@ -7,11 +7,13 @@ import optree
 
 from flattape import lifting
 from flattape.eager.operands import plain
+from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
 from flattape.lifting.recipes import Recipe, recipe_of, recipes
 from flattape.native import call as native
 from flattape.native.wrappers import wrapper_of
-from flattape.replay.cache import MOST_PLANS, Path
+from flattape.replay.cache import MOST_PLANS, Path, PlanCache
+from flattape.replay.forms import form_of, is_exact
 from flattape.replay.refusal import Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
@@ -20,7 +22,9 @@ from flattape.transforms.user_code import Function, check_callable
 from flattape_kernels.cpu.replay import graph as g
 
 # A plan for lanes is made for a power of two of them, within these bounds.
-_MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 18, 1 << 23
+_MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 16, 1 << 23
+_FEW_LANES, _MOST_RARE_PATHS = 16, 4  # after so many paths with few lanes, the rest go one by one
+_MOST_ASKS = 32
 
 
 def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -61,13 +65,25 @@ class Mapped(Replayed):
         return axes.stacked(results)
 
     def _without_lanes(self, given: Arguments) -> Any:
-        """Only a call can tell the shapes."""
-        ones = tuple(np.ones((1, *array.shape[1:]), array.dtype) for array in given.mapped)
-        ones = tuple(x if x.dtype.kind == "f" else 0 * x for x in ones)
-        with np.errstate(all="ignore"):
-            return optree.tree_map(
-                lambda x: x[:0], self._one_by_one(given._replace(mapped=ones), [0])
-            )
+        """A short trace of an invented lane tells the shapes. It changes nothing."""
+
+        def enter(*call: Any) -> Any:
+            watcher.get().trace.asks_left = _MOST_ASKS
+            return _enter(*call)
+
+        def empty(path: Path, tracing: Any) -> Any:
+            values = [np.empty((0, *form.shape), form.dtype) for form in path.traced.forms]
+            result = path.traced.build(values)
+            tracing.undo()
+            return [optree.tree_map(lambda x: x if np.ndim(x) else np.full(0, x), result)]
+
+        leaves = tuple(np.full(x.shape[1:], x.dtype.kind == "f", x.dtype)[()] for x in given.mapped)
+        call = (leaves, given.shared, given.layout), {}
+        cache = PlanCache(self.function, enter, "", None, self.options)
+        if is_compiled_within(self.function) or not (found := cache.attempt(*call, empty)):
+            cause = "vmap has no lanes, and cannot tell the shapes of this function's results."
+            raise ArgumentError(describe(cause, "Handle the empty case before the call."))
+        return found[0]
 
     def _in_compiled_code(self, given: Arguments) -> list[Any] | None:
         """The result in a list, unless compiled code cannot make this call."""
@@ -108,7 +124,7 @@ class Mapped(Replayed):
                 pending = pending[~is_done]
             return bool(is_done.any())
 
-        def take_new(path: Path) -> bool | None:
+        def take_new(path: Path, tracing: Any) -> bool | None:
             call = example()
             if path.traced.obstacle is None and not path.program.has_calls:
                 if not take(path, path.traced.inputs):
@@ -116,12 +132,15 @@ class Mapped(Replayed):
             cache.keep(path, *call, is_retrace=len(groups) == 1)
             return None if path.traced.obstacle or path.program.has_calls else True
 
-        can_trace = can_replay() and all(x.dtype.kind in "biuf" for x in given.mapped)
+        can_trace = can_replay() and all(form_of(x) and is_exact(x) for x in given.mapped)
         for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
             can_trace = not path.program.has_calls  # each lane would make them by itself anyway
             if can_trace and len(pending) and take(path, inputs):
                 cache.note_replay(path)
         while len(pending) and can_trace and len(groups) < MOST_PLANS:
+            few = min(_FEW_LANES, given.count // _FEW_LANES)
+            if sum(len(lanes) < few for lanes, _ in groups) >= _MOST_RARE_PATHS:
+                break
             with cache.lock:
                 can_trace = cache.attempt(*example(), take_new)
         if len(pending):

@@ -10,6 +10,7 @@ from flattape.replay import opaque
 from flattape.replay.callees import TRANSFORMS, as_user_code
 from flattape.replay.substitutes import SUBSTITUTES
 from flattape.replay.symbol import Symbol
+from flattape.replay.tensor import Tensor
 from flattape.replay.ufuncs import stopped
 from flattape.transforms.checkpoints import checkpoint, checkpointed_loop
 from flattape.transforms.custom import custom_vjp
@@ -34,7 +35,12 @@ def _stop_gradient(x: Any) -> Any:
     def leaf(value: Any) -> Any:
         if not isinstance(value, Symbol | float | int | str):
             raise TypeError("stop_gradient cannot look into an object")
-        return stopped(value) if isinstance(value, Symbol) and value.size else value
+        if not isinstance(value, Symbol) or value.is_constant():
+            return value
+        result = stopped(value)
+        if type(value) is Tensor:  # they are one array, unless a derivative is being taken
+            value.memory.is_frozen = result.memory.is_frozen = True
+        return result
 
     return optree.tree_map(leaf, x)
 
