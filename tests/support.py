@@ -1,6 +1,9 @@
 """Checks that several test files share."""
 
+import sys
+
 import numpy as np
+import optree
 import pytest
 from numba import njit
 
@@ -12,6 +15,44 @@ both_recorders = pytest.mark.parametrize("jit", [lambda f: f, njit], ids=["eager
 def close(actual, expected, rtol=1e-12, atol=0.0):
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, equal_nan=False)
+
+
+def same(actual, expected, rtol=1e-10, atol=1e-12):
+    """The same structure, types and shapes, and the same numbers but for rounding."""
+    (ours, structure), (theirs, wanted) = map(optree.tree_flatten, (actual, expected))
+    assert structure == wanted
+    for got, want in zip(ours, theirs, strict=True):
+        assert (type(got), np.shape(got)) == (type(want), np.shape(want))
+        assert np.asarray(got).dtype == np.asarray(want).dtype
+        if np.asarray(want).dtype.kind == "f":
+            np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+def entries(f, call):
+    """How often `call()` enters the Python function `f`, or its twin."""
+    seen, place = [], (f.__code__.co_filename, f.__code__.co_firstlineno)
+
+    def watch(frame, event, arg):
+        if event == "call" and (frame.f_code.co_filename, frame.f_code.co_firstlineno) == place:
+            seen.append(frame.f_code.co_qualname == f.__code__.co_qualname)
+
+    sys.setprofile(watch)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return sum(seen)
+
+
+def check_replays(f, *calls, traces=1, **options):
+    """`jit(f)` equals `f` for each tuple of arguments, twice over, with so many traces."""
+    jitted = ft.jit(f, **options)
+    for args in calls * 2:
+        same(jitted(*args), f(*args))
+    assert (jitted.cache.n_traces, jitted.cache.obstacle) == (traces, None)
+    return jitted
 
 
 def directional(f, x, v, h=1e-4):

@@ -1,6 +1,7 @@
 """Attributes, as traced code reads and writes them."""
 
 import logging
+import math
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from flattape.lifting.origins import Origin, origin_of_module
 from flattape.replay import reads
 from flattape.replay.deferred import Deferred
 from flattape.replay.forms import form_of
-from flattape.replay.kinds import is_atom, is_from_numpy_or_scipy, is_library_function, package_of
+from flattape.replay.kinds import is_from_numpy_or_scipy, is_library_function, package_of
 from flattape.replay.outside import Write
 from flattape.replay.reads import MISSING
 from flattape.replay.refusal import Unreplayable, traced_line
@@ -23,13 +24,17 @@ from flattape.replay.scalar import Scalar
 from flattape.replay.shadows import Foreign
 from flattape.replay.tensor import Tensor
 
+_FIXED_IN_NUMPY = {float, type, np.ufunc, type(np.sum), type(math.exp), type(None), ModuleType}
 _OF_TABLES = ("values", "shape", "size", "ndim", "dtype")
 __tracebackhide__ = True
 
 
 def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
     kind, outside = type(owner), tracing.outside
-    if kind is Tensor or kind is Scalar:
+    if owner is np or owner is math:
+        if type(value := getattr(owner, name)) in _FIXED_IN_NUMPY:
+            return value
+    elif kind is Tensor or kind is Scalar:
         if not hasattr(owner.__class__, name):
             raise AttributeError(name)
         if lookup(kind, name) is None:
@@ -101,8 +106,6 @@ def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
             or type(value) is ModuleType
             or package_of(owner) == "builtins"
         ):
-            return value
-        if is_module and owner.__name__ in ("numpy", "math") and is_atom(value):
             return value
     if is_module and name in vars(owner):
         return outside.namespace(vars(owner))[name]

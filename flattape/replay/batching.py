@@ -12,6 +12,7 @@ STRATEGIES = ("agenda", "depth")
 # The fewest members for which gathering a batch's operands pays.
 _FEWEST_SCALARS, _FEWEST_ARRAYS, _FEWEST_PRODUCTS = 8, 4, 2
 _FEWEST_USES = 4  # of a small operand, for its users to be kept apart from others
+_LONG = 10_000  # nodes
 _STEP_COST = 16  # of starting an operation on arrays, where one on scalars costs 1
 
 
@@ -42,7 +43,7 @@ def schedules(graph: Graph, is_active: np.ndarray, strategies: tuple[str, ...]) 
     found = []
     for strategy in strategies:
         if strategy == "depth":
-            turns = schedule.depths(nodes, edges) * len(counts) + kinds
+            turns = 2 * (schedule.depths(nodes, edges) * len(counts) + kinds)
         else:
             by_urgency = np.argsort(-schedule.heights(nodes, edges), kind="stable")
             turns = schedule.agenda(nodes, edges, kinds, counts, by_urgency)
@@ -55,7 +56,7 @@ def _in_turns(nodes: np.ndarray, turns: np.ndarray) -> Schedule:
     codes = nodes[:, g.CODE]
     order = np.flatnonzero((codes != g.VIEW) & (codes != g.POOL))
     order = order[np.argsort(turns[order], kind="stable")]
-    is_last = np.append(np.diff(turns[order]) != 0, True)
+    is_last = np.append(np.diff(turns[order]) != 0, True) | (turns[order] % 2 == 1)
     ends = np.flatnonzero(is_last)
     leaders, counts = order[ends], np.diff(ends, prepend=-1)
     fewest = np.where(nodes[leaders, g.SIZE] == 1, _FEWEST_SCALARS, _FEWEST_ARRAYS)
@@ -66,11 +67,17 @@ def _in_turns(nodes: np.ndarray, turns: np.ndarray) -> Schedule:
 
 def cost(graph: Graph, plan: Schedule) -> int:
     """A model of what differs between schedules: starting each batch, and reading its matrices."""
-    leaders = graph.nodes[plan.order[plan.ends - 1]]
-    is_scalar = (leaders[:, g.SIZE] == 1) & (np.diff(plan.ends, prepend=0) == 1)
-    firsts = leaders[leaders[:, g.CODE] == g.PRODUCT, g.FIRST]
+    nodes, leaders = graph.nodes, plan.order[plan.ends - 1]
+    is_scalar = (nodes[leaders, g.SIZE] == 1) & (np.diff(plan.ends, prepend=0) == 1)
+    firsts = nodes[leaders[nodes[leaders, g.CODE] == g.PRODUCT], g.FIRST]
     matrices = graph.edges[firsts[:, None] + [0, 1], g.LENGTH].sum()
-    return int(np.where(is_scalar, 1, _STEP_COST).sum() + matrices // 8)
+    return int(_STEP_COST * len(leaders) - (_STEP_COST - 1) * is_scalar.sum() + matrices // 8)
+
+
+def is_sequential(graph: Graph, plan: Schedule) -> bool:
+    """Whether it is a long stretch of scalars, of which hardly any would be batched."""
+    is_narrow = len(plan.ends) > max(_LONG, 0.9 * len(graph.nodes))
+    return is_narrow and np.count_nonzero(graph.nodes[:, g.SIZE] > 1) < len(graph.nodes) // 100
 
 
 def batched(graph: Graph, plan: Schedule) -> tuple[Graph, np.ndarray]:

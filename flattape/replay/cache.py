@@ -73,7 +73,10 @@ class PlanCache:
                 yield path, inputs
 
     def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
-        for path, inputs in self.matching(paths, args, kwargs):
+        for path in paths:
+            inputs = path.traced.reads.fetch(args, kwargs)
+            if type(inputs) is not list:
+                continue
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
                 return NO_RESULT, None  # a sweep would have to make them again
             reach = path.traced.reach

@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.lifting.calls import BY_CALLABLE, BY_KIND, construct, lifted, lookup
+from flattape.lifting.calls import BY_CALLABLE, BY_KIND, as_it_is, construct, lifted, lookup
 from flattape.lifting.items import CONTAINERS
 from flattape.lifting.origins import Origin, origin_of, origin_of_module
 from flattape.lifting.recipes import recipe_of
 from flattape.native import call as native
 from flattape.replay import reads
 from flattape.replay.deferred import Deferred
+from flattape.replay.dispatch import dispatch
 from flattape.replay.forms import NUMBERS
 from flattape.replay.kinds import GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
 from flattape.replay.operands import concrete
@@ -121,8 +122,8 @@ def as_user_code(function: Any) -> Any:
 
 def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     kind = type(function)
-    if kind is np.ufunc and NUMBERS.issuperset(map(type, args)) and function.ntypes > 1:
-        return function
+    if kind is np.ufunc and function.ntypes > 1:
+        return tracing.always(function, partial(_call_ufunc, function))
     if kind is MethodType or kind is BuiltinFunctionType:
         if isinstance(function.__self__, GENERATORS):
             return partial(_draw, tracing, function)
@@ -142,11 +143,13 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         return TRANSFORMS[recipe.transform](function, f, **recipe.options)
     if kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type):
         if function in SUBSTITUTES:
-            return SUBSTITUTES[function]
+            return tracing.always(function, SUBSTITUTES[function])
         if function in _PURE:
             if function is range or function is slice:
                 tracing.check_key(args)
-            return BY_CALLABLE[function](function, args) if function in BY_CALLABLE else function
+            elif BY_CALLABLE.get(function, as_it_is) is as_it_is:
+                return tracing.always(function, function)
+            return BY_CALLABLE[function](function, args)
     if (
         package_of(function) == "optree"
         or type(getattr(function, "__self__", None)) is optree.PyTreeSpec
@@ -155,7 +158,11 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if any(function is maker for maker in _SEEDED):
         return partial(_new_generator, tracing, function)
     if _is_scientific(function):
-        return _for_library(function)
+        return (
+            _for_library(function)
+            if kind is BuiltinFunctionType
+            else tracing.always(function, _for_library(function))
+        )
     if kind is FunctionType:
         return _for_function(tracing, function)
     if kind in (BuiltinFunctionType, types.MethodWrapperType):
@@ -187,6 +194,11 @@ def _for_optree(function: Any) -> Any:
         return function(*args, **{name: lifted(x) for name, x in kwargs.items()})
 
     return run
+
+
+def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = not kwargs and NUMBERS.issuperset(map(type, args))
+    return ufunc(*args) if is_plain else dispatch(ufunc, args, kwargs)
 
 
 def _unknown(function: Any) -> Any:

@@ -1,7 +1,7 @@
 """From a graph as it was traced to its derivatives and to a plan, with a log of the sizes."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,15 +29,20 @@ class PassSizes(NamedTuple):
 class Compiler:
     def __init__(self, optimize: bool, strategy: str) -> None:
         self.optimize, self.strategy = optimize, strategy
+        self._n_sequential = 0  # nodes of long, narrow stretches and of their adjoints
         self.log: list[PassSizes] = []
 
     def plan(self, graph: Graph) -> Plan:
         if self.optimize:
             graph = passes.no_markers(graph)
-        plan = Plan(self._prepared(graph, []), self.optimize)
+        # What would not batch forwards will not backwards, and the passes would cost the most.
+        if len(graph.nodes) > 1.1 * self._n_sequential:
+            graph = self._prepared(graph, [])
+        plan = Plan(graph, self.optimize)
         if self.optimize:
-            before = _counts(plan.graph)
-            self.log.append(PassSizes("fusion", before[0], plan.n_fused, before[1], before[1]))
+            self.log.append(
+                PassSizes("fusion", len(graph.nodes), plan.n_fused, *[len(graph.edges)] * 2)
+            )
         return plan
 
     def differentiated(self, graph: Graph, sizes: dict[int, int], seeds: list[int]) -> Graph:
@@ -46,10 +51,11 @@ class Compiler:
         `seeds` has for each output the number of the new input that is its cotangent, or one of
         the two constants above. Batching comes first, so that a batch has one product backwards.
         """
+        before, self._n_sequential = self._n_sequential, 0
         graph = self._prepared(graph, list(sizes))
         is_active = passes.needs_derivative(graph, list(sizes))
-        (nodes, edges), kept = _counts(graph), _counts(graph, is_active)
-        self.log.append(PassSizes("pruning", nodes, kept[0], edges, kept[1]))
+        kept = int(is_active.sum()), int(graph.nodes[:, g.COUNT] @ is_active)
+        self.log.append(PassSizes("pruning", len(graph.nodes), kept[0], len(graph.edges), kept[1]))
         pullbacks, is_served = (
             np.zeros(len(graph.nodes), np.int64),
             np.zeros(len(graph.edges), bool),
@@ -70,11 +76,13 @@ class Compiler:
         )
         if lacking:
             raise Unreplayable(f"A parameter of {NAMES[lacking]} has no derivative rule.")
-        return self._noted("adjoints", graph, passes.dead_code(Graph(*tables, graph.store)))
+        new = passes.compacted(Graph(*tables, graph.store))
+        self._n_sequential = before + (self._n_sequential and self._n_sequential + len(new.nodes))
+        return self.noted("adjoints", graph, new)
 
     def simplified(self, graph: Graph) -> Graph:
         for simplify in passes.SIMPLIFICATIONS if self.optimize else ():
-            graph = self._noted(simplify.__name__.replace("_", " "), graph, simplify(graph))
+            graph = self.noted(simplify.__name__.replace("_", " "), graph, simplify(graph))
         return graph
 
     def _prepared(self, graph: Graph, wanted: list[int]) -> Graph:
@@ -82,17 +90,20 @@ class Compiler:
         if self.strategy == "off":
             return graph
         names = (self.strategy,) if self.strategy in batching.STRATEGIES else batching.STRATEGIES
-        schedules = batching.schedules(graph, passes.needs_derivative(graph, wanted), names)
+        is_active = (
+            passes.needs_derivative(graph, wanted) if wanted else np.zeros(len(graph.nodes), bool)
+        )
+        schedules = dict(zip(names, batching.schedules(graph, is_active, names), strict=True))
         if self.strategy == "timed":
-            graphs = {"off": graph}
-            graphs |= {
-                x: batching.batched(graph, y)[0] for x, y in zip(names, schedules, strict=True)
-            }
+            graphs = {name: batching.batched(graph, x)[0] for name, x in schedules.items()}
+            graphs["off"] = graph
             best = min(graphs, key=lambda name: self._seconds(graphs[name]))
-            return self._noted(f"batching ({best})", graph, graphs[best])
-        which = int(np.argmin([batching.cost(graph, schedule) for schedule in schedules]))
-        new = batching.batched(graph, schedules[which])[0]
-        return self._noted(f"batching ({names[which]})", graph, new)
+            return self.noted(f"batching ({best})", graph, graphs[best])
+        best = min(schedules, key=lambda name: batching.cost(graph, schedules[name]))
+        if self.strategy == "auto" and batching.is_sequential(graph, schedules[best]):
+            self._n_sequential = len(graph.nodes)
+            return graph
+        return self.noted(f"batching ({best})", graph, batching.batched(graph, schedules[best])[0])
 
     def _seconds(self, graph: Graph) -> float:
         """On inputs that are all 1, and without the opaque steps, which all strategies share."""
@@ -105,13 +116,9 @@ class Compiler:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def _noted(self, name: str, old: Graph, new: Graph) -> Graph:
-        (nodes, edges), (new_nodes, new_edges) = _counts(old), _counts(new)
-        self.log.append(PassSizes(name, nodes, new_nodes, edges, new_edges))
+    def noted(self, name: str, old: Graph, new: Graph) -> Graph:
+        if self.optimize or name != "dead code":
+            self.log.append(
+                PassSizes(name, len(old.nodes), len(new.nodes), len(old.edges), len(new.edges))
+            )
         return new
-
-
-def _counts(graph: Graph, which: Any = slice(None)) -> tuple[int, int]:
-    """Of the operations and inputs, and of all their operands."""
-    codes, counts = graph.nodes[which, g.CODE], graph.nodes[which, g.COUNT]
-    return int(np.count_nonzero((codes > g.VIEW) | (codes == g.INPUT))), int(counts.sum())

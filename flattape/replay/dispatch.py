@@ -6,9 +6,9 @@ import numpy as np
 
 from flattape.replay import indexing, products, reductions  # noqa: F401 (they register rules)
 from flattape.replay.moves import ALIASING
-from flattape.replay.operands import symbols_in
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.rehearsal import call_opaque
+from flattape.replay.scalar import Scalar
 from flattape.replay.symbol import RULES, dispatchers
 from flattape.replay.tensor import Tensor
 
@@ -34,8 +34,11 @@ def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 
 def _varies(values: Any) -> bool:
-    for symbol in symbols_in(values):
-        if not symbol.is_constant():
+    for value in values:
+        kind = type(value)
+        if kind is Scalar or (kind is Tensor and not value.is_constant()):
+            return True
+        if issubclass(kind, list | tuple) and _varies(value):
             return True
     return False
 

@@ -17,7 +17,9 @@ from flattape.replay.operands import (
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.scalar import Scalar
 from flattape.replay.symbol import RULES, apply, rule
-from flattape.replay.tensor import Tensor, from_values, from_words
+from flattape.replay.tensor import Tensor, from_run, from_values, from_words
+from flattape.replay.trace import NODE
+from flattape_kernels.cpu.replay import graph as g
 
 # Their results share memory with an argument, or they write to one, so constants come here too.
 ALIASING: set[Any] = set()
@@ -48,10 +50,28 @@ def _of_one(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return a if moved is a.words() else a.viewing(moved)
 
 
+def _end_to_end(tensors: list[Tensor]) -> list[Tensor]:
+    """Like runs, joined without writing out their words. The list is empty for any others."""
+    first, edges = tensors[0], []
+    size = first.size
+    for tensor in tensors:
+        run = tensor.run()
+        if not run or tensor.shape != first.shape or tensor.dtype is not first.dtype:
+            return []
+        edges += run, size
+    if size < 2 or len(tensors) < 2 or all(run < NODE for run in edges[::2]):
+        return []
+    trace, total = first.owner, size * len(tensors)
+    word = trace.add(g.COPY, total, (trace.add(g.VIEW, total, edges, (1, 0, 0, 0)), total))
+    return [from_run(trace, word, first.dtype, (first.shape[0] * len(tensors), *first.shape[1:]))]
+
+
 def _join(function: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1 or kwargs.keys() - {"axis"}:
         return NotImplemented
     tensors = [as_tensor(x) for x in arrays]
+    if function is np.concatenate and not (args or kwargs) and (joined := _end_to_end(tensors)):
+        return joined[0]
     words = function([x.words() for x in tensors], *args, **kwargs)
     return from_words(current_trace(), words, np.result_type(*{x.dtype for x in tensors}))
 

@@ -125,7 +125,7 @@ class Outside:
         is_root = get is reads.constant or get is reads.global_variable
         self._is_argument.append(self._is_argument[parent] and not is_root)
         self.reads.reads.append(Read(get, parent, key, reads.never, value))
-        self.reads.lines.append(traced_line())
+        self.reads.lines.append(self.reads.line(parent) if get is getitem else traced_line())
         return len(self.found) - 1
 
     def owner_of(self, shadow: Any) -> list[Any]:

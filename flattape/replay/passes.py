@@ -13,25 +13,31 @@ Pass = Callable[[Graph], Graph]
 
 
 def dead_code(graph: Graph) -> Graph:
-    return Graph(*passes.without_dead_code(graph.nodes, graph.edges), graph.store)
+    return compacted(graph.copy())
+
+
+def compacted(own: Graph) -> Graph:
+    """`dead_code` in place, for a graph that nothing else refers to."""
+    n_nodes, n_edges = passes.drop_dead_code(own.nodes, own.edges)
+    return Graph(own.nodes[:n_nodes], own.edges[:n_edges], own.store)
 
 
 def constant_folding(graph: Graph) -> Graph:
     graph, store = graph.copy(), graph.store
     store.append(passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size]))
-    return dead_code(graph)
+    return compacted(graph)
 
 
 def peepholes(graph: Graph) -> Graph:
     graph = graph.copy()
     passes.apply_peepholes(graph.nodes, graph.edges, graph.store.pool)
-    return dead_code(graph)
+    return compacted(graph)
 
 
 def common_subexpressions(graph: Graph) -> Graph:
     graph = graph.copy()
     passes.share_common(graph.nodes, graph.edges)
-    return dead_code(graph)
+    return compacted(graph)
 
 
 def fused_sums(graph: Graph) -> Graph:
@@ -40,10 +46,13 @@ def fused_sums(graph: Graph) -> Graph:
 
 def no_markers(graph: Graph) -> Graph:
     """For a graph that will not be differentiated: what only steers derivatives becomes a copy."""
-    nodes = graph.nodes.copy()
+    nodes = graph.nodes
     is_marker = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)
+    if not is_marker.any():
+        return graph
+    nodes, edges, store = graph.copy()
     nodes[is_marker, g.CODE], nodes[is_marker, g.COUNT] = g.COPY, 1
-    return dead_code(Graph(nodes, graph.edges, graph.store))
+    return compacted(Graph(nodes, edges, store))
 
 
 def needs_derivative(graph: Graph, wanted: list[int]) -> np.ndarray:

@@ -20,7 +20,7 @@ _SPARE_WORKSPACES = 4
 
 class Plan:
     def __init__(self, graph: Graph, fuses: bool, makes_calls: bool = True) -> None:
-        self.graph = graph = Graph(graph.nodes.copy(), graph.edges, graph.store)
+        self.graph = graph = Graph(graph.nodes.copy(), graph.edges, graph.store)  # tiles get marked
         nodes, edges, store = graph
         self._pool = store.pool[: store.size]
         self._inputs, self._outputs = graph.inputs(), graph.outputs()
@@ -39,7 +39,7 @@ class Plan:
         self._in_python = python_steps(graph, self.steps, makes_calls)
         self._idle: list[_Workspace] = []
         in_tiles = np.count_nonzero((nodes[:, g.CODE] >= g.COPY) & (nodes[:, g.P3] == 1))
-        self.n_fused = len(order) + len(self._inputs) - int(in_tiles)
+        self.n_fused = len(nodes) - int(in_tiles)
         self.nbytes = (
             nodes.nbytes + edges.nbytes + self.steps.nbytes + 8 * (self._size + len(nodes))
         )

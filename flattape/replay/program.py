@@ -76,7 +76,7 @@ class Program:
         return Program(graph, sizes, self.compiler)
 
     def keeping(self, outputs: Sequence[int]) -> "Program":
-        graph = passes.dead_code(self.graph.keeping([0, *(1 + i for i in outputs)]))
+        graph = passes.compacted(self.graph.keeping([0, *(1 + i for i in outputs)]))
         return Program(graph, self.sizes, self.compiler)
 
     def pullback(self, wanted: tuple[int, ...]) -> "Program":

@@ -87,7 +87,7 @@ def _row(graph: Graph, node: int, result: Run) -> Step:
         view = word >> g.SHIFT
         if graph.nodes[view, g.CODE] != g.VIEW:
             return array_of(addresses, (word, size))
-        spare = np.empty(size)
+        spare = np.empty(size + machine.SPARE)
         at = machine.read_view(
             graph.nodes, graph.edges, addresses, view, 0, size, spare.ctypes.data
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from flattape.config import current_settings
 from flattape.lifting.hooks import watching
-from flattape.replay import batching
+from flattape.replay import batching, passes
 from flattape.replay.compiler import Compiler
 from flattape.replay.graph import Graph, Run, Store
 from flattape.replay.refusal import Line, Unreplayable
@@ -21,6 +21,7 @@ from flattape_kernels.cpu.replay import layout, machine
 NODE = 1 << g.SHIFT  # from one node's word to the next; all constants have words below it
 _ADD, _VIEW, _COPY = int(g.ADD), int(g.VIEW), int(g.COPY)
 _STAGE_NODES = 1 << 16
+_FEW_ROWS = 32
 _BATCH_FROM = 16  # pending products, from which scheduling them pays
 
 
@@ -75,17 +76,26 @@ class Trace:
 
     def view(self, words: np.ndarray) -> int:
         """An operand that reads these words in C order. Its user must be added next."""
-        flat = np.require(words, np.int64, "CW").reshape(-1)
+        flat = words.flatten()
         if not len(flat):
             return 0
         width, step = g.regularity(flat, 1, 1)
         if width == len(flat) and step == 1:
             return flat.item(0)
+        if len(flat) < _FEW_ROWS * width:
+            rows = [x for start in flat[::width].tolist() for x in (start, width)]
+            return self.add(_VIEW, len(flat), rows, (step, 0, 0, 0))
         edges = np.empty((len(flat) // width, 2), np.int64)
         edges[:, g.WORD], edges[:, g.LENGTH] = flat[::width], width
-        if len(edges) < 32:
-            return self.add(_VIEW, len(flat), edges.ravel().tolist(), (step, 0, 0, 0))
-        return self._extend(np.array([[_VIEW, len(flat), 0, len(edges), step, 0, 0, 0]]), edges)
+        word = self.add(_VIEW, len(flat), (), (step, 0, 0, 0))
+        self._flush()  # the rows are too many for the stage
+        start, self._n_edges = self._n_edges, self._n_edges + len(edges)
+        self._make_room(0, self._n_edges)
+        self._edges[start : self._n_edges], self._nodes[word >> g.SHIFT, g.COUNT] = (
+            edges,
+            len(edges),
+        )
+        return word
 
     def run_of(self, words: np.ndarray) -> int:
         """A word from which these lie one after another, copied there if need be."""
@@ -120,17 +130,6 @@ class Trace:
             self.stage.clear()
         self.flush_at = self.next_word + _STAGE_NODES * NODE
 
-    def _extend(self, nodes: np.ndarray, edges: np.ndarray) -> int:
-        self._flush()
-        word, node, edge = self.next_word, self._n_nodes, self._n_edges
-        self._n_nodes, self._n_edges = node + len(nodes), edge + len(edges)
-        self._make_room(self._n_nodes, self._n_edges)
-        self._nodes[node : self._n_nodes], self._edges[edge : self._n_edges] = nodes, edges
-        counts = nodes[:, g.COUNT]
-        self._nodes[node : self._n_nodes, g.FIRST] = edge + np.cumsum(counts) - counts
-        self.next_word = self._n_nodes << g.SHIFT
-        return word
-
     def _make_room(self, nodes: int, edges: int) -> None:
         if nodes > len(self._nodes):
             check_room(3 * 72 * nodes)  # the passes hold two more copies
@@ -146,7 +145,7 @@ class Trace:
 
     def values(self, words: np.ndarray) -> np.ndarray:
         """Runs the operations that are still pending, if one of the words needs that."""
-        flat = np.require(words, np.int64, "CW").reshape(-1)
+        flat = words.flatten()
         self._make_room(self.next_word >> g.SHIFT, 0)
         self._addresses[0] = self.store.pool.ctypes.data
         if not self._addresses[flat >> g.SHIFT].all():
@@ -209,47 +208,46 @@ class Trace:
         first = own[0, g.FIRST] if len(own) else self._n_edges
         edges = np.concatenate([self._edges[first : self._n_edges], [(self.fault, 1), *outputs]])
         owners = edges[:, g.WORD] >> g.SHIFT
-        is_fed = (owners > 0) & ((owners < start) | (self._nodes[owners, g.CODE] == g.INPUT))
-        feeds = np.union1d(owners[is_fed], np.array(inputs, np.int64) >> g.SHIFT)
-        shift = np.where(owners > 0, 1 + len(feeds) - start, 0)
-        shift[is_fed] = 1 + np.searchsorted(feeds, owners[is_fed]) - owners[is_fed]
-        edges[:, g.WORD] += shift << g.SHIFT
+        is_input = own[:, g.CODE] == g.INPUT
+        is_fed = np.concatenate([[True], is_input])[np.maximum(owners - start + 1, 0)]
+        outer = np.flatnonzero(is_fed)
+        older = owners[outer]
+        feeds = np.setdiff1d(np.concatenate([older, np.array(inputs, np.int64) >> g.SHIFT]), [0])
+        edges[:, g.WORD] += 1 + len(feeds) - start << g.SHIFT
+        numbers = np.searchsorted(feeds, older, "right")
+        edges[outer, g.WORD] = numbers << g.SHIFT | edges[outer, g.WORD] & g.OFFSET
 
         nodes = np.zeros((len(feeds) + len(own) + 2, 8), np.int64)
         fed, body = nodes[1 : 1 + len(feeds)], nodes[1 + len(feeds) : -1]
         body[:] = own
         body[:, g.FIRST] -= first
-        body[own[:, g.CODE] == g.INPUT, g.CODE] = g.POOL  # which does nothing
+        body[is_input, g.CODE] = g.POOL  # which does nothing
         fed[:, g.CODE], fed[:, g.SIZE] = g.INPUT, self._nodes[feeds, g.SIZE]
         fed[:, g.P0] = np.arange(len(feeds))
         nodes[-1, : g.P0] = g.OUTPUT, 0, self._n_edges - first, 1 + len(outputs)
         return Graph(nodes, edges, self.store), feeds << g.SHIFT
 
     def whole(self, outputs: list[Run]) -> Graph:
-        """All of it. The inputs keep their numbers."""
-        graph, feeds = self.carve(NODE, outputs)
-        graph.nodes[1 : 1 + len(feeds), g.P0] = self._nodes[feeds >> g.SHIFT, g.P0]
-        return graph
+        """Ends it. What `inline` has superseded is dropped even without the passes."""
+        self.add(g.OUTPUT, 0, [x for run in [(self.fault, 1), *outputs] for x in run])
+        self._flush()
+        graph = Graph(self._nodes[: self._n_nodes], self._edges[: self._n_edges], self.store)
+        return self.compiler.noted("dead code", graph, passes.compacted(graph).copy())
 
     def inline(self, graph: Graph, feeds: np.ndarray) -> np.ndarray:
         """Add a copy of `graph` for each row of input words. Returns their rows of output words."""
-        nodes, edges, _ = graph
-        is_input, is_step = nodes[:, g.CODE] == g.INPUT, nodes[:, g.CODE] >= g.VIEW
-        check_room(3 * len(feeds) * (nodes.nbytes + edges.nbytes))
-        place = np.zeros((len(feeds), len(nodes)), np.int64)
-        place[:, is_input] = feeds[:, nodes[is_input, g.P0]]
-        count = len(feeds) * int(np.count_nonzero(is_step))
-        place[:, is_step] = (self.next_word + NODE * np.arange(count)).reshape(len(feeds), -1)
-        copies = np.empty((len(feeds), len(edges), 2), np.int64)
-        copies[..., g.WORD] = place[:, edges[:, g.WORD] >> g.SHIFT] + (edges[:, g.WORD] & g.OFFSET)
-        copies[..., g.LENGTH] = edges[:, g.LENGTH]
-        last = nodes[-1, g.FIRST]
-        self._extend(np.tile(nodes[is_step], (len(feeds), 1)), copies[:, :last].reshape(-1, 2))
-        return copies[:, last:, g.WORD]
+        self._flush()
+        lanes, ends = len(feeds), (self._n_nodes, self._n_edges)
+        self._make_room(ends[0] + lanes * len(graph.nodes), ends[1] + lanes * len(graph.edges))
+        found = g.copy_in(self._nodes, self._edges, graph[:2], np.ascontiguousarray(feeds), *ends)
+        outputs, self._n_nodes, self._n_edges = found
+        self.next_word = self._n_nodes << g.SHIFT
+        return outputs
 
 
 def _grown(table: np.ndarray, length: int) -> np.ndarray:
-    grown = np.zeros((2 * length, *table.shape[1:]), table.dtype)
+    make = np.zeros if table.ndim == 1 else np.empty  # an address of 0 means no value yet
+    grown = make((2 * length, *table.shape[1:]), table.dtype)
     grown[: len(table)] = table
     return grown
 

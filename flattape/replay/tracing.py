@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from flattape.eager.operands import symbol_types
 from flattape.lifting import glance, items, watched
-from flattape.lifting.calls import python_method
+from flattape.lifting.calls import lookup, python_method
 from flattape.lifting.draws import Draws
 from flattape.lifting.hooks import watching
 from flattape.lifting.objects import attributes_of
 from flattape.lifting.twins import lifted_code
-from flattape.replay import attributes, callees, dispatch, reads  # noqa: F401 (it registers itself)
+from flattape.replay import attributes, callees, reads
 from flattape.replay.compiler import Compiler
+from flattape.replay.deferred import Deferred
 from flattape.replay.forms import Form, form_of
 from flattape.replay.graph import Graph
 from flattape.replay.kinds import ATOMS, is_atom
@@ -33,6 +34,7 @@ from flattape.replay.writes import writes
 watched.admit(Scalar, Tensor)
 symbol_types.update((Scalar, Tensor))
 Enter = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # calls a function, lifted
+_MOST_CHOSEN = 1024  # a loop can make any number of closures
 __tracebackhide__ = True
 
 
@@ -57,7 +59,7 @@ class Tracing:
         self.reach = Reach()
         self.n_draws = 0
         self._call = args, kwargs
-        self._twins: dict[int, tuple[Any, Any]] = {}
+        self._chosen: dict[int, tuple[Any, Any]] = {}
         self._codes: dict[int, CodeType] = {}
         self._draws: dict[int, Draws] = {}
         self._first_draw: Line | None = None
@@ -124,8 +126,13 @@ class Tracing:
     # What lifted code asks for
 
     def callee(self, function: Any, args: tuple[Any, ...]) -> Any:
-        known = self._twins.get(id(function))
+        known = self._chosen.get(id(function))
         return known[1] if known else callees.choose(self, function, args)
+
+    def always(self, function: Any, chosen: Any) -> Any:
+        """For a choice that does not depend on the arguments."""
+        self._chosen[id(function)] = function, chosen
+        return chosen
 
     get_attribute = attributes.get_attribute
     set_attribute = attributes.set_attribute
@@ -145,7 +152,14 @@ class Tracing:
             for part in key if not ATOMS.issuperset(map(type, key)) else ():
                 self.check_key(part)
         elif any(python_method(kind, name) for name in ("__hash__", "__eq__", "__index__")):
-            for name in attributes_of(key) if not isinstance(key, Enum | Foreign) else ():
+            if isinstance(key, Enum) or kind in (Foreign, Deferred):
+                return
+            inherited = [
+                x
+                for x in dir(kind)
+                if x[0] != "_" and not hasattr(type(lookup(kind, x)), "__get__")
+            ]
+            for name in [*attributes_of(key), *inherited]:
                 self.check_key(concrete(self.get_attribute(key, name)))
 
     def check_printable(self, value: Any) -> None:
@@ -181,9 +195,9 @@ class Tracing:
             namespace = outside.namespace(namespace)
         twin = FunctionType(lifted, namespace, function.__name__, defaults, cells)
         twin.__kwdefaults__ = by_keyword
-        if not is_own:
-            self._twins[id(function)] = function, twin
-        return twin
+        return (
+            self.always(function, twin) if not is_own or len(self._chosen) < _MOST_CHOSEN else twin
+        )
 
     def note_write(self, container: Any) -> None:
         if self.outside.knows(container):

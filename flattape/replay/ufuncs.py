@@ -10,7 +10,7 @@ from flattape.replay.forms import EXACT, FLOAT64
 from flattape.replay.operands import as_operand, as_tensor, current_trace, elementwise, run_of
 from flattape.replay.rows import CODES
 from flattape.replay.symbol import rule
-from flattape.replay.tensor import Tensor, laid_out_like
+from flattape.replay.tensor import Tensor, from_run, laid_out_like
 from flattape_kernels.cpu.replay import graph as g
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -48,6 +48,12 @@ def in_layout_of(operands: Any, result: Any) -> Any:
 def _arithmetic(ufunc: np.ufunc, code: int, *operands: Any, **options: Any) -> Any:
     if options:
         return NotImplemented
+    first, last = operands[0], operands[-1]
+    if type(first) is type(last) is Tensor and first.shape == last.shape and len(operands) < 3:
+        x, y, size = first.run(), last.run(), first.size
+        if first.dtype is last.dtype is FLOAT64 and x and y and first.shape and size and code:
+            edges = (x, size, y, size)[: 2 * len(operands)]  # the usual case, with little Python
+            return from_run(first.owner, first.owner.add(code, size, edges), FLOAT64, first.shape)
     operands = tuple(map(as_operand, operands))
     types = set(loop_types(ufunc, operands))
     if types == {FLOAT64}:

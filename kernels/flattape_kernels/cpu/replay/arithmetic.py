@@ -94,6 +94,30 @@ def _each(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
         results[i] = scalar(code, first[i], second[i], third[i])
 
 
+@bare(forceinline=True)
+def _each_or_fixed(code: int, count: int, out: int, x: int, y: int, z: int, fixed: int) -> None:
+    results, first, second, third = floats(out), floats(x), floats(y), floats(z)
+    if fixed == 0:
+        value = first[0]
+        for i in range(count):
+            results[i] = scalar(code, value, second[i], third[i])
+    elif fixed == 1:
+        value = second[0]
+        for i in range(count):
+            results[i] = scalar(code, first[i], value, third[i])
+    elif fixed == 2 and code == g.SELECT:
+        value = third[0]
+        for i in range(count):
+            results[i] = scalar(code, first[i], second[i], value)
+    else:
+        _each(code, count, out, x, y, z)
+
+
+@bare(forceinline=True)
+def takes_fixed(code: int) -> bool:
+    return g.ADD <= code <= g.DIVIDE or code == g.SELECT
+
+
 @bare()
 def call_ufunc(loop: ndarray, spare: int, count: int, out: int, x: int, y: int, z: int) -> None:
     """`loop` has a ufunc's inner loop, the data for it and its number of operands."""
@@ -105,18 +129,21 @@ def call_ufunc(loop: ndarray, spare: int, count: int, out: int, x: int, y: int, 
 
 
 @bare()
-def apply(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
-    """`scalar` over arrays. With a constant code, each loop is compiled to SIMD instructions."""
+def apply(code: int, count: int, out: int, x: int, y: int, z: int, fixed: int) -> None:
+    """`scalar` over arrays. With a constant code, each loop is compiled to SIMD instructions.
+
+    If the code `takes_fixed`, the operand numbered `fixed` is one float for all entries.
+    """
     if code == g.ADD:
-        _each(g.ADD, count, out, x, y, z)
+        _each_or_fixed(g.ADD, count, out, x, y, z, fixed)
     elif code == g.MULTIPLY:
-        _each(g.MULTIPLY, count, out, x, y, z)
+        _each_or_fixed(g.MULTIPLY, count, out, x, y, z, fixed)
     elif code == g.SUBTRACT:
-        _each(g.SUBTRACT, count, out, x, y, z)
+        _each_or_fixed(g.SUBTRACT, count, out, x, y, z, fixed)
     elif code == g.CHAIN:
         _each(g.CHAIN, count, out, x, y, z)
     elif code == g.DIVIDE:
-        _each(g.DIVIDE, count, out, x, y, z)
+        _each_or_fixed(g.DIVIDE, count, out, x, y, z, fixed)
     elif code == g.NEGATIVE:
         _each(g.NEGATIVE, count, out, x, y, z)
     elif code == g.SQUARE:
@@ -138,7 +165,7 @@ def apply(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
     elif code == g.NOT_EQUAL:
         _each(g.NOT_EQUAL, count, out, x, y, z)
     elif code == g.SELECT:
-        _each(g.SELECT, count, out, x, y, z)
+        _each_or_fixed(g.SELECT, count, out, x, y, z, fixed)
     elif code == g.INDEX:
         _each(g.INDEX, count, out, x, y, z)
     else:

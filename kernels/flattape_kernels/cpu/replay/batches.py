@@ -18,7 +18,6 @@ from flattape_kernels.cpu.replay.graph import (
     ZERO,
     Edges,
     Nodes,
-    edges_of,
     moved,
 )
 from flattape_kernels.cpu.replay.schedule import can_share
@@ -26,11 +25,9 @@ from flattape_kernels.cpu.replay.schedule import can_share
 
 @kernel
 def _rows_of(nodes: ndarray, edges: ndarray, edge: int) -> tuple[range, int, int]:
-    """The edges that an operand is made of, and their width and stride."""
-    view = edges[edge, WORD] >> SHIFT
-    if nodes[view, CODE] != g.VIEW:
-        return range(edge, edge + 1), edges[edge, LENGTH], ONE
-    return edges_of(nodes, view), edges[nodes[view, FIRST], LENGTH], nodes[view, P0]
+    """With their width and stride."""
+    rows, view = g.rows_of(nodes, edges, edge), edges[edge, WORD] >> SHIFT
+    return rows, edges[rows.start, LENGTH], nodes[view, P0] if nodes[view, CODE] == g.VIEW else ONE
 
 
 @kernel
@@ -87,6 +84,8 @@ def _add_batch(
     shared = _shared_side(old_nodes, old_edges, members) if count > 1 else -1
     operands = [(ZERO, ZERO)] * arity
     for side in range(arity):
+        if not old_edges[old_nodes[leader, FIRST] + side, LENGTH]:  # an empty array
+            continue
         some = members[:1] if side == shared else members
         starts, width, step = _joined(old_nodes, old_edges, some, side, place)
         word = g.add_rows(nodes, edges, starts, width, step)

@@ -13,7 +13,7 @@ import math
 import numpy as np
 from numpy import int64, ndarray
 
-from flattape_kernels.cpu import kernel
+from flattape_kernels.cpu import bare, kernel
 
 CODE, SIZE, FIRST, COUNT, P0, P1, P2, P3 = range(8)
 WORD, LENGTH = range(2)
@@ -140,15 +140,22 @@ def finish(nodes: Nodes, edges: Edges) -> tuple[ndarray, ndarray]:
     return node_table, edge_table
 
 
-@kernel
+@bare(forceinline=True)
 def moved(place: ndarray, word: int) -> int:
     """`place` has the new word of each node's first entry."""
     return place[word >> SHIFT] + (word & OFFSET)
 
 
-@kernel
+@bare(forceinline=True)
 def edges_of(nodes: ndarray, node: int) -> range:
     return range(nodes[node, FIRST], nodes[node, FIRST] + nodes[node, COUNT])
+
+
+@bare(forceinline=True)
+def rows_of(nodes: ndarray, edges: ndarray, edge: int) -> range:
+    """The edges that an operand is made of: a view's, or just its own."""
+    view = edges[edge, WORD] >> SHIFT
+    return edges_of(nodes, view) if nodes[view, CODE] == VIEW else range(edge, edge + 1)
 
 
 @kernel
@@ -164,6 +171,37 @@ def add_copy_of(
         edges.append((moved(place, old_edges[edge, WORD]), old_edges[edge, LENGTH]))
     code, size = old_nodes[node, CODE], old_nodes[node, SIZE]
     return add_node(nodes, edges, code, size, parameters(old_nodes, node))
+
+
+@kernel
+def copy_in(
+    nodes: ndarray,
+    edges: ndarray,
+    graph: tuple[ndarray, ndarray],
+    feeds: ndarray,
+    node: int,
+    edge: int,
+) -> tuple[ndarray, int, int]:
+    """Append a copy of `graph` for each row of input words. Returns their outputs, and the ends."""
+    old_nodes, old_edges = graph
+    place, last = np.zeros(len(old_nodes), int64), len(old_nodes) - 1
+    outputs = np.empty((len(feeds), old_nodes[last, COUNT]), int64)
+    for lane in range(len(feeds)):
+        for old in range(1, last):
+            if old_nodes[old, CODE] == INPUT:
+                place[old] = feeds[lane, old_nodes[old, P0]]
+            elif old_nodes[old, CODE] != POOL:
+                for column in range(8):
+                    nodes[node, column] = old_nodes[old, column]
+                nodes[node, FIRST], place[old] = edge, node << SHIFT
+                for operand in edges_of(old_nodes, old):
+                    edges[edge, WORD] = moved(place, old_edges[operand, WORD])
+                    edges[edge, LENGTH] = old_edges[operand, LENGTH]
+                    edge += 1
+                node += 1
+        for i, operand in enumerate(edges_of(old_nodes, last)):
+            outputs[lane, i] = moved(place, old_edges[operand, WORD])
+    return outputs, node, edge
 
 
 @kernel

@@ -10,8 +10,6 @@ from flattape_kernels.cpu.replay.graph import (
     COUNT,
     FIRST,
     LENGTH,
-    P0,
-    P2,
     P3,
     SHIFT,
     SIZE,
@@ -20,10 +18,10 @@ from flattape_kernels.cpu.replay.graph import (
     moved,
 )
 from flattape_kernels.cpu.replay.machine import GROUP, PYTHON, TILE
+from flattape_kernels.cpu.replay.products import is_small
 
 # In place of an extent: the number of entries over which a group loops.
 IDLE, IN_PYTHON, SCALAR, ALONE = -3, -2, -1, 0
-SMALL_PRODUCT = 1024  # multiplications for each matrix, up to which a call of BLAS does not pay
 _RECENT = 251
 _TILES = 63  # the class of sizes that tiles have to themselves
 
@@ -40,9 +38,7 @@ def extent_of(nodes: ndarray, edges: ndarray, loops: ndarray, node: int) -> int:
         for edge in edges_of(nodes, node):
             longest = max(longest, edges[edge, LENGTH])
         return longest
-    is_large = code == g.PRODUCT and (
-        nodes[node, SIZE] * nodes[node, P2] > SMALL_PRODUCT * nodes[node, P0]
-    )
+    is_large = code == g.PRODUCT and not is_small(nodes, node)
     return IN_PYTHON if is_large or code == g.CALL else ALONE
 
 
@@ -102,20 +98,6 @@ def groups(
 
 
 @kernel
-def _sources(nodes: ndarray, edges: ndarray, node: int, found: list[int]) -> list[int]:
-    """The nodes whose memory it reads."""
-    found.clear()
-    for edge in edges_of(nodes, node):
-        source = edges[edge, WORD] >> SHIFT
-        if nodes[source, CODE] != g.VIEW:
-            found.append(source)
-        else:
-            for row in edges_of(nodes, source):
-                found.append(edges[row, WORD] >> SHIFT)
-    return found
-
-
-@kernel
 def lay_out(
     nodes: ndarray,
     edges: ndarray,
@@ -126,24 +108,22 @@ def lay_out(
     used: int,
 ) -> tuple[ndarray, int]:
     """The steps, and the arena's size. Fills in the `offsets` that are -1, and marks the tiles."""
-    last_reader, found = np.zeros(len(nodes), int64), [g.ZERO]
-    for node in order:
-        for source in _sources(nodes, edges, node, found):
-            last_reader[source] = node
-    for source in _sources(nodes, edges, len(nodes) - 1, found):
-        last_reader[source] = len(nodes) - 1
+    last_reader = np.zeros(len(nodes), np.int32)
+    for node in np.append(order, len(nodes) - 1):
+        for operand in edges_of(nodes, node):
+            for edge in g.rows_of(nodes, edges, operand):
+                last_reader[edges[edge, WORD] >> SHIFT] = node
 
     # Freed places are linked through the nodes that had them, by the class of their size.
-    free, next_free = np.zeros(_TILES + 1, int64), np.zeros(len(nodes), int64)
-    classes, leaving = np.full(len(nodes), -1), [g.ZERO]
-    leaving.clear()
+    free, next_free = np.zeros(_TILES + 1, int64), np.zeros(len(nodes), np.int32)
+    classes, leaving = np.full(len(nodes), -1, np.int8), 0
     steps, leader = np.zeros((len(order), 5), np.uint32), 0
     for position, node in enumerate(order):
         extent = extents[node]
         if group[node] != group[order[leader]]:
             leader = position
-        while leaving and (leader == position or extent == SCALAR):
-            source = leaving.pop()
+        while leaving and leader == position:
+            source, leaving = leaving, int64(next_free[leaving])
             next_free[source], free[classes[source]] = free[classes[source]], source
         if offsets[node] < 0:
             size_class = 0
@@ -166,13 +146,15 @@ def lay_out(
                 # Arrays are aligned, and padded so that they do not all compete for the same sets.
                 offsets[node] = used if size < 8 else used + 7 & -8
                 used = offsets[node] + (size if size < TILE else size + 8)
-        for source in _sources(nodes, edges, node, found):
-            if last_reader[source] == node and classes[source] >= 0:
-                last_reader[source] = 0
-                if classes[source] == _TILES:
-                    next_free[source], free[_TILES] = free[_TILES], source
-                else:
-                    leaving.append(source)
+        for operand in edges_of(nodes, node):
+            for edge in g.rows_of(nodes, edges, operand):
+                source = edges[edge, WORD] >> SHIFT
+                if last_reader[source] == node and classes[source] >= 0:
+                    last_reader[source] = 0
+                    if classes[source] == _TILES or extent == SCALAR:
+                        next_free[source], free[classes[source]] = free[classes[source]], source
+                    else:  # its group's later tiles still read it
+                        next_free[source], leaving = leaving, source
         if extent == SCALAR:
             steps[position, 0], steps[position, 1] = nodes[node, CODE], offsets[node]
             for i in range(nodes[node, COUNT]):

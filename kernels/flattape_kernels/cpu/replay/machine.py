@@ -14,7 +14,7 @@ from numpy import int64, ndarray, uint32
 
 from flattape_kernels.cpu import bare
 from flattape_kernels.cpu.replay import graph as g
-from flattape_kernels.cpu.replay.arithmetic import apply, call_ufunc, floats, scalar
+from flattape_kernels.cpu.replay.arithmetic import apply, call_ufunc, floats, scalar, takes_fixed
 from flattape_kernels.cpu.replay.graph import (
     CODE,
     COUNT,
@@ -22,17 +22,17 @@ from flattape_kernels.cpu.replay.graph import (
     LENGTH,
     OFFSET,
     P0,
-    P1,
-    P2,
     P3,
     SHIFT,
     SIZE,
     WORD,
 )
+from flattape_kernels.cpu.replay.products import multiply
 
 GROUP, PYTHON = 0, 1
 TILE = 512
 SPARE = 3 * (TILE + 8) + 16  # floats: a tile for each operand that is a view, and a call's frame
+_SHORT = 8  # floats in a row, up to which starting a SIMD loop costs more than it saves
 _SLOT, _FRAME = 8 * (TILE + 8), 24 * (TILE + 8)
 
 
@@ -55,6 +55,21 @@ def read_view(
     row, column = divmod(start, width) if start >= width else (0, start)
     if step == 1 and column + count <= width:
         return address_of(addresses, edges[first + row, WORD]) + 8 * column
+    if width <= _SHORT and step == 0:  # each row writes past its end, where the next one follows
+        for at in range(-column, count, width):
+            value = floats(address_of(addresses, edges[uint32(first + row), WORD]))[0]
+            target, row = floats(out + 8 * max(at, 0)), row + 1
+            for i in range(_SHORT):
+                target[i] = value
+        return out
+    if width <= _SHORT:
+        for at in range(-column, count, width):
+            source = floats(address_of(addresses, edges[uint32(first + row), WORD]))
+            for i in range(_SHORT):
+                if i < width and 0 <= at + i < count:
+                    target[at + i] = source[i * step]
+            row += 1
+        return out
     at = out
     while count:
         source = floats(address_of(addresses, edges[uint32(first + row), WORD]) + 8 * step * column)
@@ -128,6 +143,18 @@ def _combine(
             results[edges[uint32(first + start + i), WORD]] += source[i]
         return
     row, column = divmod(start, width)
+    if width <= _SHORT:
+        source = floats(terms)
+        for at in range(-column, count, width):
+            results = floats(out + 8 * edges[uint32(first + row), WORD])
+            value, row = results[0], row + 1
+            for i in range(_SHORT):
+                if i < width and 0 <= at + i < count:
+                    value = results[i * step] if step else value
+                    term = source[at + i]
+                    value = scalar(g.MAXIMUM, term, value, 0.0) if code == g.PEAK else value + term
+                    results[i * step] = value
+        return
     while count:
         some = min(count, width - column)
         target = out + 8 * (edges[uint32(first + row), WORD] + step * column)
@@ -136,37 +163,12 @@ def _combine(
 
 
 @bare()
-def _multiply(nodes: ndarray, node: int, left: int, right: int, out: int) -> None:
-    stack, rows, inner, flags = nodes[node, P0], nodes[node, P1], nodes[node, P2], nodes[node, P3]
-    columns = nodes[node, SIZE] // (stack * rows)
-    a_row, a_inner = (1, rows) if flags & g.LEFT_TRANSPOSED else (inner, 1)
-    b_inner, b_column = (1, inner) if flags & g.RIGHT_TRANSPOSED else (columns, 1)
-    for member in range(stack):
-        a, b = (
-            floats(left + 8 * member * rows * inner),
-            floats(right + 8 * member * inner * columns),
-        )
-        results = floats(out + 8 * member * rows * columns)
-        for i in range(rows):
-            for j in range(columns):
-                total = 0.0
-                for k in range(inner):
-                    total += a[i * a_row + k * a_inner] * b[k * b_inner + j * b_column]
-                if total != total and flags & g.ZERO_WINS:
-                    total = 0.0
-                    for k in range(inner):
-                        x, y = a[i * a_row + k * a_inner], b[k * b_inner + j * b_column]
-                        total += scalar(g.CHAIN, x, y, 0.0)
-                results[i * columns + j] = total
-
-
-@bare()
 def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> None:
     """A PRODUCT, GATHER or SCATTER. An index that is out of range has been flagged before."""
     first, code, width = nodes[node, FIRST], nodes[node, CODE], nodes[node, P0]
     x, y = address_of(addresses, edges[first, WORD]), address_of(addresses, edges[first + 1, WORD])
     if code == g.PRODUCT:
-        _multiply(nodes, node, x, y, addresses[node])
+        multiply(nodes, node, x, y, addresses[node])
         return
     out, source, indices = floats(addresses[node]), floats(x), floats(y)
     rows = (edges[first, LENGTH] if code == g.GATHER else nodes[node, SIZE]) // width
@@ -195,15 +197,21 @@ def _run_tile(
 ) -> None:
     code, first, arity = nodes[node, CODE], nodes[node, FIRST], nodes[node, COUNT]
     if code >= g.COPY:
-        x = y = z = _read(nodes, edges, addresses, edges[first, WORD], start, count, spare)
-        if arity > 1 and edges[first + 1, WORD] != edges[first, WORD]:
-            y = _read(nodes, edges, addresses, edges[first + 1, WORD], start, count, spare + _SLOT)
-        if arity > 2:
-            word = edges[first + 2, WORD]
-            z = _read(nodes, edges, addresses, word, start, count, spare + 2 * _SLOT)
+        x = y = z = fixed = g.NONE
+        for side in range(arity):
+            word = edges[first + side, WORD]
+            view = uint32(word >> SHIFT)
+            is_fixed = (
+                nodes[view, CODE] == g.VIEW and nodes[view, COUNT] == 1 and not nodes[view, P0]
+            )
+            if is_fixed and fixed < 0 and takes_fixed(code):
+                z, fixed = address_of(addresses, edges[nodes[view, FIRST], WORD]), side
+            else:
+                z = _read(nodes, edges, addresses, word, start, count, spare + side * _SLOT)
+            x, y = z if side == 0 else x, z if side <= 1 else y
         out = addresses[node] + (0 if nodes[node, P3] else 8 * start)
         if code < g.POWER:
-            apply(code, count, out, x, y, z)
+            apply(code, count, out, x, y, z, fixed)
         else:
             call_ufunc(loops[code], spare + _FRAME, count, out, x, y, z)
     elif code <= g.PEAK:

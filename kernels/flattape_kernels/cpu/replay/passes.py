@@ -1,4 +1,4 @@
-"""The loops of the passes. Those that return nothing change the tables that they are given."""
+"""The loops of the passes. All but the last change the tables that they are given."""
 
 import math
 
@@ -25,32 +25,32 @@ from flattape_kernels.cpu.replay.graph import (
     moved,
 )
 
-SHORTEST_SUM = 6  # additions in a row that become one node
+SHORTEST_SUM = 32  # additions in a row that become one node
 
 
 @kernel
-def without_dead_code(nodes: ndarray, edges: ndarray) -> tuple[ndarray, ndarray]:
-    is_live = np.zeros(len(nodes), np.bool_)
-    is_live[0] = is_live[-1] = True
+def drop_dead_code(nodes: ndarray, edges: ndarray) -> tuple[int, int]:
+    """Moves the live nodes and their edges to the front, and returns their numbers."""
+    place = np.zeros(len(nodes), np.int32)  # at first, whether it is live
+    place[0] = place[-1] = 1
+    for node in range(len(nodes) - 1, 0, -1):
+        if place[node]:
+            for edge in edges_of(nodes, node):
+                place[edges[edge, WORD] >> SHIFT] = 1
     n_nodes = n_edges = 0
-    for node in range(len(nodes) - 1, -1, -1):
-        if is_live[node]:
-            n_nodes, n_edges = n_nodes + 1, n_edges + nodes[node, COUNT]
-            for edge in edges_of(nodes, node):
-                is_live[edges[edge, WORD] >> SHIFT] = True
-    new_nodes, new_edges = np.empty((n_nodes, 8), int64), np.empty((n_edges, 2), int64)
-    place, n_nodes, n_edges = np.zeros(len(nodes), int64), 0, 0
     for node in range(len(nodes)):
-        if is_live[node]:
-            for column in range(8):
-                new_nodes[n_nodes, column] = nodes[node, column]
-            new_nodes[n_nodes, FIRST], place[node] = n_edges, n_nodes << SHIFT
-            for edge in edges_of(nodes, node):
-                new_edges[n_edges, WORD] = moved(place, edges[edge, WORD])
-                new_edges[n_edges, LENGTH] = edges[edge, LENGTH]
+        if place[node]:
+            own, place[node] = edges_of(nodes, node), n_nodes
+            for column in range(8 if n_nodes < node else 0):
+                nodes[n_nodes, column] = nodes[node, column]
+            nodes[n_nodes, FIRST] = n_edges
+            for edge in own:
+                word = edges[edge, WORD]
+                edges[n_edges, WORD] = int64(place[word >> SHIFT]) << SHIFT | word & OFFSET
+                edges[n_edges, LENGTH] = edges[edge, LENGTH]
                 n_edges += 1
             n_nodes += 1
-    return new_nodes, new_edges
+    return n_nodes, n_edges
 
 
 @kernel
@@ -191,6 +191,9 @@ def with_fused_sums(old_nodes: ndarray, old_edges: ndarray) -> tuple[ndarray, nd
     for node in range(len(old_nodes) - 1, 0, -1):
         if length[node] >= (2 if is_absorbed[node] else SHORTEST_SUM):
             is_absorbed[old_edges[link[node], WORD] >> SHIFT] = True
+
+    if not is_absorbed.any():
+        return old_nodes, old_edges
 
     nodes, edges = g.begin()
     place = np.zeros(len(old_nodes), int64)

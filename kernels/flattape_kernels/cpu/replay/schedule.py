@@ -87,7 +87,8 @@ def agenda(
 ) -> ndarray:
     """Each node's turn. One that cannot wait opens a turn, and all of its kind that are ready join.
 
-    `counts` has the number of nodes of each kind.
+    `counts` has the number of nodes of each kind. One that is alone of its kind holds nothing up:
+    it runs as soon as it can, in an odd turn, which is no batch.
     """
     begins, total = np.empty(len(counts), int64), 0
     for kind in range(len(counts)):
@@ -101,9 +102,12 @@ def agenda(
         if nodes[node, CODE] == g.VIEW or node == 0:
             turn[node] = ready
             continue
+        if counts[kinds[node]] == 1:
+            turn[node] = ready | 1
+            continue
         low, high = begins[kinds[node]], ends[kinds[node]]
         if low == high or turns_by_kind[high - 1] <= ready:
-            opened += 1
+            opened += 2
             turns_by_kind[high], low = opened, high
             ends[kinds[node]] += 1
         while low < high:
