@@ -18,7 +18,7 @@ def _shifted_and_scaled(draw: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
     return loc + scale * draw(0.0, 1.0)
 
 
-_FROM_STANDARD: dict[str, Callable[..., Any]] = {
+FROM_STANDARD: dict[str, Callable[..., Any]] = {
     "lognormal": lambda draw, mean=0.0, sigma=1.0: np.exp(mean + sigma * np.log(draw(0.0, 1.0))),
     "uniform": lambda draw, low=0.0, high=1.0: low + (high - low) * draw(0.0, 1.0),
     **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _shifted_and_scaled),
@@ -46,7 +46,7 @@ def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Another generator checks the parameters, and tells the shape.
     shape = np.shape(getattr(np.random.default_rng(0), name)(*plain(args), **values, size=size))
     draw = partial(getattr(generator, name), size=shape or size)
-    return _FROM_STANDARD[name](draw, *args, **kwargs)
+    return FROM_STANDARD[name](draw, *args, **kwargs)
 
 
 def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
@@ -55,7 +55,7 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
             return method
         if not carries_traced(args):
             return guarded(method, args)
-        if method.__name__ in _FROM_STANDARD:
+        if method.__name__ in FROM_STANDARD:
             return partial(on_traced_views, partial(_draw, method))
         if method.__name__ == "permutation":
             return partial(on_traced_views, _permutation)

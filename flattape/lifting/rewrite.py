@@ -307,7 +307,6 @@ def _match(site: Site) -> list[Step]:
 # frame in between, and `super()`, `locals()` and warnings see the one that they expect.
 
 
-@_rewrites("KW_NAMES PRECALL CALL CALL_KW")
 def choose_callee(site: Site, has_shortcuts: bool = True) -> list[Step] | None:
     if site.name_at(-1) in ("KW_NAMES", "PRECALL"):  # these stay together
         return None
@@ -331,6 +330,9 @@ def choose_callee(site: Site, has_shortcuts: bool = True) -> list[Step] | None:
     shortcut = _shortcut(site, guess, depth, arguments, otherwise)
     done = Label()
     return [*shortcut, ("JUMP_FORWARD", done), otherwise, *hooked, done, site.original]
+
+
+_rewrites("KW_NAMES PRECALL CALL CALL_KW")(choose_callee)
 
 
 def _choose(hook: str, depth: int, arguments: list[int]) -> list[Step]:

@@ -102,7 +102,8 @@ def _refused(cause: str) -> Rule:
     return lambda site: [("LOAD_CONST", cause), *apply(_refuse, 1), ("POP_TOP",), site.original]
 
 
-WATCHED: dict[str, Rule] = RULES | {
+WATCHED: dict[str, Rule] = {
+    **RULES,
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"), _load_attribute),
     **dict.fromkeys(
         ("KW_NAMES", "PRECALL", "CALL", "CALL_KW"), partial(choose_callee, has_shortcuts=False)

@@ -83,4 +83,4 @@ def is_sequential(graph: Graph, plan: Schedule) -> bool:
 def batched(graph: Graph, plan: Schedule) -> tuple[Graph, np.ndarray]:
     """The new graph, and each old node's word in it."""
     tables, place = batches.batched(graph.nodes, graph.edges, *plan)
-    return Graph(*tables, graph.store), place
+    return graph.with_tables(tables), place

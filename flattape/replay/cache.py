@@ -14,7 +14,7 @@ from flattape.eager.operands import holds_traced
 from flattape.errors import ReplayWarning, describe, is_installed
 from flattape.replay.compiler import Compiler
 from flattape.replay.program import Program
-from flattape.replay.refusal import Line, Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable
 from flattape.replay.tracing import Enter, Traced, Tracing
 from flattape.tape.words import tags_in_use
 
@@ -108,7 +108,7 @@ class PlanCache:
                 return None
             outputs = path.program(traced.inputs)
             if outputs is None:
-                raise Unreplayable("An operation failed, or left its domain.", True, self._home)
+                raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
             tracing.check_callbacks()
             self.keep(path, args, kwargs)
             self.warn()
@@ -118,7 +118,7 @@ class PlanCache:
         return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
 
     def attempt(self, args: Any, kwargs: Any, use: Any) -> Any:
-        """`use` of a new path and its tracing. If that is None or fails, nothing outside has changed."""
+        """`use` of a new path and its tracing. If that is None or fails, nothing has changed."""
         if self._pause:
             self._pause -= 1
             return None

@@ -22,24 +22,22 @@ from flattape.lifting.items import CONTAINERS
 from flattape.lifting.origins import Origin, origin_of, origin_of_module
 from flattape.lifting.recipes import recipe_of
 from flattape.native import call as native
-from flattape.replay import reads
+from flattape.replay import random_numbers, reads
 from flattape.replay.deferred import Deferred
 from flattape.replay.dispatch import dispatch
 from flattape.replay.forms import NUMBERS
 from flattape.replay.kinds import GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
-from flattape.replay.operands import concrete
-from flattape.replay.refusal import Unreplayable
-from flattape.replay.rehearsal import as_constants, call_opaque, name_of
+from flattape.replay.rehearsal import call_opaque, unknown
 from flattape.replay.shadows import Foreign
 from flattape.replay.substitutes import SUBSTITUTES
 from flattape.replay.symbol import apply
 
-# By a recipe's transform: what is called with the recipe's function and options, and gives a callee.
+# By a transform: what gives the callee, from the transform's result, its function and its options.
 TRANSFORMS: dict[Any, Callable[..., Any]] = {}
 
 _BUILTINS = (
-    "abs all any bool callable dict divmod enumerate filter frozenset int isinstance issubclass iter "
-    "len list map next object pow range reversed round set slice sorted sum super tuple zip"
+    "abs all any bool callable dict divmod enumerate filter frozenset int isinstance issubclass "
+    "iter len list map next object pow range reversed round set slice sorted sum super tuple zip"
 )
 _PURE = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
@@ -57,38 +55,12 @@ _PURE = {
     *(itertools.count, complex, ord, chr),
 }
 # Those of NumPy and SciPy that read or change state, or hand out an array's memory.
-_IMPURE = frozenset(
-    [
-        "load",
-        "loadtxt",
-        "genfromtxt",
-        "fromfile",
-        "fromregex",
-        "memmap",
-        "save",
-        "savez",
-        "savez_compressed",
-        "savetxt",
-        "frombuffer",
-        "seterr",
-        "geterr",
-        "seterrcall",
-        "set_printoptions",
-        "printoptions",
-        "nditer",
-        "nested_iters",
-        "as_strided",
-        "ndarray",
-        "shares_memory",
-        "may_share_memory",
-        "rvs",
-        "random",
-        "rand",
-        "random_array",
-        "resample",
-        "random_state",
-    ]
-)
+_STATEFUL = """
+    as_strided frombuffer fromfile fromregex genfromtxt geterr load loadtxt may_share_memory memmap
+    ndarray nditer nested_iters printoptions rand random random_array random_state resample rvs save
+    savetxt savez savez_compressed seterr seterrcall shares_memory
+"""
+_IMPURE = frozenset(_STATEFUL.split())
 _IMPURE_MODULES = ("scipy.io", "scipy.datasets", "numpy.testing", "numpy.ma", "scipy.stats._qmc")
 _SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
 _CHANGING = frozenset(
@@ -126,7 +98,7 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         return tracing.always(function, partial(_call_ufunc, function))
     if kind is MethodType or kind is BuiltinFunctionType:
         if isinstance(function.__self__, GENERATORS):
-            return partial(_draw, tracing, function)
+            return partial(random_numbers.draw, tracing, function)
         if kind is MethodType:
             chosen = tracing.callee(function.__func__, (function.__self__, *args))
             return (
@@ -156,7 +128,7 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     ):
         return _for_optree(function)
     if any(function is maker for maker in _SEEDED):
-        return partial(_new_generator, tracing, function)
+        return partial(random_numbers.new_generator, tracing, function)
     if _is_scientific(function):
         return (
             _for_library(function)
@@ -180,13 +152,13 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if type(method) is FunctionType:
         tracing.outside.guard_class(kind)
         return partial(tracing.callee(method, (function, *args)), function)
-    return _for_class(tracing, function) if issubclass(kind, type) else _unknown(function)
+    return _for_class(tracing, function) if issubclass(kind, type) else unknown(function)
 
 
 def _for_optree(function: Any) -> Any:
     """It only takes containers apart and puts them together, but may call back."""
     if function.__name__.startswith(("register", "unregister")):
-        return _unknown(function)
+        return unknown(function)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         is_call = function.__name__.startswith(("tree_map", "tree_reduce", "tree_transpose_map"))
@@ -199,12 +171,6 @@ def _for_optree(function: Any) -> Any:
 def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = not kwargs and NUMBERS.issuperset(map(type, args))
     return ufunc(*args) if is_plain else dispatch(ufunc, args, kwargs)
-
-
-def _unknown(function: Any) -> Any:
-    if not callable(function):
-        return function  # the call is about to fail
-    raise Unreplayable(f"It calls {name_of(function)}, which is not known to be pure.")
 
 
 def _is_scientific(function: Any) -> bool:
@@ -220,7 +186,7 @@ def _for_library(function: Any) -> Any:
     name, module = function.__name__, str(getattr(function, "__module__", ""))
     is_change = name.startswith(("set_", "__set", "__i")) and name not in ("__iter__", "__invert__")
     if is_change or name in _IMPURE or module.startswith((*_IMPURE_MODULES, "numpy.random")):
-        return _unknown(function)
+        return unknown(function)
     if name in ("apply_along_axis", "fromiter"):
         return partial(_with_lists, function)
     return partial(apply, function)
@@ -234,7 +200,7 @@ def _with_lists(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _for_function(tracing: Any, function: FunctionType) -> Any:
     origin, module = origin_of(function), function.__globals__.get("__name__", "")
     if origin is Origin.SEALED:
-        return _unknown(function)
+        return unknown(function)
     if origin is not Origin.OURS:
         return tracing.twin_of(function)
     if module.startswith("flattape.stats"):
@@ -242,7 +208,7 @@ def _for_function(tracing: Any, function: FunctionType) -> Any:
     is_internal = module.startswith(
         ("flattape.replay", "flattape.lifting", "flattape.transforms.sym")
     )
-    return function if is_internal else _unknown(function)
+    return function if is_internal else unknown(function)
 
 
 def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:
@@ -263,43 +229,22 @@ def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:
         return BY_KIND[type(method)](method, args) if type(owner) is str else method
     if isinstance(owner, type) and owner in (object, *CONTAINERS, itertools.chain):
         return BY_KIND[type(method)](method, args)
-    return _unknown(method)
+    return unknown(method)
 
 
 def _for_class(tracing: Any, cls: Any) -> Any:
     if issubclass(cls, BaseException) or str(cls.__new__.__module__).startswith("namedtuple_"):
         return cls
     if origin_of_module(cls.__module__) not in (Origin.USER, Origin.LIBRARY):
-        return _unknown(cls)
+        return unknown(cls)
     tracing.outside.guard_class(cls)
     return partial(construct, cls)
 
 
 def _cached(tracing: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A replay asks the cache again."""
-    if not all(map(is_atom, optree.tree_leaves((args, kwargs)))) or any(tracing.effects()):
-        return _unknown(function)
+    given: Any = args, kwargs
+    if not all(map(is_atom, optree.tree_leaves(given))) or any(tracing.effects()):
+        return unknown(function)
     key = args, tuple(kwargs.items())
     return tracing.outside.read(reads.called, tracing.outside.register_of(function), key, repr(key))
-
-
-def _new_generator(tracing: Any, maker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With a seed, all that it draws is constant."""
-    seeds = concrete([*args, *kwargs.values()])
-    if not all(map(is_atom, seeds)):
-        return _unknown(maker)
-    if not seeds or seeds[0] is None:
-        tracing.note_draw(None)
-    tracing.own_generators.append(maker(*seeds))
-    return tracing.own_generators[-1]
-
-
-def _draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if method.__name__ in ("shuffle", "spawn") or "out" in kwargs:
-        return _unknown(method)
-    if type(method.__self__) not in GENERATORS:
-        return _unknown(method)
-    if not any(method.__self__ is own for own in tracing.own_generators):
-        tracing.note_draw(method.__self__)
-    drawn = method(*concrete(args), **{name: concrete(x) for name, x in kwargs.items()})
-    return as_constants(tracing.trace, drawn)

@@ -76,7 +76,7 @@ class Compiler:
         )
         if lacking:
             raise Unreplayable(f"A parameter of {NAMES[lacking]} has no derivative rule.")
-        new = passes.compacted(Graph(*tables, graph.store))
+        new = passes.compacted(graph.with_tables(tables))
         self._n_sequential = before + (self._n_sequential and self._n_sequential + len(new.nodes))
         return self.noted("adjoints", graph, new)
 

@@ -1,6 +1,7 @@
 """The type and shape of a value that a plan keeps as floats."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,11 @@ def form_of(value: Any) -> Form | None:
     if kind is np.ndarray:
         return Form(kind, value.dtype, value.shape) if value.dtype.type in NUMBERS else None
     return Form(kind, np.dtype(kind), ()) if kind in NUMBERS else None
+
+
+def forms_of(values: Iterable[Any]) -> list[Form]:
+    """Of values that a plan can hold."""
+    return [form for form in map(form_of, values) if form]
 
 
 def is_exact(value: Any) -> bool:

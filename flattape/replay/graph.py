@@ -60,6 +60,9 @@ class Graph(NamedTuple):
     def copy(self) -> "Graph":
         return Graph(self.nodes.copy(), self.edges.copy(), self.store)
 
+    def with_tables(self, tables: tuple[np.ndarray, np.ndarray]) -> "Graph":
+        return Graph(tables[0], tables[1], self.store)
+
     def keeping(self, outputs: list[int]) -> "Graph":
         """With just these of its outputs."""
         first, nodes = self.nodes[-1, g.FIRST], self.nodes.copy()

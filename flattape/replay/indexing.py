@@ -91,7 +91,7 @@ def get_item(a: Tensor, key: Any) -> Any:
 def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
     if options or not list(symbols_in([a, indices])) or as_tensor(indices).dtype.kind == "b":
         return NotImplemented
-    a = as_tensor(a).ravel() if axis is None else as_tensor(a)
+    a = as_tensor(a).reshape(-1) if axis is None else as_tensor(a)
     return a[(slice(None),) * range(a.ndim)[axis or 0] + (as_tensor(indices),)]
 
 
@@ -133,7 +133,7 @@ def _is_one_entry(a: Tensor, parts: tuple[Any, ...]) -> bool:
     return are_numbers and 0 < a.size <= _MOST_SELECTED and _are_positions(parts)
 
 
-def _binned(values: Tensor, flat: Any, size: int) -> Tensor:
+def _binned(values: Any, flat: Any, size: int) -> Tensor:
     trace = values.owner
     edges = *run_of(trace, values), *run_of(trace, flat)
     return from_run(trace, trace.add(g.SCATTER, size, edges, (1, 0, 0, 0)), FLOAT64, (size,))

@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
@@ -49,8 +48,7 @@ def is_library_function(value: Any) -> bool:
     return kind in _COMPILED_FUNCTIONS and not value.__name__.endswith("(vectorized)")
 
 
-@lru_cache(maxsize=1024)
-def is_python_object(kind: type) -> bool:
+def is_python_object(kind: Any) -> bool:
     """Whether all of its state is in attributes, which only lifted code will read."""
     if kind in (SimpleNamespace, argparse.Namespace, object):
         return True

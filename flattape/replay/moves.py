@@ -52,8 +52,8 @@ def _of_one(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _end_to_end(tensors: list[Tensor]) -> list[Tensor]:
     """Like runs, joined without writing out their words. The list is empty for any others."""
-    first, edges = tensors[0], []
-    size = first.size
+    first, size = tensors[0], tensors[0].size
+    edges: list[int] = []
     for tensor in tensors:
         run = tensor.run()
         if not run or tensor.shape != first.shape or tensor.dtype is not first.dtype:
@@ -130,9 +130,9 @@ def stored_as(dtype: np.dtype, value: Any) -> Any:
     if not _is_numeric(value):
         return as_operand(np.array(value, dtype)[()])
     value = as_operand(value)
-    if value.dtype.kind == "f" and dtype != FLOAT64 and dtype != value.dtype:
-        if not value.is_constant() and dtype.kind != "b":
-            raise Unreplayable(f"It stores a traced value as {dtype}.")
+    is_rounded = value.dtype.kind == "f" and dtype not in (FLOAT64, value.dtype, bool)
+    if is_rounded and not value.is_constant():
+        raise Unreplayable(f"It stores a traced value as {dtype}.")
     return astype(value, dtype, copy=False)
 
 

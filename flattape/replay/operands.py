@@ -124,9 +124,10 @@ def elementwise(code: Any, dtype: np.dtype, *operands: Any) -> Any:
     trace = current_trace()
     shapes = {x.shape for x in operands if type(x) is Tensor}
     shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else ()
-    size, edges = math.prod(shape), []
+    size = math.prod(shape)
     if not size:
         return from_values(trace, np.empty(shape, dtype))
+    edges: list[int] = []
     for operand in operands:
         edges += broadcast(trace, operand, shape, size), size
     return result_at(trace, trace.add(code, size, edges), dtype, shape)

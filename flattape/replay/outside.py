@@ -134,7 +134,7 @@ class Outside:
         return [self.found[parent]] if type(key) is str and key == "__dict__" else []
 
     def has_read(self, owner: Any, names: set[Any]) -> bool:
-        """Whether traced code has seen these parts of an object, or any of an array or container."""
+        """Whether traced code has seen these parts of an object, or an array or container."""
         if type(owner) is np.ndarray:
             return any(
                 type(x) is np.ndarray and np.may_share_memory(x, owner) for x, _ in self.arrays
@@ -150,7 +150,7 @@ class Outside:
         )
 
     def read(self, get: Getter, parent: int, key: Any, token: Any = MISSING) -> Any:
-        """The shadow of `get(the parent's object, key)`. `token` stands for a key without a hash."""
+        """The shadow of `get(the parent's object, key)`. A `token` stands in for the key's hash."""
         place = get, parent, key if token is MISSING else token
         if place not in self._done:
             register = self._done[place] = self._append(get, parent, key)
@@ -280,7 +280,7 @@ class Outside:
         return shadow
 
     def _pytree(self, register: int) -> Any:
-        """A class that optree knows, and will take apart unseen. Attributes come from the original."""
+        """Of a class that optree takes apart unseen. Attributes come from the original."""
         leaves, structure = self.read(reads.flattened, register, None)
         return structure.unflatten(leaves)
 

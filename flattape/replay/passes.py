@@ -41,7 +41,7 @@ def common_subexpressions(graph: Graph) -> Graph:
 
 
 def fused_sums(graph: Graph) -> Graph:
-    return Graph(*passes.with_fused_sums(graph.nodes, graph.edges), graph.store)
+    return graph.with_tables(passes.with_fused_sums(graph.nodes, graph.edges))
 
 
 def no_markers(graph: Graph) -> Graph:

@@ -14,7 +14,7 @@ from flattape.replay.tensor import Tensor
 from flattape_kernels.cpu.replay import graph as g
 
 
-def _matrices(a: Tensor, stack: tuple[int, ...]) -> tuple[int, bool]:
+def _matrices(a: Any, stack: tuple[int, ...]) -> tuple[int, bool]:
     """Where they lie, and whether each is transposed there."""
     if stack and a.shape[:-2] != stack:
         a = np.broadcast_to(a, stack + a.shape[-2:])

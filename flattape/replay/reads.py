@@ -99,7 +99,8 @@ def cell_contents(cell: Any, name: str) -> Any:
 def own_attribute(owner: Any, name: str) -> Any:
     """Without the help of a `__getattr__`."""
     with suppress(AttributeError):
-        return type(owner).__getattribute__(owner, name)
+        kind: Any = type(owner)
+        return kind.__getattribute__(owner, name)
     return MISSING
 
 
@@ -131,7 +132,7 @@ def equals(value: Any, expected: Any, found: Any = None) -> bool:
     return bool(value == expected)
 
 
-def has_items(value: Any, expected: tuple[type, list[Any]], found: list[Any]) -> bool:
+def has_items(value: Any, expected: tuple[Any, list[Any]], found: list[Any]) -> bool:
     """Atoms, or the keys of a dict."""
     kind, items = expected
     if type(value) is not kind or len(value) != len(items):
@@ -141,7 +142,7 @@ def has_items(value: Any, expected: tuple[type, list[Any]], found: list[Any]) ->
     )
 
 
-def has_length(value: Any, expected: tuple[type, int], found: list[Any]) -> bool:
+def has_length(value: Any, expected: tuple[Any, int], found: list[Any]) -> bool:
     return type(value) is expected[0] and len(value) == expected[1]
 
 

@@ -7,6 +7,7 @@ from flattape.errors import user_line
 from flattape.lifting.hooks import watcher
 
 Line = tuple[str, int]
+OUT_OF_DOMAIN = "An operation failed, or left its domain."
 _STANDARD = sys.stdlib_module_names
 
 

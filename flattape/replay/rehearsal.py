@@ -1,4 +1,4 @@
-"""Calls that have no rule. Each is made once with plain values, which shows the forms of its results.
+"""Calls that have no rule. Each is made once with plain values, to see the forms of its results.
 
 One of constants alone is then done with. Any other becomes an opaque step.
 """
@@ -15,8 +15,9 @@ from flattape.eager.operands import words_of
 from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.hooks import watcher, watching
 from flattape.lifting.objects import ObjectGraph
+from flattape.native.leftovers import rebuilt
 from flattape.replay.deferred import Deferred
-from flattape.replay.forms import FLOAT64, form_of, is_exact
+from flattape.replay.forms import FLOAT64, form_of, forms_of, is_exact
 from flattape.replay.kinds import is_from_numpy_or_scipy, is_python_object
 from flattape.replay.opaque import Opaque, pack
 from flattape.replay.operands import run_of, symbol_at
@@ -36,13 +37,20 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def unknown(function: Any) -> Any:
+    """Refuses it, unless its call is about to fail."""
+    if callable(function):
+        raise Unreplayable(f"It calls {name_of(function)}, which is not known to be pure.")
+    return function
+
+
 def as_constants(trace: Trace, result: Any) -> Any:
     if type(result) is np.ndarray and result.dtype.hasobject:
         raise Unreplayable("It makes an array of objects.")
     if type(result) is np.ndarray:
         return from_values(trace, result) if form_of(result) else result
     if isinstance(result, tuple | list):
-        return optree.tree_map(lambda leaf: as_constants(trace, leaf), result)
+        return rebuilt(result, [as_constants(trace, part) for part in result])
     return result
 
 
@@ -87,8 +95,7 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
         kept = [i for i in arrays if i not in written] if runs_user_code else []
         flat = _flat_function(template.build, structure, written, kept)
         outputs = [*leaves, *(values[i] for i in written)]
-        forms: Any = [list(map(form_of, values)), list(map(form_of, outputs))]
-        step = Opaque(name, flat, *forms, is_pure=not runs_user_code)
+        step = Opaque(name, flat, forms_of(values), forms_of(outputs), is_pure=not runs_user_code)
         results = _add_step(trace, step, symbols, outputs)
         for i, new in zip(written, results[len(leaves) :], strict=True):
             _check_apart(symbols[i], [symbols[j] for j in arrays if j != i], name)

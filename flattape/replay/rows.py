@@ -1,4 +1,4 @@
-"""The op table as graphs use it: a code for each row, its inner loop, and recipes for its partials."""
+"""The op table as graphs use it: each row's code, inner loop, and recipes for its partials."""
 
 import ast
 import ctypes
@@ -100,7 +100,8 @@ def _recipes() -> tuple[np.ndarray, np.ndarray]:
     trees: dict[int, Any] = {code: op.trees for code, op in ROWS.items()}
     for name, texts in _OWN_PARTIALS.items():
         trees[CODES[name]] = [text and parse(text) for text in texts]
-    recipes, steps = np.full((len(NAMES), 3, 3), NO_PARTIAL), []
+    recipes = np.full((len(NAMES), 3, 3), NO_PARTIAL)
+    steps: list[tuple[int, ...]] = []
     for code, partials in trees.items():
         for side, tree in enumerate(partials):
             if tree is not None:

@@ -59,7 +59,9 @@ class Scalar(Symbol):
         return scalar(self.owner, self.word, kind)
 
     def __bool__(self) -> bool:
-        return bool((self if self.kind in (bool, np.bool_) else self != 0).concrete())
+        return bool(
+            (self if self.kind in (bool, np.bool_) else apply(np.not_equal, self, 0)).concrete()
+        )
 
     def __hash__(self) -> int:
         return hash(self._exactly())
@@ -73,16 +75,18 @@ class Scalar(Symbol):
         return (np.remainder(self, 1) == 0).item()
 
     def __floor__(self) -> int:
-        return math.floor(np.floor(self).concrete())
+        return math.floor(apply(np.floor, self).concrete())
 
     def __ceil__(self) -> int:
-        return math.ceil(np.ceil(self).concrete())
+        return math.ceil(apply(np.ceil, self).concrete())
 
     def __trunc__(self) -> int:
         return int(self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(np.rint(self).concrete()) if digits is None else apply(round, self, digits)
+        return (
+            round(apply(np.rint, self).concrete()) if digits is None else apply(round, self, digits)
+        )
 
     def __getitem__(self, key: Any) -> Any:
         return np.reshape(self, (1,)).reshape(())[key]
@@ -126,21 +130,19 @@ def _operator(name: str, ufunc: np.ufunc, is_reflected: bool) -> Callable[[Scala
 
     code = CODES.get(ufunc.__name__, 0)
     # The result's type, by those of the operands, where one operation on floats is all it takes.
-    usual: dict[type, dict[type, type]] = {kind: {} for kind in NUMBERS}
+    usual: dict[Any, dict[Any, Any]] = {kind: {} for kind in NUMBERS}
     usual[np.float64] = dict.fromkeys((float, int, np.float64), np.float64)
     usual[float][np.float64] = np.float64
     if name in ("add", "sub", "mul"):
         usual[float] |= {float: float, int: float}
 
     def method(self: Scalar, other: Any) -> Any:
-        trace, kind = self.owner, type(other)
-        kind = usual[self.kind].get(other.kind if kind is Scalar else kind)
+        trace, given = self.owner, type(other)
+        kind = usual[self.kind].get(other.kind if given is Scalar else given)
         word = trace.next_word
         if kind is None or word > trace.flush_at:
             return general(self, other)
-        theirs = (
-            other.word if type(other) is Scalar else trace.numbers.get(other) or trace.number(other)
-        )
+        theirs = other.word if given is Scalar else trace.numbers.get(other) or trace.number(other)
         trace.stage += (code, theirs, self.word) if is_reflected else (code, self.word, theirs)
         trace.next_word = word + NODE
         result = Scalar()

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from flattape.lifting.hooks import watcher
 from flattape.lifting.items import iterable
 from flattape.ops.table import BY_FUNCTION
 from flattape.replay.forms import FLOAT64
-from flattape.replay.kinds import is_atom
+from flattape.replay.kinds import is_atom, is_python_object
 from flattape.replay.operands import as_operand, elementwise, symbols_in
 from flattape.replay.outside import Write
 from flattape.replay.refusal import Unreplayable, traced_line
@@ -26,6 +27,7 @@ from flattape.replay.tensor import Tensor
 from flattape_kernels.cpu.replay import graph as g
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+_COPYING = ("__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__")
 _REALS = (float, np.float64)
 __tracebackhide__ = True
 
@@ -94,6 +96,7 @@ def _extremum(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return functools.reduce(better, items).as_kind(np.float64 if np.float64 in kinds else float)
 
 
+_function: Any
 for _function in (min, max):
     substitutes(_function)(partial(_extremum, _function))
 
@@ -116,20 +119,35 @@ def _print(*values: Any, file: Any = None, **options: Any) -> None:
     watcher.get().printed.append(Write(show, None, None, texts, traced_line()))
 
 
-def _copied(is_deep: bool, value: Any, /) -> Any:
-    if isinstance(value, Symbol) or is_atom(value):
+def _copied(value: Any, of_part: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if isinstance(value, Symbol) or is_atom(value) or kind is FunctionType:
         return copy.copy(value)
-    if type(value) not in (list, tuple, dict):
-        raise Unreplayable(f"It copies a {type(value).__name__}.")
-    if not is_deep:
-        return copy.copy(value)
-    if type(value) is dict:
-        return {key: _copied(True, item) for key, item in value.items()}
-    return type(value)(_copied(True, item) for item in value)
+    if kind is dict:
+        return {key: of_part(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(map(of_part, value))
+    has_own_way = any(python_method(kind, name) for name in _COPYING)
+    if has_own_way or not is_python_object(kind) or kind.__module__.startswith("flattape"):
+        raise Unreplayable(f"It copies a {value.__class__.__name__}.")
+    new = object.__new__(kind) if kind is not SimpleNamespace else kind()
+    vars(new).update({name: of_part(x) for name, x in call(vars, value).items()})
+    return new
 
 
-substitutes(copy.copy)(partial(_copied, False))
-substitutes(copy.deepcopy)(partial(_copied, True))
+substitutes(copy.copy)(lambda value, /: _copied(value, lambda part: part))
+
+
+@substitutes(copy.deepcopy)
+def _deepcopy(value: Any, /) -> Any:
+    copies: dict[int, Any] = {}
+
+    def of_part(part: Any) -> Any:
+        if id(part) not in copies:
+            copies[id(part)] = _copied(part, of_part)
+        return copies[id(part)]
+
+    return of_part(value)
 
 
 class _NoContext:

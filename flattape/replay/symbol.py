@@ -93,7 +93,7 @@ class Symbol:
         return self._exactly().__index__()
 
     def __int__(self) -> int:
-        return int((np.trunc(self) if self.dtype.kind == "f" else self).concrete())
+        return int((apply(np.trunc, self) if self.dtype.kind == "f" else self).concrete())
 
     def __format__(self, spec: str) -> str:
         return format(self.concrete(), spec)

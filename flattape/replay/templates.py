@@ -138,7 +138,7 @@ def _partial(function: Any, args: Any, keywords: Any) -> Any:
 
 
 def _instance(kind: type, attributes: dict[str, Any]) -> Any:
-    instance = (kind if kind is SimpleNamespace else object).__new__(kind)
+    instance: Any = (kind if kind is SimpleNamespace else object).__new__(kind)
     for name, value in attributes.items():
         object.__setattr__(instance, name, value)
     return instance

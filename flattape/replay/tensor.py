@@ -58,6 +58,7 @@ class Tensor(Symbol):
     ) -> None:
         """Its `place` is its words, or the offset in `memory` from which it lies in C order."""
         self.owner, self.memory, self.dtype, self.shape = trace, memory, dtype, shape
+        self._words: Any
         self._words, self._offset = (None, place) if isinstance(place, int) else (place, 0)
 
     @property  # type: ignore[misc]

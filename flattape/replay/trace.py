@@ -11,7 +11,7 @@ from flattape.lifting.hooks import watching
 from flattape.replay import batching, passes
 from flattape.replay.compiler import Compiler
 from flattape.replay.graph import Graph, Run, Store
-from flattape.replay.refusal import Line, Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable
 from flattape.replay.rows import LOOPS
 from flattape.replay.steps import python_steps, run_steps
 from flattape.tape.memory import available_bytes
@@ -171,7 +171,7 @@ class Trace:
             self._evaluate(Graph(self._nodes, self._edges, self.store), addresses, start, stop)
         self._n_evaluated = stop
         if self.values(np.array([self.fault]))[0]:
-            raise Unreplayable("An operation failed, or left its domain.", may_pass=True)
+            raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
 
     def _evaluate(self, graph: Graph, addresses: np.ndarray, start: int, stop: int) -> None:
         steps, memory = layout.one_by_one(graph.nodes, graph.edges, LOOPS, addresses, start, stop)

@@ -15,7 +15,7 @@ from flattape.lifting.twins import lifted_code
 from flattape.replay import attributes, callees, reads
 from flattape.replay.compiler import Compiler
 from flattape.replay.deferred import Deferred
-from flattape.replay.forms import Form, form_of
+from flattape.replay.forms import Form, forms_of
 from flattape.replay.graph import Graph
 from flattape.replay.kinds import ATOMS, is_atom
 from flattape.replay.operands import concrete, run_of
@@ -91,7 +91,7 @@ class Tracing:
             obstacle = "It draws random numbers.", self._first_draw
         elif changes:
             obstacle = "It changes state outside itself.", changes[0].line
-        forms: Any = list(map(form_of, symbols))
+        forms = forms_of(symbols)
         inputs = [outside.found[register] for register in outside.reads.inputs]
         parts = graph, outside.reads, inputs, forms, returned.build, self.trace.decisions
         return Traced(*parts, self.reach, obstacle, commit if changes else None)
@@ -146,7 +146,7 @@ class Tracing:
             items.set_item(value, container, key)
 
     def check_key(self, key: Any) -> None:
-        """C code will call its special methods, unlifted, so all that they could read is guarded."""
+        """C code will call its special methods unlifted, so all that they may read is guarded."""
         kind = type(key)
         if kind is tuple:
             for part in key if not ATOMS.issuperset(map(type, key)) else ():

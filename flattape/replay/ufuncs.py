@@ -16,7 +16,7 @@ from flattape_kernels.cpu.replay import graph as g
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 _ON_INTEGERS = {np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.absolute}
 _POWERS = {2: "square", 0.5: "sqrt"}
-_ON_TRUTHS = {
+_ON_TRUTHS: dict[Any, int] = {
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.multiply, np.minimum), g.MINIMUM),
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.add, np.maximum), g.MAXIMUM),
     **dict.fromkeys((np.logical_xor, np.bitwise_xor), g.NOT_EQUAL),
@@ -101,6 +101,7 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
     return NotImplemented if options else ufunc(x.reshape(x.shape + (1,) * y.ndim), y)
 
 
+_ufunc: Any
 for _op in OPS:
     for _function in _op.functions:
         if type(_function) is np.ufunc and _function.nout == 1:

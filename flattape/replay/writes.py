@@ -54,7 +54,7 @@ def _refill(container: Any, key: None, items: list[Any]) -> None:
 def _store_of(name: str, codes: list[CodeType]) -> Line | None:
     for code in codes:
         for step in dis.get_instructions(code):
-            if step.opname in ("STORE_GLOBAL", "STORE_DEREF") and step.argval == name:
-                if step.opname == "STORE_GLOBAL" or name in code.co_freevars:
-                    return code.co_filename, step.positions.lineno  # type: ignore[union-attr, return-value]
+            is_to_cell = step.opname == "STORE_DEREF" and name in code.co_freevars
+            if (is_to_cell or step.opname == "STORE_GLOBAL") and step.argval == name:
+                return code.co_filename, step.positions.lineno  # type: ignore[union-attr, return-value]
     return None

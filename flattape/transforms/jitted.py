@@ -49,7 +49,7 @@ def is_compiled_within(function: Any) -> bool:
 
 
 def can_replay() -> bool:
-    """Plain arrays may hold traced values while any is borrowed, and plans raise no float errors."""
+    """Any array may hold traced values while one is borrowed; and plans raise no float errors."""
     return not (loans and running.get()) and "raise" not in np.geterr().values()
 
 
@@ -65,6 +65,9 @@ class Replayed:
         code = code_of(inner) or code_of(type(inner).__call__)
         home = code and (code.co_filename, code.co_firstlineno)
         self.cache = PlanCache(function, enter, f"{name}({name_of(function)})", home, options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -1,4 +1,4 @@
-"""`vmap`. One lane is traced, and its plan runs on many at once. Those that fail its guards regroup."""
+"""`vmap`. One lane is traced, and its plan runs on many. Those that fail its guards regroup."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from flattape.native import call as native
 from flattape.native.wrappers import wrapper_of
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.forms import form_of, is_exact
-from flattape.replay.refusal import Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
 from flattape.transforms.jitted import Jitted, Replayed, can_replay, is_compiled_within
@@ -31,7 +31,7 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
     """`f` for each lane: each index along the axes `in_axes` of its arguments.
 
     An axis is an integer, or None for an argument that all lanes share. Each option is one axis,
-    or a pytree of them that begins as the arguments, or the result, do. Keywords are mapped along 0.
+    or a pytree of them that begins as the arguments, or the result, do. Keywords have the axis 0.
     """
     check_callable("vmap", f)
     axes.check_axes("in_axes", in_axes)
@@ -78,7 +78,7 @@ class Mapped(Replayed):
             return [optree.tree_map(lambda x: x if np.ndim(x) else np.full(0, x), result)]
 
         leaves = tuple(np.full(x.shape[1:], x.dtype.kind == "f", x.dtype)[()] for x in given.mapped)
-        call = (leaves, given.shared, given.layout), {}
+        call: tuple[Any, Any] = (leaves, given.shared, given.layout), {}
         cache = PlanCache(self.function, enter, "", None, self.options)
         if is_compiled_within(self.function) or not (found := cache.attempt(*call, empty)):
             cause = "vmap has no lanes, and cannot tell the shapes of this function's results."
@@ -111,7 +111,7 @@ class Mapped(Replayed):
     def _regrouping(self, given: Arguments) -> Any:
         cache, pending, groups = self.cache, np.arange(given.count), []
 
-        def example() -> Any:
+        def example() -> tuple[Any, Any]:
             leaves = [plain(array[pending[0]]) for array in given.mapped]
             leaves = [x.copy() if type(x) is np.ndarray else x for x in leaves]
             return (tuple(leaves), given.shared, given.layout), {}
@@ -125,12 +125,11 @@ class Mapped(Replayed):
             return bool(is_done.any())
 
         def take_new(path: Path, tracing: Any) -> bool | None:
-            call = example()
-            if path.traced.obstacle is None and not path.program.has_calls:
-                if not take(path, path.traced.inputs):
-                    raise Unreplayable("An operation failed, or left its domain.", may_pass=True)
+            call, runs = example(), not (path.traced.obstacle or path.program.has_calls)
+            if runs and not take(path, path.traced.inputs):
+                raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
             cache.keep(path, *call, is_retrace=len(groups) == 1)
-            return None if path.traced.obstacle or path.program.has_calls else True
+            return runs or None
 
         can_trace = can_replay() and all(form_of(x) and is_exact(x) for x in given.mapped)
         for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
@@ -166,7 +165,7 @@ def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
 
 
 def _run_lanes(path: Path, given: Arguments, inputs: list[Any], lanes: np.ndarray) -> Any:
-    """Which of these lanes pass the path's guards, and their results. The mapped inputs come first."""
+    """Which lanes pass the path's guards, and their results. The mapped inputs come first."""
     program, mapped = path.program, len(given.mapped)
     sizes = program.graph.nodes[:, g.SIZE][program.graph.nodes[:, g.CODE] > g.VIEW]
     floats = int(sizes.sum()) + sum(program.sizes[:mapped])
@@ -176,7 +175,7 @@ def _run_lanes(path: Path, given: Arguments, inputs: list[Any], lanes: np.ndarra
     padded = np.resize(lanes, -(-len(lanes) // width) * width)
     for chunk in padded.reshape(-1, width):
         chunks.append(in_lanes([*(array[chunk] for array in given.mapped), *inputs[mapped:]]))
-    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]  # type: ignore[arg-type]
+    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
     is_done = plain(faults)[: len(lanes)] == 0
     done = np.flatnonzero(is_done)
     values = [

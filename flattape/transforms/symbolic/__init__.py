@@ -1,4 +1,4 @@
-"""The transforms as a traced function calls them: they add to its trace, and so are replayed too."""
+"""The transforms as traced code calls them: they add to its trace, and so are replayed too."""
 
 from functools import partial
 from typing import Any
@@ -45,6 +45,7 @@ def _stop_gradient(x: Any) -> Any:
     return optree.tree_map(leaf, x)
 
 
+_function: Any
 for _transform, _symbolic in {
     grad: partial(derivatives.gradient, with_value=False),
     value_and_grad: partial(derivatives.gradient, with_value=True),

@@ -1,4 +1,4 @@
-"""Derivatives within a trace. Bad input may raise anything: the plain call then says what is wrong."""
+"""Derivatives within a trace. On bad input they raise anything, and the plain call explains."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,15 +33,15 @@ class _Call:
 
     def __init__(self, f: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> None:
         positions = argnums.positions(len(args))
-        given = [args[i] for i in positions]
-        self._originals, self.inputs = optree.tree_flatten(
-            given[0] if argnums.is_single else tuple(given)
-        )
+        given: Any = [args[i] for i in positions]
+        given = given[0] if argnums.is_single else tuple(given)
+        self._originals, self.inputs = optree.tree_flatten(given)
         self.section = section = Section(
             self._originals, [_real_form(x, True) for x in self._originals]
         )
         tree = self.inputs.unflatten(section.arguments)
         moving = dict(zip(positions, [tree] if argnums.is_single else tree, strict=True))
+        aux: Any
         result, aux = call(f, *[moving.get(i, x) for i, x in enumerate(args)], **kwargs), None
         if has_aux:
             if not isinstance(result, tuple | list):
@@ -69,7 +69,7 @@ class _Call:
         return self.program.with_adjoints(self.section.own, self.seeds(None))
 
     def with_pushforward(self) -> tuple[Program, list[int]]:
-        """The pullback's own pullback in its cotangents, and zeros for those. Tangents follow them."""
+        """The pullback's own pullback in its cotangents, and zeros for those."""
         back, count = self.with_pullback(), self.n_outputs
         cotangents = range(len(self.program.sizes), len(back.sizes))
         forth = back.with_adjoints(cotangents, [UNSEEDED] * count + [None] * len(self._originals))

@@ -7,7 +7,7 @@ import optree
 
 from flattape.lifting import call
 from flattape.lifting.hooks import watcher
-from flattape.replay.forms import FLOAT64, form_of
+from flattape.replay.forms import FLOAT64, form_of, forms_of
 from flattape.replay.operands import as_operand, as_tensor, run_of
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.tensor import from_words
@@ -65,7 +65,7 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
     tracing = watcher.get()
     trace, examples = tracing.trace, [array[lane] for array in given.mapped]
     starts = [run_of(trace, array)[0] for array in given.mapped]
-    forms: Any = list(map(form_of, examples))
+    forms = forms_of(examples)
     section, fault, effects = Section(examples, forms), trace.fault, tracing.effects()
     args, kwargs = given.of_lane(section.arguments)
     leaves, structure = optree.tree_flatten(call(f, *args, **kwargs))

@@ -15,7 +15,7 @@ from flattape_kernels.cpu.replay import graph as g
 
 class Section:
     def __init__(self, values: Sequence[Any], forms: Sequence[Form]) -> None:
-        """Begins it. Its `arguments` stand for `values`, but are told apart from their other uses."""
+        """Begins it. Its `arguments` stand for `values`, apart from their other uses."""
         self.trace = trace = current_trace()
         self._words, self.arguments = [], []
         for value, form in zip(values, forms, strict=True):
@@ -31,7 +31,7 @@ class Section:
         self._start = trace.next_word
 
     def end(self, results: Sequence[Any]) -> Program:
-        """Its `feeds` are then the words of the program's inputs, and `own` the arguments' numbers."""
+        """`feeds` are then the words of the program's inputs, and `own` the arguments' numbers."""
         trace = self.trace
         outputs = [run_of(trace, result) for result in results]
         graph, self.feeds = trace.carve(self._start, outputs, self._words)

@@ -19,7 +19,8 @@ def kernel(function: Callable[..., Any], **more: Any) -> Any:
 
 def bare(**more: Any) -> Callable[..., Any]:
     """For a kernel that allocates nothing, and so need not count references to its arrays."""
-    return partial(kernel, **{"_nrt": False, "fastmath": False} | more)
+    options: dict[str, Any] = {"_nrt": False, "fastmath": False} | more
+    return partial(kernel, **options)
 
 
 inlined = njit(inline="always")  # for a helper whose call would cost more than its work

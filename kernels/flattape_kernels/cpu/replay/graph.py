@@ -9,6 +9,8 @@ with the stride P0. A view is used whole, and only by elementwise operations, SU
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy import int64, ndarray
@@ -20,7 +22,8 @@ WORD, LENGTH = range(2)
 SHIFT = 32
 OFFSET = (1 << SHIFT) - 1
 # Numba compiles a function again for each Python integer that it is called with.
-NONE, ZERO, ONE = int64(-1), int64(0), int64(1)
+integer: Callable[[Any], int] = int64  # type: ignore[assignment]
+NONE, ZERO, ONE = integer(-1), integer(0), integer(1)
 NO_PARAMETERS = ZERO, ZERO, ZERO, ZERO
 
 (
@@ -55,17 +58,19 @@ NO_PARAMETERS = ZERO, ZERO, ZERO, ZERO
     SELECT,
     INDEX,  # an index into a length, counted from the start; -1 if it is out of range
     POWER,  # this and all later codes are computed by NumPy or SciPy
-) = np.arange(31)
+) = map(integer, range(31))
 
 IN_ORDER = ONE  # as P0 of a SUM: it rounds as a loop would
 LEFT_TRANSPOSED, RIGHT_TRANSPOSED, ZERO_WINS = 1, 2, 4
 
-Nodes, Edges = list[tuple[int, ...]], list[tuple[int, int]]  # a graph while it is being built
+# A graph while it is being built.
+Nodes = list[tuple[int, ...]]
+Edges = list[tuple[int, ...]]
 
 
 @kernel
 def takes_views(code: int) -> bool:
-    return code >= COPY or code == SUM or code == PEAK
+    return code >= COPY or SUM <= code <= PEAK
 
 
 @kernel
@@ -86,7 +91,7 @@ def regularity(starts: ndarray, width: int, step: int) -> tuple[int, int]:
 
 @kernel
 def begin() -> tuple[Nodes, Edges]:
-    edges = [(ZERO, ZERO)]
+    edges: Edges = [(ZERO, ZERO)]
     edges.pop()
     return [(POOL, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO)], edges
 

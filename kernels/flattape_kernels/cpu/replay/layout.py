@@ -52,7 +52,7 @@ def one_by_one(
         if nodes[node, CODE] > g.VIEW and not addresses[node]:
             total += nodes[node, SIZE]
     memory, steps = np.empty(total), np.empty((stop - start, 5), np.uint32)
-    address, count = int64(memory.ctypes.data), 0
+    address, count = g.integer(memory.ctypes.data), 0
     for node in range(start, stop):
         if nodes[node, CODE] > g.VIEW and not addresses[node]:
             extent = extent_of(nodes, edges, loops, node)
@@ -123,7 +123,7 @@ def lay_out(
         if group[node] != group[order[leader]]:
             leader = position
         while leaving and leader == position:
-            source, leaving = leaving, int64(next_free[leaving])
+            source, leaving = leaving, g.integer(next_free[leaving])
             next_free[source], free[classes[source]] = free[classes[source]], source
         if offsets[node] < 0:
             size_class = 0

@@ -10,7 +10,7 @@ A group's operations take turns on one tile of entries at a time. A result that 
 reads has P3 set, and just one tile of memory, which stays in the first-level cache.
 """
 
-from numpy import int64, ndarray, uint32
+from numpy import ndarray, uint32
 
 from flattape_kernels.cpu import bare
 from flattape_kernels.cpu.replay import graph as g
@@ -91,7 +91,7 @@ def _read(
 ) -> int:
     node = uint32(word >> SHIFT)
     if nodes[node, CODE] == g.VIEW:
-        return read_view(nodes, edges, addresses, int64(node), start, count, out)
+        return read_view(nodes, edges, addresses, g.integer(node), start, count, out)
     is_tile = nodes[node, CODE] >= g.COPY and nodes[node, P3]
     return address_of(addresses, word) + (0 if is_tile else 8 * start)
 
@@ -175,7 +175,7 @@ def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> Non
     for i in range(nodes[node, SIZE] if code == g.SCATTER else 0):
         out[i] = 0.0
     for i in range(edges[first + 1, LENGTH]):
-        row = int64(indices[i]) if 0 <= indices[i] < rows else 0
+        row = g.integer(indices[i]) if 0 <= indices[i] < rows else 0
         if code == g.GATHER:
             for j in range(width):
                 out[i * width + j] = source[row * width + j]
@@ -244,10 +244,12 @@ def _run_scalars(
         elif code <= PYTHON:
             break
         elif code < g.POWER:
-            memory[step[1]] = scalar(int64(code), memory[step[2]], memory[step[3]], memory[step[4]])
+            memory[step[1]] = scalar(
+                g.integer(code), memory[step[2]], memory[step[3]], memory[step[4]]
+            )
         else:
-            out, x = arena + 8 * int64(step[1]), arena + 8 * int64(step[2])
-            y, z = arena + 8 * int64(step[3]), arena + 8 * int64(step[4])
+            out, x = arena + 8 * g.integer(step[1]), arena + 8 * g.integer(step[2])
+            y, z = arena + 8 * g.integer(step[3]), arena + 8 * g.integer(step[4])
             call_ufunc(loops[code], spare + _FRAME, g.ONE, out, x, y, z)
         position += 1
     return position
@@ -269,11 +271,11 @@ def run(
         if steps[position, 0] != GROUP:
             position = _run_scalars(steps, loops, addresses[0], spare, position, stop)
             continue
-        end, extent = int64(steps[position, 2]), int64(steps[position, 3])
+        end, extent = g.integer(steps[position, 2]), g.integer(steps[position, 3])
         for start in range(0, extent, TILE):
             count = min(TILE, extent - start)
             for member in range(position, end):
-                node = int64(steps[member, 1])
+                node = g.integer(steps[member, 1])
                 _run_tile(nodes, edges, addresses, loops, spare, node, start, count)
         position = end
     return position

@@ -1,0 +1,55 @@
+"""Random numbers in traced code. What is drawn is a constant of the trace."""
+
+from typing import Any
+
+import numpy as np
+
+from flattape.lifting.for_random import FROM_STANDARD
+from flattape.replay.kinds import GENERATORS, is_atom
+from flattape.replay.operands import as_operand, concrete, symbols_in
+from flattape.replay.rehearsal import as_constants, unknown
+
+
+def new_generator(tracing: Any, maker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With a seed, all that it draws is constant."""
+    seeds = concrete([*args, *kwargs.values()])
+    if not all(map(is_atom, seeds)):
+        return unknown(maker)
+    if not seeds or seeds[0] is None:
+        tracing.note_draw(None)
+    tracing.own_generators.append(maker(*seeds))
+    return tracing.own_generators[-1]
+
+
+def draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.__name__ in ("shuffle", "spawn") or "out" in kwargs:
+        return unknown(method)
+    if type(method.__self__) not in GENERATORS:
+        return unknown(method)
+    if not any(method.__self__ is own for own in tracing.own_generators):
+        tracing.note_draw(method.__self__)
+    varies = any(not x.is_constant() for x in symbols_in([args, list(kwargs.values())]))
+    if varies and method.__name__ in FROM_STANDARD and hasattr(method.__self__, "standard_normal"):
+        return _from_standard(tracing, method, args, kwargs)
+    drawn = method(*concrete(args), **{name: concrete(x) for name, x in kwargs.items()})
+    return as_constants(tracing.trace, drawn)
+
+
+def _from_standard(tracing: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    """As on the tape: a function of the parameters and of a standard draw."""
+    name = method.__name__
+    count = 1 if name == "exponential" else 2
+    size = concrete(kwargs.pop("size", args[count] if len(args) > count else None))
+    args = list(map(as_operand, args[:count]))
+    kwargs = {key: as_operand(value) for key, value in kwargs.items()}
+    given = [*args, *kwargs.values()]
+    shape = np.broadcast_shapes(*map(np.shape, given), () if size is None else size)
+    scale = args[-1] if len(args) == count else kwargs.get("scale", kwargs.get("sigma", 1.0))
+    floor = (args[0] if args else kwargs.get("low", 0.0)) if name == "uniform" else 0.0
+    if np.any(np.less(kwargs.get("high", scale), floor)):
+        raise ValueError("the scale is negative")
+
+    def standard(*parameters: float) -> Any:
+        return as_constants(tracing.trace, method(*parameters, size=shape or size))
+
+    return FROM_STANDARD[name](standard, *args, **kwargs)
