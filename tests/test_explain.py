@@ -54,7 +54,7 @@ def test_it_says_why_a_function_was_traced_again(monkeypatch):
     assert ft.explain(g, X[:2]).notes == [
         "traces: 4, replays: 0, plans kept: 4",
         f"retraced: A branch, a count or a mask has come out differently. ({__file__}:{first + 2})",
-        "retraced: args[0] has changed.",
+        "retraced: args[0] is no longer float64 of shape (3,) in that layout.",
         f"retraced: RATE has changed. ({__file__}:{first + 1})",
     ]
 

@@ -1,15 +1,22 @@
 """The plan cache, the guards on values, and transforms within and around `jit`."""
 
+import bisect
+import copy
 import functools
+import gc
+import heapq
 import math
+import pickle
 import threading
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import optree
 import pytest
 from numba import njit
-from scipy import linalg, sparse, stats
+from scipy import interpolate, linalg, sparse, stats
 
 import flattape as ft
 from flattape.replay import cache
@@ -373,3 +380,85 @@ def test_a_callback_does_not_run_behind_a_failed_guard():
 def test_a_compiled_function_is_left_as_it_is():
     f = njit(lambda x: np.sum(np.sin(x)))
     check_replays(ft.grad(f), (X,), traces=0)
+
+
+def test_a_jvp_through_an_opaque_step_keeps_an_infinite_slope():
+    f, g = njit(lambda x: np.sqrt(x)), lambda x: np.nansum(np.sqrt(x))
+    assert ft.jit(lambda x: ft.jvp(f, (x,), (1.0,))[1])(0.0) == np.inf
+    assert ft.jit(lambda x: ft.jvp(g, (x,), (x + 1,))[1])(np.zeros(2)) == np.inf
+
+
+def test_a_jvp_through_a_rule_that_is_not_linear_is_the_plain_calls():
+    def f(x):
+        return ft.jvp(lambda y: 5 * clipped(y), (x,), (Y,))[1]
+
+    with pytest.warns(ft.ReplayWarning, match="jvp"):
+        same(ft.jit(f)(X), f(X))
+
+
+def test_a_callback_may_close_over_a_value_of_a_tape():
+    state = types.SimpleNamespace(w=1.0)
+    g = ft.jit(ft.checkpoint(lambda x: np.sum(state.w * x)))
+
+    def f(w):
+        state.w = w
+        return g(X)
+
+    assert [f(2.0), ft.grad(f)(2.0), ft.grad(f)(3.0)] == pytest.approx([2.2, 1.1, 1.1])
+
+
+def test_a_write_behind_a_differentiated_argument_is_refused():
+    def f(a, b):
+        a[0] *= 2
+        return a[0] * b[0]
+
+    with pytest.raises(ft.ArgumentError, match="share"):
+        ft.jit(ft.grad(f, 1))(x := X.copy(), x)
+
+
+def test_an_object_of_scipys_keeps_the_operands_that_it_was_made_from():
+    def f(x):
+        knots = list(x)
+        spline = interpolate.CubicSpline([0, 1, 2], knots)
+        knots[0] = 9.0
+        return spline(0.5)
+
+    check_replays(f, (X,), (Y,))
+    g = ft.jit(lambda x: sparse.csr_array(np.eye(2)))
+    g(X).data *= 5
+    assert g(X).sum() == 2
+
+
+def test_the_standard_library_orders_traced_values():
+    def f(x):
+        heap = [(v * v, i) for i, v in enumerate(x)]
+        heapq.heapify(heap)
+        piece = bisect.bisect([-1.0, 0.0, 1.0], x[0])
+        ramp = np.vectorize(lambda v: v * v if v > 0 else -v)
+        return heapq.heappop(heap)[0] * piece + math.dist(x, Y) + ramp(x) @ np.cumprod(x)
+
+    check_replays(ft.value_and_grad(f), (X,), (1.1 * X,), (2 * Y,), traces=2)
+
+
+def test_a_jitted_function_can_be_copied_and_pickled():
+    for g in (ft.jit(smooth, batching="off"), ft.vmap(np.sin), decorated):
+        for new in (copy.deepcopy(g), pickle.loads(pickle.dumps(g))):
+            same(new(X), g(X))
+
+
+@ft.jit
+def decorated(x):
+    return 2 * x
+
+
+def test_a_trace_lets_go_of_its_arguments_without_the_collector():
+    x = np.ones(5000)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        g = ft.jit(ft.grad(smooth))
+        g(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()

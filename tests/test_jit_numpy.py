@@ -130,3 +130,28 @@ def test_probabilities_near_one_keep_their_slopes():
     ):
         same(ft.jit(g)(a), expected, atol=0)
         same(ft.jit(g)(np.zeros(3)), g(np.zeros(3)))
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("scale", [0.0, 1e-200, 1.0, 1e200])
+def test_a_norm_keeps_its_slope_at_any_scale(scale):
+    gradient = ft.grad(lambda x: np.linalg.norm(x))
+    jitted = ft.jit(gradient)
+    for x in (X[0], scale * X[0]):
+        same(jitted(x), gradient(x))
+
+
+def test_the_deviation_of_a_constant_has_no_nan():
+    check_replays(ft.hvp(lambda x: x @ x + np.std(x)), (np.ones(4), X[0]))
+
+
+@pytest.mark.parametrize("shape", [(5000,), (70, 90)])
+def test_a_stencil_needs_no_index_for_each_entry(shape):
+    def f(u):
+        u, inner = u.copy(), (slice(1, -1),) * u.ndim
+        for _ in range(3):
+            u[inner] += 0.1 * np.sin(u[..., 2:] - u[..., :-2])[inner[1:]]
+        return np.sum(np.roll(u, 1) * u)
+
+    u = np.random.default_rng(0).normal(size=shape)
+    assert ft.explain(check_replays(ft.value_and_grad(f), (u,), (-u,)), u).n_edges < 2 * u.size

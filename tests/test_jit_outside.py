@@ -22,7 +22,7 @@ from scipy.cluster.vq import kmeans2
 
 import flattape as ft
 from flattape.replay.cache import MOST_RETRACES
-from support import check_replays, same
+from support import check_replays, entries, same
 
 X = np.array([0.3, -1.2, 2.0])
 SCALE, TABLE, COUNT = 2.0, np.ones(3), 0
@@ -460,8 +460,10 @@ def test_a_function_that_keeps_retracing_warns_once_and_recovers():
     with pytest.warns(ft.ReplayWarning, match=r"(?s)keeps needing a new trace.*# here") as seen:
         for x in np.linspace(1, 2, 3 * MOST_RETRACES).tolist():
             assert g(x) == f(x)
-    assert len(seen) == len(g.cache.paths) == 1
-    assert [g(2.0), g.cache.n_traces] == [400.0, 3 * MOST_RETRACES]
+    assert len(seen) == 1
+    assert g.cache.n_traces < 1.2 * MOST_RETRACES  # most later calls are plain ones
+    assert [g(7.0) for _ in range(20)] == [4900.0] * 20
+    assert entries(f, lambda: g(7.0)) == 0
 
 
 def test_a_function_that_always_handles_an_error_warns_once():

@@ -216,7 +216,7 @@ def test_the_agenda_waits_where_depth_does_not():
 
 def test_an_opaque_step_for_each_example_does_not_break_the_batch():
     def f(W, xs):
-        return sum(np.tanh(W @ np.sort(x)) for x in xs)
+        return sum(np.tanh(W @ np.gradient(x)) for x in xs)
 
     rng = np.random.default_rng(0)
     assert products_of(f, np.ones((4, 4)), rng.normal(size=(9, 4)), batching="agenda") == 1

@@ -174,3 +174,40 @@ def test_an_error_in_one_lane_is_raised():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ft.FlattapeError, match=rf"(?s){message}.*{__file__}"):
         call()
+
+
+def with_own_generator(xs):
+    rng = np.random.default_rng(0)
+    return ft.vmap(lambda x: x + rng.normal())(xs)
+
+
+def with_a_running_total(xs):
+    total = 0.0
+
+    def add(x):
+        nonlocal total
+        total += x
+        return total
+
+    return ft.vmap(add)(xs)
+
+
+def with_one_array(xs):
+    total = np.zeros(1)
+    ft.vmap(lambda x: np.add(total, x, out=total)[0])(xs)
+    return total
+
+
+def with_an_iterator(xs):
+    weights = iter(range(len(xs)))
+    return ft.vmap(lambda x: x * next(weights))(xs)
+
+
+@pytest.mark.filterwarnings("ignore::flattape.ReplayWarning")
+@pytest.mark.parametrize(
+    "f", [with_own_generator, with_a_running_total, with_one_array, with_an_iterator]
+)
+def test_lanes_that_share_state_take_turns_within_jit_too(f):
+    jitted = ft.jit(f)
+    for xs in (XS[:4], XS[4:8]):
+        same(jitted(xs), f(xs))

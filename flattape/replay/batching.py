@@ -77,7 +77,11 @@ def cost(graph: Graph, plan: Schedule) -> int:
 def is_sequential(graph: Graph, plan: Schedule) -> bool:
     """Whether it is a long stretch of scalars, of which hardly any would be batched."""
     is_narrow = len(plan.ends) > max(_LONG, 0.9 * len(graph.nodes))
-    return is_narrow and np.count_nonzero(graph.nodes[:, g.SIZE] > 1) < len(graph.nodes) // 100
+    return (
+        is_narrow
+        and not graph.having(g.PRODUCT)
+        and np.count_nonzero(graph.nodes[:, g.SIZE] > 1) < len(graph.nodes) // 100
+    )
 
 
 def batched(graph: Graph, plan: Schedule) -> tuple[Graph, np.ndarray]:

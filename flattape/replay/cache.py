@@ -17,10 +17,12 @@ from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable
 from flattape.replay.tracing import Enter, Traced, Tracing
 from flattape.tape.words import tags_in_use
+from flattape_kernels.cpu.replay import graph as g
 
 MOST_PLANS, MOST_BYTES = 32, 1 << 30  # the latest plan is kept whatever its size
-MOST_RETRACES = 16  # beyond the replays since
-_LONGEST_PAUSE = 256  # calls that go without a trace, after traces have failed
+MOST_RETRACES = MOST_PLANS  # beyond the replays since
+_WARNING_PAUSE, _LONGEST_PAUSE = 7, 256  # calls that go without a trace, after traces have failed
+_RESTLESS_PAUSE = 15
 NO_RESULT = object()
 
 
@@ -73,10 +75,7 @@ class PlanCache:
                 yield path, inputs
 
     def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
-        for path in paths:
-            inputs = path.traced.reads.fetch(args, kwargs)
-            if type(inputs) is not list:
-                continue
+        for path, inputs in self.matching(paths, args, kwargs):
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
                 return NO_RESULT, None  # a sweep would have to make them again
             reach = path.traced.reach
@@ -137,7 +136,7 @@ class PlanCache:
         finally:
             if found is None:
                 tracing.undo()
-            tracing.reach.settle()
+            tracing.close()
         return found
 
     def _note_failure(self, error: BaseException) -> None:
@@ -154,7 +153,7 @@ class PlanCache:
         self._restlessness += 1
         self._pause = self._next_pause
         self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
-        if not may_pass or self._pause >= MOST_RETRACES // 2 - 1:
+        if not may_pass or self._pause >= _WARNING_PAUSE:
             self._to_warn = self.obstacle
 
     def forgive(self) -> None:
@@ -174,17 +173,18 @@ class PlanCache:
         if self._restlessness >= MOST_RETRACES and self.retraces:
             cause, line = self.retraces[-1]
             self._to_warn = Note(f"It keeps needing a new trace. {cause}", line)
-        else:
-            room = MOST_BYTES - path.program.nbytes
-            for old in self.paths[: MOST_PLANS - 1]:
-                room -= old.program.nbytes
-                paths += [old] * (room > 0)
+            if not path.program.graph.having(g.PRODUCT):  # then batching does not repay a trace
+                self._pause = _RESTLESS_PAUSE
+        room = MOST_BYTES - path.program.nbytes
+        for old in self.paths[: MOST_PLANS - 1]:
+            room -= old.program.nbytes
+            paths += [old] * (room > 0)
         self.paths = tuple(paths)
 
     def _difference(self, old: Traced, new: Traced, args: Any, kwargs: Any) -> Note:
         register = old.reads.fetch(args, kwargs)
         if type(register) is int:
-            return Note(f"{old.reads.name(register)} has changed.", old.reads.line(register))
+            return Note(old.reads.change(register), old.reads.line(register))
         for (_, before), (line, now) in zip(old.decisions, new.decisions, strict=False):
             if before != now:
                 return Note("A branch, a count or a mask has come out differently.", line)

@@ -1,7 +1,9 @@
 """Choosing what traced code calls. Whatever is not known to be pure ends the trace."""
 
+import bisect
 import builtins
 import functools
+import heapq
 import itertools
 import math
 import operator
@@ -53,6 +55,8 @@ _PURE = {
         typing.cast,
     ),
     *(itertools.count, complex, ord, chr),
+    *(bisect.bisect_left, bisect.bisect_right, bisect.insort_left, bisect.insort_right),
+    *(heapq.heapify, heapq.heappop, heapq.heappush, heapq.heappushpop, heapq.heapreplace),
 }
 # Those of NumPy and SciPy that read or change state, or hand out an array's memory.
 _STATEFUL = """
@@ -119,6 +123,8 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         if function in _PURE:
             if function is range or function is slice:
                 tracing.check_key(args)
+            elif package_of(function) in ("_bisect", "_heapq"):
+                return partial(_ordering, tracing, function)
             elif BY_CALLABLE.get(function, as_it_is) is as_it_is:
                 return tracing.always(function, function)
             return BY_CALLABLE[function](function, args)
@@ -153,6 +159,12 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         tracing.outside.guard_class(kind)
         return partial(tracing.callee(method, (function, *args)), function)
     return _for_class(tracing, function) if issubclass(kind, type) else unknown(function)
+
+
+def _ordering(tracing: Any, function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It compares the items in C, and may change their list."""
+    tracing.check_key((*items[:1], *args) if type(items) is list else args)
+    return function(items, *args, **{name: lifted(x) for name, x in kwargs.items()})
 
 
 def _for_optree(function: Any) -> Any:

@@ -36,7 +36,7 @@ class Compiler:
         if self.optimize:
             graph = passes.no_markers(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.
-        if len(graph.nodes) > 1.1 * self._n_sequential:
+        if len(graph.nodes) > 1.1 * self._n_sequential or graph.having(g.PRODUCT):
             graph = self._prepared(graph, [])
         plan = Plan(graph, self.optimize)
         if self.optimize:

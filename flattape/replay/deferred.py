@@ -15,11 +15,12 @@ from flattape.replay.tensor import Tensor
 
 
 class Deferred:
-    __slots__ = ("call", "example")
+    __slots__ = ("example", "template")
     __array_ufunc__ = None
 
-    def __init__(self, call: tuple[Any, Any, Any], example: Any) -> None:
-        self.call, self.example = call, example
+    def __init__(self, template: Any, example: Any) -> None:
+        """`template` builds the call that makes it."""
+        self.template, self.example = template, example
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -46,7 +47,8 @@ def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return call_lifted(getattr(owner, name), *args, **kwargs)
 
 
-def made(function: Any, args: Any, kwargs: Any) -> Any:
+def made(build: Callable[..., Any], values: list[Any]) -> Any:
+    function, args, kwargs = build(values)
     return call_lifted(function, *args, **kwargs)
 
 
@@ -57,6 +59,7 @@ def _operator(function: Any, is_reflected: bool) -> Callable[..., Any]:
 for _name in (*OPERATORS, "neg", "getitem"):
     setattr(Deferred, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), False))
 for _name in OPERATORS:
+    setattr(Deferred, f"__i{_name}__", Deferred._refuse)
     setattr(Deferred, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), True))
 for _name in [
     "bool",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.layout import in_order_of
+from flattape.eager.operands import holds_traced
 from flattape.replay.forms import FLOAT64, Form, form_of, is_exact
 
 Flat = Callable[[list[Any]], list[Any]]  # from operands to results
@@ -36,6 +37,8 @@ class Opaque:
             else:
                 results, kept[pullback, out.ctypes.data] = self.linearized(values, pullback.served)
         except Exception:  # the plain call will show it
+            return False
+        if holds_traced(results):  # a callback has found a value that is on a tape
             return False
         if list(map(form_of, results)) != self.results or not all(map(is_exact, results)):
             return False

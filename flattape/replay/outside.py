@@ -78,7 +78,9 @@ class Outside:
         self._is_argument = [True, True]  # then a float is an input, and an object may be another
         self._registers: dict[int, int] = {}  # by the ids of objects and of their shadows
         self._done: dict[tuple[Any, ...], int] = {}
-        self.args, self.kwargs = self.read(reads.itself, 0, None), self.read(reads.itself, 1, None)
+
+    def arguments(self) -> tuple[Any, Any]:
+        return self.read(reads.itself, 0, None), self.read(reads.itself, 1, None)
 
     def knows(self, value: Any) -> bool:
         return id(value) in self._registers
@@ -226,7 +228,10 @@ class Outside:
         derive = (
             partial(self._derived, register) if package_of(kind) in ("pandas", "logging") else None
         )
-        return self._remember(register, Foreign(kind, derive))
+        return self._remember(
+            register,
+            Foreign(kind, derive, str(getattr(value, "dtype", "")) * issubclass(kind, np.ndarray)),
+        )
 
     def _derived(self, register: int, get: Getter, key: Any) -> Any:
         self._is_argument[register] = False

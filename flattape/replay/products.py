@@ -70,7 +70,7 @@ def _composed(function: Any, most: int, /, *args: Any, **kwargs: Any) -> Any:
 
 
 for _function, _most in {
-    **dict.fromkeys((np.outer, np.inner, np.vdot, np.var, np.std), 2),
+    **dict.fromkeys((np.outer, np.inner, np.vdot, np.var), 2),
     np.clip: 3,
     np.trace: 4,
 }.items():

@@ -113,13 +113,11 @@ class _Block(Kind):
         super().__init__(lambda *inputs: outputs)
         self._program = program
 
-    def _filled(self, cotangents: Sequence[Any]) -> list[Any]:
-        sizes = self._program.output_sizes
-        return [np.zeros(n) if x is None else x for x, n in zip(cotangents, sizes, strict=True)]
-
     def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
         wanted = tuple(np.flatnonzero(call.active).tolist())
-        found: Any = self._program.pullback(wanted)([*call.operands, *self._filled(cotangents)])
+        pairs = zip(cotangents, self._program.output_sizes, strict=True)
+        seeds = [np.zeros(size) if x is None else x for x, size in pairs]
+        found: Any = self._program.pullback(wanted)([*call.operands, *seeds])
         adjoints = dict(zip(wanted, found, strict=True))
         return [
             np.reshape(adjoints[i], shape_of(x)) if i in adjoints else None
@@ -131,5 +129,5 @@ class _Block(Kind):
         program, moving = self._program, {i: x for i, x in enumerate(tangents) if x is not None}
         back = program.pullback(tuple(moving))
         forth = back.pullback(tuple(range(len(program.sizes), len(back.sizes))))
-        zeros = self._filled([None] * len(program.output_sizes))
-        return forth([*call.operands, *zeros, *moving.values()]) or []
+        ones = map(np.ones, program.output_sizes)
+        return forth([*call.operands, *ones, *moving.values()]) or []

@@ -26,7 +26,8 @@ def draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return unknown(method)
     if type(method.__self__) not in GENERATORS:
         return unknown(method)
-    if not any(method.__self__ is own for own in tracing.own_generators):
+    is_own = any(method.__self__ is own for own in tracing.own_generators)
+    if not is_own or (method.__name__ == "seed" and not any(x is not None for x in args)):
         tracing.note_draw(method.__self__)
     varies = any(not x.is_constant() for x in symbols_in([args, list(kwargs.values())]))
     if varies and method.__name__ in FROM_STANDARD and hasattr(method.__self__, "standard_normal"):
@@ -48,6 +49,8 @@ def _from_standard(tracing: Any, method: Any, args: Any, kwargs: Any) -> Any:
     floor = (args[0] if args else kwargs.get("low", 0.0)) if name == "uniform" else 0.0
     if np.any(np.less(kwargs.get("high", scale), floor)):
         raise ValueError("the scale is negative")
+    if size is not None and shape != np.broadcast_shapes(size):
+        raise ValueError("the parameters do not fit the size")
 
     def standard(*parameters: float) -> Any:
         return as_constants(tracing.trace, method(*parameters, size=shape or size))

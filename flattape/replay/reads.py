@@ -68,6 +68,12 @@ class Reads:
             return getattr(key, "__name__", type(key).__name__)
         return f"{self.name(parent)}.{key}" if type(key) is str else self.name(parent)
 
+    def change(self, register: int) -> str:
+        if register >= 2 and self.reads[register - 2].test is is_array:
+            shape, dtype, _ = self.reads[register - 2].expected
+            return f"{self.name(register)} is no longer {dtype} of shape {shape} in that layout."
+        return f"{self.name(register)} has changed."
+
     def line(self, register: int) -> Line | None:
         return self.lines[register - 2] if register >= 2 else None
 

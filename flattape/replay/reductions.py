@@ -1,6 +1,8 @@
 """Reductions of symbols, all written with the machine's SUM and PEAK."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,11 +19,12 @@ from flattape.replay.operands import (
     elementwise,
     result_at,
 )
-from flattape.replay.symbol import rule
+from flattape.replay.symbol import RULES, rule
 from flattape.replay.tensor import Tensor, laid_out_like
-from flattape.replay.ufuncs import BOOL, INT64, truth
+from flattape.replay.ufuncs import BOOL, INT64, require_none, truth
 from flattape_kernels.cpu.replay import graph as g
 
+_TINY, _LONGEST_SCAN = 1e-290, 256
 Axes = tuple[int, ...]
 
 
@@ -142,8 +145,51 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord is not None or x.dtype != FLOAT64 or not x.shape or np.size(axis) > 2:
         return NotImplemented
     squares = np.sum(np.square(x), axis, keepdims=keepdims)
-    # As on the tape, every order of derivative is 0 at the origin.
+    # The tape keeps the slopes right where the squares overflow or underflow.
+    is_lost = (squares < _TINY) & (np.sum(abs(x), axis, keepdims=keepdims) > 0.0)
+    require_none(is_lost | (squares == np.inf))
+    return _root(squares)
+
+
+def _root(squares: Any) -> Any:
+    """As on the tape, every order of derivative is 0 at the origin."""
     return np.sqrt(np.where(squares == 0.0, 0.0, squares))
+
+
+@rule(np.std)
+def _std(*args: Any, **kwargs: Any) -> Any:
+    variance = RULES[np.var](*args, **kwargs)
+    return variance if variance is NotImplemented else _root(variance)
+
+
+def _scan(combine: Any, a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
+    """A short one, step by step."""
+    a = as_tensor(a) if axis is not None else as_tensor(a).reshape(-1)
+    if more or others or a.dtype != FLOAT64 or not a.size or a.shape[axis or 0] > _LONGEST_SCAN:
+        return NotImplemented
+    steps = itertools.accumulate(np.moveaxis(a, axis or 0, 0), combine)
+    return np.moveaxis(as_tensor(list(steps)), 0, axis or 0).copy()
+
+
+rule(np.cumsum)(partial(_scan, operator.add))
+rule(np.cumprod)(partial(_scan, operator.mul))
+
+
+@rule(np.prod)
+def _prod(a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
+    scanned = (
+        NotImplemented if type(axis) is tuple else _scan(operator.mul, a, axis, *more, **others)
+    )
+    return scanned if scanned is NotImplemented else np.moveaxis(scanned, axis or 0, 0)[-1].copy()
+
+
+@rule(np.sort)
+def _sort(a: Any, axis: Any = -1, **options: Any) -> Any:
+    """Only the order is opaque, and that needs no tape."""
+    a = as_tensor(a)
+    if axis is None or not a.size or not a.is_in_c_order():
+        return NotImplemented
+    return np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
 
 
 def _along_first_axis(function: Any, a: Any, axis: Any = 0, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.eager.operands import words_of
+from flattape.eager.operands import holds_traced, words_of
 from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.hooks import watcher, watching
 from flattape.lifting.objects import ObjectGraph
@@ -57,7 +57,7 @@ def as_constants(trace: Trace, result: Any) -> Any:
 def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = False) -> Any:
     """Code that is not the user's must be pure. The user's may write to its arguments."""
     tracing, call = watcher.get(), (function, args, kwargs)
-    template = Template(call, tracing.outside, runs_user_code)
+    template = Template(call, tracing.outside, runs_user_code, is_call=True)
     if template.has_code and not runs_user_code:
         return call_opaque(function, args, kwargs, True)
     trace, symbols, name = tracing.trace, template.symbols, name_of(function)
@@ -67,6 +67,8 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     before = {i: values[i].tobytes() for i in arrays}
     result = _rehearsed(tracing, template, values, name, runs_user_code)
     leaves, structure = optree.tree_flatten(result)
+    if holds_traced([leaves, values]):
+        raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
     changed = {i for i in arrays if values[i].tobytes() != before[i]}
     aliased = {
         (i, j)
@@ -81,7 +83,7 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     if is_constant:
         results = [as_constants(trace, leaf) for leaf in leaves]
     elif structure.is_leaf() and not runs_user_code and _is_library_object(result):
-        results = [Deferred(call, result)]
+        results = [Deferred(template, result)]
     elif not all(form_of(leaf) and is_exact(leaf) for leaf in leaves):
         raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
     else:

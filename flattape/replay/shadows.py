@@ -25,16 +25,19 @@ class Namespace(dict[str, Any]):
 class Foreign:
     """It can be passed on, but not used. A table's columns can be read, through `derive`."""
 
-    __slots__ = ("_derive", "_kind")
+    __slots__ = ("_derive", "_dtype", "_kind")
 
-    def __init__(self, kind: type, derive: Callable[..., Any] | None = None) -> None:
-        self._kind, self._derive = kind, derive
+    def __init__(self, kind: type, derive: Callable[..., Any] | None, dtype: str) -> None:
+        self._kind, self._derive, self._dtype = kind, derive, dtype
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._kind
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if self._dtype:
+            what = f"{self._kind.__name__} of {self._dtype}"
+            raise Unreplayable(f"It uses a {what}, whose entries a plan cannot hold as floats.")
         raise Unreplayable(f"It uses a {self._kind.__name__}, in which a change cannot be seen.")
 
     def __getitem__(self, key: Any) -> Any:

@@ -17,7 +17,8 @@ from flattape.lifting.items import iterable
 from flattape.ops.table import BY_FUNCTION
 from flattape.replay.forms import FLOAT64
 from flattape.replay.kinds import is_atom, is_python_object
-from flattape.replay.operands import as_operand, elementwise, symbols_in
+from flattape.replay.moves import stored_as
+from flattape.replay.operands import as_operand, as_tensor, elementwise, symbols_in
 from flattape.replay.outside import Write
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.rows import CODES
@@ -27,7 +28,15 @@ from flattape.replay.tensor import Tensor
 from flattape_kernels.cpu.replay import graph as g
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
-_COPYING = ("__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__")
+_COPYING = (
+    "__copy__",
+    "__deepcopy__",
+    "__reduce__",
+    "__reduce_ex__",
+    "__getstate__",
+    "__setstate__",
+)
+_OF_VECTORIZE = ("pyfunc", "otypes", "excluded", "signature")
 _REALS = (float, np.float64)
 __tracebackhide__ = True
 
@@ -127,7 +136,8 @@ def _copied(value: Any, of_part: Callable[[Any], Any]) -> Any:
         return {key: of_part(item) for key, item in value.items()}
     if kind in (list, tuple):
         return kind(map(of_part, value))
-    has_own_way = any(python_method(kind, name) for name in _COPYING)
+    has_own_way = any(python_method(kind, name) for name in (*_COPYING, "__new__"))
+    has_own_way |= bool(getattr(kind, "__slots__", ()))
     if has_own_way or not is_python_object(kind) or kind.__module__.startswith("flattape"):
         raise Unreplayable(f"It copies a {value.__class__.__name__}.")
     new = object.__new__(kind) if kind is not SimpleNamespace else kind()
@@ -193,5 +203,32 @@ for _name, _function in vars(math).items():
         substitutes(_function)(partial(_of_numbers, _function))
 for _name in ("isnan", "isinf", "isfinite"):
     substitutes(getattr(math, _name))(partial(_test, getattr(math, _name), getattr(np, _name)))
+substitutes(math.hypot)(
+    lambda *sides: (
+        functools.reduce(partial(_of_numbers, math.hypot), sides[1:], abs(_float(sides[0])))
+        if len(sides) > 2 and Scalar in map(type, sides)
+        else _of_numbers(math.hypot, *sides)
+    )
+)
+substitutes(math.dist)(
+    lambda p, q, /: call(math.hypot, *[_float(x) - _float(y) for x, y in zip(p, q, strict=True)])
+)
+
+
+@substitutes(np.vectorize.__call__)
+def _vectorized(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A loop over the entries. As in NumPy, the first result decides the type of all."""
+    function, types, *options = (_getattr(ufunc, name) for name in _OF_VECTORIZE)
+    if kwargs or any(options) or function is np._NoValue:
+        raise Unreplayable("It uses np.vectorize with keywords or options.")
+    arrays = np.broadcast_arrays(*map(as_tensor, args))
+    results = [
+        call(function, *row) for row in zip(*[x.ravel().tolist() for x in arrays], strict=True)
+    ]
+    (dtype,) = types or [as_tensor(results[0]).dtype]
+    return stored_as(np.dtype(dtype), as_tensor(results)).reshape(arrays[0].shape)
+
+
+substitutes(np.vectorize)(np.vectorize)
 substitutes(math.fsum)(_sum_exactly)
 substitutes(operator.setitem)(lambda *args: watcher.get().set_item(*args))

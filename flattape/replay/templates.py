@@ -31,11 +31,17 @@ Builder = Callable[[list[Any]], Any]  # takes a value for each symbol
 
 class Template:
     """What is from outside the trace comes as itself. So do its containers with `keeps_identity`,
-    and its arrays with `keeps_arrays`; otherwise they are built too.
+    and its arrays with `keeps_arrays`; otherwise they are built too. Only the parts of an opaque
+    call, which does not change them, may be shared between builds.
     """
 
     def __init__(
-        self, value: Any, outside: Outside, keeps_identity: bool = False, keeps_arrays: bool = False
+        self,
+        value: Any,
+        outside: Outside,
+        keeps_identity: bool = False,
+        keeps_arrays: bool = False,
+        is_call: bool = False,
     ) -> None:
         self.symbols: list[Any] = []
         self.has_code = False  # of the user's
@@ -43,7 +49,7 @@ class Template:
         self.pinned: list[Any] = []  # the objects from outside, which may change
         self._positions: dict[int, int] = {}
         self._outside, self._keeps_identity = outside, keeps_identity
-        self._keeps_arrays = keeps_arrays
+        self._keeps_arrays, self._is_call = keeps_arrays, is_call
         self.build = self._builder(value)
         del self._outside
 
@@ -72,7 +78,8 @@ class Template:
             return lambda values: value.copy("K")
         if kind is Deferred:
             self.has_objects = True
-            return self._made_by(made, *value.call)
+            self.pinned += value.template.pinned
+            return self._made_by(partial(made, value.template.build), value.template.symbols)
         if kind is slice:
             return self._made_by(slice, value.start, value.stop, value.step)
         if kind is MethodType:
@@ -85,7 +92,7 @@ class Template:
             return self._function(value)
         if (is_from_numpy_or_scipy(kind) and kind not in GENERATORS) or isinstance(value, type):
             self.has_objects = True
-            return lambda values: value
+            return (lambda values: value) if self._is_call else lambda values: copy.deepcopy(value)
         if is_python_object(kind):
             self.has_code |= callable(value) or hasattr(kind, "__array__")
             return self._made_by(partial(_instance, kind), attributes_of(value))

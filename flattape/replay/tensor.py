@@ -4,6 +4,7 @@ So views, writes and joins are NumPy's own, and add nothing to the trace. While 
 all its arrays are tensors, constant ones too. The words are only written out when they are needed.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,19 +28,32 @@ from flattape.replay.symbol import (
 from flattape.replay.trace import NODE, Trace
 from flattape_kernels.cpu.replay import graph as g
 
+next_serial = itertools.count().__next__
 GET_ITEM, SET_ITEM = "get item", "set item"  # the keys of the rules for all but the simplest
 
 
 class Memory:
     """What an array shares with its views."""
 
-    __slots__ = ("constant", "is_frozen", "is_written", "on_write", "size", "start", "words")
+    __slots__ = (
+        "constant",
+        "is_frozen",
+        "is_written",
+        "n_sections",
+        "on_write",
+        "serial",
+        "size",
+        "start",
+        "words",
+    )
 
     def __init__(self, start: int | None, size: int) -> None:
         self.start, self.size = start, size  # while no write has broken the run of words
         self.words: np.ndarray | None = None
         self.constant: np.ndarray | None = None  # values that are not in the pool yet
+        self.serial = next_serial()
         self.is_written = False
+        self.n_sections = 0  # of the transforms that are running on copies of it
         self.is_frozen = False  # if it has an alias that would not see a write
         self.on_write: Callable[[], None] | None = None
 
@@ -128,7 +142,9 @@ class Tensor(Symbol):
 
     def writable_words(self) -> np.ndarray:
         words, memory = self.words(), self.memory
-        if memory.is_frozen:
+        if memory.serial < self.owner.first_writable:
+            raise Unreplayable("The lanes of a vmap write to one array.")
+        if memory.is_frozen or memory.n_sections:
             raise Unreplayable("It writes to an array that is read-only or has an alias.")
         if memory.on_write is not None:
             memory.on_write()

@@ -21,7 +21,7 @@ from flattape_kernels.cpu.replay import layout, machine
 NODE = 1 << g.SHIFT  # from one node's word to the next; all constants have words below it
 _ADD, _VIEW, _COPY = int(g.ADD), int(g.VIEW), int(g.COPY)
 _STAGE_NODES = 1 << 16
-_FEW_ROWS = 32
+_FEW_ROWS = _SHORT_PIECE = 32
 _BATCH_FROM = 16  # pending products, from which scheduling them pays
 
 
@@ -34,6 +34,7 @@ class Trace:
         self.fault = 0  # the word of the sum of all that must be 0 for the trace to hold
         self.decisions: list[tuple[Line | None, Any]] = []  # what Python learnt, and where
         self.asks_left = math.inf  # how often Python may still have pending nodes run
+        self.first_writable = 0  # the serial number of the oldest array that may be written to
         self.n_inputs = 0
         self._nodes, self._edges = np.zeros((256, 8), np.int64), np.zeros((512, 2), np.int64)
         self._addresses = np.zeros(256, np.int64)
@@ -41,6 +42,10 @@ class Trace:
         self._n_edges = 0
         self._held: list[np.ndarray] = [np.empty(machine.SPARE)]  # what the addresses point into
         self._spare = self._held[0].ctypes.data
+
+    def close(self) -> None:
+        """Frees its memory now. Symbols and hooks refer to each other, and wait for the collector."""
+        del self._nodes, self._edges, self._addresses, self._held, self.store
 
     # Adding nodes
 
@@ -85,6 +90,8 @@ class Trace:
         if len(flat) < _FEW_ROWS * width:
             rows = [x for start in flat[::width].tolist() for x in (start, width)]
             return self.add(_VIEW, len(flat), rows, (step, 0, 0, 0))
+        if width < _SHORT_PIECE and (word := self._from_pieces(flat)):
+            return word
         edges = np.empty((len(flat) // width, 2), np.int64)
         edges[:, g.WORD], edges[:, g.LENGTH] = flat[::width], width
         word = self.add(_VIEW, len(flat), (), (step, 0, 0, 0))
@@ -96,6 +103,17 @@ class Trace:
             len(edges),
         )
         return word
+
+    def _from_pieces(self, words: np.ndarray) -> int:
+        """Long runs of uneven length, as a stencil leaves them, are put together; otherwise 0."""
+        starts = np.flatnonzero(np.diff(words, prepend=words[0]) != 1)
+        if len(starts) > len(words) // _SHORT_PIECE or words.max() < NODE:
+            return 0
+        lengths = np.diff(starts, append=len(words))
+        if len(starts) * (lengths.max() // machine.TILE) > len(words) // _SHORT_PIECE:
+            return 0  # each tile of the longest would visit all the others
+        edges = np.stack([words[starts], lengths, starts, lengths], axis=1).ravel().tolist()
+        return self.add(g.SUM, len(words), edges, (g.IN_ORDER, 0, 0, 0))
 
     def run_of(self, words: np.ndarray) -> int:
         """A word from which these lie one after another, copied there if need be."""

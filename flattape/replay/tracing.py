@@ -58,7 +58,7 @@ class Tracing:
         self.own_generators: list[Any] = []
         self.reach = Reach()
         self.n_draws = 0
-        self._call = args, kwargs
+        self.outside = Outside(self.trace, args, kwargs)
         self._chosen: dict[int, tuple[Any, Any]] = {}
         self._codes: dict[int, CodeType] = {}
         self._draws: dict[int, Draws] = {}
@@ -66,9 +66,9 @@ class Tracing:
         self._first_live_step: Line | None = None
 
     def run(self, function: Any, enter: Enter) -> Traced:
+        outside = self.outside
         with watching(self):
-            self.outside = outside = Outside(self.trace, *self._call)
-            result = enter(outside.adopt(function), outside.args, outside.kwargs)
+            result = enter(outside.adopt(function), *outside.arguments())
             if self.refusal is not None:
                 raise self.refusal
             changes = [*self.printed, *writes(outside, list(self._codes.values()))]
@@ -99,6 +99,11 @@ class Tracing:
     def effects(self) -> tuple[int, ...]:
         """It changes whenever the function draws, prints or writes to a new place outside."""
         return self.n_draws, len(self.printed), len(list(writes(self.outside, [])))
+
+    def close(self) -> None:
+        self.reach.settle()
+        self.trace.close()
+        vars(self.outside).clear()
 
     def undo(self) -> None:
         self.reach.undo()
@@ -151,7 +156,9 @@ class Tracing:
         if kind is tuple:
             for part in key if not ATOMS.issuperset(map(type, key)) else ():
                 self.check_key(part)
-        elif any(python_method(kind, name) for name in ("__hash__", "__eq__", "__index__")):
+        elif any(
+            python_method(kind, name) for name in ("__hash__", "__eq__", "__lt__", "__index__")
+        ):
             if isinstance(key, Enum) or kind in (Foreign, Deferred):
                 return
             inherited = [

@@ -104,7 +104,7 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
 _ufunc: Any
 for _op in OPS:
     for _function in _op.functions:
-        if type(_function) is np.ufunc and _function.nout == 1:
+        if type(_function) is np.ufunc and _function.nout == 1 and _function is not np.ldexp:
             rule(_function)(partial(_arithmetic, _function, CODES[_op.name]))
             rule(_function.outer)(partial(_outer, _function))
 for _ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):

@@ -1,6 +1,10 @@
 """`jit`."""
 
+import copy
 import functools
+import operator
+import sys
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
@@ -68,6 +72,20 @@ class Replayed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> "Replayed":
+        transform, f, options = recipes[self]
+        new = copy.deepcopy(f, memo)
+        return self if new is f else transform(new, **options)
+
+    def __reduce__(self) -> Any:
+        """By name if it decorates a definition, and in any case without its plans."""
+        name = getattr(self, "__qualname__", "")
+        with suppress(AttributeError):
+            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
+        transform, f, options = recipes[self]
+        return functools.partial(transform, **options), (f,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

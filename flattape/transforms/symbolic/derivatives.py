@@ -8,6 +8,7 @@ import optree
 
 from flattape.lifting import call
 from flattape.lifting.hooks import watcher
+from flattape.replay.callees import as_user_code
 from flattape.replay.compiler import SEEDED_WITH_ONE, UNSEEDED
 from flattape.replay.forms import FLOAT64, Form, form_of
 from flattape.replay.operands import as_operand, run_of, symbol_at
@@ -16,6 +17,8 @@ from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbol import Symbol
 from flattape.replay.tensor import from_words
 from flattape.transforms.argnums import FIRST, Argnums, all_of
+from flattape.transforms.derivatives import jvp as eager_jvp
+from flattape.transforms.jitted import is_compiled_within
 from flattape.transforms.symbolic.section import Section
 
 
@@ -69,13 +72,13 @@ class _Call:
         return self.program.with_adjoints(self.section.own, self.seeds(None))
 
     def with_pushforward(self) -> tuple[Program, list[int]]:
-        """The pullback's own pullback in its cotangents, and zeros for those."""
+        """The pullback's own pullback in its cotangents, and any values for those."""
         back, count = self.with_pullback(), self.n_outputs
         cotangents = range(len(self.program.sizes), len(back.sizes))
         forth = back.with_adjoints(cotangents, [UNSEEDED] * count + [None] * len(self._originals))
-        zeros = self.trace.store.append(np.zeros(max([1, *(form.size for form in self.forms)])))
+        ones = self.trace.store.append(np.ones(max([1, *(form.size for form in self.forms)])))
         kept = [*range(count), *range(count + len(self._originals), len(forth.output_sizes))]
-        return forth.keeping(kept), [zeros] * len(cotangents)
+        return forth.keeping(kept), [ones] * len(cotangents)
 
     def words_for(self, tree: Any, structure: Any, forms: Sequence[Form]) -> list[int]:
         leaves = structure.flatten_up_to(tree)
@@ -147,9 +150,13 @@ def hessian_product(f: Any, args: Any, kwargs: Any) -> Any:
 def jvp(f: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes tuples")
+    if is_compiled_within(f):
+        return as_user_code(eager_jvp)(f, primals, tangents, has_aux)
     traced = _Call(f, primals, {}, all_of(len(primals)), has_aux)
-    program, zeros = traced.with_pushforward()
-    (words,) = traced.section.put(program, [zeros + traced.tangent_words(tuple(tangents))])
+    if not all(step.is_pure for step in traced.program.graph.calls().values()):
+        raise Unreplayable("It takes a jvp through a callback, whose pullback need not be linear.")
+    program, ones = traced.with_pushforward()
+    (words,) = traced.section.put(program, [ones + traced.tangent_words(tuple(tangents))])
     result = traced.like_result(words), traced.like_result(words[traced.n_outputs :])
     return (*result, traced.aux(words)) if has_aux else result
 
@@ -175,7 +182,7 @@ def jacobian(f: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse
     traced = _Call(f, args, kwargs, Argnums(argnums), has_aux)
     trace, xs, ys = traced.trace, traced.input_forms, traced.forms
     is_forward = sum(x.size for x in xs) < sum(y.size for y in ys) and not traced.program.has_calls
-    program, zeros = traced.with_pushforward() if is_forward else (traced.with_pullback(), [])
+    program, ones = traced.with_pushforward() if is_forward else (traced.with_pullback(), [])
     seeded, found = (
         [form.size for form in forms] for forms in ((xs, ys) if is_forward else (ys, xs))
     )
@@ -183,7 +190,7 @@ def jacobian(f: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse
     one = trace.store.append(1.0 * (np.arange(2 * count) == count)) + count
     seeds = one - np.arange(count)[:, None] + np.cumsum([0, *seeded[:-1]])
     words = traced.section.put(
-        program, np.hstack([np.tile(np.array(zeros, np.int64), (count, 1)), seeds])
+        program, np.hstack([np.tile(np.array(ones, np.int64), (count, 1)), seeds])
     )
     starts = words[:, traced.n_outputs :]
     matrix = np.hstack([starts[:, i, None] + np.arange(size) for i, size in enumerate(found)])

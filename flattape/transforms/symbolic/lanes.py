@@ -7,10 +7,12 @@ import optree
 
 from flattape.lifting import call
 from flattape.lifting.hooks import watcher
+from flattape.lifting.objects import ObjectGraph
 from flattape.replay.forms import FLOAT64, form_of, forms_of
+from flattape.replay.kinds import GENERATORS
 from flattape.replay.operands import as_operand, as_tensor, run_of
 from flattape.replay.refusal import Unreplayable, traced_line
-from flattape.replay.tensor import from_words
+from flattape.replay.tensor import from_words, next_serial
 from flattape.replay.ufuncs import require_none
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
@@ -25,7 +27,8 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
     if not given.count:
         raise Unreplayable("It maps a function over no lanes.", may_pass=True)
     result, lane, is_left = None, 0, None
-    for _ in range(_MOST_PATHS):
+    steps = any(map(_has_state, ObjectGraph((f, given.shared)).objects.values()))
+    for _ in range(0 if steps else _MOST_PATHS):
         found, faults = _path(f, given, lane)
         if found is None:
             break
@@ -48,6 +51,11 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
     return axes.arranged(out_axes, axes.stacked(results, as_tensor))
 
 
+def _has_state(item: Any) -> bool:
+    """Whether using it changes it, unseen, so that one lane cannot stand for all."""
+    return isinstance(item, GENERATORS) or hasattr(type(item), "__next__")
+
+
 def _check_alike(*results: Any) -> None:
     leaves, structures = zip(*map(optree.tree_flatten, results), strict=True)
     axes.check_alike(list(structures), [[x.shape for x in some] for some in leaves])
@@ -68,9 +76,13 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
     forms = forms_of(examples)
     section, fault, effects = Section(examples, forms), trace.fault, tracing.effects()
     args, kwargs = given.of_lane(section.arguments)
+    near, before = ObjectGraph((f, given.shared)), trace.first_writable
+    trace.first_writable = next_serial()
     leaves, structure = optree.tree_flatten(call(f, *args, **kwargs))
-    if tracing.effects() != effects:
-        raise Unreplayable("It maps a function that draws random numbers or changes outside state.")
+    trace.first_writable = before
+    changed = [near.objects[key] for key in near.changed()]
+    if tracing.effects() != effects or not all(map(tracing.outside.knows, changed)):
+        raise Unreplayable("It maps a function that draws random numbers or changes state.")
     for leaf in leaves:
         axes.check_numeric(leaf)
     program, has_guards = section.end([as_operand(leaf) for leaf in leaves]), trace.fault != fault

@@ -29,10 +29,16 @@ class Section:
                 argument.memory.is_frozen = True  # a write would have to reach the caller
             self.arguments.append(argument)
         self._start = trace.next_word
+        # Nor may the originals be written to, which the arguments would not see.
+        self._frozen = [x.memory for x in values if type(x) is Tensor]
+        for memory in self._frozen:
+            memory.n_sections += 1
 
     def end(self, results: Sequence[Any]) -> Program:
         """`feeds` are then the words of the program's inputs, and `own` the arguments' numbers."""
         trace = self.trace
+        for memory in self._frozen:
+            memory.n_sections -= 1
         outputs = [run_of(trace, result) for result in results]
         graph, self.feeds = trace.carve(self._start, outputs, self._words)
         self.own = np.searchsorted(self.feeds, self._words).tolist()

@@ -51,16 +51,19 @@ def multiply(nodes: ndarray, node: int, left: int, right: int, out: int) -> None
             _times_vector(out, left, right, rows, inner, a_is_transposed != 0 and rows > 1)
         elif rows == 1:
             _times_vector(out, right, left, columns, inner, b_is_transposed == 0)
-        for i in range(rows):
-            for j in range(columns):
-                total = results[i * columns + j] if min(rows, columns) == 1 else 0.0
-                for k in range(0 if min(rows, columns) == 1 else inner):
-                    total += a[i * a_row + k * a_inner] * b[k * b_inner + j * b_column]
-                if total != total and flags & g.ZERO_WINS:
+        else:
+            for i in range(rows):
+                for j in range(columns):
                     total = 0.0
                     for k in range(inner):
-                        x, y = a[i * a_row + k * a_inner], b[k * b_inner + j * b_column]
-                        total += scalar(g.CHAIN, x, y, 0.0)
-                results[i * columns + j] = total
+                        total += a[i * a_row + k * a_inner] * b[k * b_inner + j * b_column]
+                    results[i * columns + j] = total
+        for at in range(rows * columns if flags & g.ZERO_WINS else 0):
+            if results[at] != results[at]:
+                (i, j), total = divmod(at, columns), 0.0
+                for k in range(inner):
+                    x, y = a[i * a_row + k * a_inner], b[k * b_inner + j * b_column]
+                    total += scalar(g.CHAIN, x, y, 0.0)
+                results[at] = total
         left, right = left + 8 * rows * inner, right + 8 * inner * columns
         out += 8 * rows * columns
