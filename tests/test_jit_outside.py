@@ -10,7 +10,7 @@ import random
 import sys
 import time
 import warnings
-from collections import defaultdict, deque, namedtuple
+from collections import Counter, defaultdict, deque, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -192,6 +192,14 @@ def column_of_a_table():
         lambda x: table["a"].to_numpy() * table.a.values * x,
         lambda: table.insert(0, "b", 0) or table.update({"a": [5.0] * 3}),
     )
+
+
+@case
+def field_of_a_structured_array():
+    rows = np.ones(3, [("t", "f8"), ("n", "i4")])
+    return lambda x: rows["t"] * Counter(rows["n"].tolist())[1] * len(rows) * x, lambda: rows[
+        "t"
+    ].fill(2.0)
 
 
 @case

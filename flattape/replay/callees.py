@@ -10,7 +10,7 @@ import operator
 import random
 import types
 import typing
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -44,7 +44,7 @@ _BUILTINS = (
 _PURE = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
     *(x for x in BY_CALLABLE if package_of(x) in ("_operator", "itertools")),
-    *(functools.reduce, partial, deque, OrderedDict, defaultdict, types.SimpleNamespace),
+    *(functools.reduce, partial, deque, Counter, OrderedDict, defaultdict, types.SimpleNamespace),
     *(
         math.floor,
         math.ceil,

@@ -225,13 +225,11 @@ class Outside:
         ):
             return self._remember(register, value)
         self._guard(register, reads.has_type, (kind,))
-        derive = (
-            partial(self._derived, register) if package_of(kind) in ("pandas", "logging") else None
-        )
-        return self._remember(
-            register,
-            Foreign(kind, derive, str(getattr(value, "dtype", "")) * issubclass(kind, np.ndarray)),
-        )
+        has_fields = kind is np.ndarray and value.dtype.names
+        has_parts = has_fields or package_of(kind) in ("pandas", "logging")
+        derive = partial(self._derived, register) if has_parts else None
+        dtype = str(value.dtype) if kind is np.ndarray else ""
+        return self._remember(register, Foreign(kind, derive, dtype))
 
     def _derived(self, register: int, get: Getter, key: Any) -> Any:
         self._is_argument[register] = False

@@ -44,13 +44,16 @@ class Foreign:
         names = key if type(key) is list else [key]
         return self.part(getitem, key) if all(map(is_atom, names)) else self.refuse()
 
+    def __len__(self) -> int:
+        return self.part(getattr, "shape")[0]
+
     def part(self, get: Callable[..., Any], key: Any) -> Any:
         return self._derive(get, key) if self._derive else self.refuse()
 
 
 _SPECIAL = (
     "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow neg abs lt le eq ne gt ge "
-    "bool len iter next contains setitem delitem call enter exit hash index int float "
+    "bool iter next contains setitem delitem call enter exit hash index int float "
     "array str repr format reduce_ex"
 )
 for _name in _SPECIAL.split():

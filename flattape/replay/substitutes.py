@@ -36,7 +36,7 @@ _COPYING = (
     "__getstate__",
     "__setstate__",
 )
-_OF_VECTORIZE = ("pyfunc", "otypes", "excluded", "signature")
+_OF_VECTORIZE = ("pyfunc", "otypes", "excluded", "signature", "cache")
 _REALS = (float, np.float64)
 __tracebackhide__ = True
 
@@ -217,15 +217,14 @@ substitutes(math.dist)(
 
 @substitutes(np.vectorize.__call__)
 def _vectorized(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A loop over the entries. As in NumPy, the first result decides the type of all."""
+    """A loop over the entries. As in NumPy, a first call decides the type of all."""
     function, types, *options = (_getattr(ufunc, name) for name in _OF_VECTORIZE)
     if kwargs or any(options) or function is np._NoValue:
         raise Unreplayable("It uses np.vectorize with keywords or options.")
     arrays = np.broadcast_arrays(*map(as_tensor, args))
-    results = [
-        call(function, *row) for row in zip(*[x.ravel().tolist() for x in arrays], strict=True)
-    ]
-    (dtype,) = types or [as_tensor(results[0]).dtype]
+    rows = list(zip(*[x.reshape(-1).tolist() for x in arrays], strict=True))
+    (dtype,) = types or [as_tensor(call(function, *rows[0])).dtype]
+    results = [call(function, *row) for row in rows]
     return stored_as(np.dtype(dtype), as_tensor(results)).reshape(arrays[0].shape)
 
 

@@ -44,7 +44,7 @@ class Trace:
         self._spare = self._held[0].ctypes.data
 
     def close(self) -> None:
-        """Frees its memory now. Symbols and hooks refer to each other, and wait for the collector."""
+        """Frees its memory now. Symbols and hooks form cycles, which wait for the collector."""
         del self._nodes, self._edges, self._addresses, self._held, self.store
 
     # Adding nodes
