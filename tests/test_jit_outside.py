@@ -167,6 +167,15 @@ def list_that_c_code_reads():
 
 
 @case
+def list_that_a_callback_shares():
+    weights = [1.0]
+    return (
+        lambda x: sum(weights) * ft.checkpoint(lambda w: w[0] * x)(weights),
+        lambda: weights.append(4.0),
+    )
+
+
+@case
 def default_factory():
     table = defaultdict(lambda: 1.0)
     return lambda x: table.default_factory() * x, lambda: setattr(table, "default_factory", float)

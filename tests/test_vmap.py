@@ -148,6 +148,13 @@ def test_each_lane_draws_its_own_numbers():
     same(found, XS + np.random.default_rng(5).random(len(XS)))
 
 
+def test_a_plan_for_more_lanes_that_does_not_fit_is_done_without():
+    mapped = ft.vmap(lambda x: np.tanh(x) * x)
+    mapped(XS[:1])
+    with ft.config(max_bytes=20_000):
+        same(mapped(np.ones(1000)), np.full(1000, np.tanh(1.0)))
+
+
 def test_an_error_in_one_lane_is_raised():
     with pytest.raises(ValueError, match=r"domain|positive"):
         ft.vmap(math.log)(np.array([1.0, -1.0]))

@@ -37,11 +37,16 @@ def _permutation(generator: Any, x: Any, axis: int = 0) -> Any:
     return np.take(as_real(x), generator.permutation(np.shape(as_real(x))[axis]), axis)
 
 
+def without_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The positional parameters of a distribution, and the size, which leaves `kwargs`."""
+    count = 1 if name == "exponential" else 2
+    return args[:count], kwargs.pop("size", args[count] if len(args) > count else None)
+
+
 def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = method.__name__
-    count = 1 if name == "exponential" else 2
-    size = kwargs.pop("size", args[count] if len(args) > count else None)
-    args, kwargs = tuple(map(as_real, args[:count])), {k: as_real(x) for k, x in kwargs.items()}
+    args, size = without_size(name, args, kwargs)
+    args, kwargs = tuple(map(as_real, args)), {k: as_real(x) for k, x in kwargs.items()}
     values = {key: plain(x) for key, x in kwargs.items()}
     # Another generator checks the parameters, and tells the shape.
     shape = np.shape(getattr(np.random.default_rng(0), name)(*plain(args), **values, size=size))

@@ -1,7 +1,6 @@
 """The plans of one function, one for each path that it has taken, and when to stop tracing it."""
 
 import threading
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -11,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flattape.eager.operands import holds_traced
-from flattape.errors import ReplayWarning, describe, is_installed
+from flattape.errors import ReplayWarning, describe
 from flattape.replay.compiler import Compiler
 from flattape.replay.program import Program
-from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
 from flattape.replay.tracing import Enter, Traced, Tracing
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
@@ -143,13 +142,8 @@ class PlanCache:
         if isinstance(error, Unreplayable):
             self.obstacle, may_pass = Note(error.cause, error.line), error.may_pass
         else:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [
-                x for x in frames if "flattape" not in x.filename and not is_installed(x.filename)
-            ]
-            line = (own[-1].filename, own[-1].lineno or 0) if own else None
             cause = f"It does what a trace cannot follow ({type(error).__name__}: {error})."
-            self.obstacle, may_pass = Note(cause, line), False
+            self.obstacle, may_pass = Note(cause, traced_line_in(error)), False
         self._restlessness += 1
         self._pause = self._next_pause
         self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)

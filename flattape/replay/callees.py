@@ -45,16 +45,8 @@ _PURE = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
     *(x for x in BY_CALLABLE if package_of(x) in ("_operator", "itertools")),
     *(functools.reduce, partial, deque, Counter, OrderedDict, defaultdict, types.SimpleNamespace),
-    *(
-        math.floor,
-        math.ceil,
-        math.trunc,
-        math.prod,
-        operator.itemgetter,
-        operator.attrgetter,
-        typing.cast,
-    ),
-    *(itertools.count, complex, ord, chr),
+    *(math.floor, math.ceil, math.trunc, math.prod, operator.itemgetter, operator.attrgetter),
+    *(itertools.count, typing.cast, complex, ord, chr),
     *(bisect.bisect_left, bisect.bisect_right, bisect.insort_left, bisect.insort_right),
     *(heapq.heapify, heapq.heappop, heapq.heappush, heapq.heappushpop, heapq.heapreplace),
 }
@@ -67,27 +59,11 @@ _STATEFUL = """
 _IMPURE = frozenset(_STATEFUL.split())
 _IMPURE_MODULES = ("scipy.io", "scipy.datasets", "numpy.testing", "numpy.ma", "scipy.stats._qmc")
 _SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
-_CHANGING = frozenset(
-    [
-        "add",
-        "append",
-        "appendleft",
-        "clear",
-        "discard",
-        "extend",
-        "extendleft",
-        "insert",
-        "pop",
-        "popitem",
-        "popleft",
-        "remove",
-        "reverse",
-        "rotate",
-        "setdefault",
-        "sort",
-        "update",
-    ]
-)
+_MUTATORS = """
+    add append appendleft clear discard extend extendleft insert pop popitem popleft remove reverse
+    rotate setdefault sort update
+"""
+_CHANGING = frozenset(_MUTATORS.split())
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 __tracebackhide__ = True
 

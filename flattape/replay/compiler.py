@@ -37,7 +37,7 @@ class Compiler:
             graph = passes.no_markers(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.
         if len(graph.nodes) > 1.1 * self._n_sequential or graph.having(g.PRODUCT):
-            graph = self._prepared(graph, [])
+            graph, _ = self._prepared(graph, [])
         plan = Plan(graph, self.optimize)
         if self.optimize:
             self.log.append(
@@ -51,33 +51,20 @@ class Compiler:
         `seeds` has for each output the number of the new input that is its cotangent, or one of
         the two constants above. Batching comes first, so that a batch has one product backwards.
         """
-        before, self._n_sequential = self._n_sequential, 0
-        graph = self._prepared(graph, list(sizes))
+        graph, is_sequential = self._prepared(graph, list(sizes))
         is_active = passes.needs_derivative(graph, list(sizes))
         kept = int(is_active.sum()), int(graph.nodes[:, g.COUNT] @ is_active)
         self.log.append(PassSizes("pruning", len(graph.nodes), kept[0], len(graph.edges), kept[1]))
-        pullbacks, is_served = (
-            np.zeros(len(graph.nodes), np.int64),
-            np.zeros(len(graph.edges), bool),
-        )
-        for node, call in graph.calls().items():
-            if is_active[node]:
-                if any(form.dtype.kind == "f" and form.dtype.itemsize < 8 for form in call.results):
-                    raise Unreplayable(f"Its call of {call.name} rounds a traced value.")
-                moving = [is_active[word >> g.SHIFT] for word, _ in graph.operands(node)[1:]]
-                pullback = call.pullback(moving)
-                pullbacks[node] = graph.store.number_of(pullback)
-                is_served[graph.nodes[node, g.FIRST] + 1 + np.array(pullback.served, int)] = True
         inputs = graph.inputs()
         wanted = np.array([(inputs.get(i, 0), size) for i, size in sizes.items()], np.int64)
-        rules = RECIPES, RECIPE_STEPS, pullbacks, is_served
+        rules = RECIPES, RECIPE_STEPS, *_pullbacks(graph, is_active)
         tables, lacking = adjoint.with_adjoints(
             graph.nodes, graph.edges, is_active, *rules, np.array(seeds), wanted.reshape(-1, 2)
         )
         if lacking:
             raise Unreplayable(f"A parameter of {NAMES[lacking]} has no derivative rule.")
         new = passes.compacted(graph.with_tables(tables))
-        self._n_sequential = before + (self._n_sequential and self._n_sequential + len(new.nodes))
+        self._n_sequential += len(new.nodes) if is_sequential else 0
         return self.noted("adjoints", graph, new)
 
     def simplified(self, graph: Graph) -> Graph:
@@ -85,10 +72,11 @@ class Compiler:
             graph = self.noted(simplify.__name__.replace("_", " "), graph, simplify(graph))
         return graph
 
-    def _prepared(self, graph: Graph, wanted: list[int]) -> Graph:
+    def _prepared(self, graph: Graph, wanted: list[int]) -> tuple[Graph, bool]:
+        """Simplified and batched, and whether it was too sequential for that."""
         graph = self.simplified(graph)
         if self.strategy == "off":
-            return graph
+            return graph, False
         names = (self.strategy,) if self.strategy in batching.STRATEGIES else batching.STRATEGIES
         is_active = (
             passes.needs_derivative(graph, wanted) if wanted else np.zeros(len(graph.nodes), bool)
@@ -98,12 +86,12 @@ class Compiler:
             graphs = {name: batching.batched(graph, x)[0] for name, x in schedules.items()}
             graphs["off"] = graph
             best = min(graphs, key=lambda name: self._seconds(graphs[name]))
-            return self.noted(f"batching ({best})", graph, graphs[best])
+            return self.noted(f"batching ({best})", graph, graphs[best]), False
         best = min(schedules, key=lambda name: batching.cost(graph, schedules[name]))
         if self.strategy == "auto" and batching.is_sequential(graph, schedules[best]):
-            self._n_sequential = len(graph.nodes)
-            return graph
-        return self.noted(f"batching ({best})", graph, batching.batched(graph, schedules[best])[0])
+            return graph, True
+        new, _ = batching.batched(graph, schedules[best])
+        return self.noted(f"batching ({best})", graph, new), False
 
     def _seconds(self, graph: Graph) -> float:
         """On inputs that are all 1, and without the opaque steps, which all strategies share."""
@@ -122,3 +110,17 @@ class Compiler:
                 PassSizes(name, len(old.nodes), len(new.nodes), len(old.edges), len(new.edges))
             )
         return new
+
+
+def _pullbacks(graph: Graph, is_active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """That of each active opaque step, by node, and which edges they serve."""
+    pullbacks, is_served = np.zeros(len(graph.nodes), np.int64), np.zeros(len(graph.edges), bool)
+    for node, call in graph.calls().items():
+        if is_active[node]:
+            if any(form.dtype.kind == "f" and form.dtype.itemsize < 8 for form in call.results):
+                raise Unreplayable(f"Its call of {call.name} rounds a traced value.")
+            moving = [is_active[word >> g.SHIFT] for word, _ in graph.operands(node)[1:]]
+            pullback = call.pullback(moving)
+            pullbacks[node] = graph.store.number_of(pullback)
+            is_served[graph.nodes[node, g.FIRST] + 1 + np.array(pullback.served, int)] = True
+    return pullbacks, is_served

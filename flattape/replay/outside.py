@@ -28,7 +28,6 @@ from flattape.eager.layout import with_gaps_of
 from flattape.eager.operands import plain
 from flattape.eager.var import Var
 from flattape.lifting.objects import parts_of
-from flattape.lifting.origins import Origin, origin_of_module
 from flattape.lifting.recipes import recipe_of
 from flattape.lifting.watched import Unread
 from flattape.native.leftovers import rebuilt
@@ -41,7 +40,8 @@ from flattape.replay.kinds import (
     is_python_object,
     package_of,
 )
-from flattape.replay.reads import MISSING, Read, Reads
+from flattape.replay.ledger import Ledger
+from flattape.replay.reads import MISSING, Getter
 from flattape.replay.refusal import Line, traced_line
 from flattape.replay.scalar import scalar
 from flattape.replay.shadows import Foreign, Namespace
@@ -49,7 +49,6 @@ from flattape.replay.tensor import Tensor, from_run, from_words
 from flattape.replay.trace import Trace
 
 _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, deque)
-Getter = Callable[[Any, Any], Any]
 
 
 class Write(NamedTuple):
@@ -62,10 +61,9 @@ class Write(NamedTuple):
     line: Line | None
 
 
-class Outside:
+class Outside(Ledger):
     def __init__(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.reads = Reads()
-        self.found: list[Any] = [args, kwargs]  # by register
+        super().__init__(args, kwargs)
         self.stored: dict[tuple[int, str], Write] = {}  # attributes, by their owner's id and name
         self.lines: dict[int, Line | None] = {}  # of the first write to each shadow, by its id
         self.namespaces: dict[int, Namespace] = {}
@@ -73,66 +71,17 @@ class Outside:
         self.cells: list[tuple[CellType, CellType, list[Any], str]] = []
         self.arrays: list[tuple[Any, Tensor]] = []
         self._trace = trace
-        self._classes: set[type] = set()
-        self._shadows: list[Any] = [None, None]
-        self._is_argument = [True, True]  # then a float is an input, and an object may be another
-        self._registers: dict[int, int] = {}  # by the ids of objects and of their shadows
         self._done: dict[tuple[Any, ...], int] = {}
 
     def arguments(self) -> tuple[Any, Any]:
         return self.read(reads.itself, 0, None), self.read(reads.itself, 1, None)
 
-    def knows(self, value: Any) -> bool:
-        return id(value) in self._registers
-
-    def register_of(self, value: Any) -> int:
-        """One that has come some other way, as a class or a module may, is taken to be fixed."""
-        if not self.knows(value):
-            self._remember(self._append(reads.constant, 0, value), value)
-        return self._registers[id(value)]
-
     def adopt(self, value: Any) -> Any:
         return self.read(reads.constant, 0, value, id(value))
 
-    def pinned(self, shadow: Any) -> Any:
-        """The object itself, which a replay must now find again."""
-        register = self._registers[id(shadow)]
-        real = self.found[register]
-        self.reads.reads[register - 2] = self.reads.reads[register - 2]._replace(
-            test=reads.never, expected=real
-        )
-        return real
-
-    def guard_parts(self, register: int, names: tuple[str, ...]) -> None:
-        """They must stay the same objects. Traced code does not get them."""
-        for name in names:
-            self._append(getattr, register, name)
-
-    def guard_class(self, cls: type) -> None:
-        """Python finds special methods and properties by itself, so they are all guarded."""
-        for base in cls.__mro__ if cls not in self._classes else ():
-            if base not in self._classes and origin_of_module(base.__module__) is Origin.USER:
-                parent, members = self.register_of(base), vars(base)
-                whole = self._append(getattr, parent, "__dict__")
-                self._guard(whole, reads.has_length, (type(members), len(members)))
-                for name, member in members.items():
-                    if isinstance(member, FunctionType | property | staticmethod | classmethod):
-                        self._append(reads.member, parent, name)
-            self._classes.add(base)
-
-    def _append(self, get: Getter, parent: int, key: Any) -> int:
-        value = get(self.found[parent], key)
-        self.found.append(value)
-        self._shadows.append(value)
-        is_root = get is reads.constant or get is reads.global_variable
-        self._is_argument.append(self._is_argument[parent] and not is_root)
-        self.reads.reads.append(Read(get, parent, key, reads.never, value))
-        self.reads.lines.append(self.reads.line(parent) if get is getitem else traced_line())
-        return len(self.found) - 1
-
     def owner_of(self, shadow: Any) -> list[Any]:
         """The object whose `__dict__` it is, in a list, if there is one."""
-        _, parent, key, _, _ = self.reads.reads[self._registers[id(shadow)] - 2]
+        _, parent, key, _, _ = self.reads[self._registers[id(shadow)]]
         return [self.found[parent]] if type(key) is str and key == "__dict__" else []
 
     def has_read(self, owner: Any, names: set[Any]) -> bool:
@@ -170,18 +119,6 @@ class Outside:
             self.namespaces[id(real)] = Namespace(real, read)
         return self.namespaces[id(real)]
 
-    def _guard(self, register: int, test: reads.Test, expected: Any) -> None:
-        self.reads.reads[register - 2] = Read(*self.reads.reads[register - 2][:3], test, expected)
-
-    def _remember(self, register: int, shadow: Any) -> Any:
-        self._registers[id(self.found[register])] = self._registers[id(shadow)] = register
-        self._shadows[register] = shadow
-        if self.reads.reads[register - 2].test is not reads.never:
-            self.reads.distinct.append(register)
-        else:
-            self.reads.fixed.add(id(self.found[register]))
-        return shadow
-
     def _shadow(self, register: int, value: Any) -> Any:
         """Also sets the register's guard, unless that is to be on identity."""
         kind, is_argument = type(value), self._is_argument[register]
@@ -208,6 +145,10 @@ class Outside:
             self._guard(register, reads.has_type, (kind,))
             names, make = _PARTS.get(kind, (("__self__", "__name__"), _bound))
             return make(*[self.read(getattr, register, name) for name in names])
+        return self._object(register, value)
+
+    def _object(self, register: int, value: Any) -> Any:
+        kind, is_argument = type(value), self._is_argument[register]
         if is_python_object(kind) and optree.register_pytree_node.get(kind):
             self._guard(register, reads.has_type, (kind,))
             return self._remember(register, self._pytree(register))
@@ -292,7 +233,7 @@ class Outside:
             shadow.cell_contents = held[0] = self.read(reads.cell_contents, register, name)
             return held[0]
 
-        _, function, position, _, _ = self.reads.reads[register - 2]
+        _, function, position, _, _ = self.reads[register]
         name, held = self.found[function].__code__.co_freevars[position], [Unread(read)]
         shadow = CellType(held[0])
         if self._is_argument[register]:

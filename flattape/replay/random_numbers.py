@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.lifting.for_random import FROM_STANDARD
+from flattape.lifting.for_random import FROM_STANDARD, without_size
 from flattape.replay.kinds import GENERATORS, is_atom
 from flattape.replay.operands import as_operand, concrete, symbols_in
 from flattape.replay.rehearsal import as_constants, unknown
@@ -39,13 +39,16 @@ def draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _from_standard(tracing: Any, method: Any, args: Any, kwargs: Any) -> Any:
     """As on the tape: a function of the parameters and of a standard draw."""
     name = method.__name__
-    count = 1 if name == "exponential" else 2
-    size = concrete(kwargs.pop("size", args[count] if len(args) > count else None))
-    args = list(map(as_operand, args[:count]))
+    args, size = without_size(name, args, kwargs)
+    args, size = list(map(as_operand, args)), concrete(size)
     kwargs = {key: as_operand(value) for key, value in kwargs.items()}
     given = [*args, *kwargs.values()]
     shape = np.broadcast_shapes(*map(np.shape, given), () if size is None else size)
-    scale = args[-1] if len(args) == count else kwargs.get("scale", kwargs.get("sigma", 1.0))
+    scale = (
+        args[-1]
+        if len(args) == 2 - (name == "exponential")
+        else kwargs.get("scale", kwargs.get("sigma", 1.0))
+    )
     floor = (args[0] if args else kwargs.get("low", 0.0)) if name == "uniform" else 0.0
     if np.any(np.less(kwargs.get("high", scale), floor)):
         raise ValueError("the scale is negative")

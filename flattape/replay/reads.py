@@ -18,11 +18,12 @@ from flattape.replay.forms import is_exact
 from flattape.replay.refusal import Line
 
 MISSING = object()
+Getter = Callable[[Any, Any], Any]  # of the parent's object and a key
 Test = Callable[[Any, Any, list[Any]], bool]  # of the value, what is expected, and all registers
 
 
 class Read(NamedTuple):
-    get: Callable[[Any, Any], Any]
+    get: Getter
     parent: int
     key: Any
     test: Test  # not made if the value is the expected one itself
@@ -36,6 +37,12 @@ class Reads:
         self.inputs: list[int] = []  # the register of each of the graph's
         self.distinct: list[int] = []  # registers whose objects are known by their types alone
         self.fixed: set[int] = set()  # the ids of the others, which none of those may be
+
+    def __getitem__(self, register: int) -> Read:
+        return self.reads[register - 2]
+
+    def __setitem__(self, register: int, read: Read) -> None:
+        self.reads[register - 2] = read
 
     def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | int:
         """The graph's inputs, or else the register that has changed."""
@@ -57,7 +64,7 @@ class Reads:
         """As the user would write it, more or less."""
         if register < 2:
             return ("args", "kwargs")[register]
-        get, parent, key, _, _ = self.reads[register - 2]
+        get, parent, key, _, _ = self[register]
         if get is global_variable:
             return key[1]
         if get is cell_contents:
@@ -69,8 +76,8 @@ class Reads:
         return f"{self.name(parent)}.{key}" if type(key) is str else self.name(parent)
 
     def change(self, register: int) -> str:
-        if register >= 2 and self.reads[register - 2].test is is_array:
-            shape, dtype, _ = self.reads[register - 2].expected
+        if register >= 2 and self[register].test is is_array:
+            shape, dtype, _ = self[register].expected
             return f"{self.name(register)} is no longer {dtype} of shape {shape} in that layout."
         return f"{self.name(register)} has changed."
 

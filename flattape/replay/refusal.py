@@ -1,6 +1,7 @@
 """Giving up a trace. Nothing outside it has been changed by then, so the call starts afresh."""
 
 import sys
+import traceback
 from types import FrameType
 
 from flattape.errors import user_line
@@ -25,9 +26,21 @@ class Unreplayable(BaseException):
             tracing.refusal = self
 
 
+def _is_traced(frame: FrameType) -> bool:
+    """The user's traced code is known by its globals, which are no plain dict."""
+    return type(frame.f_globals) is not dict and frame.f_globals.get("__name__") not in _STANDARD
+
+
 def traced_line() -> Line | None:
-    """The line that is running. Traced code is known by its globals, which are no plain dict."""
+    """The line that is running."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (type(frame.f_globals) is dict or frame.f_globals.get("__name__") in _STANDARD):
+    while frame and not _is_traced(frame):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+
+
+def traced_line_in(error: BaseException) -> Line | None:
+    """The one that raised it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames if _is_traced(frame)]
+    return lines[-1] if lines else None

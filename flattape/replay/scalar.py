@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from flattape.eager.var import COMPARISONS
 from flattape.replay.forms import NUMBERS
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.rows import CODES
-from flattape.replay.symbol import COMPARISONS, OPERANDS, OPERATORS, UNARY, Symbol, apply
+from flattape.replay.symbol import OPERANDS, OPERATORS, UNARY, Symbol, apply
 from flattape.replay.trace import NODE, Trace
 
 _PYTHONS = frozenset({float, int, bool})

@@ -12,19 +12,11 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.layout import in_order_of
+from flattape.eager.var import COMPARISONS
 from flattape.replay.forms import FLOAT64, is_exact
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.scalar import Scalar, scalar
-from flattape.replay.symbol import (
-    COMPARISONS,
-    OPERANDS,
-    OPERATORS,
-    RULES,
-    UNARY,
-    Symbol,
-    apply,
-    dispatchers,
-)
+from flattape.replay.symbol import OPERANDS, OPERATORS, RULES, UNARY, Symbol, apply, dispatchers
 from flattape.replay.trace import NODE, Trace
 from flattape_kernels.cpu.replay import graph as g
 

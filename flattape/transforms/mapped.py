@@ -9,14 +9,13 @@ from flattape import lifting
 from flattape.eager.operands import plain
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
-from flattape.lifting.recipes import Recipe, recipe_of, recipes
-from flattape.native import call as native
-from flattape.native.wrappers import wrapper_of
+from flattape.lifting.recipes import Recipe, recipes
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.forms import form_of, is_exact
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
+from flattape.transforms.compiled_lanes import in_compiled_code
 from flattape.transforms.jitted import Jitted, Replayed, can_replay, is_compiled_within
 from flattape.transforms.user_code import Function, check_callable
 from flattape_kernels.cpu.replay import graph as g
@@ -53,8 +52,8 @@ class Mapped(Replayed):
         if not given.count:
             result = self._without_lanes(given)
         elif is_compiled_within(self.function):
-            result = self._in_compiled_code(given) or [self._one_by_one(given, range(given.count))]
-            result = result[0]
+            lanes = in_compiled_code(self.function, given)
+            result = axes.stacked(lanes) if lanes else self._one_by_one(given, range(given.count))
         else:
             result = self._regrouping(given)
         return axes.arranged(self._out_axes, result)
@@ -85,29 +84,6 @@ class Mapped(Replayed):
             raise ArgumentError(describe(cause, "Handle the empty case before the call."))
         return found[0]
 
-    def _in_compiled_code(self, given: Arguments) -> list[Any] | None:
-        """The result in a list, unless compiled code cannot make this call."""
-        args, kwargs = given.of_lane(given.mapped)
-        is_mapped = [any(arg is array for array in given.mapped) for arg in args]
-        function, recipe = self.function, recipe_of(self.function)
-        if kwargs or sum(is_mapped) != len(given.mapped) or self._is_given_twice(given):
-            return None
-        if recipe is not None:
-            is_gradient = hasattr(function, "_numba_type_") and native.is_compiled(recipe.f)
-            if not is_gradient or not _are_differentiable(recipe, args):
-                return None
-            function = native.caller_of(function, len(args))
-        names = [f"x{i}" for i in range(len(args))]
-        lane = ", ".join(name + "[i]" * flag for name, flag in zip(names, is_mapped, strict=True))
-        loop = wrapper_of(
-            function, ", ".join(["n", *names]), f"return [f({lane}) for i in range(n)]", 0
-        )
-        return [axes.stacked(lifting.call_lifted(loop, given.count, *args))]
-
-    @staticmethod
-    def _is_given_twice(given: Arguments) -> bool:
-        return any(shared is array for shared in given.shared for array in given.mapped)
-
     def _regrouping(self, given: Arguments) -> Any:
         cache, pending, groups = self.cache, np.arange(given.count), []
 
@@ -132,10 +108,13 @@ class Mapped(Replayed):
             return runs or None
 
         can_trace = can_replay() and all(form_of(x) and is_exact(x) for x in given.mapped)
-        for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
-            can_trace = not path.program.has_calls  # each lane would make them by itself anyway
-            if can_trace and len(pending) and take(path, inputs):
-                cache.note_replay(path)
+        try:
+            for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
+                can_trace &= not path.program.has_calls  # each lane would make them by itself
+                if not path.program.has_calls and len(pending) and take(path, inputs):
+                    cache.note_replay(path)
+        except Unreplayable:  # there is no plan of this width, or no derivative of it
+            can_trace = False
         while len(pending) and can_trace and len(groups) < MOST_PLANS:
             few = min(_FEW_LANES, given.count // _FEW_LANES)
             if sum(len(lanes) < few for lanes, _ in groups) >= _MOST_RARE_PATHS:
@@ -146,13 +125,6 @@ class Mapped(Replayed):
             groups.append((pending, self.afresh(self._one_by_one, given, pending.tolist())))
         cache.warn()
         return _merged(groups)
-
-
-def _are_differentiable(recipe: Recipe, args: tuple[Any, ...]) -> bool:
-    chosen = [
-        args[i] for i in np.atleast_1d(recipe.options["argnums"]) if -len(args) <= i < len(args)
-    ]
-    return all(isinstance(x, float) or getattr(x, "dtype", None) == np.float64 for x in chosen)
 
 
 def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
