@@ -462,3 +462,67 @@ def test_a_trace_lets_go_of_its_arguments_without_the_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@njit
+def capped(y):
+    return y if y.max() < 1.8 else np.minimum(y, 1.8)
+
+
+@njit
+def with_its_tail(x):
+    y = 2 * x
+    return y, y[1:]
+
+
+def through_an_alias(x):
+    y = 1.0 * x
+    z = capped(y)
+    z -= 1
+    return y @ z
+
+
+def through_a_view(x):
+    y, tail = with_its_tail(x)
+    tail *= 3
+    return y @ x
+
+
+def with_a_scratch_median(x):
+    y = x.copy()
+    return np.median(y, overwrite_input=True) * y
+
+
+@pytest.mark.filterwarnings("ignore::flattape.ReplayWarning")
+@pytest.mark.parametrize(
+    "f",
+    [
+        through_an_alias,
+        ft.grad(through_an_alias),
+        through_a_view,
+        with_a_scratch_median,
+        lambda x: [v is max(values) for values in [list(x)] for v in values],
+        lambda x: (x[0] > 0) is np.True_,
+        lambda x: np.vectorize(lambda t: max(t, 0))(x),
+        lambda x: np.cumsum(np.outer(x, Y).T, 0).ravel("K"),
+    ],
+)
+def test_identities_aliases_and_types_are_the_plain_calls(f):
+    g = ft.jit(f)
+    for x in (np.sort(X), Y, X):
+        same(g(x), f(x))
+
+
+@njit
+def fill(out, x):
+    out[:] = np.sin(x)
+
+
+def test_a_compiled_callee_may_fill_a_work_array():
+    def f(x, data):
+        out = np.empty(3)
+        fill(out, data)
+        fill(out, x * out)
+        return out @ x
+
+    check_replays(ft.value_and_grad(f), (X, Y), (Y, X))

@@ -1,6 +1,7 @@
 """What a jitted function reads and changes outside itself."""
 
 import argparse
+import bisect
 import dataclasses
 import enum
 import functools
@@ -173,6 +174,16 @@ def list_that_a_callback_shares():
         lambda x: sum(weights) * ft.checkpoint(lambda w: w[0] * x)(weights),
         lambda: weights.append(4.0),
     )
+
+
+@case
+def objects_that_c_code_compares():
+    @dataclasses.dataclass(order=True)
+    class Event:
+        t: float
+
+    events, now = [Event(1.0), Event(1.2), Event(2.0)], Event(1.5)
+    return lambda x: bisect.bisect(events, now) * x, lambda: setattr(events[1], "t", 1.7)
 
 
 @case
@@ -463,6 +474,16 @@ def test_an_argument_is_written_to_as_in_the_plain_call():
     g, x = ft.jit(f), X.copy()
     with pytest.warns(ft.ReplayWarning):
         same([g(x), g(x), x], [np.float64(3.4), np.float64(8.0), X * [4, 1, 4]])
+
+
+def test_each_copy_of_a_column_is_a_new_array():
+    table = pd.DataFrame({"a": X})
+
+    def f(x):
+        return sum(np.subtract(a := table["a"].to_numpy(copy=True), x, out=a) for _ in range(3))
+
+    with pytest.warns(ft.ReplayWarning):
+        same(ft.jit(f)(2 * X), -3 * X)
 
 
 def test_a_generator_that_is_seeded_inside_is_a_constant():

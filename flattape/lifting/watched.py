@@ -4,6 +4,7 @@ The watcher must also see what such code reads of globals and closures. Its twin
 globals that are filled on demand, and cells that hold an `Unread` until they are first loaded.
 """
 
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -42,6 +43,10 @@ def _key(key: Any) -> Any:
     return key
 
 
+def _is(a: Any, b: Any) -> bool:
+    return watcher.get().callee(operator.is_, ())(a, b)
+
+
 def _refuse(cause: str) -> None:
     watcher.get().refuse(cause)
 
@@ -52,10 +57,6 @@ def _handle() -> None:
         raised: Any = sys.exc_info()[2]
         line = raised.tb_frame.f_code.co_filename, raised.tb_lineno
         watcher.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
-
-
-def _as_plain(value: Any) -> Any:
-    return bool(value) if value.__class__ is bool else value
 
 
 def _load_attribute(site: Site) -> list[Step]:
@@ -92,10 +93,9 @@ def _with_key(name: str, depth: int) -> Rule:
 
 
 def _identity_test(site: Site) -> list[Step] | None:
-    """`x is True` must see what a symbol stands for."""
-    if site.name_at(-1) not in opcodes.CONSTANTS or type(site.near(-1).arg) is not bool:
+    if site.name_at(-1) in opcodes.CONSTANTS and site.near(-1).arg is None:
         return None
-    return [("SWAP", 2), *apply(_as_plain, 1), site.original]
+    return apply(_is, 2) + [("UNARY_NOT",)] * site.arg
 
 
 def _refused(cause: str) -> Rule:

@@ -28,7 +28,7 @@ from flattape.replay import random_numbers, reads
 from flattape.replay.deferred import Deferred
 from flattape.replay.dispatch import dispatch
 from flattape.replay.forms import NUMBERS
-from flattape.replay.kinds import GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
+from flattape.replay.kinds import ATOMS, GENERATORS, is_atom, is_from_numpy_or_scipy, package_of
 from flattape.replay.rehearsal import call_opaque, unknown
 from flattape.replay.shadows import Foreign
 from flattape.replay.substitutes import SUBSTITUTES
@@ -139,7 +139,9 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
 
 def _ordering(tracing: Any, function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It compares the items in C, and may change their list."""
-    tracing.check_key((*items[:1], *args) if type(items) is list else args)
+    first: Any = (*items[:1], *args) if type(items) in (list, tuple) else args
+    if not all(leaf.__class__ in ATOMS for leaf in optree.tree_leaves(first)):
+        tracing.check_key((*items, *args))
     return function(items, *args, **{name: lifted(x) for name, x in kwargs.items()})
 
 

@@ -61,18 +61,8 @@ for _name in (*OPERATORS, "neg", "getitem"):
 for _name in OPERATORS:
     setattr(Deferred, f"__i{_name}__", Deferred._refuse)
     setattr(Deferred, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), True))
-for _name in [
-    "bool",
-    "len",
-    "iter",
-    "contains",
-    "eq",
-    "ne",
-    "hash",
-    "setitem",
-    "str",
-    "repr",
-    "format",
-    "array",
-]:
+_UNTRACEABLE = """
+    bool len iter contains eq ne hash setitem str repr format array
+"""
+for _name in _UNTRACEABLE.split():
     setattr(Deferred, f"__{_name}__", Deferred._refuse)

@@ -48,7 +48,7 @@ class Ledger:
             if base not in self._classes and origin_of_module(base.__module__) is Origin.USER:
                 parent, members = self.register_of(base), vars(base)
                 whole = self._append(getattr, parent, "__dict__")
-                self._guard(whole, reads.has_length, (type(members), len(members)))
+                self._guard(whole, reads.has_members, (reads.member_count(members),))
                 for name, member in members.items():
                     if isinstance(member, FunctionType | property | staticmethod | classmethod):
                         self._append(reads.member, parent, name)

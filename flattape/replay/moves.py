@@ -173,20 +173,11 @@ def _of_form(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return apply(lambda: function(*map(_stand_in, args), **kwargs))
 
 
-for _name in [
-    "can_cast",
-    "common_type",
-    "diag_indices_from",
-    "iscomplexobj",
-    "isrealobj",
-    "isscalar",
-    "iterable",
-    "ones_like",
-    "result_type",
-    "tril_indices_from",
-    "triu_indices_from",
-    "zeros_like",
-]:
+_OF_FORM = """
+    can_cast common_type diag_indices_from iscomplexobj isrealobj isscalar iterable ones_like
+    result_type tril_indices_from triu_indices_from zeros_like
+"""
+for _name in _OF_FORM.split():
     aliasing(getattr(np, _name))(partial(_of_form, getattr(np, _name)))
 for _name in ("ndim", "shape", "size"):
     aliasing(getattr(np, _name))(

@@ -175,6 +175,8 @@ class Outside(Ledger):
     def _derived(self, register: int, get: Getter, key: Any) -> Any:
         self._is_argument[register] = False
         shadow = self.read(get, register, key, repr(key))
+        if type(shadow) is Tensor:
+            shadow.memory.is_frozen = True  # it may be a view or a copy
         if self.reads.distinct[-1:] == [self._registers.get(id(shadow))]:
             self.reads.distinct.pop()  # pandas may or may not make a new object each time
         return shadow

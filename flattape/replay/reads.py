@@ -159,6 +159,16 @@ def has_length(value: Any, expected: tuple[Any, int], found: list[Any]) -> bool:
     return type(value) is expected[0] and len(value) == expected[1]
 
 
+def member_count(members: Any) -> int:
+    """Without those that Python adds to a class when it is first copied or inspected."""
+    added = ("__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
+    return len(members) - len(members.keys() & added)
+
+
+def has_members(members: Any, expected: tuple[int], found: list[Any]) -> bool:
+    return member_count(members) == expected[0]
+
+
 def is_number(value: Any, kind: tuple[type], found: list[Any]) -> bool:
     return value.__class__ is kind[0] and (kind[0] is float or is_exact(value))
 

@@ -165,6 +165,8 @@ def _std(*args: Any, **kwargs: Any) -> Any:
 def _scan(combine: Any, a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
     """A short one, step by step."""
     a = as_tensor(a) if axis is not None else as_tensor(a).reshape(-1)
+    if not a.is_in_c_order():
+        return NotImplemented
     if more or others or a.dtype != FLOAT64 or not a.size or a.shape[axis or 0] > _LONGEST_SCAN:
         return NotImplemented
     steps = itertools.accumulate(np.moveaxis(a, axis or 0, 0), combine)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from flattape.eager.array import Array
 from flattape.eager.operands import holds_traced, words_of
 from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.hooks import watcher, watching
@@ -70,13 +71,9 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     if holds_traced([leaves, values]):
         raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
     changed = {i for i in arrays if values[i].tobytes() != before[i]}
-    aliased = {
-        (i, j)
-        for j, leaf in enumerate(leaves)
-        for i in (arrays if type(leaf) is np.ndarray else ())
-        if np.may_share_memory(leaf, values[i])
-    }
-    is_mutation = changed or not leaves or any(leaves[j] is values[i] for i, j in aliased)
+    aliased = _aliases(values, leaves)
+    is_returned = any(leaf is values[i] for leaf in leaves for i in arrays)
+    is_mutation = changed or not leaves or is_returned or kwargs.get("overwrite_input")
     if is_mutation and not runs_user_code:
         raise Unreplayable(f"It calls {name}, which changes its arguments or other state.")
 
@@ -88,14 +85,14 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
         raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
     else:
         # A write of equal values cannot be seen, so whatever looks like a work array is an output.
-        is_silent = not any(np.asarray(leaf).dtype == FLOAT64 for leaf in leaves)
+        is_silent = not changed and not any(np.asarray(leaf).dtype == FLOAT64 for leaf in leaves)
         written = [
             i
             for i in (arrays if runs_user_code else ())
-            if i in changed or _may_be_work_array(symbols[i], is_silent or i in dict(aliased))
+            if i in changed or _may_be_work_array(symbols[i], is_silent or i in aliased)
         ]
         kept = [i for i in arrays if i not in written] if runs_user_code else []
-        flat = _flat_function(template.build, structure, written, kept)
+        flat = _flat_function(template.build, structure, written, kept, aliased)
         outputs = [*leaves, *(values[i] for i in written)]
         step = Opaque(name, flat, forms_of(values), forms_of(outputs), is_pure=not runs_user_code)
         results = _add_step(trace, step, symbols, outputs)
@@ -104,9 +101,20 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
             symbols[i][...] = new
     for i in arrays if any(map(_is_library_object, leaves)) else ():
         symbols[i].memory.is_frozen = True  # the object may hold on to it
-    for i, j in aliased:
-        symbols[i].memory.is_frozen = results[j].memory.is_frozen = True
+    for i in aliased:
+        [*symbols, *results][i].memory.is_frozen = True
     return structure.unflatten(results[: len(leaves)])
+
+
+def _aliases(operands: list[Any], results: list[Any]) -> set[int]:
+    """The positions, in the two lists joined, of the arrays that share a result's memory."""
+    memory = {
+        i: words_of(x)
+        for i, x in enumerate([*operands, *results])
+        if type(x) is np.ndarray or (type(x) is Array and not x.start)
+    }
+    pairs = [(i, j) for j in memory if j >= len(operands) for i in memory if i < j]
+    return {k for i, j in pairs if np.may_share_memory(memory[i], memory[j]) for k in (i, j)}
 
 
 def _is_library_object(value: Any) -> bool:
@@ -167,13 +175,14 @@ def _check_apart(written: Tensor, others: list[Tensor], name: str) -> None:
 
 
 def _flat_function(
-    build: Builder, structure: Any, written: list[int], kept: list[int]
+    build: Builder, structure: Any, written: list[int], kept: list[int], aliased: set[int]
 ) -> Callable[[list[Any]], list[Any]]:
     def flat(values: list[Any]) -> list[Any]:
         before = [words_of(values[i]).tobytes() for i in kept]
         function, args, kwargs = build(values)
         leaves, found = optree.tree_flatten(call_lifted(function, *args, **kwargs))
-        if found != structure or before != [words_of(values[i]).tobytes() for i in kept]:
+        after = [words_of(values[i]).tobytes() for i in kept]
+        if found != structure or before != after or not _aliases(values, leaves) <= aliased:
             raise ValueError("The call has not done what it did when it was traced.")
         return leaves + [traced_views(values[i]) for i in written]
 

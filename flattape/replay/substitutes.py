@@ -25,6 +25,7 @@ from flattape.replay.rows import CODES
 from flattape.replay.scalar import Scalar
 from flattape.replay.symbol import Symbol, apply
 from flattape.replay.tensor import Tensor
+from flattape.replay.ufuncs import in_layout_of
 from flattape_kernels.cpu.replay import graph as g
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
@@ -69,6 +70,19 @@ def _id(value: Any, /) -> int:
     return id(outside.pinned(value) if outside.knows(value) else value)
 
 
+@substitutes(operator.is_)
+def _is(a: Any, b: Any, /) -> bool:
+    """A symbol has an identity of its own, and only truth values are known by theirs."""
+    if a is b or Scalar not in (type(a), type(b)) or a.__class__ is not b.__class__:
+        return a is b
+    if a.__class__ not in (bool, np.bool_):
+        raise Unreplayable("It asks whether one number is the same object as another.")
+    return bool(a) == bool(b)
+
+
+substitutes(operator.is_not)(lambda a, b, /: not _is(a, b))
+
+
 @substitutes(getattr)
 def _getattr(owner: Any, name: str, /, *default: Any) -> Any:
     try:
@@ -95,7 +109,13 @@ def _extremum(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     items = args if len(args) != 1 else list(iterable(args[0]))
     kinds = {item.__class__ for item in items}
     symbols = {item.kind for item in items if type(item) is Scalar}
-    if kwargs or not symbols or not symbols.issubset(_REALS) or not kinds <= {*_REALS, int}:
+    if (
+        kwargs
+        or watcher.get().needs_exact_types
+        or not symbols
+        or not symbols.issubset(_REALS)
+        or not kinds <= {*_REALS, int}
+    ):
         return BY_CALLABLE[function](function, ())(items, **kwargs)
 
     def better(best: Any, item: Any) -> Any:
@@ -133,7 +153,7 @@ def _copied(value: Any, of_part: Callable[[Any], Any]) -> Any:
     if isinstance(value, Symbol) or is_atom(value) or kind is FunctionType:
         return copy.copy(value)
     if kind is dict:
-        return {key: of_part(item) for key, item in value.items()}
+        return {of_part(key): of_part(item) for key, item in value.items()}
     if kind in (list, tuple):
         return kind(map(of_part, value))
     has_own_way = any(python_method(kind, name) for name in (*_COPYING, "__new__"))
@@ -223,9 +243,13 @@ def _vectorized(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise Unreplayable("It uses np.vectorize with keywords or options.")
     arrays = np.broadcast_arrays(*map(as_tensor, args))
     rows = list(zip(*[x.reshape(-1).tolist() for x in arrays], strict=True))
-    (dtype,) = types or [as_tensor(call(function, *rows[0])).dtype]
+    tracing = watcher.get()
+    tracing.needs_exact_types, before = True, tracing.needs_exact_types
+    (dtype,) = types or [as_tensor(call(function, *[x.reshape(-1)[0] for x in arrays])).dtype]
+    tracing.needs_exact_types = before
     results = [call(function, *row) for row in rows]
-    return stored_as(np.dtype(dtype), as_tensor(results)).reshape(arrays[0].shape)
+    result = stored_as(np.dtype(dtype), as_tensor(results)).reshape(arrays[0].shape)
+    return in_layout_of(arrays, result)
 
 
 substitutes(np.vectorize)(np.vectorize)

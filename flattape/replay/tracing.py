@@ -58,6 +58,7 @@ class Tracing:
         self.own_generators: list[Any] = []
         self.reach = Reach()
         self.n_draws = 0
+        self.needs_exact_types = False  # then `max` and `min` branch
         self.outside = Outside(self.trace, args, kwargs)
         self._chosen: dict[int, tuple[Any, Any]] = {}
         self._codes: dict[int, CodeType] = {}
