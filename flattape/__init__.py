@@ -6,6 +6,8 @@ from flattape.debug import explain
 from flattape.errors import (
     ArgnumsError,
     ArgumentError,
+    DeviceError,
+    DeviceWarning,
     FlattapeError,
     FrozenGlobalError,
     IndexOverflowError,
@@ -37,6 +39,8 @@ from flattape.transforms.tape import Tape
 __all__ = [
     "ArgnumsError",
     "ArgumentError",
+    "DeviceError",
+    "DeviceWarning",
     "FlattapeError",
     "FrozenGlobalError",
     "IndexOverflowError",

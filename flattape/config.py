@@ -1,4 +1,4 @@
-"""Settings for the tapes that a thread records."""
+"""Settings for the tapes that a thread records and sweeps."""
 
 import operator
 import threading
@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from flattape.device import Device, device_named
 from flattape.errors import ArgumentError, describe
 
 
 class Settings(NamedTuple):
     index_bytes: int = 4
     max_bytes: int | None = None  # None: half the memory available to the process
+    device: Device | None = None  # None: the CPU
 
 
 DEFAULTS = Settings()
@@ -29,7 +31,9 @@ _counting = threading.Lock()
 
 
 def settings_with(
-    index_dtype: DTypeLike | EllipsisType, max_bytes: int | EllipsisType | None
+    index_dtype: DTypeLike | EllipsisType,
+    max_bytes: int | EllipsisType | None,
+    device: str | EllipsisType | None = ...,
 ) -> Settings:
     """The current settings, changed where an argument is not `...`."""
     settings = current_settings()
@@ -37,19 +41,25 @@ def settings_with(
         settings = settings._replace(index_bytes=_index_bytes(index_dtype))
     if max_bytes is not ...:
         settings = settings._replace(max_bytes=None if max_bytes is None else _count(max_bytes))
+    if device is not ...:
+        settings = settings._replace(device=device_named(device))
     return settings
 
 
 @contextmanager
 def config(
-    *, max_bytes: int | EllipsisType | None = ..., index_dtype: DTypeLike | EllipsisType = ...
+    *,
+    max_bytes: int | EllipsisType | None = ...,
+    index_dtype: DTypeLike | EllipsisType = ...,
+    device: str | EllipsisType | None = ...,
 ) -> Iterator[None]:
-    """Change, within a `with` block and for this thread alone, how tapes are recorded.
+    """Change, within a `with` block and for this thread alone, how tapes are recorded and swept.
 
     `max_bytes` bounds the size of each tape; `None` means half the memory available to the
-    process. `index_dtype` is `np.int32` or `np.int64`. An omitted option keeps its value.
+    process. `index_dtype` is `np.int32` or `np.int64`. `device` is "cpu" or "cuda", where reverse
+    sweeps run. An omitted option keeps its value.
     """
-    token = _SETTINGS.set(settings_with(index_dtype, max_bytes))
+    token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device))
     with _counting:
         open_blocks[0] += 1
     try:

@@ -75,6 +75,14 @@ class TapeMemoryError(FlattapeError, MemoryError):
     """The tape would outgrow `max_bytes`, or the machine's memory."""
 
 
+class DeviceError(FlattapeError, RuntimeError):
+    """A GPU was asked for, but CuPy, the driver or the device is missing."""
+
+
+class DeviceWarning(UserWarning):
+    """The GPU was given work that the CPU does faster."""
+
+
 class ReplayWarning(UserWarning):
     """`jit` or `vmap` runs a function afresh at each call, because it cannot replay it."""
 

@@ -34,7 +34,7 @@ def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direc
 
 
 def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
-    """Python does the reverse sweep of a tape that has blocks."""
+    """Python does the reverse sweep of a tape that has blocks, or that is for a GPU."""
     reply = cgutils.alloca_once_value(builder, INTEGER(0))
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
         builder.store(

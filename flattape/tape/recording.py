@@ -58,6 +58,7 @@ class Recording:
         "operand_mask",
         "outer",
         "refusal",
+        "resident",
         "runs_user_code",
         "saved_bytes",
         "saved_limit",
@@ -96,6 +97,7 @@ class Recording:
         self.blocks: list[Block] = []
         self.constants: Constants | None = None
         self.operand_mask: np.ndarray | None = None
+        self.resident: dict[Any, Any] = {}  # its copy on a GPU
         self.saved_bytes = self.saved_limit = 0  # what blocks hold outside the five arrays
         limited = settings.max_bytes is not None  # then the first node works out the limits
         self.node_limit = 0 if limited else storage.node_capacity
@@ -112,7 +114,7 @@ class Recording:
     def release(self) -> None:
         """End, and give up the memory even if traced values are still around."""
         self.end()
-        del self.storage, self.lease, self.blocks, self.constants, self.operand_mask
+        del self.storage, self.lease, self.blocks, self.constants, self.operand_mask, self.resident
 
     def nbytes(self, n_nodes: int, n_edges: int) -> int:
         index_bytes = self.settings.index_bytes
@@ -299,7 +301,7 @@ class Recording:
 
     def _checked_budget(self, nodes: int, edges: int) -> int:
         """The bytes that the tape may take. Raises if a tape of this size is not allowed."""
-        index_bytes, max_bytes = self.settings
+        index_bytes, max_bytes = self.settings.index_bytes, self.settings.max_bytes
         needs = f"The tape needs {_size(nodes, edges)}"
         if max(nodes, edges) > largest_index(index_bytes) or nodes > words.MAX_NODES:
             cause = f"{needs}, more than index_dtype=np.int{8 * index_bytes} allows."

@@ -83,13 +83,14 @@ def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
     return value.item() if linear.outputs.slots[0].is_array else value, linear.aux, gradient
 
 
-def _sweep_across_blocks(levels: list[Recording], question: Sequence[int]) -> int:
+def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
     """For a compiled gradient, which expects the inputs' adjoints in place of their values."""
     recording, (node, end) = levels[0], question
-    if recording.blocks:
+    is_needed = bool(recording.blocks or current_settings().device)
+    if is_needed:
         adjoints = sweeps.gradient(recording, recording.outer, node)
         recording.storage.values[:end] = adjoints[:end]
-    return len(recording.blocks)
+    return int(is_needed)
 
 
-requests.handlers[requests.Kind.SWEEP] = _sweep_across_blocks
+requests.handlers[requests.Kind.SWEEP] = _sweep_from_python

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from flattape.config import current_settings
 from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording
-from flattape.transforms import crossing
+from flattape.transforms import crossing, device_sweep
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.results import Linearization
 from flattape.transforms.sweeps import edges_of
@@ -58,6 +59,11 @@ def _empty_lanes(recording: Recording, count: int) -> Iterator[tuple[int, np.nda
 def _sweep(linear: Linearization, is_forward: bool, lanes: np.ndarray, last_seeded: int) -> None:
     if is_forward:
         _forward(linear, lanes)
+    elif device := current_settings().device:
+        for lane in lanes.T:
+            adjoints = lane.copy()
+            device_sweep.reverse(device, linear.recording, adjoints, last_seeded)
+            lane[:] = adjoints
     else:
         _reverse(linear.recording, lanes, last_seeded)
 

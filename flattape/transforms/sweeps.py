@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from flattape.config import current_settings
 from flattape.native.call import record_kernel
 from flattape.tape.recording import Recording
-from flattape.transforms import crossing
+from flattape.transforms import crossing, device_sweep
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.results import Linearization
 from flattape_kernels.cpu import sweeps
@@ -36,6 +37,9 @@ def edges_of(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
     adjoints = recording.storage.adjoints
+    if level is None and (device := current_settings().device):
+        device_sweep.reverse(device, recording, adjoints, last)
+        return
     arrays = *edges_of(recording), adjoints, adjoints.view(np.uint64)
     for block in reversed(recording.blocks):
         if block.start <= last:

@@ -1,0 +1,61 @@
+"""The order in which a device sweeps a tape. It depends on the tape's structure alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flattape_kernels.cpu import levels
+
+_WIDE_FROM = 2**30  # nodes and edges together, from which the tables may outgrow 32 bits
+
+
+class Limits(NamedTuple):
+    """The most uses that a thread, a warp and a block sum, and that a narrow level has."""
+
+    thread: int = 32
+    warp: int = 1024
+    block: int = 16384
+    narrow: int = 2048
+
+
+class Schedule(NamedTuple):
+    """`levels` describes the three tables."""
+
+    bounds: np.ndarray
+    segments: np.ndarray
+    uses: np.ndarray
+    launches: np.ndarray  # a row has a first level, a stop and a number of thread blocks
+    pauses: np.ndarray  # for each matrix block, last first, how many levels run before it
+    n_adjoints: int  # the tape's nodes, and the spare ones
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.bounds) // 3
+
+
+def schedule_of(
+    first_edge: np.ndarray,
+    expr_index: np.ndarray,
+    blocks: Sequence[tuple[int, int]],
+    limits: Limits,
+) -> Schedule:
+    """The arrays end where the tape does. `blocks` has the start and stop of each one's results."""
+    n_nodes, longest = len(first_edge) - 1, limits[:3]
+    is_wide = first_edge.itemsize == 8 or n_nodes + len(expr_index) >= _WIDE_FROM
+    index = np.int64 if is_wide else np.int32
+    spans = np.array([(*span, 0) for span in reversed(blocks)], np.int64).reshape(-1, 3)
+
+    state = np.zeros((n_nodes, 2), index)
+    n_levels = levels.rank(first_edge, expr_index, state, longest, spans)
+    starts = np.zeros((3 * n_levels + 1, 2), index)
+    n_pieces = levels.count(state, longest, starts)
+    bounds, pauses = starts[:, 0].copy(), spans[:, 2].copy()
+    launches = np.empty((n_levels, 3), np.int64)
+    n_launches = levels.group(starts, pauses, limits.narrow, launches)
+
+    segments, uses = np.empty((bounds[-1] + 1, 2), index), np.empty((starts[-1, 1], 2), index)
+    levels.place(state, longest, starts, segments, uses)
+    levels.transpose(first_edge, expr_index, state, uses)
+    launches = launches[:n_launches].copy()
+    return Schedule(bounds, segments, uses, launches, pauses, n_nodes + n_pieces)

@@ -1,0 +1,99 @@
+"""The reverse sweep on a GPU. Matrix blocks and custom rules take their turns on the host."""
+
+import warnings
+
+import numpy as np
+
+from flattape.device import Device, DeviceArray
+from flattape.errors import DeviceWarning, describe, user_line
+from flattape.tape.blocks import Block
+from flattape.tape.recording import Recording
+from flattape.tape.schedule import Limits, Schedule, schedule_of
+from flattape.transforms import crossing
+from flattape_kernels.cuda import BLOCK
+
+LIMITS = Limits()
+# By the model in docs/gpu.md, a level costs the device as much as this many edges cost the CPU.
+_EDGES_PER_LEVEL = 400
+_DEEP_FROM = 100  # levels
+
+_warned_lines: set[tuple[str, int]] = set()
+
+
+class ResidentTape:
+    """A tape's schedule and partials, on the device."""
+
+    def __init__(self, device: Device, schedule: Schedule, partial: np.ndarray) -> None:
+        self._device, self.n_adjoints = device, schedule.n_adjoints
+        self._tables = device.upload(schedule.bounds, schedule.segments, schedule.uses, partial)
+        self._launches, self.pauses = schedule.launches, schedule.pauses.tolist()
+        self.n_levels = schedule.n_levels
+        self._sweep_levels = device.kernel("sweep", "sweep_levels", schedule.uses.itemsize)
+        self._add_terms = device.kernel("sweep", "add_terms", schedule.uses.itemsize)
+
+    def seeded(self, seeds: np.ndarray) -> DeviceArray:
+        """Adjoints on the device."""
+        return self._device.upload(np.pad(seeds, (0, self.n_adjoints - len(seeds))))[0]
+
+    def run(self, adjoints: DeviceArray, first_level: int, stop_level: int) -> None:
+        """Each end is a pause, or an end of the schedule."""
+        start, stop = self._launches[:, 0].searchsorted([first_level, stop_level])
+        for first, after, n_blocks in self._launches[start:stop].tolist():
+            self._sweep_levels(n_blocks, first, after, *self._tables, adjoints)
+
+    def add(self, adjoints: DeviceArray, nodes: np.ndarray, terms: np.ndarray) -> None:
+        """No node may repeat."""
+        if len(nodes):
+            arrays = self._device.upload(nodes.astype(np.int64, copy=False), terms)
+            self._add_terms(-(-len(nodes) // BLOCK), len(nodes), *arrays, adjoints)
+
+
+def reverse(device: Device, recording: Recording, adjoints: np.ndarray, last: int) -> None:
+    """Sweep the seeds in `adjoints`, of which none is after node `last`."""
+    tape, adjoints = _resident(device, recording), adjoints[: recording.n_flushed]
+    on_device, done = tape.seeded(adjoints), 0
+    if recording.blocks:
+        adjoints[:] = 0.0  # until the end it holds only what a block reads and adds
+    for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):
+        if block.start <= last:
+            tape.run(on_device, done, pause)
+            done, results = pause, slice(block.start, block.stop)
+            adjoints[results] = device.download(on_device[results])
+            tape.add(on_device, *_pulled_back(recording, block, adjoints))
+    tape.run(on_device, done, tape.n_levels)
+    adjoints[:] = device.download(on_device[: len(adjoints)])
+
+
+def _pulled_back(
+    recording: Recording, block: Block, adjoints: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct nodes to which a block adds, and what it adds."""
+    crossing.backwards(recording, block, None, adjoints)
+    operands = [place.nodes().ravel() for place in block.operands if place is not None]
+    nodes = np.unique(np.concatenate([np.empty(0, np.int64), *operands]))
+    terms, adjoints[nodes] = adjoints[nodes], 0.0
+    return nodes[terms != 0.0], terms[terms != 0.0]
+
+
+def _resident(device: Device, recording: Recording) -> ResidentTape:
+    """It stays with the recording, for further sweeps, until that grows."""
+    n_nodes, n_edges, storage = recording.n_flushed, recording.n_edges, recording.storage
+    key = device, device.number, n_nodes, len(recording.blocks)
+    if key not in recording.resident:
+        recording.resident = {}  # makes room first
+        edges = storage.first_edge[: n_nodes + 1], storage.expr_index[:n_edges]
+        schedule = schedule_of(*edges, [block[:2] for block in recording.blocks], LIMITS)
+        _warn_if_narrow(schedule.n_levels, n_edges)
+        recording.resident = {key: ResidentTape(device, schedule, storage.partial[:n_edges])}
+    return recording.resident[key]
+
+
+def _warn_if_narrow(n_levels: int, n_edges: int) -> None:
+    is_narrow = n_levels >= _DEEP_FROM and n_edges < _EDGES_PER_LEVEL * n_levels
+    if is_narrow and (line := user_line()) not in _warned_lines:
+        _warned_lines.add(line)
+        cause = (
+            "This tape is too deep and narrow to gain from a GPU: "
+            f"it has {n_edges:,} edges in {n_levels:,} levels, which must run one after another."
+        )
+        warnings.warn_explicit(describe(cause, 'Use device="cpu".', line), DeviceWarning, *line)

@@ -1,0 +1,116 @@
+"""A stand-in for the few CuPy calls that flattape makes. It runs the real kernels on the CPU.
+
+Unlike CuPy, it checks a kernel's arguments against its parameters.
+"""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+import threading
+import weakref
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+_HEADER = Path(__file__).with_name("threads.h")
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)")
+_launching = threading.Lock()
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA status {status}")
+        self.status = status
+
+
+class DeviceArray:
+    """The host cannot read it, except through `asnumpy`."""
+
+    def __init__(self, memory):
+        self._memory = memory
+
+    def __getitem__(self, span):
+        assert type(span) is slice and span.step is None
+        return DeviceArray(self._memory[span])
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+
+class StandIn:
+    """Takes the place of the module `cupy`."""
+
+    def __init__(self, edit=lambda code: code):
+        """`edit` changes each source before it is compiled."""
+        self._edit = edit
+        self.seed = 0  # of the order in which threads run
+        self.free_bytes = 1 << 40
+        self.n_launches = self.bytes_uploaded = 0
+        runtime = SimpleNamespace(
+            getDeviceCount=lambda: 1, getDevice=lambda: 0, CUDARuntimeError=CUDARuntimeError
+        )
+        self.cuda = SimpleNamespace(runtime=runtime)
+
+    def asarray(self, array, order, *, blocking):
+        assert type(array) is np.ndarray and blocking, "the host may reuse its memory at once"
+        if array.nbytes > self.free_bytes:
+            raise MemoryError("Out of memory")
+        memory = np.array(array, order=order)
+        self.free_bytes -= memory.nbytes
+        self.bytes_uploaded += memory.nbytes
+        weakref.finalize(memory, self._free, memory.nbytes)
+        return DeviceArray(memory)
+
+    def asnumpy(self, array):
+        return array._memory.copy()
+
+    def RawModule(self, *, code, options):
+        def get_function(name):
+            return partial(self._launch, _compiled(self._edit(code), options), name)
+
+        return SimpleNamespace(get_function=get_function)
+
+    def _free(self, size):
+        self.free_bytes += size
+
+    def _launch(self, library, name, grid, block, args):
+        parameters = library[f"parameters_of_{name}"]
+        parameters.restype = ctypes.c_char_p
+        expected, given = parameters().decode().split(), [_type_name(x) for x in args]
+        if given != expected:
+            raise TypeError(f"{name} takes {expected}, but got {given}.")
+        (n_blocks,), (n_threads,) = grid, block
+        assert 0 < n_blocks < 2**31 and 0 < n_threads <= 1024 and n_threads % 32 == 0
+        cells = b"".join(_cell(x).tobytes().ljust(8, b"\0") for x in args)
+        with _launching:
+            self.n_launches += 1
+            if not library[f"launch_{name}"](n_blocks, n_threads, cells, self.seed):
+                raise RuntimeError(f"Not all threads of {name} reached a barrier or a shuffle.")
+
+
+def _type_name(argument):
+    if type(argument) is DeviceArray:
+        assert argument._memory.flags.c_contiguous, "CuPy would ignore the strides"
+        return "*" + argument._memory.dtype.str[1:]
+    return argument.dtype.str[1:] if isinstance(argument, np.generic) else type(argument).__name__
+
+
+def _cell(argument):
+    return np.uint64(argument._memory.ctypes.data) if type(argument) is DeviceArray else argument
+
+
+@cache
+def _compiled(code, options):
+    exports = "".join(f"\nEXPORT({name})" for name in _KERNEL.findall(code))
+    flags = [x for x in options if x.startswith("-D")]
+    flags += ["-ffp-contract=off"] * ("--fmad=false" in options)
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/kernels.so"
+        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-include", _HEADER, *flags]
+        subprocess.run(
+            [*command, "-xc++", "-", "-o", library], input=code + exports, text=True, check=True
+        )
+        return ctypes.CDLL(library)
