@@ -39,7 +39,7 @@ def layered(n_levels, width, is_scattered=False):
 
 def recorded(f, x, args):
     with ft.Tape() as tape:
-        numba.njit(f)(tape.var(x), *args)
+        f(tape.var(x), *args)
     return tape.first_edge.astype(np.uint32), tape.expr_index.astype(np.uint32), tape.partial.copy()
 
 
@@ -49,8 +49,7 @@ def tapes(is_smoke):
     yield "wide, scattered", layered(30, 167_000 // shrink, is_scattered=True)
     yield "deep", layered(100_000 // shrink, 10)
     for name, (f, x, args) in () if is_smoke else WORKLOADS.items():
-        if f.__name__ != "predator_prey":  # its helper is not compiled
-            yield name, recorded(f, x, args)
+        yield name, recorded(f, x, args)
 
 
 def timings(device, first_edge, expr_index, partial, budget):
