@@ -69,7 +69,7 @@ def timings(device, first_edge, expr_index, partial, budget):
     if device is None:
         return schedule.n_levels, *times, None
     tape = ResidentTape(device, schedule, partial)
-    resident = tape.seeded(seeds)
+    resident = tape.seeded(np.arange(n_nodes), seeds)
 
     def on_gpu():  # repeats add to the adjoints, which is the same work
         tape.run(resident, 0, tape.n_levels)
@@ -79,6 +79,23 @@ def timings(device, first_edge, expr_index, partial, budget):
     scale = abs(adjoints[1:]).max()
     assert abs(device.download(resident)[1:n_nodes] - adjoints[1:]).max() <= 1e-9 * scale
     return schedule.n_levels, *times, best_time(on_gpu, budget=budget)
+
+
+def pullback_times(device, size, budget):
+    """Seconds for a whole repeated call, copies included, on the CPU and on the GPU."""
+
+    def f(x):
+        for _ in range(15):
+            x = np.sin(x) * np.roll(x, 1) + 0.5
+        return x.sum()
+
+    pullback = ft.vjp(f, np.linspace(0.0, 0.5, size))[1]
+    expected, on_cpu = pullback(1.0), best_time(pullback, 1.0, budget=budget)
+    if device is None:
+        return on_cpu, None
+    with ft.config(device="cuda"):
+        np.testing.assert_allclose(pullback(1.0), expected, rtol=1e-9)
+        return on_cpu, best_time(pullback, 1.0, budget=budget)
 
 
 def describe_machine(device):
@@ -109,9 +126,9 @@ def main():
     describe_machine(device)
     status = run_device_tests() if device and not is_smoke else 0
 
-    rows, costs, gains = [], [], []
+    rows, costs, gains, budget = [], [], [], 0.01 if is_smoke else 0.5
     for name, tape in tapes(is_smoke):
-        n_levels, cpu, scheduling, gpu = timings(device, *tape, 0.01 if is_smoke else 0.5)
+        n_levels, cpu, scheduling, gpu = timings(device, *tape, budget)
         sizes = f"{len(tape[1]):,}", f"{n_levels:,}"
         rows.append([name, *sizes, 1e3 * cpu, 1e3 * scheduling, gpu and 1e3 * gpu])
         costs.append((f"schedule / CPU sweep, {name}", scheduling / cpu, 6))
@@ -119,6 +136,8 @@ def main():
             gains.append((f"CPU / resident GPU sweep, {name}", cpu / gpu, 20))
     header = ["tape", "edges", "levels", "CPU sweep (ms)", "schedule (ms)", "GPU sweep (ms)"]
     print_table("Reverse sweeps", header, rows)
+    cpu, gpu = pullback_times(device, 167 if is_smoke else 167_000, budget)
+    print_table("A wide pullback", ["CPU (ms)", "GPU (ms)"], [[1e3 * cpu, gpu and 1e3 * gpu]])
     print_targets(costs, "at most")
     if gains:
         print_targets(gains)

@@ -21,7 +21,7 @@ class Device:
     """The current CUDA device of whichever thread uses it."""
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy = cupy
+        self._cupy, self._out_of_memory = cupy, cupy.cuda.memory.OutOfMemoryError
         self._kernels: dict[tuple[str, str, int], Any] = {}
 
     @property
@@ -30,11 +30,14 @@ class Device:
 
     def upload(self, *arrays: np.ndarray) -> list[DeviceArray]:
         """All of them or, if the device has no room, none."""
-        with suppress(MemoryError):  # its traceback would hold on to the arrays that did fit
+        with suppress(self._out_of_memory):  # its traceback would hold the arrays that did fit
             return [self._cupy.asarray(x, order="C", blocking=True) for x in arrays]
-        cause = f"The GPU has no room for {sum(x.nbytes for x in arrays):,} more bytes."
-        fix = 'Free some of its memory, record less with checkpoints, or use device="cpu".'
-        raise TapeMemoryError(describe(cause, fix))
+        raise _no_room(sum(x.nbytes for x in arrays))
+
+    def zeros(self, count: int) -> DeviceArray:
+        with suppress(self._out_of_memory):
+            return self._cupy.zeros(count, np.float64)
+        raise _no_room(8 * count)
 
     def download(self, array: DeviceArray) -> np.ndarray:
         return np.asarray(self._cupy.asnumpy(array))
@@ -56,6 +59,11 @@ class Device:
             kernel((n_blocks,), (cuda.BLOCK,), typed)
 
         return launch
+
+
+def _no_room(n_bytes: int) -> TapeMemoryError:
+    fix = 'Free some of its memory, record less with checkpoints, or use device="cpu".'
+    return TapeMemoryError(describe(f"The GPU has no room for {n_bytes:,} more bytes.", fix))
 
 
 def device_named(name: Any) -> Device | None:

@@ -91,7 +91,7 @@ def on_cpu(edges, partial, seeds):
 def on_device(edges, partial, seeds, limits):
     device = device_named("cuda")
     tape = device_sweep.ResidentTape(device, schedule_of(*edges, [], limits), partial)
-    adjoints = tape.seeded(seeds)
+    adjoints = tape.seeded(np.arange(len(seeds)), seeds)
     tape.run(adjoints, 0, tape.n_levels)
     return device.download(adjoints)[1 : len(seeds)]
 
@@ -262,14 +262,29 @@ def test_a_tape_that_grows_between_sweeps(cupy):
         assert tape.adjoint(x) == 6.0
 
 
-def test_a_second_pullback_uploads_only_adjoints(shim):
+def test_a_second_pullback_moves_only_seeds_and_gradients(shim):
     x = wave(1000)
-    pullback = ft.vjp(lambda x: np.sin(x) * x, x)[1]
+    pullback = ft.vjp(lambda x: np.sum(np.sin(x) * x), x)[1]
     with ft.config(device="cuda"):
-        pullback(x)
-        first = shim.bytes_uploaded
-        close(pullback(np.ones(1000))[0], np.cos(x) * x + np.sin(x))
-    assert shim.bytes_uploaded - first == 8 * 3001 < first / 2
+        pullback(2.0)
+        before = shim.bytes_moved
+        close(pullback(1.0)[0], np.cos(x) * x + np.sin(x))
+    assert shim.bytes_moved - before == 16 + 8 * 1001
+
+
+def test_outputs_that_repeat_or_are_passive(cupy):
+    pullback = ft.vjp(lambda x: (np.sin(x)[[2, 0, 2]], 1.0, x[1]), wave(3))[1]
+    check_call(cupy, pullback, (np.array([1.0, 2.0, 3.0]), 4.0, 5.0))
+
+
+def test_a_chain_of_blocks_warns(shim):
+    def chain(x):
+        for _ in range(5):
+            x = cube(x)
+        return x
+
+    with ft.config(device="cuda"), pytest.warns(ft.DeviceWarning, match="5 matrix blocks"):
+        assert ft.grad(chain)(1.0) == 243.0
 
 
 def test_the_cpu_can_be_chosen_again(shim):

@@ -15,6 +15,7 @@ from flattape_kernels.cuda import BLOCK
 LIMITS = Limits()
 # By the model in docs/gpu.md, a level costs the device as much as this many edges cost the CPU.
 _EDGES_PER_LEVEL = 400
+_LEVELS_PER_BLOCK = 30  # for its trip to the host
 _DEEP_FROM = 100  # levels
 
 _warned_lines: set[tuple[str, int]] = set()
@@ -31,9 +32,14 @@ class ResidentTape:
         self._sweep_levels = device.kernel("sweep", "sweep_levels", schedule.uses.itemsize)
         self._add_terms = device.kernel("sweep", "add_terms", schedule.uses.itemsize)
 
-    def seeded(self, seeds: np.ndarray) -> DeviceArray:
-        """Adjoints on the device."""
-        return self._device.upload(np.pad(seeds, (0, self.n_adjoints - len(seeds))))[0]
+    def seeded(self, nodes: np.ndarray, seeds: np.ndarray) -> DeviceArray:
+        """Adjoints on the device. A node may repeat."""
+        adjoints = self._device.zeros(self.n_adjoints)
+        if (nodes[1:] <= nodes[:-1]).any():
+            nodes, positions = np.unique(nodes, return_inverse=True)
+            seeds = np.bincount(positions, seeds)
+        self.add(adjoints, nodes, seeds)
+        return adjoints
 
     def run(self, adjoints: DeviceArray, first_level: int, stop_level: int) -> None:
         """Each end is a pause, or an end of the schedule."""
@@ -48,20 +54,23 @@ class ResidentTape:
             self._add_terms(-(-len(nodes) // BLOCK), len(nodes), *arrays, adjoints)
 
 
-def reverse(device: Device, recording: Recording, adjoints: np.ndarray, last: int) -> None:
-    """Sweep the seeds in `adjoints`, of which none is after node `last`."""
-    tape, adjoints = _resident(device, recording), adjoints[: recording.n_flushed]
-    on_device, done = tape.seeded(adjoints), 0
-    if recording.blocks:
-        adjoints[:] = 0.0  # until the end it holds only what a block reads and adds
+def reverse(
+    device: Device, recording: Recording, nodes: np.ndarray, seeds: np.ndarray, count: int
+) -> np.ndarray:
+    """The first `count` adjoints, given the seeds of some nodes."""
+    tape, last = _resident(device, recording), nodes.max(initial=0)
+    adjoints, done = tape.seeded(nodes, seeds), 0
+    on_host = np.zeros(
+        recording.n_flushed if recording.blocks else 0
+    )  # what a block reads and adds
     for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):
         if block.start <= last:
-            tape.run(on_device, done, pause)
+            tape.run(adjoints, done, pause)
             done, results = pause, slice(block.start, block.stop)
-            adjoints[results] = device.download(on_device[results])
-            tape.add(on_device, *_pulled_back(recording, block, adjoints))
-    tape.run(on_device, done, tape.n_levels)
-    adjoints[:] = device.download(on_device[: len(adjoints)])
+            on_host[results] = device.download(adjoints[results])
+            tape.add(adjoints, *_pulled_back(recording, block, on_host))
+    tape.run(adjoints, done, tape.n_levels)
+    return device.download(adjoints[:count])
 
 
 def _pulled_back(
@@ -83,17 +92,19 @@ def _resident(device: Device, recording: Recording) -> ResidentTape:
         recording.resident = {}  # makes room first
         edges = storage.first_edge[: n_nodes + 1], storage.expr_index[:n_edges]
         schedule = schedule_of(*edges, [block[:2] for block in recording.blocks], LIMITS)
-        _warn_if_narrow(schedule.n_levels, n_edges)
+        _warn_if_narrow(schedule.n_levels, len(recording.blocks), n_edges)
         recording.resident = {key: ResidentTape(device, schedule, storage.partial[:n_edges])}
     return recording.resident[key]
 
 
-def _warn_if_narrow(n_levels: int, n_edges: int) -> None:
-    is_narrow = n_levels >= _DEEP_FROM and n_edges < _EDGES_PER_LEVEL * n_levels
+def _warn_if_narrow(n_levels: int, n_blocks: int, n_edges: int) -> None:
+    depth = n_levels + _LEVELS_PER_BLOCK * n_blocks
+    is_narrow = depth >= _DEEP_FROM and n_edges < _EDGES_PER_LEVEL * depth
     if is_narrow and (line := user_line()) not in _warned_lines:
         _warned_lines.add(line)
         cause = (
             "This tape is too deep and narrow to gain from a GPU: "
-            f"it has {n_edges:,} edges in {n_levels:,} levels, which must run one after another."
+            f"it has {n_edges:,} edges in {n_levels:,} levels, and {n_blocks:,} matrix blocks. "
+            "Those run one after another."
         )
         warnings.warn_explicit(describe(cause, 'Use device="cpu".', line), DeviceWarning, *line)

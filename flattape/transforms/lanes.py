@@ -61,9 +61,8 @@ def _sweep(linear: Linearization, is_forward: bool, lanes: np.ndarray, last_seed
         _forward(linear, lanes)
     elif device := current_settings().device:
         for lane in lanes.T:
-            adjoints = lane.copy()
-            device_sweep.reverse(device, linear.recording, adjoints, last_seeded)
-            lane[:] = adjoints
+            nodes, count = np.flatnonzero(lane), linear.recording.n_flushed
+            lane[:count] = device_sweep.reverse(device, linear.recording, nodes, lane[nodes], count)
     else:
         _reverse(linear.recording, lanes, last_seeded)
 

@@ -37,9 +37,6 @@ def edges_of(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
     adjoints = recording.storage.adjoints
-    if level is None and (device := current_settings().device):
-        device_sweep.reverse(device, recording, adjoints, last)
-        return
     arrays = *edges_of(recording), adjoints, adjoints.view(np.uint64)
     for block in reversed(recording.blocks):
         if block.start <= last:
@@ -65,19 +62,25 @@ def _forward(
 def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:
     """The tape's adjoints array, holding the derivatives of one node."""
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
-    if node:
+    if node and level is None and (device := current_settings().device):
+        count, seeded = recording.n_flushed, (np.array([node]), np.ones(1))
+        adjoints[:count] = device_sweep.reverse(device, recording, *seeded, count)
+    elif node:
         adjoints[node] = 1.0
         _reverse(recording, level, node)
     return adjoints
 
 
 def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
-    """The inputs' adjoints, given the outputs'. The result is a view of the tape."""
+    """The inputs' adjoints, given the outputs'. The result may be a view of the tape."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
+    stop = FIRST_INPUT + linear.inputs.size
+    if level is None and (device := current_settings().device):
+        return device_sweep.reverse(device, recording, nodes, seeds, stop)[FIRST_INPUT:]
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     _run(sweeps.add_seeds, level, adjoints, nodes, seeds)
     _reverse(recording, level, int(nodes.max(initial=0)))
-    return adjoints[FIRST_INPUT : FIRST_INPUT + linear.inputs.size]
+    return adjoints[FIRST_INPUT:stop]
 
 
 def push_forward(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:

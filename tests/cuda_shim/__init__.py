@@ -26,6 +26,10 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
+class OutOfMemoryError(MemoryError):
+    pass
+
+
 class DeviceArray:
     """The host cannot read it, except through `asnumpy`."""
 
@@ -48,23 +52,24 @@ class StandIn:
         self._edit = edit
         self.seed = 0  # of the order in which threads run
         self.free_bytes = 1 << 40
-        self.n_launches = self.bytes_uploaded = 0
+        self.n_launches = self.bytes_moved = 0
         runtime = SimpleNamespace(
             getDeviceCount=lambda: 1, getDevice=lambda: 0, CUDARuntimeError=CUDARuntimeError
         )
-        self.cuda = SimpleNamespace(runtime=runtime)
+        self.cuda = SimpleNamespace(
+            runtime=runtime, memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
+        )
 
     def asarray(self, array, order, *, blocking):
         assert type(array) is np.ndarray and blocking, "the host may reuse its memory at once"
-        if array.nbytes > self.free_bytes:
-            raise MemoryError("Out of memory")
-        memory = np.array(array, order=order)
-        self.free_bytes -= memory.nbytes
-        self.bytes_uploaded += memory.nbytes
-        weakref.finalize(memory, self._free, memory.nbytes)
-        return DeviceArray(memory)
+        self.bytes_moved += array.nbytes
+        return self._allocated(np.array(array, order=order))
+
+    def zeros(self, count, dtype):
+        return self._allocated(np.zeros(count, dtype))
 
     def asnumpy(self, array):
+        self.bytes_moved += array._memory.nbytes
         return array._memory.copy()
 
     def RawModule(self, *, code, options):
@@ -72,6 +77,13 @@ class StandIn:
             return partial(self._launch, _compiled(self._edit(code), options), name)
 
         return SimpleNamespace(get_function=get_function)
+
+    def _allocated(self, memory):
+        if memory.nbytes > self.free_bytes:
+            raise OutOfMemoryError
+        self.free_bytes -= memory.nbytes
+        weakref.finalize(memory, self._free, memory.nbytes)
+        return DeviceArray(memory)
 
     def _free(self, size):
         self.free_bytes += size
