@@ -60,9 +60,8 @@ def reverse(
     """The first `count` adjoints, given the seeds of some nodes."""
     tape, last = _resident(device, recording), nodes.max(initial=0)
     adjoints, done = tape.seeded(nodes, seeds), 0
-    on_host = np.zeros(
-        recording.n_flushed if recording.blocks else 0
-    )  # what a block reads and adds
+    # It holds only what a block reads and adds.
+    on_host = np.zeros(recording.n_flushed if recording.blocks else 0)
     for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):
         if block.start <= last:
             tape.run(adjoints, done, pause)
@@ -81,7 +80,8 @@ def _pulled_back(
     operands = [place.nodes().ravel() for place in block.operands if place is not None]
     nodes = np.unique(np.concatenate([np.empty(0, np.int64), *operands]))
     terms, adjoints[nodes] = adjoints[nodes], 0.0
-    return nodes[terms != 0.0], terms[terms != 0.0]
+    is_live = terms != 0.0
+    return nodes[is_live], terms[is_live]
 
 
 def _resident(device: Device, recording: Recording) -> ResidentTape:
