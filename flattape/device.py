@@ -1,77 +1,172 @@
 """The GPU. This is the only module that calls CuPy, which it imports when a device is asked for."""
 
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial, wraps
 from importlib import import_module
+from sys import modules
 from typing import Any
 
 import numpy as np
 
-from flattape.errors import ArgumentError, DeviceError, TapeMemoryError, describe
+from flattape.errors import (
+    ArgumentError,
+    DeviceError,
+    DeviceWarning,
+    TapeMemoryError,
+    describe,
+    user_line,
+)
 from flattape_kernels import cuda
 
 _INSTALL = 'Install flattape with its "cuda" extra: pip install ".[cuda]" in its folder.'
 _OLD_OR_NO_DRIVER, _STUB_DRIVER = 35, 34  # of cudaError_t
+# By the model in docs/gpu.md, a level costs the device as much as this many edges cost the CPU.
+_EDGES_PER_LEVEL = 400
+_LEVELS_PER_TRIP = 30  # to the host and back
+_DEEP_FROM = 100  # levels
 
 DeviceArray = Any
+_warned_lines: set[tuple[str, int]] = set()
+
+
+class NoRoomError(TapeMemoryError, DeviceError):
+    """The GPU's memory is full."""
+
+
+def _explained(method: Callable[..., Any]) -> Callable[..., Any]:
+    """With CuPy's errors as flattape's own, which no replay mistakes for the function's."""
+
+    @wraps(method)
+    def call(self: "Device", *args: Any) -> Any:
+        try:
+            return method(self, *args)
+        except self._cupy.cuda.memory.OutOfMemoryError as error:
+            cause = f"The GPU has no room. {error}"  # the traceback would hold what did fit
+        except Exception as error:
+            cause = f"CuPy has failed ({type(error).__name__}: {error})."
+            raise DeviceError(describe(cause, f"If a library is missing: {_INSTALL}")) from error
+        fix = 'Free some of its memory, give it less at a time, or use device="cpu".'
+        raise NoRoomError(describe(cause, fix))
+
+    return call
 
 
 class Device:
-    """The current CUDA device of whichever thread uses it."""
+    """The current CUDA device and stream of whichever thread uses it."""
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy, self._out_of_memory = cupy, cupy.cuda.memory.OutOfMemoryError
-        self._kernels: dict[tuple[str, str, int], Any] = {}
+        self._cupy = cupy
+        self._kernels: dict[tuple[str, str], Any] = {}
 
     @property
     def number(self) -> int:
         return int(self._cupy.cuda.runtime.getDevice())
 
+    @_explained
     def upload(self, *arrays: np.ndarray) -> list[DeviceArray]:
         """All of them or, if the device has no room, none."""
-        with suppress(self._out_of_memory):  # its traceback would hold the arrays that did fit
-            return [self._cupy.asarray(x, order="C", blocking=True) for x in arrays]
-        raise _no_room(sum(x.nbytes for x in arrays))
+        return [self._cupy.asarray(x, order="C", blocking=True) for x in arrays]
 
+    @_explained
     def zeros(self, count: int) -> DeviceArray:
-        with suppress(self._out_of_memory):
-            return self._cupy.zeros(count, np.float64)
-        raise _no_room(8 * count)
+        return self._cupy.zeros(count, np.float64)
 
+    @_explained
+    def empty(self, count: int) -> DeviceArray:
+        return self._cupy.empty(count, np.float64)
+
+    @_explained
     def download(self, array: DeviceArray) -> np.ndarray:
         return np.asarray(self._cupy.asnumpy(array))
 
-    def kernel(self, file: str, name: str, index_bytes: int) -> Callable[..., None]:
+    @_explained
+    def move(self, source: Any, target: Any) -> None:
+        """Into floats of the same shape. One of the two may be on the host."""
+        if not target.size:
+            return
+        if type(target) is np.ndarray:
+            self._cupy.asnumpy(source, out=target)
+        elif type(source) is not np.ndarray:
+            self._cupy.copyto(target, source)
+        elif target.flags.c_contiguous:
+            target.set(np.asarray(source, np.float64))
+        else:
+            self._cupy.copyto(target, self._cupy.asarray(source, order="C", blocking=True))
+
+    @_explained
+    def any(self, array: DeviceArray) -> bool:
+        return bool(array.any())
+
+    @_explained
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+        self._cupy.matmul(a, b, out=out)
+
+    @_explained
+    def einsum(self, subscripts: str, a: DeviceArray, b: DeviceArray, out: DeviceArray) -> None:
+        self._cupy.copyto(out, self._cupy.einsum(subscripts, a, b))
+
+    @_explained
+    def argsort(self, keys: DeviceArray, out: DeviceArray) -> None:
+        """Along the first axis. CuPy's sort is stable."""
+        self._cupy.copyto(out, self._cupy.argsort(keys, axis=0))
+
+    @_explained
+    def wait(self) -> None:
+        self._cupy.cuda.get_current_stream().synchronize()
+
+    def kernel(self, code: str, name: str) -> Callable[..., None]:
         """A function of a number of blocks and the kernel's arguments, whose integers are int64."""
-        key = file, name, index_bytes
-        if key not in self._kernels:
-            module = self._cupy.RawModule(code=cuda.source(file), options=cuda.options(index_bytes))
+        if (code, name) not in self._kernels:
             try:
-                self._kernels[key] = module.get_function(name)
+                module = self._cupy.RawModule(code=code, options=cuda.OPTIONS)
+                self._kernels[code, name] = module.get_function(name)
             except Exception as error:
                 cause = f"CuPy could not compile or load a kernel: {error}"
                 raise DeviceError(describe(cause, _INSTALL)) from error
-        kernel = self._kernels[key]
+        return partial(self._launch, self._kernels[code, name])
 
-        def launch(n_blocks: int, *args: Any) -> None:
-            typed = tuple(np.int64(x) if type(x) is int else x for x in args)
-            kernel((n_blocks,), (cuda.BLOCK,), typed)
+    @_explained
+    def _launch(self, kernel: Any, n_blocks: int, *args: Any) -> None:
+        kernel(
+            (n_blocks,), (cuda.BLOCK,), tuple(np.int64(x) if type(x) is int else x for x in args)
+        )
 
-        return launch
+
+def is_cupy_loaded() -> bool:
+    return "cupy" in modules
 
 
-def _no_room(n_bytes: int) -> TapeMemoryError:
-    fix = 'Free some of its memory, record less with checkpoints, or use device="cpu".'
-    return TapeMemoryError(describe(f"The GPU has no room for {n_bytes:,} more bytes.", fix))
+def is_on_device(value: Any) -> bool:
+    return type(value) is getattr(modules.get("cupy"), "ndarray", None)
+
+
+def warn_once(cause: str, fix: str) -> None:
+    """Once for each line of the user's."""
+    if (line := user_line()) not in _warned_lines:
+        _warned_lines.add(line)
+        warnings.warn_explicit(describe(cause, fix, line), DeviceWarning, *line)
+
+
+def warn_if_narrow(what: str, unit: str, n_units: int, n_levels: int, n_trips: int) -> None:
+    depth = n_levels + _LEVELS_PER_TRIP * n_trips
+    if depth >= _DEEP_FROM and n_units < _EDGES_PER_LEVEL * depth:
+        cause = (
+            f"This {what} is too deep and narrow to gain from a GPU: it has {n_units:,} {unit} "
+            f"in {n_levels:,} levels, and {n_trips:,} steps on the host. "
+            "Those run one after another."
+        )
+        warn_once(cause, 'Use device="cpu".')
 
 
 def device_named(name: Any) -> Device | None:
     """None for the CPU."""
     if name is not None and not (isinstance(name, str) and name in ("cpu", "cuda")):
         raise ArgumentError(describe(f"device cannot be {name!r}.", 'Pass "cpu" or "cuda".'))
-    if name != "cuda":
-        return None
+    return cuda_device() if name == "cuda" else None
+
+
+def cuda_device() -> Device:
     try:
         cupy = import_module("cupy")
     except ImportError as error:

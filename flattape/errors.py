@@ -76,11 +76,11 @@ class TapeMemoryError(FlattapeError, MemoryError):
 
 
 class DeviceError(FlattapeError, RuntimeError):
-    """A GPU was asked for, but CuPy, the driver or the device is missing."""
+    """A GPU was asked for, but CuPy, the driver or the device is missing, or has failed."""
 
 
 class DeviceWarning(UserWarning):
-    """The GPU was given work that the CPU does faster."""
+    """The GPU was given work that the CPU does faster, or could not be given it."""
 
 
 class ReplayWarning(UserWarning):

@@ -3,7 +3,10 @@ import gc
 import os
 import shutil
 import tempfile
+from importlib import import_module
+from importlib.util import find_spec
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The tests neither read nor fill the user's cache of twins.
@@ -24,3 +27,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shim(monkeypatch):
+    return import_module("cuda_shim.levels").install_shim(monkeypatch)
+
+
+@pytest.fixture(params=["shim", "device"])
+def cupy(request):
+    if request.param == "shim":
+        return request.getfixturevalue("shim")
+    is_present = find_spec("cupy") and import_module("cupy").is_available()
+    import_module("cuda_shim.levels").need("device", is_present, "CuPy and a GPU")
+    return import_module("cupy")

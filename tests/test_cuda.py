@@ -1,8 +1,6 @@
-"""The GPU path at three levels: compiled by NVRTC, run on the CPU shim, and run on a device."""
+"""The GPU's sweep at three levels: compiled by NVRTC, run on the CPU shim, and run on a device."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -18,7 +16,9 @@ from hypothesis import strategies as st
 
 import flattape as ft
 from cuda_shim import CUDARuntimeError, StandIn
+from cuda_shim.levels import SMALL_ARGUMENTS, install_shim, need
 from flattape.device import device_named
+from flattape.replay.cuda.source import replay_source
 from flattape.tape.schedule import Limits, schedule_of
 from flattape.transforms import device_sweep
 from flattape_kernels import cuda
@@ -31,49 +31,29 @@ pytestmark = pytest.mark.filterwarnings("ignore::flattape.DeviceWarning")
 SMALL = Limits(thread=2, warp=5, block=9, narrow=6)  # small tapes then reach every branch
 
 
-def need(level, is_present, what):
-    """FLATTAPE_TEST_LEVELS names the levels that must not be skipped."""
-    if not is_present:
-        is_required = level in os.environ.get("FLATTAPE_TEST_LEVELS", "").split(",")
-        (pytest.fail if is_required else pytest.skip)(f"The {level} tests need {what}.")
+SOURCES = {
+    "sweep": cuda.sweep_source(4),
+    "wide sweep": cuda.sweep_source(8),
+    "replay": replay_source(),
+}
 
 
-def install_shim(monkeypatch, **options):
-    need("shim", shutil.which("g++"), "g++")
-    stand_in = StandIn(**options)
-    monkeypatch.setattr("flattape.device.import_module", {"cupy": stand_in}.__getitem__)
-    return stand_in
-
-
-@pytest.fixture
-def shim(monkeypatch):
-    return install_shim(monkeypatch)
-
-
-@pytest.fixture(params=["shim", "device"])
-def cupy(request):
-    if request.param == "shim":
-        return request.getfixturevalue("shim")
-    need("device", find_spec("cupy") and import_module("cupy").is_available(), "CuPy and a GPU")
-    return import_module("cupy")
-
-
-@pytest.mark.parametrize("index_bytes", [4, 8])
+@pytest.mark.parametrize("name", SOURCES)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_without_atomics_or_fused_products(architecture, index_bytes):
+def test_every_kernel_compiles_without_atomics(architecture, name):
     need("nvrtc", find_spec("cupy"), "CuPy and NVRTC")
+    for path in files(cuda).iterdir():
+        assert path.suffix != ".cu" or any(path.read_text() in x for x in SOURCES.values())
     nvrtc = import_module("cupy").cuda.nvrtc  # unlike RawModule, it needs no driver
-    names = [path.name[:-3] for path in files(cuda).iterdir() if path.name.endswith(".cu")]
-    assert names
-    for name in names:
-        program = nvrtc.createProgram(cuda.source(name), name, [], [])
-        try:
-            nvrtc.compileProgram(program, [*cuda.options(index_bytes), f"-arch={architecture}"])
-            assert nvrtc.getCUBIN(program)
-            assert not re.search(rb"\b(atom|red|fma)\.", nvrtc.getPTX(program))
-        finally:
-            print(nvrtc.getProgramLog(program))
-            nvrtc.destroyProgram(program)
+    program = nvrtc.createProgram(SOURCES[name], name, [], [])
+    try:
+        nvrtc.compileProgram(program, [*cuda.OPTIONS, f"-arch={architecture}"])
+        assert nvrtc.getCUBIN(program)
+        assert not re.search(rb"\b(atom|red)\.", nvrtc.getPTX(program))
+        assert (b"fma." in nvrtc.getPTX(program)) == (name == "replay")  # exp and its kin use it
+    finally:
+        print(nvrtc.getProgramLog(program))
+        nvrtc.destroyProgram(program)
 
 
 def structure(rows, dtype=np.uint32):
@@ -172,7 +152,7 @@ def test_the_shim_catches_a_removed_barrier(monkeypatch, barrier):
 
 def test_the_shim_catches_a_wrong_argument_type(monkeypatch):
     stand_in = install_shim(monkeypatch, edit=lambda x: x.replace("Count stop_l", "int stop_l"))
-    with pytest.raises(TypeError, match="sweep_levels takes"):
+    with pytest.raises(ft.DeviceError, match="sweep_levels takes"):
         check_sweep(stand_in, fans(3))
 
 
@@ -181,16 +161,6 @@ def check_call(cupy, function, *args, **options):
     with ft.config(device="cuda", **options):
         same(function(*args), expected)
     assert before is None or cupy.n_launches > before
-
-
-SMALL_ARGUMENTS = {
-    "rosenbrock": lambda x: (x[:50],),
-    "garch": lambda p, returns: (p, returns[:40]),
-    "logistic": lambda w, features, labels: (w, features[:40], labels[:40]),
-    "lennard_jones": lambda x: (x[:24],),
-    "advection": lambda q, steps: (q[:12], 5),
-    "predator_prey": lambda p, steps: (p, 5),
-}
 
 
 @pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
@@ -267,9 +237,9 @@ def test_a_second_pullback_moves_only_seeds_and_gradients(shim):
     pullback = ft.vjp(lambda x: np.sum(np.sin(x) * x), x)[1]
     with ft.config(device="cuda"):
         pullback(2.0)
-        before = shim.bytes_moved
+        before = shim.bytes_up + shim.bytes_down
         close(pullback(1.0)[0], np.cos(x) * x + np.sin(x))
-    assert shim.bytes_moved - before == 16 + 8 * 1001
+    assert shim.bytes_up + shim.bytes_down - before == 16 + 8 * 1001
 
 
 def test_outputs_that_repeat_or_are_passive(cupy):
@@ -283,7 +253,7 @@ def test_a_chain_of_blocks_warns(shim):
             x = cube(x)
         return x
 
-    with ft.config(device="cuda"), pytest.warns(ft.DeviceWarning, match="5 matrix blocks"):
+    with ft.config(device="cuda"), pytest.warns(ft.DeviceWarning, match="5 steps on the host"):
         assert ft.grad(chain)(1.0) == 243.0
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from flattape.debug.explanation import Explanation, Work
 from flattape.debug.graphviz import Drawing
+from flattape.device import Device
 from flattape.lifting.recipes import recipe_of
 from flattape.replay.cache import Note, Path, PlanCache
 from flattape.replay.graph import Graph
@@ -40,13 +41,13 @@ def explain(f: Function, /, *args: Any, **kwargs: Any) -> Explanation:
         given = axes.split(f.in_axes, args, kwargs)
         args, kwargs = given.of_lane([array[0] for array in given.mapped])
         notes = [f"This is the first of {given.count:,} lanes.", *_history(f.cache)]
-        f = Jitted(f.function, *f.options)
+        f = Jitted(f.function, f.options)
     if type(f) is Jitted:
         path = None if is_compiled_within(f) else f.cache.call(args, kwargs)[1]
         notes = notes or _history(f.cache)
         if path is not None:
             inputs = path.traced.inputs or path.traced.reads.fetch(args, kwargs)
-            return _of_plan(name, path, inputs, notes)
+            return _of_plan(name, path, inputs, f.cache.device_for(path), notes)
         f = f.function
     return _of_tape(name, f, args, kwargs, notes)
 
@@ -97,8 +98,19 @@ def _tape_drawing(recording: Recording, n_inputs: int) -> Drawing:
     )
 
 
-def _of_plan(name: str, path: Path, inputs: Any, notes: list[str]) -> Explanation:
-    plan, seconds = path.program.plan, defaultdict(list)
+def _of_plan(
+    name: str, path: Path, inputs: Any, device: Device | None, notes: list[str]
+) -> Explanation:
+    plan: Any = path.program.plan_on(device) if device else path.program.plan
+    seconds: dict[str, list[float]] = defaultdict(list)
+    last = time.perf_counter()
+
+    def watch(kind: str) -> None:
+        nonlocal last
+        assert device is not None
+        device.wait()
+        before, last = last, time.perf_counter()
+        seconds[kind].append(last - before)
 
     def timed(graph: Graph, steps: Any, in_python: Any, *memory: Any) -> None:
         addresses, spare, _, kept = memory
@@ -107,7 +119,10 @@ def _of_plan(name: str, path: Path, inputs: Any, notes: list[str]) -> Explanatio
             run_steps(graph, steps, in_python, addresses, spare, span, kept)
             seconds[kind].append(time.perf_counter() - start)
 
-    plan.run(inputs, timed)
+    if device:
+        plan.run(inputs, True, watch)
+    else:
+        plan.run(inputs, timed)
     work = [Work(kind, len(times), sum(times)) for kind, times in seconds.items()]
     work.sort(key=lambda x: -x.seconds)
     nodes, edges, _ = plan.graph
@@ -116,7 +131,7 @@ def _of_plan(name: str, path: Path, inputs: Any, notes: list[str]) -> Explanatio
     drawing = Drawing(
         names, nodes[:, g.CODE], nodes[:, g.SIZE], edges[:, g.WORD] >> g.SHIFT, targets
     )
-    sizes = plan.n_fused, len(edges), plan.nbytes
+    sizes = plan.graph.n_fused, len(edges), plan.nbytes
     return Explanation(
         name, "replay", *sizes, work, drawing, list(path.program.compiler.log), notes
     )

@@ -57,13 +57,14 @@ def _softmax_weight(a: str, b: str, scale: str) -> str:
 # fmt: off
 ROWS = [
     # Arithmetic
-    Op("add", np.add, ["1", "1"], TWO, operator.add, llvm=["fadd"]),
-    Op("subtract", np.subtract, ["1", "-1"], TWO, operator.sub, llvm=["fsub"]),
-    Op("multiply", np.multiply, ["y", "x"], TWO, operator.mul, llvm=["fmul"]),
-    Op("divide", np.divide, ["1 / y", "-out / y"], TWO, operator.truediv, llvm=["fdiv"]),
-    Op("negative", np.negative, ["-1"], ONE, operator.neg, llvm=["fneg"]),
-    Op("positive", np.positive, ["1"], ONE, operator.pos, [np.conjugate]),
-    Op("reciprocal", np.reciprocal, ["-out * out"], ONE),
+    Op("add", np.add, ["1", "1"], TWO, operator.add, llvm=["fadd"], cuda="x + y"),
+    Op("subtract", np.subtract, ["1", "-1"], TWO, operator.sub, llvm=["fsub"], cuda="x - y"),
+    Op("multiply", np.multiply, ["y", "x"], TWO, operator.mul, llvm=["fmul"], cuda="x * y"),
+    Op("divide", np.divide, ["1 / y", "-out / y"], TWO, operator.truediv, llvm=["fdiv"],
+       cuda="x / y"),
+    Op("negative", np.negative, ["-1"], ONE, operator.neg, llvm=["fneg"], cuda="-x"),
+    Op("positive", np.positive, ["1"], ONE, operator.pos, [np.conjugate], cuda="x"),
+    Op("reciprocal", np.reciprocal, ["-out * out"], ONE, cuda="1 / x"),
     # The product of the chain rule, in which zero wins over inf and NaN.
     Op("chain", _chain, ["y", "x"], TWO,
        formula="0 if x * y != x * y and (x == 0 or y == 0) else x * y"),
@@ -71,8 +72,8 @@ ROWS = [
     # Powers and roots
     Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
        [Interval(0.0, 1e3), Interval(-30.0, 30.0)], operator.pow, [np.float_power, math.pow],
-       [*_intrinsic("pow"), "ft.pow"]),
-    Op("square", np.square, ["2 * x"], ONE),
+       [*_intrinsic("pow"), "ft.pow"], cuda="exact_power"),
+    Op("square", np.square, ["2 * x"], ONE, cuda="x * x"),
     # Adding 0 turns the root of -0.0 into +0.0.
     Op("sqrt", np.sqrt, ["0.5 / (out + 0)"], [POSITIVE], math.sqrt, llvm=_intrinsic("sqrt")),
     Op("cbrt", np.cbrt, ["1 / (3 * out * out)"], ONE, math.cbrt, llvm=["cbrt"]),
@@ -80,34 +81,38 @@ ROWS = [
        math.hypot, llvm=["hypot"]),
 
     # Remainders and rounding
-    Op("remainder", np.remainder, _REMAINDER, TWO, operator.mod),
+    Op("remainder", np.remainder, _REMAINDER, TWO, operator.mod, cuda="floored_remainder"),
     Op("fmod", np.fmod, _REMAINDER, TWO, math.fmod, llvm=["frem", "fmod"]),
     Op("ieee_remainder", _ieee_remainder, _REMAINDER, TWO, math.remainder, llvm=["remainder"]),
-    Op("floor_divide", np.floor_divide, ["0", "0"], TWO, operator.floordiv),
+    Op("floor_divide", np.floor_divide, ["0", "0"], TWO, operator.floordiv,
+       cuda="floored_quotient"),
     Op("floor", np.floor, ["0"], ONE, llvm=_intrinsic("floor")),
     Op("ceil", np.ceil, ["0"], ONE, llvm=_intrinsic("ceil")),
     Op("trunc", np.trunc, ["0"], ONE, llvm=_intrinsic("trunc")),
     Op("rint", np.rint, ["0"], ONE,
        llvm=[symbol for name in ("rint", "nearbyint", "roundeven") for symbol in _intrinsic(name)]),
-    Op("fraction", lambda x: np.modf(x)[0], ["1"], ONE),
+    Op("fraction", lambda x: np.modf(x)[0], ["1"], ONE,
+       cuda="copysign(0 if absolute(x) == inf else x - trunc(x), x)"),
 
     # Signs, steps and extrema
     Op("absolute", np.absolute, ["sign(x)"], ONE, abs, [np.fabs, math.fabs], _intrinsic("fabs")),
     Op("sign", np.sign, ["0"], ONE, formula="1 if x > 0 else -1 if x < 0 else 0 if x == 0 else x"),
     Op("copysign", np.copysign, ["sign(x) * copysign(1, y)", "0"], TWO, math.copysign,
        llvm=_intrinsic("copysign")),
-    Op("heaviside", np.heaviside, ["0", "1 if x == 0 else 0"], TWO),
-    Op("maximum", np.maximum, _NAN_WINS, TWO),
-    Op("minimum", np.minimum, _NAN_WINS, TWO),
+    Op("heaviside", np.heaviside, ["0", "1 if x == 0 else 0"], TWO,
+       cuda="0 if x < 0 else 1 if x > 0 else y if x == 0 else x"),
+    Op("maximum", np.maximum, _NAN_WINS, TWO, cuda="x if x > y or x != x else y"),
+    Op("minimum", np.minimum, _NAN_WINS, TWO, cuda="x if x < y or x != x else y"),
     Op("fmax", np.fmax, _NAN_LOSES, TWO, llvm=["llvm.maxnum.f64", "fmax"]),
     Op("fmin", np.fmin, _NAN_LOSES, TWO, llvm=["llvm.minnum.f64", "fmin"]),
 
     # The floating-point format
     Op("ldexp", lambda x, y: np.ldexp(x, np.asarray(y).astype(np.int64)), ["exp2(y)", "0"],
-       [REALS, Interval(-100.0, 100.0, whole=True)], aliases=[np.ldexp, math.ldexp]),
-    Op("mantissa", lambda x: np.frexp(x)[0], ["1 if x == 0 else out / x"], ONE),
+       [REALS, Interval(-100.0, 100.0, whole=True)], aliases=[np.ldexp, math.ldexp],
+       cuda="times_power_of_two"),
+    Op("mantissa", lambda x: np.frexp(x)[0], ["1 if x == 0 else out / x"], ONE, cuda="mantissa_of"),
     Op("nextafter", np.nextafter, ["1", "0"], TWO, math.nextafter, llvm=["nextafter"]),
-    Op("spacing", np.spacing, ["0"], ONE),
+    Op("spacing", np.spacing, ["0"], ONE, cuda="nextafter(x, -inf if x < 0 else inf) - x"),
 
     # Exponentials and logarithms
     Op("exp", np.exp, ["out"], [BELOW_OVERFLOW], math.exp, llvm=_intrinsic("exp")),
@@ -121,9 +126,10 @@ ROWS = [
     Op("log1p", np.log1p, ["1 / (1 + x)"], [Interval(-1.0)], math.log1p, llvm=["log1p"]),
     Op("expit", special.expit, ["out * expit(-x)"], [BELOW_OVERFLOW], formula="1 / (1 + exp(-x))"),
     Op("logaddexp", np.logaddexp, [_softmax_weight("x", "y", ""), _softmax_weight("y", "x", "")],
-       TWO),
+       TWO, cuda="x + ln2 if x == y else maximum(x, y) + log1p(exp(-absolute(x - y)))"),
     Op("logaddexp2", np.logaddexp2,
-       [_softmax_weight("x", "y", "ln2 * "), _softmax_weight("y", "x", "ln2 * ")], TWO),
+       [_softmax_weight("x", "y", "ln2 * "), _softmax_weight("y", "x", "ln2 * ")], TWO,
+       cuda="x + 1 if x == y else maximum(x, y) + log1p(exp2(-absolute(x - y))) / ln2"),
 
     # Circular functions
     Op("sin", np.sin, ["cos(x)"], ONE, math.sin, llvm=_intrinsic("sin")),
@@ -137,9 +143,10 @@ ROWS = [
     Op("arctan2", np.arctan2,
        [_over_squared_radius("y"), _over_squared_radius("-x")], TWO, math.atan2,
        llvm=_intrinsic("atan2")),
-    Op("radians", np.radians, ["pi / 180"], ONE, math.radians, [np.deg2rad]),
-    Op("degrees", np.degrees, ["180 / pi"], ONE, math.degrees, [np.rad2deg]),
-    Op("sinc", np.sinc, [_SINC], [Interval(-30.0, 30.0)]),
+    Op("radians", np.radians, ["pi / 180"], ONE, math.radians, [np.deg2rad], cuda="x * (pi / 180)"),
+    Op("degrees", np.degrees, ["180 / pi"], ONE, math.degrees, [np.rad2deg], cuda="x * (180 / pi)"),
+    Op("sinc", np.sinc, [_SINC], [Interval(-30.0, 30.0)],
+       cuda="1 if x == 0 else sin(pi * x) / (pi * x)"),
 
     # Hyperbolic functions
     Op("sinh", np.sinh, ["cosh(x)"], [BELOW_OVERFLOW], math.sinh, llvm=_intrinsic("sinh")),

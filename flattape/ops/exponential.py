@@ -45,13 +45,14 @@ def _inverse_boxcox(power: str) -> list[str]:
 ROWS = [
     *(_ELEMENTARY[name].computed_by(f"scipy_{name}", getattr(special, name))
       for name in ("cbrt", "exp2", "expm1", "log1p")),
-    Op("cosm1", special.cosm1, ["-sin(x)"], ONE),
+    Op("cosm1", special.cosm1, ["-sin(x)"], ONE, cuda="-2 * square(sin(0.5 * x))"),
     Op("exprel", special.exprel,
        [f"{_exprel_slope_near_zero('x')} if absolute(x) < 0.5 else (exp(x) - out) / x"],
-       [Interval(high=700.0)]),
-    Op("logit", special.logit, ["1 / (x * (1 - x))"], [PROBABILITY]),
+       [Interval(high=700.0)], cuda="1 if x == 0 else inf if x == inf else expm1(x) / x"),
+    Op("logit", special.logit, ["1 / (x * (1 - x))"], [PROBABILITY],
+       cuda="2 * arctanh(2 * x - 1) if x > 0.25 else log(x / (1 - x))"),
     Op("log_expit", special.log_expit, ["expit(-x)"], [BELOW_OVERFLOW],
-       llvm=from_scipy("log_expit")),
+       llvm=from_scipy("log_expit"), cuda="minimum(x, 0) - log1p(exp(-absolute(x)))"),
 
     Op("boxcox", special.boxcox, ["x ** (y - 1)", _boxcox_in_exponent("x", "log(x)")],
        [POSITIVE, _EXPONENT]),

@@ -67,6 +67,7 @@ class Op:
     aliases: Sequence[Callable[..., Any]] = ()  # other functions with the same values
     llvm: Sequence[str] = ()  # instructions and C symbols that compute it, the best first
     formula: str | None = None  # how compiled partials compute it, if there is no such symbol
+    cuda: str | None = None  # a C function or a formula for a GPU, if neither of those serves
 
     @cached_property
     def trees(self) -> tuple[ast.expr | None, ...]:
@@ -95,6 +96,7 @@ class Op:
 
     def computed_by(self, name: str, numpy: Callable[..., Any], **changes: Any) -> "Op":
         """The row of another implementation, whose values may differ in the last place."""
+        changes = {"cuda": f"{self.name}({', '.join(self.operands)})"} | changes
         return replace(self, name=name, numpy=numpy, python=None, aliases=(), llvm=(), **changes)
 
 

@@ -1,8 +1,8 @@
 """The op table: every scalar derivative rule, declared once.
 
-Scalar Python, NumPy and LLVM code are all printed from these rows. Partials call only other rows,
-so every order of derivative exists. Each is written in the form that stays accurate in the tails.
-A row that a partial calls needs `llvm` or `formula`. Start with `op.Op`, then `elementary`.
+Scalar Python, NumPy, LLVM and CUDA code are all printed from these rows. Partials call only other
+rows, so every order of derivative exists. Each is written in the form that stays accurate in the
+tails. A row that a partial calls needs `llvm` or `formula`. Start with `op.Op`, then `elementary`.
 """
 
 from flattape.ops import bessel, elementary, exponential, gamma, incomplete, losses, normal

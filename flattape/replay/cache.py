@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from flattape.config import current_settings
+from flattape.device import Device, device_named, is_on_device
 from flattape.eager.operands import holds_traced
-from flattape.errors import ReplayWarning, describe
-from flattape.replay.compiler import Compiler
+from flattape.errors import DeviceError, DeviceWarning, ReplayWarning, describe
+from flattape.replay.compiler import Compiler, Options
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
 from flattape.replay.tracing import Enter, Traced, Tracing
@@ -23,6 +23,7 @@ MOST_RETRACES = MOST_PLANS  # beyond the replays since
 _WARNING_PAUSE, _LONGEST_PAUSE = 7, 256  # calls that go without a trace, after traces have failed
 _RESTLESS_PAUSE = 15
 NO_RESULT = object()
+_FOR_THE_CALLER = (ReplayWarning, DeviceError, DeviceWarning)  # the plain call would hide them
 
 
 class Path(NamedTuple):
@@ -32,7 +33,7 @@ class Path(NamedTuple):
     def result(self, outputs: list[Any]) -> Any:
         values = [form.of(x) for form, x in zip(self.traced.forms, outputs, strict=True)]
         if self.traced.commit is not None:
-            self.traced.commit(values)
+            self.traced.commit([x.get() if is_on_device(x) else x for x in values])
         return self.traced.build(values)
 
 
@@ -43,9 +44,9 @@ class Note(NamedTuple):
 
 class PlanCache:
     def __init__(
-        self, function: Any, enter: Enter, name: str, home: Line | None, options: Any
+        self, function: Any, enter: Enter, name: str, home: Line | None, options: Options
     ) -> None:
-        """`home` is the line to name if there is no better one. `options` are the `Compiler`'s."""
+        """`home` is the line to name if there is no better one."""
         self._function, self._enter, self._options = function, enter, options
         self._name, self._home = name, home
         self.paths: tuple[Path, ...] = ()  # the one that was used last comes first
@@ -54,7 +55,7 @@ class PlanCache:
         self.retraces: deque[Note] = deque(maxlen=8)
         self.obstacle: Note | None = None  # that of the last trace
         self._to_warn: Note | None = None
-        self._has_warned = False
+        self.has_warned = False
         self._restlessness = self._pause = self._next_pause = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
@@ -73,6 +74,13 @@ class PlanCache:
             if type(inputs) is list:
                 yield path, inputs
 
+    def device_for(self, path: Path) -> Device | None:
+        name = path.traced.device
+        return device_named(name) if name else current_settings().device
+
+    def _run(self, path: Path, inputs: list[Any]) -> list[Any] | None:
+        return path.program(inputs, self.device_for(path), path.traced.takes_device_arrays)
+
     def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
         for path, inputs in self.matching(paths, args, kwargs):
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
@@ -80,9 +88,11 @@ class PlanCache:
             reach = path.traced.reach
             try:
                 if reach.has_effects or reach.also_read:
-                    outputs = reach.guarding(partial(path.program, inputs))
+                    outputs = reach.guarding(partial(self._run, path, inputs))
                 else:
-                    outputs = path.program(inputs)
+                    outputs = self._run(path, inputs)
+            except _FOR_THE_CALLER:
+                raise
             except (Exception, Unreplayable):  # the plain call will show it
                 return NO_RESULT, None
             if outputs is not None:
@@ -104,7 +114,7 @@ class PlanCache:
             if holds_traced(traced.inputs) and (traced.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
                 return None
-            outputs = path.program(traced.inputs)
+            outputs = self._run(path, traced.inputs)
             if outputs is None:
                 raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
             tracing.check_callbacks()
@@ -121,14 +131,17 @@ class PlanCache:
             self._pause -= 1
             return None
         self.n_traces += 1
-        compiler = Compiler(*self._options)
+        compiler = Compiler(self._options.optimize, self._options.batching)
         tracing, found = Tracing(compiler, args, kwargs), None
+        tracing.device = self._options.device
         try:
             traced = tracing.run(self._function, self._enter)
-            program = Program(traced.graph, list(map(np.size, traced.inputs)), compiler)
+            program = Program(
+                traced.graph, [getattr(x, "size", 1) for x in traced.inputs], compiler
+            )
             found = use(Path(traced, program), tracing)
             self._next_pause = 0
-        except ReplayWarning:
+        except _FOR_THE_CALLER:
             raise
         except (Exception, Unreplayable) as error:
             self._note_failure(tracing.refusal or error)
@@ -186,8 +199,8 @@ class PlanCache:
 
     def warn(self) -> None:
         note, self._to_warn = self._to_warn, None
-        if note is not None and not self._has_warned:
-            self._has_warned = True
+        if note is not None and not self.has_warned:
+            self.has_warned = True
             line = note.line if note.line and note.line[0] else self._home or ("<unknown>", 0)
             cause = f"{self._name} is run afresh, and not replayed. {note.cause}"
             fix = "The results are right. See docs/jit.md for how to make it replay."

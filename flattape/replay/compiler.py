@@ -1,7 +1,8 @@
 """From a graph as it was traced to its derivatives and to a plan, with a log of the sizes."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,14 @@ UNSEEDED, SEEDED_WITH_ONE = -1, -2
 _TIMED_RUNS = 3
 
 
+class Options(NamedTuple):
+    """Those of `jit`."""
+
+    optimize: bool = True
+    batching: str = "auto"
+    device: str | None = None
+
+
 class PassSizes(NamedTuple):
     name: str
     nodes_before: int
@@ -32,17 +41,17 @@ class Compiler:
         self._n_sequential = 0  # nodes of long, narrow stretches and of their adjoints
         self.log: list[PassSizes] = []
 
-    def plan(self, graph: Graph) -> Plan:
+    def plan(self, graph: Graph, make: Callable[..., Any] = Plan) -> Any:
+        """`make` takes the final graph, and whether it `fuses`."""
         if self.optimize:
             graph = passes.no_markers(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.
         if len(graph.nodes) > 1.1 * self._n_sequential or graph.having(g.PRODUCT):
             graph, _ = self._prepared(graph, [])
-        plan = Plan(graph, self.optimize)
+        plan = make(graph, fuses=self.optimize)
         if self.optimize:
-            self.log.append(
-                PassSizes("fusion", len(graph.nodes), plan.n_fused, *[len(graph.edges)] * 2)
-            )
+            sizes = len(graph.nodes), plan.graph.n_fused, len(graph.edges), len(graph.edges)
+            self.log.append(PassSizes("fusion", *sizes))
         return plan
 
     def differentiated(self, graph: Graph, sizes: dict[int, int], seeds: list[int]) -> Graph:

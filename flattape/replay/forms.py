@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flattape.device import is_on_device
+
 EXACT = 2.0**53  # integers below it are floats too
 FLOAT64 = np.dtype(np.float64)
 NUMBERS = frozenset({float, int, bool, *(np.dtype(code).type for code in "?bhilqBHILQefd")})
@@ -25,7 +27,7 @@ class Form(NamedTuple):
         if self.kind is np.ndarray:
             array = floats if len(self.shape) == 1 else floats.reshape(self.shape)
             return array if self.dtype == FLOAT64 else array.astype(self.dtype)
-        if type(floats) is not np.ndarray:  # it is on a tape
+        if type(floats) is not np.ndarray and not is_on_device(floats):  # it is on a tape
             return floats[0].item() if self.kind is float else floats[0]
         return self.kind(floats.item())
 
@@ -45,7 +47,7 @@ def forms_of(values: Iterable[Any]) -> list[Form]:
 
 def is_exact(value: Any) -> bool:
     """Whether floats can hold the value of an array or a number."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray or is_on_device(value):
         is_wide = value.dtype.kind in "iu" and value.itemsize == 8 and value.size
         return not is_wide or bool(value.max() < EXACT and value.min() > -EXACT)
     return not isinstance(value, int | np.integer) or abs(int(value)) < EXACT

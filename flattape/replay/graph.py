@@ -57,6 +57,12 @@ class Graph(NamedTuple):
     def calls(self) -> dict[int, Any]:
         return {node: self.store.calls[self.nodes[node, g.P0]] for node in self.having(g.CALL)}
 
+    @property
+    def n_fused(self) -> int:
+        """Once it is laid out, the number of its nodes that are not tiles."""
+        is_tile = (self.nodes[:, g.CODE] >= g.COPY) & (self.nodes[:, g.P3] > 0)
+        return len(self.nodes) - int(is_tile.sum())
+
     def copy(self) -> "Graph":
         return Graph(self.nodes.copy(), self.edges.copy(), self.store)
 

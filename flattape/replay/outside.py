@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from flattape.device import is_on_device
 from flattape.eager.array import Array
 from flattape.eager.layout import with_gaps_of
 from flattape.eager.operands import plain
@@ -32,7 +33,7 @@ from flattape.lifting.recipes import recipe_of
 from flattape.lifting.watched import Unread
 from flattape.native.leftovers import rebuilt
 from flattape.replay import reads
-from flattape.replay.forms import form_of, is_exact
+from flattape.replay.forms import NUMBERS, form_of, is_exact
 from flattape.replay.kinds import (
     GENERATORS,
     is_atom,
@@ -70,6 +71,7 @@ class Outside(Ledger):
         self.containers: list[tuple[Any, Any, list[Any]]] = []  # each, its copy, and what that held
         self.cells: list[tuple[CellType, CellType, list[Any], str]] = []
         self.arrays: list[tuple[Any, Tensor]] = []
+        self.on_device: list[bool] = []  # for each CuPy array, whether it is in the arguments
         self._trace = trace
         self._done: dict[tuple[Any, ...], int] = {}
 
@@ -135,6 +137,8 @@ class Outside(Ledger):
             return self._shadows[self._registers[id(value)]]
         if kind is Array or (kind is np.ndarray and form_of(value) and is_exact(value)):
             return self._remember(register, self._array(register, value))
+        if is_on_device(value) and value.dtype.type in NUMBERS and is_exact(value):
+            return self._remember(register, self._device_array(register, value))
         if kind is tuple or (issubclass(kind, tuple) and not getattr(value, "__dict__", None)):
             return rebuilt(value, self._items(register, value))
         if kind in _SEQUENCES or (kind in (*_DICTS, set, frozenset) and all(map(_is_key, value))):
@@ -198,6 +202,13 @@ class Outside(Ledger):
         tensor.memory.is_frozen = type(array) is Array or not array.flags.writeable
         tensor.memory.on_write = partial(_note_write, self.lines, id(tensor))
         self.arrays.append((array, tensor))
+        return tensor
+
+    def _device_array(self, register: int, array: Any) -> Tensor:
+        self._guard(register, reads.is_device_array, (array.shape, array.dtype))
+        self.on_device.append(self._is_argument[register])
+        tensor = from_run(self._trace, self._input(register, array), array.dtype, array.shape)
+        tensor.memory.is_frozen = True
         return tensor
 
     def _items(self, register: int, items: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from flattape.replay.steps import array_of, python_steps, run_steps
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import layout
 from flattape_kernels.cpu.replay.arithmetic import point_at
-from flattape_kernels.cpu.replay.machine import SPARE
+from flattape_kernels.cpu.replay.machine import SPARE, TILE
 
 _IN_PLACE_FROM = 2048  # floats, from which an input or an output is not copied
 _SPARE_WORKSPACES = 4
@@ -25,7 +25,8 @@ class Plan:
         self._pool = store.pool[: store.size]
         self._inputs, self._outputs = graph.inputs(), graph.outputs()
         self._is_outside = self._outside_arena()
-        group, extents = layout.groups(nodes, edges, LOOPS, self._is_outside, fuses)
+        extents = layout.extents_of(nodes, edges, LOOPS, self._is_outside)
+        group = layout.groups(nodes, edges, extents, fuses)
         order = np.flatnonzero(extents != layout.IDLE)
         order = order[np.argsort(group[order], kind="stable")]
         self._offsets = np.where(self._is_outside, 0, -1)
@@ -33,13 +34,12 @@ class Plan:
         for node in self._inputs.values():
             if not self._is_outside[node]:
                 self._offsets[node], used = used, used + int(nodes[node, g.SIZE])
+        last = np.array([len(nodes) - 1])
         self.steps, self._size = layout.lay_out(
-            nodes, edges, group, extents, order, self._offsets, used
+            nodes, edges, group, extents, order, last, self._offsets, used, TILE, len(nodes)
         )
         self._in_python = python_steps(graph, self.steps, makes_calls)
         self._idle: list[_Workspace] = []
-        in_tiles = np.count_nonzero((nodes[:, g.CODE] >= g.COPY) & (nodes[:, g.P3] == 1))
-        self.n_fused = len(nodes) - int(in_tiles)
         self.nbytes = (
             nodes.nbytes + edges.nbytes + self.steps.nbytes + 8 * (self._size + len(nodes))
         )

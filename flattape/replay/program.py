@@ -4,19 +4,24 @@ Values that are on a tape may be its inputs. It is then one block there.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
+from flattape.device import Device, is_on_device
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import holds_traced, plain, shape_of
 from flattape.replay import passes
 from flattape.replay.compiler import UNSEEDED, Compiler
+from flattape.replay.cuda.plan import DevicePlan
 from flattape.replay.graph import Graph
 from flattape.replay.plan import Plan
 from flattape.replay.trace import Trace, check_room
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
+
+_Derived = TypeVar("_Derived", "Program", DevicePlan)
 
 
 class Program:
@@ -37,6 +42,16 @@ class Program:
                 self._plan = plan
         return self._plan
 
+    def plan_on(self, device: Device, n_mapped: int = 0) -> DevicePlan:
+        """Its first `n_mapped` inputs have lanes."""
+
+        def make() -> DevicePlan:
+            plan = self.compiler.plan(self.graph, partial(DevicePlan, device, n_mapped=n_mapped))
+            check_room(plan.nbytes)
+            return plan
+
+        return self._cached(("device", device, n_mapped), make)
+
     @property
     def nbytes(self) -> int:
         own = (
@@ -46,18 +61,22 @@ class Program:
         )
         return own + sum(program.nbytes for program in list(self._derived.values()))
 
-    def __call__(self, inputs: list[Any]) -> list[Any] | None:
-        """None if a guard has failed."""
+    def __call__(
+        self, inputs: list[Any], device: Device | None = None, stays: bool = False
+    ) -> list[Any] | None:
+        """None if a guard has failed. What `stays` on the device is not on a tape."""
         if not (tags_in_use and holds_traced(inputs)):
-            return self.plan.run(inputs)
-        outputs = self.plan.run(plain(inputs))
+            return self.plan_on(device).run(inputs, stays) if device else self.plan.run(inputs)
+        outputs = self(plain(inputs), device)
         if not outputs:
             return outputs
         # If there is no derivative, that must show while the plain call can still be made.
         self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
-        return list(_Block(self, tuple(outputs))(*inputs))
+        resident = {i: x.copy() for i, x in enumerate(inputs) if is_on_device(x)}
+        block = _Block(self, tuple(outputs), device, resident)
+        return list(block(*[0.0 if i in resident else x for i, x in enumerate(inputs)]))
 
-    def _cached(self, key: Any, make: Callable[[], "Program"]) -> "Program":
+    def _cached(self, key: Any, make: Callable[[], _Derived]) -> _Derived:
         with self.graph.store.lock:
             if key not in self._derived:
                 self._derived[key] = make()
@@ -109,15 +128,21 @@ class Program:
 class _Block(Kind):
     cores = None
 
-    def __init__(self, program: Program, outputs: tuple[np.ndarray, ...]) -> None:
+    def __init__(
+        self, program: Program, outputs: Any, device: Device | None, resident: dict[int, Any]
+    ) -> None:
+        """`resident` has the operands that are on the device, which a tape cannot keep."""
         super().__init__(lambda *inputs: outputs)
-        self._program = program
+        self._program, self._device, self._resident = program, device, resident
+
+    def _operands(self, call: Call) -> list[Any]:
+        return [self._resident.get(i, x) for i, x in enumerate(call.operands)]
 
     def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
         wanted = tuple(np.flatnonzero(call.active).tolist())
         pairs = zip(cotangents, self._program.output_sizes, strict=True)
         seeds = [np.zeros(size) if x is None else x for x, size in pairs]
-        found: Any = self._program.pullback(wanted)([*call.operands, *seeds])
+        found: Any = self._program.pullback(wanted)([*self._operands(call), *seeds], self._device)
         adjoints = dict(zip(wanted, found, strict=True))
         return [
             np.reshape(adjoints[i], shape_of(x)) if i in adjoints else None
@@ -130,4 +155,4 @@ class _Block(Kind):
         back = program.pullback(tuple(moving))
         forth = back.pullback(tuple(range(len(program.sizes), len(back.sizes))))
         ones = map(np.ones, program.output_sizes)
-        return forth([*call.operands, *ones, *moving.values()]) or []
+        return forth([*self._operands(call), *ones, *moving.values()], self._device) or []

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from flattape.device import is_on_device
 from flattape.eager.array import Array
 from flattape.replay.forms import is_exact
 from flattape.replay.refusal import Line
@@ -185,3 +186,7 @@ def is_array(value: Any, expected: tuple[Any, ...], found: list[Any]) -> bool:
     return (value.shape, dtype, strides_of(value)) == expected and (
         dtype.kind == "f" or is_exact(value)
     )
+
+
+def is_device_array(value: Any, expected: tuple[Any, ...], found: list[Any]) -> bool:
+    return is_on_device(value) and (value.shape, value.dtype) == expected and is_exact(value)

@@ -27,9 +27,7 @@ def python_steps(graph: Graph, steps: np.ndarray, makes_calls: bool = True) -> d
     positions = np.flatnonzero(steps[:, 0] == machine.PYTHON).tolist()
     nodes = steps[positions, 1].tolist()
     calls = {n: graph.store.calls[graph.nodes[n, g.P0]] for n in nodes if _is_call(graph, n)}
-    pullbacks = {
-        graph.operands(node)[-2][0] >> g.SHIFT: call for node, call in calls.items() if call.forward
-    }
+    pullbacks = pullbacks_of(graph, calls)
     found: dict[int, Step] = {}
     for position, node in zip(positions, nodes, strict=True):
         result = node << g.SHIFT, int(graph.nodes[node, g.SIZE])
@@ -43,16 +41,29 @@ def python_steps(graph: Graph, steps: np.ndarray, makes_calls: bool = True) -> d
     return found
 
 
+def pullbacks_of(graph: Graph, calls: dict[int, Any]) -> dict[int, Any]:
+    """Those among the calls, each by the node of the step that it belongs to."""
+    return {
+        graph.operands(node)[-2][0] >> g.SHIFT: call for node, call in calls.items() if call.forward
+    }
+
+
+def make_call(
+    call: Any, operands: list[np.ndarray], out: np.ndarray, kept: dict[Any, Any], pullback: Any
+) -> None:
+    fault, *arrays = operands
+    if call is None or fault[0] or not call.run(arrays, out, kept, pullback):
+        out[0], out[1:] = 1.0, 0.0
+
+
 def _is_call(graph: Graph, node: int) -> bool:
     return graph.nodes[node, g.CODE] == g.CALL
 
 
 def _call(call: Any, operands: list[Run], result: Run, pullback: Any) -> Step:
     def step(addresses: np.ndarray, kept: dict[Any, Any]) -> None:
-        fault, *arrays = [array_of(addresses, run) for run in operands]
-        out = array_of(addresses, result)
-        if call is None or fault[0] or not call.run(arrays, out, kept, pullback):
-            out[0], out[1:] = 1.0, 0.0
+        arrays = [array_of(addresses, run) for run in operands]
+        make_call(call, arrays, array_of(addresses, result), kept, pullback)
 
     return step
 

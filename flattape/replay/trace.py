@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flattape.config import current_settings
+from flattape.device import cuda_device, is_on_device
 from flattape.lifting.hooks import watching
 from flattape.replay import batching, passes
 from flattape.replay.compiler import Compiler
@@ -41,11 +42,12 @@ class Trace:
         self._n_nodes = self._n_evaluated = 1
         self._n_edges = 0
         self._held: list[np.ndarray] = [np.empty(machine.SPARE)]  # what the addresses point into
+        self._on_device: list[tuple[int, Any]] = []  # inputs, which come only if a value is needed
         self._spare = self._held[0].ctypes.data
 
     def close(self) -> None:
         """Frees its memory now. Symbols and hooks form cycles, which wait for the collector."""
-        del self._nodes, self._edges, self._addresses, self._held, self.store
+        del self._nodes, self._edges, self._addresses, self._held, self._on_device, self.store
 
     # Adding nodes
 
@@ -122,9 +124,12 @@ class Trace:
         return self.add(_COPY, words.size, (word, words.size)) if word == before else word
 
     def add_input(self, values: Any) -> int:
-        word = self.add(g.INPUT, np.size(values), (), (self.n_inputs, 0, 0, 0))
+        word = self.add(g.INPUT, getattr(values, "size", 1), (), (self.n_inputs, 0, 0, 0))
         self.n_inputs += 1
-        self.give_values(word, values)
+        if is_on_device(values):
+            self._on_device.append((word, values))
+        else:
+            self.give_values(word, values)
         return word
 
     def give_values(self, word: int, values: Any) -> None:
@@ -176,6 +181,9 @@ class Trace:
         self.asks_left -= 1
         if self.asks_left < 0:
             raise Unreplayable("It depends on too many values.")
+        while self._on_device:
+            word, array = self._on_device.pop()
+            self.give_values(word, cuda_device().download(array))
         self._flush()
         start, stop, addresses = self._n_evaluated, self._n_nodes, self._addresses
         addresses[0] = self.store.pool.ctypes.data

@@ -48,6 +48,8 @@ class Traced(NamedTuple):
     reach: Reach
     obstacle: tuple[str, Line | None] | None  # why it holds for this call alone
     commit: Callable[[list[Any]], None] | None  # makes its writes, given the last outputs
+    device: str | None  # as its `jit`, one that it calls, or a CuPy array that it reads demands
+    takes_device_arrays: bool  # as arguments; then it gives such
 
 
 class Tracing:
@@ -59,6 +61,7 @@ class Tracing:
         self.reach = Reach()
         self.n_draws = 0
         self.needs_exact_types = False  # then `max` and `min` branch
+        self.device: str | None = None
         self.outside = Outside(self.trace, args, kwargs)
         self._chosen: dict[int, tuple[Any, Any]] = {}
         self._codes: dict[int, CodeType] = {}
@@ -95,7 +98,9 @@ class Tracing:
         forms = forms_of(symbols)
         inputs = [outside.found[register] for register in outside.reads.inputs]
         parts = graph, outside.reads, inputs, forms, returned.build, self.trace.decisions
-        return Traced(*parts, self.reach, obstacle, commit if changes else None)
+        device = "cuda" if outside.on_device else self.device
+        placing = device, any(outside.on_device)
+        return Traced(*parts, self.reach, obstacle, commit if changes else None, *placing)
 
     def effects(self) -> tuple[int, ...]:
         """It changes whenever the function draws, prints or writes to a new place outside."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from flattape.device import is_on_device
 from flattape.errors import ArgumentError, OutputTypeError, describe
 from flattape.lifting import call_lifted, traced_views
 from flattape.transforms.results import summary
@@ -73,6 +74,8 @@ def split(in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argume
 
 
 def _as_array(leaf: Any) -> Any:
+    if is_on_device(leaf):
+        return leaf
     return traced_views(leaf) if isinstance(leaf, np.ndarray | float) else np.asarray(leaf)
 
 

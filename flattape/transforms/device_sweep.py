@@ -1,24 +1,15 @@
 """The reverse sweep on a GPU. Matrix blocks and custom rules take their turns on the host."""
 
-import warnings
-
 import numpy as np
 
-from flattape.device import Device, DeviceArray
-from flattape.errors import DeviceWarning, describe, user_line
+from flattape.device import Device, DeviceArray, warn_if_narrow
 from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
 from flattape.transforms import crossing
-from flattape_kernels.cuda import BLOCK
+from flattape_kernels.cuda import BLOCK, sweep_source
 
 LIMITS = Limits()
-# By the model in docs/gpu.md, a level costs the device as much as this many edges cost the CPU.
-_EDGES_PER_LEVEL = 400
-_LEVELS_PER_BLOCK = 30  # for its trip to the host
-_DEEP_FROM = 100  # levels
-
-_warned_lines: set[tuple[str, int]] = set()
 
 
 class ResidentTape:
@@ -29,8 +20,9 @@ class ResidentTape:
         self._tables = device.upload(schedule.bounds, schedule.segments, schedule.uses, partial)
         self._launches, self.pauses = schedule.launches, schedule.pauses.tolist()
         self.n_levels = schedule.n_levels
-        self._sweep_levels = device.kernel("sweep", "sweep_levels", schedule.uses.itemsize)
-        self._add_terms = device.kernel("sweep", "add_terms", schedule.uses.itemsize)
+        code = sweep_source(schedule.uses.itemsize)
+        self._sweep_levels = device.kernel(code, "sweep_levels")
+        self._add_terms = device.kernel(code, "add_terms")
 
     def seeded(self, nodes: np.ndarray, seeds: np.ndarray) -> DeviceArray:
         """Adjoints on the device. A node may repeat."""
@@ -92,19 +84,6 @@ def _resident(device: Device, recording: Recording) -> ResidentTape:
         recording.resident = {}  # makes room first
         edges = storage.first_edge[: n_nodes + 1], storage.expr_index[:n_edges]
         schedule = schedule_of(*edges, [block[:2] for block in recording.blocks], LIMITS)
-        _warn_if_narrow(schedule.n_levels, len(recording.blocks), n_edges)
+        warn_if_narrow("tape", "edges", n_edges, schedule.n_levels, len(recording.blocks))
         recording.resident = {key: ResidentTape(device, schedule, storage.partial[:n_edges])}
     return recording.resident[key]
-
-
-def _warn_if_narrow(n_levels: int, n_blocks: int, n_edges: int) -> None:
-    depth = n_levels + _LEVELS_PER_BLOCK * n_blocks
-    is_narrow = depth >= _DEEP_FROM and n_edges < _EDGES_PER_LEVEL * depth
-    if is_narrow and (line := user_line()) not in _warned_lines:
-        _warned_lines.add(line)
-        cause = (
-            "This tape is too deep and narrow to gain from a GPU: "
-            f"it has {n_edges:,} edges in {n_levels:,} levels, and {n_blocks:,} matrix blocks. "
-            "Those run one after another."
-        )
-        warnings.warn_explicit(describe(cause, 'Use device="cpu".', line), DeviceWarning, *line)

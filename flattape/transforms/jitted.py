@@ -11,25 +11,27 @@ from typing import Any
 import numpy as np
 
 from flattape import lifting
+from flattape.device import device_named, warn_once
 from flattape.eager.borrowed import loans
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
 from flattape.lifting.recipes import Recipe, recipe_of, recipes
 from flattape.native import call as native
 from flattape.replay.cache import NO_RESULT, PlanCache
-from flattape.replay.compiler import BATCHING
+from flattape.replay.compiler import BATCHING, Options
 from flattape.replay.tracing import Enter
 from flattape.tape.recording import running
+from flattape.transforms.host_copies import on_host
 from flattape.transforms.user_code import Function, check_callable, code_of, name_of
 
 
 def jit(
-    f: Function, *, optimize: bool = True, batching: str = "auto", device: Any = None
+    f: Function, *, optimize: bool = True, batching: str = "auto", device: str | None = None
 ) -> Function:
     """`f`, traced at its first call and replayed after that. A replay equals the plain call.
 
     `optimize=False` turns the passes off. `batching` is "auto", "agenda", "depth", "timed" or
-    "off". `device` is None or "cpu".
+    "off". `device` is "cpu" or "cuda"; None leaves that to `config` and to the arrays.
     """
     check_callable("jit", f)
     if not isinstance(batching, str) or batching not in BATCHING:
@@ -37,9 +39,13 @@ def jit(
         raise ArgumentError(describe(f"batching cannot be {batching!r}.", fix))
     if optimize is not True and optimize is not False:
         raise ArgumentError(describe(f"optimize cannot be {optimize!r}.", "Pass True or False."))
-    if device is not None and not (isinstance(device, str) and device == "cpu"):
-        raise ArgumentError(describe(f"device cannot be {device!r}.", 'Pass None or "cpu".'))
-    return Jitted(f.function if type(f) is Jitted else f, optimize, batching)
+    device_named(device)
+    if type(f) is Jitted:
+        device, f = device or f.options.device, f.function
+    elif isinstance(f, Replayed) and device == "cuda":  # a vmap, whose lanes can have threads
+        transform, inner, options = recipes[f]
+        return transform(jit(inner, optimize=optimize, batching=batching, device=device), **options)
+    return Jitted(f, Options(optimize, batching, device))
 
 
 def innermost(function: Any) -> Any:
@@ -60,9 +66,7 @@ def can_replay() -> bool:
 class Replayed:
     """A function that keeps plans for another."""
 
-    def __init__(
-        self, function: Function, name: str, enter: Enter, options: tuple[bool, str]
-    ) -> None:
+    def __init__(self, function: Function, name: str, enter: Enter, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options = function, options
         inner = innermost(function)
@@ -93,27 +97,40 @@ class Replayed:
     def afresh(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """What stands in for a replay."""
         try:
-            result = lifting.call_lifted(function, *args, **kwargs)
+            result = on_host(functools.partial(lifting.call_lifted, function), args, kwargs)
         except Exception:
             self.cache.forgive()
             raise
         self.cache.warn()
+        if self.options.device == "cuda" and not self.cache.has_warned:
+            self._warn_of_cpu()
         return result
+
+    def _warn_of_cpu(self) -> None:
+        name = name_of(innermost(self.function))
+        if is_compiled_within(self.function):
+            cause = f"{name} has run on the CPU, for which Numba compiled it."
+            warn_once(cause, f"For the GPU, pass its Python source: {name}.py_func.")
+        else:
+            cause = f"{name} has run on the CPU, for a call or for lanes that have no plan."
+            warn_once(cause, "The results are right. See docs/gpu.md for what stays on the CPU.")
 
 
 class Jitted(Replayed):
-    def __init__(self, function: Function, optimize: bool, batching: str) -> None:
-        super().__init__(function, "jit", _enter, (optimize, batching))
-        recipes[self] = Recipe(jit, function, {"optimize": optimize, "batching": batching})
+    def __init__(self, function: Function, options: Options) -> None:
+        super().__init__(function, "jit", _enter, options)
+        recipes[self] = Recipe(jit, function, options._asdict())
         self._is_compiled = is_compiled_within(function)
 
     def around(self, function: Function) -> "Jitted":
-        return Jitted(function, *self.options)
+        return Jitted(function, self.options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if watcher.get() is not None:
             return lifting.call(self, *args, **kwargs)
         if self._is_compiled or not can_replay():
+            if self.options.device == "cuda":
+                return self.afresh(self.function, *args, **kwargs)
             return lifting.call_lifted(self.function, *args, **kwargs)
         result = self.cache.call(args, kwargs)[0]
         return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result

@@ -6,22 +6,23 @@ import numpy as np
 import optree
 
 from flattape import lifting
+from flattape.device import cuda_device, is_cupy_loaded, is_on_device
 from flattape.eager.operands import plain
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
 from flattape.lifting.recipes import Recipe, recipes
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
-from flattape.replay.forms import form_of, is_exact
+from flattape.replay.compiler import Options
+from flattape.replay.forms import NUMBERS, is_exact
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
 from flattape.transforms.compiled_lanes import in_compiled_code
+from flattape.transforms.host_copies import holds_device_arrays, to_device, to_host
 from flattape.transforms.jitted import Jitted, Replayed, can_replay, is_compiled_within
+from flattape.transforms.planned_lanes import run_lanes
 from flattape.transforms.user_code import Function, check_callable
-from flattape_kernels.cpu.replay import graph as g
 
-# A plan for lanes is made for a power of two of them, within these bounds.
-_MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 16, 1 << 23
 _FEW_LANES, _MOST_RARE_PATHS = 16, 4  # after so many paths with few lanes, the rest go one by one
 _MOST_ASKS = 32
 
@@ -40,7 +41,7 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 
 class Mapped(Replayed):
     def __init__(self, f: Function, in_axes: Any, out_axes: Any) -> None:
-        function, options = (f.function, f.options) if type(f) is Jitted else (f, (True, "auto"))
+        function, options = (f.function, f.options) if type(f) is Jitted else (f, Options())
         super().__init__(function, "vmap", _enter, options)
         self.in_axes, self._out_axes = in_axes, out_axes
         recipes[self] = Recipe(vmap, f, {"in_axes": in_axes, "out_axes": out_axes})
@@ -49,16 +50,24 @@ class Mapped(Replayed):
         if watcher.get() is not None:
             return lifting.call(self, *args, **kwargs)
         given = axes.split(self.in_axes, args, kwargs)
+        stays = is_cupy_loaded() and holds_device_arrays((args, kwargs))
         if not given.count:
-            result = self._without_lanes(given)
+            groups = [self._without_lanes(given)]
         elif is_compiled_within(self.function):
-            lanes = in_compiled_code(self.function, given)
-            result = axes.stacked(lanes) if lanes else self._one_by_one(given, range(given.count))
+            groups = [self.afresh(self._compiled, *given)]
         else:
-            result = self._regrouping(given)
+            lanes, groups = zip(*self._regrouping(given, stays), strict=True)
+        groups = to_device(groups) if stays else groups
+        result = groups[0] if len(groups) == 1 else _merged(lanes, groups)
         return axes.arranged(self._out_axes, result)
 
-    def _one_by_one(self, given: Arguments, lanes: Any) -> Any:
+    def _compiled(self, *parts: Any) -> Any:
+        given = Arguments(*parts)
+        lanes = in_compiled_code(self.function, given)
+        return axes.stacked(lanes) if lanes else self._one_by_one(range(given.count), *given)
+
+    def _one_by_one(self, lanes: Any, *parts: Any) -> Any:
+        given = Arguments(*parts)
         calls = (given.of_lane([array[lane] for array in given.mapped]) for lane in lanes)
         results = [lifting.call_lifted(self.function, *args, **kwargs) for args, kwargs in calls]
         return axes.stacked(results)
@@ -84,17 +93,18 @@ class Mapped(Replayed):
             raise ArgumentError(describe(cause, "Handle the empty case before the call."))
         return found[0]
 
-    def _regrouping(self, given: Arguments) -> Any:
+    def _regrouping(self, given: Arguments, stays: bool) -> list[tuple[np.ndarray, Any]]:
+        """The lanes of each group, and their results."""
         cache, pending, groups = self.cache, np.arange(given.count), []
 
-        def example() -> tuple[Any, Any]:
-            leaves = [plain(array[pending[0]]) for array in given.mapped]
-            leaves = [x.copy() if type(x) is np.ndarray else x for x in leaves]
+        def example(needs_values: bool = False) -> tuple[Any, Any]:
+            leaves = [_lane_of(array, pending.item(0), needs_values) for array in given.mapped]
             return (tuple(leaves), given.shared, given.layout), {}
 
         def take(path: Path, inputs: list[Any]) -> bool:
             nonlocal pending
-            is_done, result = _run_lanes(path, given, inputs, pending)
+            device = cuda_device() if stays else cache.device_for(path)
+            is_done, result = run_lanes(path, given, inputs, pending, device, stays)
             if is_done.any():
                 groups.append((pending[is_done], result))
                 pending = pending[~is_done]
@@ -107,7 +117,9 @@ class Mapped(Replayed):
             cache.keep(path, *call, is_retrace=len(groups) == 1)
             return runs or None
 
-        can_trace = can_replay() and all(form_of(x) and is_exact(x) for x in given.mapped)
+        can_trace = can_replay() and all(
+            x.dtype.type in NUMBERS and is_exact(x) for x in given.mapped
+        )
         try:
             for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
                 can_trace &= not path.program.has_calls  # each lane would make them by itself
@@ -120,11 +132,22 @@ class Mapped(Replayed):
             if sum(len(lanes) < few for lanes, _ in groups) >= _MOST_RARE_PATHS:
                 break
             with cache.lock:
-                can_trace = cache.attempt(*example(), take_new)
+                can_trace = cache.attempt(*example(needs_values=True), take_new)
         if len(pending):
-            groups.append((pending, self.afresh(self._one_by_one, given, pending.tolist())))
+            groups.append((pending, self.afresh(self._one_by_one, pending.tolist(), *given)))
         cache.warn()
-        return _merged(groups)
+        return groups
+
+
+def _lane_of(array: Any, lane: int, needs_values: bool) -> Any:
+    """On the host. Guards read only the type and shape."""
+    if not is_on_device(array):
+        leaf = plain(array[lane])
+    else:
+        leaf = (to_host(array[lane]) if needs_values else np.zeros(array.shape[1:], array.dtype))[
+            ()
+        ]
+    return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 
 def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
@@ -136,36 +159,8 @@ def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
     return lifting.call(function, *args, **kwargs)
 
 
-def _run_lanes(path: Path, given: Arguments, inputs: list[Any], lanes: np.ndarray) -> Any:
-    """Which lanes pass the path's guards, and their results. The mapped inputs come first."""
-    program, mapped = path.program, len(given.mapped)
-    sizes = program.graph.nodes[:, g.SIZE][program.graph.nodes[:, g.CODE] > g.VIEW]
-    floats = int(sizes.sum()) + sum(program.sizes[:mapped])
-    most = min(_MOST_LANES, _MOST_NODES // (len(sizes) + 1), _MOST_FLOATS // (floats + 1))
-    width = min(1 << max(most, 1).bit_length() - 1, 1 << (len(lanes) - 1).bit_length())
-    in_lanes, chunks = program.in_lanes(mapped, width), []
-    padded = np.resize(lanes, -(-len(lanes) // width) * width)
-    for chunk in padded.reshape(-1, width):
-        chunks.append(in_lanes([*(array[chunk] for array in given.mapped), *inputs[mapped:]]))
-    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
-    is_done = plain(faults)[: len(lanes)] == 0
-    done = np.flatnonzero(is_done)
-    values = [
-        output.reshape(len(padded), *form.shape)[done].astype(form.dtype, copy=False)
-        for output, form in zip(outputs, path.traced.forms, strict=True)
-    ]
-
-    def with_lanes(leaf: Any) -> Any:
-        axes.check_numeric(leaf)
-        return leaf if any(leaf is value for value in values) else np.full(len(done), leaf)
-
-    return is_done, optree.tree_map(with_lanes, path.traced.build(values))
-
-
-def _merged(groups: list[tuple[np.ndarray, Any]]) -> Any:
-    if len(groups) == 1:
-        return groups[0][1]
-    leaves, structures = zip(*[optree.tree_flatten(result) for _, result in groups], strict=True)
+def _merged(lanes: tuple[np.ndarray, ...], results: Any) -> Any:
+    leaves, structures = zip(*map(optree.tree_flatten, results), strict=True)
     axes.check_alike(list(structures), [[x.shape[1:] for x in group] for group in leaves])
-    order = np.argsort(np.concatenate([lanes for lanes, _ in groups]), kind="stable")
+    order = np.argsort(np.concatenate(lanes), kind="stable")
     return structures[0].unflatten([np.concatenate(x)[order] for x in zip(*leaves, strict=True)])

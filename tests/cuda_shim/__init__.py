@@ -14,6 +14,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from numba.extending import get_cython_function_address
+from scipy.special import cython_special
+
+from cuda_shim.arrays import DeviceArray
 
 _HEADER = Path(__file__).with_name("threads.h")
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)")
@@ -30,47 +34,59 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
-class DeviceArray:
-    """The host cannot read it, except through `asnumpy`."""
-
-    def __init__(self, memory):
-        self._memory = memory
-
-    def __getitem__(self, span):
-        assert type(span) is slice and span.step is None
-        return DeviceArray(self._memory[span])
-
-    def __array__(self, *args, **kwargs):
-        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
-
-
 class StandIn:
     """Takes the place of the module `cupy`."""
+
+    ndarray = DeviceArray
 
     def __init__(self, edit=lambda code: code):
         """`edit` changes each source before it is compiled."""
         self._edit = edit
         self.seed = 0  # of the order in which threads run
         self.free_bytes = 1 << 40
-        self.n_launches = self.bytes_moved = 0
+        self.n_launches = self.n_products = self.bytes_up = self.bytes_down = 0
         runtime = SimpleNamespace(
             getDeviceCount=lambda: 1, getDevice=lambda: 0, CUDARuntimeError=CUDARuntimeError
         )
         self.cuda = SimpleNamespace(
-            runtime=runtime, memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
+            runtime=runtime,
+            memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
         )
 
-    def asarray(self, array, order, *, blocking):
+    def asarray(self, array, order="C", *, blocking):
         assert type(array) is np.ndarray and blocking, "the host may reuse its memory at once"
-        self.bytes_moved += array.nbytes
-        return self._allocated(np.array(array, order=order))
+        self.bytes_up += array.nbytes
+        return self.allocated(np.array(array, order=order))
 
     def zeros(self, count, dtype):
-        return self._allocated(np.zeros(count, dtype))
+        return self.allocated(np.zeros(count, dtype))
 
-    def asnumpy(self, array):
-        self.bytes_moved += array._memory.nbytes
-        return array._memory.copy()
+    def empty(self, count, dtype):
+        return self.allocated(np.full(count, -7e77, dtype))
+
+    def asnumpy(self, array, out=None):
+        self.bytes_down += array.memory.nbytes
+        if out is None:
+            return array.memory.copy()
+        assert (out.shape, out.dtype) == (array.shape, array.dtype) and out.flags.c_contiguous
+        out[...] = array.memory
+        return out
+
+    def copyto(self, target, source):
+        np.copyto(target.memory, source.memory)
+
+    def matmul(self, a, b, out):
+        self.n_products += 1
+        with np.errstate(all="ignore"):
+            np.matmul(a.memory, b.memory, out=out.memory)
+
+    def einsum(self, subscripts, a, b):
+        self.n_products += 1
+        return a.apply(np.einsum, subscripts, a, b)
+
+    def argsort(self, keys, axis):
+        return keys.apply(np.argsort, keys, axis=axis, kind="stable")
 
     def RawModule(self, *, code, options):
         def get_function(name):
@@ -78,12 +94,12 @@ class StandIn:
 
         return SimpleNamespace(get_function=get_function)
 
-    def _allocated(self, memory):
+    def allocated(self, memory):
         if memory.nbytes > self.free_bytes:
             raise OutOfMemoryError
         self.free_bytes -= memory.nbytes
         weakref.finalize(memory, self._free, memory.nbytes)
-        return DeviceArray(memory)
+        return DeviceArray(self, memory)
 
     def _free(self, size):
         self.free_bytes += size
@@ -105,13 +121,13 @@ class StandIn:
 
 def _type_name(argument):
     if type(argument) is DeviceArray:
-        assert argument._memory.flags.c_contiguous, "CuPy would ignore the strides"
-        return "*" + argument._memory.dtype.str[1:]
+        assert argument.memory.flags.c_contiguous, "CuPy would ignore the strides"
+        return "*" + argument.memory.dtype.str[1:]
     return argument.dtype.str[1:] if isinstance(argument, np.generic) else type(argument).__name__
 
 
 def _cell(argument):
-    return np.uint64(argument._memory.ctypes.data) if type(argument) is DeviceArray else argument
+    return np.uint64(argument.memory.ctypes.data) if type(argument) is DeviceArray else argument
 
 
 @cache
@@ -125,4 +141,16 @@ def _compiled(code, options):
         subprocess.run(
             [*command, "-xc++", "-", "-o", library], input=code + exports, text=True, check=True
         )
-        return ctypes.CDLL(library)
+        loaded = ctypes.CDLL(library)
+    for name in ("erfcx", "erfinv", "erfcinv", "ndtr", "ndtri"):  # CUDA has these, and C does not
+        ctypes.c_void_p.in_dll(loaded, f"scipy_{name}").value = _real_function(name)
+    return loaded
+
+
+def _real_function(name):
+    (symbol,) = [
+        symbol
+        for symbol, capsule in cython_special.__pyx_capi__.items()
+        if re.fullmatch(rf"(__pyx_fuse_\d)?{name}", symbol) and '"double (double,' in repr(capsule)
+    ]
+    return get_cython_function_address(cython_special.__name__, symbol)

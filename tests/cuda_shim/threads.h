@@ -4,9 +4,11 @@
 // from one barrier to the next in a seeded order, so that a missing barrier changes the result.
 // It does not model the GPU's memory ordering, and is not thread-safe.
 #pragma once
+#include <math.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -117,6 +119,22 @@ bool launch(void (*kernel)(Types...), unsigned grid, unsigned block, char* cells
 }
 
 }  // namespace shim
+
+static double __longlong_as_double(long long bits) {
+    double value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+// Python points these at SciPy's.
+#define FROM_SCIPY(name, scipy_name)                  \
+    extern "C" { double (*scipy_##scipy_name)(double, int); } \
+    static double name(double x) { return scipy_##scipy_name(x, 0); }
+FROM_SCIPY(erfcx, erfcx)
+FROM_SCIPY(erfinv, erfinv)
+FROM_SCIPY(erfcinv, erfcinv)
+FROM_SCIPY(normcdf, ndtr)
+FROM_SCIPY(normcdfinv, ndtri)
 
 // Of whole warps only.
 static double __shfl_down_sync(unsigned mask, double value, unsigned distance) {

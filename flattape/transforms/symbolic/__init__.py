@@ -6,6 +6,7 @@ from typing import Any
 import optree
 
 from flattape.lifting import call
+from flattape.lifting.hooks import watcher
 from flattape.replay import opaque
 from flattape.replay.callees import TRANSFORMS, as_user_code
 from flattape.replay.substitutes import SUBSTITUTES
@@ -31,6 +32,12 @@ def _unless_compiled(symbolic: Any, function: Any, f: Any, **options: Any) -> An
     return lambda *args, **kwargs: symbolic(f, args, kwargs, **options)
 
 
+def _inlined(function: Any, f: Any, device: str | None, **options: Any) -> Any:
+    if device == "cuda" and watcher.get().device is None:
+        watcher.get().device = device
+    return partial(call, f)
+
+
 def _stop_gradient(x: Any) -> Any:
     def leaf(value: Any) -> Any:
         if not isinstance(value, Symbol | float | int | str):
@@ -54,7 +61,7 @@ for _transform, _symbolic in {
     vmap: lanes.in_lanes,
 }.items():
     TRANSFORMS[_transform] = partial(_unless_compiled, _symbolic)
-TRANSFORMS[jit] = lambda function, f, **options: partial(call, f)
+TRANSFORMS[jit] = _inlined
 TRANSFORMS[checkpoint] = lambda function, f: as_user_code(function)
 
 SUBSTITUTES.update({jvp: derivatives.jvp, vjp: derivatives.vjp, stop_gradient: _stop_gradient})

@@ -4,6 +4,8 @@ from functools import cache
 from importlib.resources import files
 
 WARP, BLOCK = 32, 256  # threads
+# Multiplications and additions stay apart, so that every architecture rounds alike.
+OPTIONS = f"-DBLOCK={BLOCK}", "--fmad=false"
 
 
 @cache
@@ -11,6 +13,6 @@ def source(name: str) -> str:
     return files(__name__).joinpath(f"{name}.cu").read_text(encoding="utf-8")
 
 
-def options(index_bytes: int) -> tuple[str, ...]:
-    """Multiplications and additions stay apart, so that every architecture rounds alike."""
-    return f"-DBLOCK={BLOCK}", f"-DINDEX_BYTES={index_bytes}", "--fmad=false"
+@cache
+def sweep_source(index_bytes: int) -> str:
+    return f"typedef {'int' if index_bytes == 4 else 'long long'} Index;\n{source('sweep')}"

@@ -1,12 +1,8 @@
 // The reverse sweep as a segmented reduction. cpu/levels.py makes the tables and describes them.
 // Each adjoint has one writer, and a sum's order never depends on the grid, so results repeat.
+// The type Index, of 32 or 64 bits, is declared above this text.
 
 typedef long long Count;
-#if INDEX_BYTES == 8
-typedef long long Index;
-#else
-typedef int Index;
-#endif
 
 const int WARP = 32;
 

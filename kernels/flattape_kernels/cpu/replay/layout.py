@@ -64,13 +64,8 @@ def one_by_one(
 
 
 @kernel
-def groups(
-    nodes: ndarray, edges: ndarray, loops: ndarray, is_outside: ndarray, fuses: bool
-) -> tuple[ndarray, ndarray]:
-    """Each node's group and extent. It joins the latest group of its extent, if it can."""
-    group, extents = np.full(len(nodes), -1), np.full(len(nodes), IDLE)
-    latest = np.zeros(_RECENT, int64)  # the first node of a group, by its extent
-    count = 0
+def extents_of(nodes: ndarray, edges: ndarray, loops: ndarray, is_outside: ndarray) -> ndarray:
+    extents = np.full(len(nodes), IDLE)
     for node in range(1, len(nodes) - 1):
         extent = extent_of(nodes, edges, loops, node)
         if extent == 1 and nodes[node, CODE] >= g.COPY:
@@ -78,14 +73,32 @@ def groups(
             for edge in edges_of(nodes, node):
                 if is_outside[edges[edge, WORD] >> SHIFT]:
                     extent = 1
-        earliest = -1
+        extents[node] = extent
+    return extents
+
+
+@kernel
+def mark_dependents(nodes: ndarray, edges: ndarray, is_marked: ndarray) -> None:
+    for node in range(1, len(nodes) - 1):
+        for edge in edges_of(nodes, node):
+            is_marked[node] |= is_marked[edges[edge, WORD] >> SHIFT]
+
+
+@kernel
+def groups(nodes: ndarray, edges: ndarray, extents: ndarray, fuses: bool) -> ndarray:
+    """Each node's group. It joins the latest group of its extent, if it can."""
+    group = np.full(len(nodes), -1)
+    latest = np.zeros(_RECENT, int64)  # the first node of a group, by its extent
+    count = 0
+    for node in range(1, len(nodes) - 1):
+        extent, earliest = extents[node], -1
         for edge in edges_of(nodes, node):
             source = edges[edge, WORD] >> SHIFT
             is_in_step = extents[source] == extent and nodes[source, CODE] >= g.COPY
             if extent != SCALAR and edges[edge, LENGTH] != extent:
                 is_in_step = False
             earliest = max(earliest, group[source] + (0 if is_in_step or extent == IDLE else 1))
-        extents[node], leader = extent, latest[extent % _RECENT]
+        leader = latest[extent % _RECENT]
         may_join = extent == SCALAR or (fuses and extent > 0)
         if extent == IDLE:
             group[node] = earliest
@@ -94,7 +107,7 @@ def groups(
         else:
             group[node], latest[extent % _RECENT] = count, node
             count += 1
-    return group, extents
+    return group
 
 
 @kernel
@@ -104,12 +117,19 @@ def lay_out(
     group: ndarray,
     extents: ndarray,
     order: ndarray,
+    later: ndarray,
     offsets: ndarray,
     used: int,
+    tile: int,
+    most_tiles: int,
 ) -> tuple[ndarray, int]:
-    """The steps, and the arena's size. Fills in the `offsets` that are -1, and marks the tiles."""
+    """The steps, and the arena's size. Fills in the `offsets` that are -1.
+
+    What the nodes of `later` read is kept. A result that is a tile takes `tile` floats, and gets
+    the tile's number, from 1 on, as its P3.
+    """
     last_reader = np.zeros(len(nodes), np.int32)
-    for node in np.append(order, len(nodes) - 1):
+    for node in np.concatenate((order, later)):
         for operand in edges_of(nodes, node):
             for edge in g.rows_of(nodes, edges, operand):
                 last_reader[edges[edge, WORD] >> SHIFT] = node
@@ -117,7 +137,7 @@ def lay_out(
     # Freed places are linked through the nodes that had them, by the class of their size.
     free, next_free = np.zeros(_TILES + 1, int64), np.zeros(len(nodes), np.int32)
     classes, leaving = np.full(len(nodes), -1, np.int8), 0
-    steps, leader = np.zeros((len(order), 5), np.uint32), 0
+    steps, leader, n_tiles = np.zeros((len(order), 5), np.uint32), 0, 0
     for position, node in enumerate(order):
         extent = extents[node]
         if group[node] != group[order[leader]]:
@@ -134,8 +154,11 @@ def lay_out(
                 extent > 0
                 and nodes[node, CODE] >= g.COPY
                 and group[last_reader[node]] == group[node]
+                and (free[_TILES] > 0 or n_tiles < most_tiles)
             ):
-                nodes[node, P3], size_class, size = 1, _TILES, TILE
+                n_tiles += free[_TILES] == 0
+                nodes[node, P3] = nodes[free[_TILES], P3] if free[_TILES] else n_tiles
+                size_class, size = _TILES, tile
             classes[node] = size_class
             if free[size_class]:
                 offsets[node], free[size_class] = (

@@ -1,0 +1,32 @@
+"""The tables from which `replay.cu` runs a plan. All their entries are int64.
+
+There are two arenas of floats. The SHARED one has what no lane changes. The LANED one has each
+float once for each lane, side by side, so that a warp's loads coalesce. A *place* is
+`offset << KIND_BITS | kind`: in an arena, in a SLOT of the thread's own, or in `table`, where a
+VIEW has its rows' width, their stride and their places.
+
+    steps[s]   its first task and its extent; a last row closes the table
+    tasks[t]   a code, the result's place, and x, y and z
+
+For each entry of its extent, one thread does all the tasks of a step, and so computes that entry
+of their results. An elementwise task has the code of its node, and the places of its operands.
+The others are listed below. Their z points to parameters in `table`.
+"""
+
+SHARED, LANED, SLOT, VIEW = range(4)
+KIND_BITS = 2
+N_SLOTS = 32
+UNUSED = SLOT  # as an operand: it is never out of bounds, and costs no load
+
+ADDING, ADDING_IN_ORDER, PEAKING = range(3)  # how terms are combined
+(
+    OVERLAY,  # how, n, and n times: the place of terms, their first entry, and their number
+    SEGMENTS,  # how, and for each entry where in `table` the places of its terms begin
+    FOLD,  # how, width, m: each row of x is combined into m entries
+    PRODUCT,  # rows, inner, columns, flags
+    MEND,  # likewise, for the entries that BLAS has left NaN where zero should win
+    GATHER,  # width, number of rows of x; y has the indices
+    SCATTER,  # width, number of indices in y
+    ADD_RUNS,  # width, number of indices in y, the place of their order, two strides
+    HEADS,  # likewise, without the strides: the totals that ADD_RUNS has left in x
+) = range(-9, 0)
