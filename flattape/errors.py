@@ -100,7 +100,8 @@ def _package(frame: FrameType) -> str:
 
 
 def user_line() -> tuple[str, int]:
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # Its own frame would make a cycle, which keeps all the callers' arrays alive.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES] or frames[-1:]
     own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]
     frame = (own or foreign)[0]

@@ -20,7 +20,7 @@ _COMPARISONS = {
 # The symbols in a row's `llvm` that CUDA has too.
 _IN_CUDA = """
     acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1
-    fabs floor fmax fmin fmod hypot lgamma log log10 log1p log2 nextafter remainder rint sin sinh
+    fabs floor fmax fmin fmod hypot log log10 log1p log2 nextafter remainder rint sin sinh
     sqrt tan tanh tgamma trunc
 """
 

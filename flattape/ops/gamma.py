@@ -69,11 +69,10 @@ _BINOM = [
     f"- rgamma(y + 1) * {_rgamma_slope(_REST)}) if {_AMONG_ZEROS} or {_is_pole('y + 1')} "
     "else out * polygamma_step(0, y + 1, x - 2 * y)",
 ]
-_LGAMMA = Op(
-    "lgamma", special.gammaln, [_digamma("x")], [Interval(-100.0)], math.lgamma, llvm=["lgamma"]
-)
 
 # fmt: off
+_LGAMMA = Op("lgamma", special.gammaln, [_digamma("x")], [Interval(-100.0)], math.lgamma,
+             llvm=["lgamma"], cuda="log_gamma")
 ROWS = [
     Op("gamma", special.gamma, [f"out * {_digamma('x')}"], [_MODERATE], math.gamma,
        llvm=["numba_gamma", "tgamma"]),

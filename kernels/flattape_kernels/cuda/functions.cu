@@ -35,6 +35,8 @@ __device__ double mantissa_of(double x) {
     return frexp(x, &exponent);
 }
 
+__device__ double log_gamma(double x) { return x == -infinity() ? x : lgamma(x); }  // as SciPy
+
 // By reflection, recurrence and then Stirling's series.
 __device__ double psi(double x) {
     const double pi = 3.141592653589793;
