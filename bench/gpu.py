@@ -1,6 +1,6 @@
 """The GPU's tests and timings, from a checkout with no install step.
 
-Without a GPU it measures what it can: the cost of scheduling.
+Without a GPU it measures what it can: the cost of scheduling, and the CPU's plans.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from flattape.device import device_named  # noqa: E402
 from flattape.tape.schedule import schedule_of  # noqa: E402
 from flattape.transforms.device_sweep import LIMITS, ResidentTape  # noqa: E402
 from flattape_kernels.cpu import sweeps  # noqa: E402
+from gpu_plans import plans  # noqa: E402
 from measure import best_time, peer, print_table, print_targets  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
@@ -106,18 +107,21 @@ def describe_machine(device):
         name = runtime.getDeviceProperties(device.number)["name"].decode()
         versions = f"driver {runtime.driverGetVersion()}, runtime {runtime.runtimeGetVersion()}"
         print(f"{name}, CuPy {cupy.__version__}, CUDA {versions}")
+    for name in ("jax", "torch"):
+        print(name, getattr(peer(name), "__version__", "is not installed"))
 
 
 def run_device_tests():
     variables = {"FLATTAPE_TEST_LEVELS": "device", "PYTHONPATH": os.pathsep.join(SOURCES)}
-    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "tests/test_cuda.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "on_gpu"]
+    command += ["tests/test_cuda.py", "tests/test_cuda_plans.py"]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="tiny tapes, and no tests")
-    is_smoke = parser.parse_args().smoke
+    is_smoke = parser.parse_args(arguments).smoke
     try:
         device = device_named("cuda")
     except ft.DeviceError as error:
@@ -138,6 +142,7 @@ def main():
     print_table("Reverse sweeps", header, rows)
     cpu, gpu = pullback_times(device, 167 if is_smoke else 167_000, budget)
     print_table("A wide pullback", ["CPU (ms)", "GPU (ms)"], [[1e3 * cpu, gpu and 1e3 * gpu]])
+    gains += plans(device, is_smoke, budget)
     print_targets(costs, "at most")
     if gains:
         print_targets(gains)

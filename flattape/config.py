@@ -57,7 +57,7 @@ def config(
 
     `max_bytes` bounds the size of each tape; `None` means half the memory available to the
     process. `index_dtype` is `np.int32` or `np.int64`. `device` is "cpu" or "cuda", where reverse
-    sweeps run. An omitted option keeps its value.
+    sweeps and plans run. An omitted option keeps its value.
     """
     token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device))
     with _counting:

@@ -34,7 +34,7 @@ def shim(monkeypatch):
     return import_module("cuda_shim.levels").install_shim(monkeypatch)
 
 
-@pytest.fixture(params=["shim", "device"])
+@pytest.fixture(params=["shim", pytest.param("device", marks=pytest.mark.on_gpu)])
 def cupy(request):
     if request.param == "shim":
         return request.getfixturevalue("shim")

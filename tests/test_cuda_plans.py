@@ -4,9 +4,11 @@ import itertools
 import math
 import pickle
 import re
+import sys
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -371,3 +373,14 @@ def test_threads_share_a_plan(cupy):
     gradient, points = cuda(ft.grad(stencil)), [k * wave(50) / 8 for k in range(8)]
     with ThreadPoolExecutor(4) as pool:
         same(list(pool.map(gradient, points)), list(map(ft.grad(stencil), points)))
+
+
+def test_the_benchmark_runs_its_gpu_half(shim, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    gpu = import_module("gpu")
+    monkeypatch.setattr(gpu, "peer", {"cupy": shim}.get)
+    monkeypatch.setattr("gpu_plans.peer", {}.get)
+    monkeypatch.setattr("gc.collect", int)
+    monkeypatch.setattr("gc.freeze", int)
+    assert gpu.main(["--smoke"]) == 0
+    assert re.search("(?s)the CPU shim.*CPU / GPU, many lanes", capsys.readouterr().out)

@@ -8,6 +8,7 @@ import numpy as np
 from flattape_kernels.cpu import levels
 
 _WIDE_FROM = 2**30  # nodes and edges together, from which the tables may outgrow 32 bits
+_STRETCH = 512  # edges that are transposed at a time
 
 
 class Limits(NamedTuple):
@@ -46,16 +47,15 @@ def schedule_of(
     index = np.int64 if is_wide else np.int32
     spans = np.array([(*span, 0) for span in reversed(blocks)], np.int64).reshape(-1, 3)
 
-    state = np.zeros((n_nodes, 2), index)
-    n_levels = levels.rank(first_edge, expr_index, state, longest, spans)
+    edges, state = (first_edge, expr_index), (np.zeros(n_nodes, index), np.zeros(n_nodes, index))
+    n_levels = levels.rank(edges, state, limits.block, spans)
     starts = np.zeros((3 * n_levels + 1, 2), index)
-    n_pieces = levels.count(state, longest, starts)
+    levels.count(state, longest, starts.ravel())
     bounds, pauses = starts[:, 0].copy(), spans[:, 2].copy()
     launches = np.empty((n_levels, 3), np.int64)
     n_launches = levels.group(starts, pauses, limits.narrow, launches)
 
     segments, uses = np.empty((bounds[-1] + 1, 2), index), np.empty((starts[-1, 1], 2), index)
-    levels.place(state, longest, starts, segments, uses)
-    levels.transpose(first_edge, expr_index, state, uses)
-    launches = launches[:n_launches].copy()
-    return Schedule(bounds, segments, uses, launches, pauses, n_nodes + n_pieces)
+    n_adjoints = levels.place(state, longest, starts.ravel(), segments.ravel(), uses.ravel())
+    levels.transpose(edges, state[1], uses.ravel(), np.empty(_STRETCH, index))
+    return Schedule(bounds, segments, uses, launches[:n_launches].copy(), pauses, n_adjoints)

@@ -37,7 +37,7 @@ class OutOfMemoryError(MemoryError):
 class StandIn:
     """Takes the place of the module `cupy`."""
 
-    ndarray = DeviceArray
+    ndarray, __version__ = DeviceArray, "stand-in"
 
     def __init__(self, edit=lambda code: code):
         """`edit` changes each source before it is compiled."""
@@ -46,7 +46,12 @@ class StandIn:
         self.free_bytes = 1 << 40
         self.n_launches = self.n_products = self.bytes_up = self.bytes_down = 0
         runtime = SimpleNamespace(
-            getDeviceCount=lambda: 1, getDevice=lambda: 0, CUDARuntimeError=CUDARuntimeError
+            getDeviceCount=lambda: 1,
+            getDevice=lambda: 0,
+            getDeviceProperties=lambda number: {"name": b"the CPU shim"},
+            driverGetVersion=lambda: 0,
+            runtimeGetVersion=lambda: 0,
+            CUDARuntimeError=CUDARuntimeError,
         )
         self.cuda = SimpleNamespace(
             runtime=runtime,

@@ -11,7 +11,8 @@ for a thread, for a warp and for a block. Tier t of level l has the key 3 * l + 
 A segment that is too long for one block is cut into pieces. Each piece sums into a spare node
 after the tape's own, and a level later the node sums those.
 
-`state` has two integers for each node, side by side to share a cache line.
+`depths` and `lengths` have an entry for each node; one of depth d is summed in level d - 1. Tables
+of pairs are passed flat, since Numba would multiply by their widths at run time.
 """
 
 from numpy import ndarray, uint64
@@ -19,11 +20,11 @@ from numpy import ndarray, uint64
 from flattape_kernels.cpu import bare
 from flattape_kernels.cuda import BLOCK, WARP
 
-DEPTH, USES = 0, 1  # a node of depth d is summed in level d - 1
-CURSOR = USES  # once its segment has a place: the next row of `uses`
 BY_BLOCK = 2
+_ONE, _TWO = uint64(1), uint64(2)
 
 Lengths = tuple[int, int, int]  # the longest segments for a thread, a warp and a block
+Pair = tuple[ndarray, ndarray]  # first_edge and expr_index, or depths and lengths
 
 
 @bare(forceinline=True)
@@ -33,121 +34,145 @@ def _key(depth: int, length: int, longest: Lengths) -> uint64:
 
 @bare(forceinline=True)
 def _pieces(length: int, longest: Lengths) -> int:
-    return (length - 1) // longest[BY_BLOCK] + 1 if length > longest[BY_BLOCK] else 0
+    return (length - 1) // longest[BY_BLOCK] + 1
 
 
-@bare()
-def _rank_span(
-    first_edge: ndarray,
-    expr_index: ndarray,
-    state: ndarray,
-    longest: Lengths,
-    span: tuple[int, int],
-    floor: int,
-) -> int:
-    deepest = floor
-    for i in range(span[1] - 1, span[0] - 1, -1):
-        node = uint64(i)
-        depth = max(state[node, DEPTH], floor) + (state[node, USES] > longest[BY_BLOCK])
-        state[node, DEPTH], deepest = depth, max(deepest, depth)
-        for edge in range(uint64(first_edge[node]), uint64(first_edge[uint64(i + 1)])):
-            operand = expr_index[edge]
-            state[operand, DEPTH] = max(state[operand, DEPTH], depth + 1)
-            state[operand, USES] += 1
-    return deepest
+@bare(forceinline=True)
+def _get(pairs: ndarray, row: uint64) -> tuple[int, int]:
+    return pairs[_TWO * row], pairs[_TWO * row + _ONE]
 
 
-@bare()
-def rank(
-    first_edge: ndarray, expr_index: ndarray, state: ndarray, longest: Lengths, blocks: ndarray
-) -> int:
-    """Fill a zeroed `state`. Returns the number of levels.
-
-    A row of `blocks`, last block first, has the start and stop of its results. Its third entry
-    gets the number of levels that must run before the block. No earlier node is less deep.
-    """
-    stop, floor, deepest = len(state), 0, 0
-    for b in range(len(blocks)):
-        above, results = (blocks[b, 1], stop), (blocks[b, 0], blocks[b, 1])
-        deepest = max(deepest, _rank_span(first_edge, expr_index, state, longest, above, floor))
-        floor = _rank_span(first_edge, expr_index, state, longest, results, floor)
-        stop, blocks[b, 2] = blocks[b, 0], floor
-    return max(deepest, _rank_span(first_edge, expr_index, state, longest, (1, stop), floor))
+@bare(forceinline=True)
+def _put(pairs: ndarray, row: uint64, first: int, second: int) -> None:
+    pairs[_TWO * row], pairs[_TWO * row + _ONE] = first, second
 
 
 @bare(forceinline=True)
 def _tally(starts: ndarray, key: uint64, n_segments: int, n_uses: int) -> None:
-    starts[key, 0] += n_segments
-    starts[key, 1] += n_uses
+    starts[_TWO * key] += n_segments
+    starts[_TWO * key + _ONE] += n_uses
 
 
 @bare()
-def count(state: ndarray, longest: Lengths, starts: ndarray) -> int:
-    """Fill zeroed `starts` with each key's first segment and use. Returns the number of pieces."""
-    n_pieces = 0
-    for node in range(uint64(1), uint64(len(state))):
-        depth, length = state[node, DEPTH], state[node, USES]
-        pieces = _pieces(length, longest)
-        if pieces:
+def _rank_span(edges: Pair, state: Pair, most: int, span: tuple[int, int], floor: int) -> int:
+    (first_edge, expr_index), (depths, lengths) = edges, state
+    deepest, node = floor, uint64(span[1])
+    edge = uint64(first_edge[node])
+    while node > uint64(span[0]):
+        node -= _ONE
+        depth = max(depths[node], floor)
+        if floor or lengths[node] > most:
+            depth += lengths[node] > most
+            depths[node] = depth
+        deepest, stop = max(deepest, depth), uint64(first_edge[node])
+        while edge > stop:
+            edge -= _ONE
+            operand = expr_index[edge]
+            depths[operand] = max(depths[operand], depth + 1)
+            lengths[operand] += 1
+    return deepest
+
+
+@bare()
+def rank(edges: Pair, state: Pair, most: int, blocks: ndarray) -> int:
+    """Fill a zeroed `state`, for segments of at `most` so many uses. Returns the number of levels.
+
+    A row of `blocks`, last block first, has the start and stop of its results. Its third entry
+    gets the number of levels that must run before the block. No earlier node is less deep.
+    """
+    stop, floor, deepest = len(state[0]), 0, 0
+    for b in range(len(blocks)):
+        above, results = (blocks[b, 1], stop), (blocks[b, 0], blocks[b, 1])
+        deepest = max(deepest, _rank_span(edges, state, most, above, floor))
+        floor = _rank_span(edges, state, most, results, floor)
+        stop, blocks[b, 2] = blocks[b, 0], floor
+    return max(deepest, _rank_span(edges, state, most, (1, stop), floor))
+
+
+@bare()
+def count(state: Pair, longest: Lengths, starts: ndarray) -> None:
+    """Fill zeroed `starts` with each key's first segment and use."""
+    depths, lengths = state
+    key, n_segments, n_uses = uint64(0), 0, 0  # neighbours share a key, so it stays in registers
+    for node in range(_ONE, uint64(len(depths))):
+        depth, length = depths[node], lengths[node]
+        if length > longest[BY_BLOCK]:
+            pieces = _pieces(length, longest)
             _tally(starts, _key(depth - 1, length, longest), pieces, length)
             _tally(starts, _key(depth, pieces, longest), 1, pieces)
-            n_pieces += pieces
         elif length:
-            _tally(starts, _key(depth, length, longest), 1, length)
+            if _key(depth, length, longest) != key:
+                _tally(starts, key, n_segments, n_uses)
+                key, n_segments, n_uses = _key(depth, length, longest), 0, 0
+            n_segments, n_uses = n_segments + 1, n_uses + length
+    _tally(starts, key, n_segments, n_uses)
     n_segments = n_uses = 0
-    for key in range(len(starts)):
-        more_segments, more_uses = starts[key, 0], starts[key, 1]
-        starts[key, 0], starts[key, 1] = n_segments, n_uses
+    for row in range(len(starts) // 2):
+        more_segments, more_uses = _get(starts, uint64(row))
+        _put(starts, uint64(row), n_segments, n_uses)
         n_segments, n_uses = n_segments + more_segments, n_uses + more_uses
-    return n_pieces
 
 
 @bare(forceinline=True)
 def _append(starts: ndarray, segments: ndarray, key: uint64, node: int, length: int) -> int:
-    segment, use = uint64(starts[key, 0]), starts[key, 1]
-    segments[segment, 0], segments[segment, 1] = node, use
+    segment, use = _get(starts, key)
+    _put(segments, uint64(segment), node, use)
     _tally(starts, key, 1, length)
     return use
 
 
 @bare()
-def place(
-    state: ndarray, longest: Lengths, starts: ndarray, segments: ndarray, uses: ndarray
-) -> None:
-    """Fill `segments`, and the cursors of `state`. It uses up `starts`."""
-    spare = len(state)
-    for i in range(1, len(state)):
-        node = uint64(i)
-        depth, length = state[node, DEPTH], state[node, USES]
-        pieces = _pieces(length, longest)
-        if pieces:
+def place(state: Pair, longest: Lengths, starts: ndarray, segments: ndarray, uses: ndarray) -> int:
+    """Fill `segments`, and replace each length by the first use. It uses up `starts`.
+
+    Returns the number of nodes, with the spare ones.
+    """
+    depths, lengths = state
+    spare, key, segment, use = len(depths), uint64(0), 0, 0
+    for node in range(_ONE, uint64(len(depths))):
+        depth, length = depths[node], lengths[node]
+        if length > longest[BY_BLOCK]:
+            _put(starts, key, segment, use)
             key, most = _key(depth - 1, length, longest), longest[BY_BLOCK]
-            state[node, CURSOR] = starts[key, 1]
-            use = _append(starts, segments, _key(depth, pieces, longest), i, pieces)
+            lengths[node], pieces = _get(starts, key)[1], _pieces(length, longest)
+            use = _append(starts, segments, _key(depth, pieces, longest), node, pieces)
             for piece in range(pieces):
                 _append(starts, segments, key, spare, min(most, length - piece * most))
-                uses[use + piece, 0], uses[use + piece, 1] = spare, -1
+                _put(uses, uint64(use + piece), spare, -1)
                 spare += 1
+            segment, use = _get(starts, key)
         elif length:
-            state[node, CURSOR] = _append(starts, segments, _key(depth, length, longest), i, length)
-    segments[-1, 0], segments[-1, 1] = 0, len(uses)
+            if _key(depth, length, longest) != key:
+                _put(starts, key, segment, use)
+                key = _key(depth, length, longest)
+                segment, use = _get(starts, key)
+            _put(segments, uint64(segment), node, use)
+            lengths[node], segment, use = use, segment + 1, use + length
+    segments[-2], segments[-1] = 0, len(uses) // 2
+    return spare
 
 
 @bare()
-def transpose(first_edge: ndarray, expr_index: ndarray, state: ndarray, uses: ndarray) -> None:
-    """Edges into the passive node are dropped."""
-    one, node = uint64(1), uint64(len(state))
-    edge = uint64(first_edge[node])
-    while node > one:
-        node -= one
-        stop = uint64(first_edge[node])
-        while edge > stop:
-            edge -= one
-            operand = expr_index[edge]
-            if operand:
-                use = uint64(state[operand, CURSOR])
-                uses[use, 0], uses[use, 1] = node, edge
-                state[operand, CURSOR] += 1
+def transpose(edges: Pair, cursors: ndarray, uses: ndarray, rows: ndarray) -> None:
+    """Edges into the passive node are dropped. `rows` is room for a stretch of edges.
+
+    The rows are found first: a load would wait for each store whose address is still unknown.
+    """
+    first_edge, expr_index = edges
+    node, stop = uint64(len(cursors) - 1), uint64(len(expr_index))
+    while stop:
+        some = min(stop, uint64(len(rows)))
+        for i in range(some):
+            operand = expr_index[stop - _ONE - i]
+            rows[i] = cursors[operand] if operand else -1
+            cursors[operand] += 1
+        for i in range(some):
+            edge = stop - _ONE - i
+            while uint64(first_edge[node]) > edge:
+                node -= _ONE
+            if rows[i] >= 0:
+                _put(uses, uint64(rows[i]), node, edge)
+        stop -= some
 
 
 @bare()
