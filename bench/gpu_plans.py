@@ -78,8 +78,10 @@ def torch_forms(f, n_steps, x, has_lanes, is_smoke):
     if not on_gpu:
         yield gradient, to_numpy
         return
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):  # a capture needs a warm-up on a side stream
-        gradient()
+        for _ in range(3):
+            gradient()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,5 +1,6 @@
 """The GPU. This is the only module that calls CuPy, which it imports when a device is asked for."""
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -21,6 +22,8 @@ from flattape_kernels import cuda
 
 _INSTALL = 'Install flattape with its "cuda" extra: pip install ".[cuda]" in its folder.'
 _OLD_OR_NO_DRIVER, _STUB_DRIVER = 35, 34  # of cudaError_t
+# How Thrust, cuBLAS, the driver and the runtime say that memory is full.
+_FULL = re.compile("bad_alloc|ALLOC_FAILED|OUT_OF_MEMORY|cudaErrorMemoryAllocation")
 # By the model in docs/gpu.md, a level costs the device as much as this many edges cost the CPU.
 _EDGES_PER_LEVEL = 400
 _LEVELS_PER_TRIP = 30  # to the host and back
@@ -41,11 +44,14 @@ def _explained(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: "Device", *args: Any) -> Any:
         try:
             return method(self, *args)
-        except self._cupy.cuda.memory.OutOfMemoryError as error:
-            cause = f"The GPU has no room. {error}"  # the traceback would hold what did fit
         except Exception as error:
-            cause = f"CuPy has failed ({type(error).__name__}: {error})."
-            raise DeviceError(describe(cause, f"If a library is missing: {_INSTALL}")) from error
+            is_full = isinstance(error, self._cupy.cuda.memory.OutOfMemoryError)
+            if not (is_full or _FULL.search(str(error))):
+                cause = f"CuPy has failed ({type(error).__name__}: {error})."
+                fix = f"If a compiler or a library is missing: {_INSTALL}"
+                raise DeviceError(describe(cause, fix)) from error
+            cause = f"The GPU has no room. {error}"  # the traceback would hold what did fit
+        self._cupy.get_default_memory_pool().free_all_blocks()  # for what allocates outside it
         fix = 'Free some of its memory, give it less at a time, or use device="cpu".'
         raise NoRoomError(describe(cause, fix))
 
@@ -92,7 +98,8 @@ class Device:
         elif target.flags.c_contiguous:
             target.set(np.asarray(source, np.float64))
         else:
-            self._cupy.copyto(target, self._cupy.asarray(source, order="C", blocking=True))
+            floats = np.asarray(source, np.float64)  # the device would flush a tiny float32
+            self._cupy.copyto(target, self._cupy.asarray(floats, order="C", blocking=True))
 
     @_explained
     def any(self, array: DeviceArray) -> bool:
@@ -115,15 +122,12 @@ class Device:
     def wait(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()
 
+    @_explained
     def kernel(self, code: str, name: str) -> Callable[..., None]:
         """A function of a number of blocks and the kernel's arguments, whose integers are int64."""
         if (code, name) not in self._kernels:
-            try:
-                module = self._cupy.RawModule(code=code, options=cuda.OPTIONS)
-                self._kernels[code, name] = module.get_function(name)
-            except Exception as error:
-                cause = f"CuPy could not compile or load a kernel: {error}"
-                raise DeviceError(describe(cause, _INSTALL)) from error
+            module = self._cupy.RawModule(code=code, options=cuda.OPTIONS)
+            self._kernels[code, name] = module.get_function(name)
         return partial(self._launch, self._kernels[code, name])
 
     @_explained

@@ -345,6 +345,13 @@ def test_lanes_come_in_chunks_that_fit(shim):
     assert shim.n_launches >= 8
 
 
+def test_a_sort_that_finds_no_room_halves_the_chunk_too(shim):
+    f = ft.grad(lambda x, at: np.sum(np.sin(x[at])))
+    args = wave(64 * 3).reshape(64, 3), np.arange(64 * 100).reshape(64, 100) ** 2 % 3
+    for shim.free_bytes in range(250_000, 450_000, 50_000):
+        check_lanes(f, *args)
+
+
 def test_a_full_device_gives_an_error_and_the_next_call_works(shim):
     shim.free_bytes, first, second = 100_000, cuda(np.sin), cuda(np.cos)
     for f, shape in ((first, 5000), (ft.vmap(first), (4, 5000))):

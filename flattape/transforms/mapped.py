@@ -13,7 +13,7 @@ from flattape.lifting.hooks import watcher
 from flattape.lifting.recipes import Recipe, recipes
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.compiler import Options
-from flattape.replay.forms import NUMBERS, is_exact
+from flattape.replay.forms import NUMBERS, form_of, is_exact
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.transforms import axes
 from flattape.transforms.axes import Arguments
@@ -117,9 +117,7 @@ class Mapped(Replayed):
             cache.keep(path, *call, is_retrace=len(groups) == 1)
             return runs or None
 
-        can_trace = can_replay() and all(
-            x.dtype.type in NUMBERS and is_exact(x) for x in given.mapped
-        )
+        can_trace = can_replay() and all(map(_fits_a_plan, given.mapped))
         try:
             for path, inputs in cache.matching(cache.paths if can_trace else (), *example()):
                 can_trace &= not path.program.has_calls  # each lane would make them by itself
@@ -137,6 +135,11 @@ class Mapped(Replayed):
             groups.append((pending, self.afresh(self._one_by_one, pending.tolist(), *given)))
         cache.warn()
         return groups
+
+
+def _fits_a_plan(array: Any) -> bool:
+    is_known = array.dtype.type in NUMBERS if is_on_device(array) else form_of(array)
+    return bool(is_known) and is_exact(array)
 
 
 def _lane_of(array: Any, lane: int, needs_values: bool) -> Any:

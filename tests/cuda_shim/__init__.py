@@ -91,7 +91,12 @@ class StandIn:
         return a.apply(np.einsum, subscripts, a, b)
 
     def argsort(self, keys, axis):
+        if 3 * keys.memory.nbytes > self.free_bytes:
+            raise MemoryError("std::bad_alloc")  # as Thrust does
         return keys.apply(np.argsort, keys, axis=axis, kind="stable")
+
+    def get_default_memory_pool(self):
+        return SimpleNamespace(free_all_blocks=lambda: None)
 
     def RawModule(self, *, code, options):
         def get_function(name):
