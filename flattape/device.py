@@ -7,6 +7,7 @@ from functools import cache, partial, wraps
 from importlib import import_module
 from sys import modules
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -30,6 +31,7 @@ _LEVELS_PER_TRIP = 30  # to the host and back
 _DEEP_FROM = 100  # levels
 
 DeviceArray = Any
+resident_plans: WeakSet[Any] = WeakSet()
 _warned_lines: set[tuple[str, int]] = set()
 
 
@@ -143,6 +145,39 @@ def is_cupy_loaded() -> bool:
 
 def is_on_device(value: Any) -> bool:
     return type(value) is getattr(modules.get("cupy"), "ndarray", None)
+
+
+def axis_order(array: DeviceArray) -> list[int]:
+    """From the slowest in memory to the fastest."""
+    axes = range(array.ndim)
+    return (
+        list(axes)
+        if array.flags.c_contiguous
+        else sorted(axes, key=lambda i: -abs(array.strides[i]))
+    )
+
+
+def template_of(array: DeviceArray) -> np.ndarray:
+    """An unfilled array of the host's that has its axes in the same order."""
+    order = axis_order(array)
+    return np.empty([array.shape[i] for i in order], bool).transpose(np.argsort(order).tolist())
+
+
+def is_device_error(error: BaseException) -> bool:
+    """CuPy's arrays also allocate by themselves, as when they are indexed."""
+    is_full = is_cupy_loaded() and type(error).__name__ == "OutOfMemoryError"
+    return is_full or isinstance(error, DeviceError | DeviceWarning)
+
+
+def making_room(work: Callable[[], Any]) -> Any:
+    """If the device is full, what plans keep between runs makes way, and `work` starts again."""
+    while True:
+        try:
+            return work()
+        except NoRoomError as error:  # its traceback holds the memory that it did get
+            message = str(error)
+        if not [plan for plan in list(resident_plans) if plan.give_way()]:
+            raise NoRoomError(message)
 
 
 def warn_once(cause: str, fix: str) -> None:

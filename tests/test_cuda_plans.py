@@ -277,6 +277,11 @@ def test_cupy_arrays_in_any_layout_and_type(cupy):
     first = jitted(up(cupy, x).transpose(), up(cupy, counts))
     same(down(jitted(up(cupy, -x).transpose(), up(cupy, counts))), f(-x.T, counts))
     same(down(first), f(x.T, counts))
+    as_it_lies = ft.jit(lambda x: x.ravel("K"))
+    same(
+        down([as_it_lies(up(cupy, x).transpose()), as_it_lies(up(cupy, x.T))]),
+        [x.ravel(), x.T.ravel()],
+    )
     same(down(ft.vmap(cuda(np.sin), 1, 1)(up(cupy, x))), np.sin(x))
 
 
@@ -322,8 +327,54 @@ def test_a_run_on_the_cpu_is_never_quiet(cupy):
         same(down(cuda(ft.grad(f))(up(cupy, x))), ft.grad(f)(x))
     with pytest.warns(ft.DeviceWarning, match="has run on the CPU"), np.errstate(all="raise"):
         same(cuda(np.sin)(x), np.sin(x))
+    with pytest.warns(ft.DeviceWarning), pytest.warns(ft.ReplayWarning):
+        same(down(ft.jit(lambda x: (x * 1j).imag)(up(cupy, x))), x)
+    with pytest.warns(ft.DeviceWarning, match="py_func"):
+        same(ft.jit(f)(up(cupy, x)), f(x))
+    with pytest.warns(ft.DeviceWarning, match="sort is an opaque"), ft.config(device="cuda"):
+        same(ft.vmap(np.sort)(MATRIX[:2]), np.sort(MATRIX[:2]))
+    with pytest.warns(ft.DeviceWarning, match=r"(?s)floats to the host.*float64"):
+        cuda(np.sin)(np.zeros(40_000, np.float32))
+    with pytest.raises(ft.InputTypeError, match=r"(?s)CuPy array.*jit"):
+        ft.grad(np.sum)(up(cupy, x))
+
+
+def test_a_call_without_a_plan_finds_cupy_arrays_in_closures_and_objects(cupy):
+    data = types.SimpleNamespace(features=up(cupy, MATRIX))
+    f = cuda(lambda w: math.log(np.sum(data.features @ w)))
+    w = np.sign(MATRIX.sum(0))
+    with pytest.warns(ft.DeviceWarning), np.errstate(all="raise"):
+        same(f(w), math.log(np.sum(MATRIX @ w)))
+    with pytest.raises(ValueError, match=r"domain|positive"):
+        f(-w)
+
+
+def test_a_function_that_keeps_retracing_stays_on_the_gpu(shim):
+    data = up(shim, np.arange(100.0))
+    f = ft.jit(lambda level: np.sum(data[data > level]))
     with pytest.warns(ft.ReplayWarning):
-        same(down(cuda(lambda x: (x * 1j).imag)(up(cupy, x))), x)
+        assert [f(k + 0.5) for k in range(50)] == [sum(range(k + 1, 100)) for k in range(50)]
+
+
+def test_a_lane_that_the_device_rounds_off_its_path_is_set_aside(shim):
+    def entropy(p):
+        p = p / np.sum(p) if np.sum(p) > 1.0 else p
+        return -np.sum(p * np.log(p))
+
+    for seed in range(4):
+        check_lanes(entropy, np.random.default_rng(seed).dirichlet(np.ones(100), 100))
+
+
+def test_lanes_on_a_tape_give_arrays_on_the_host(cupy):
+    def weighted(lanes, features, ws):
+        sums, signs = lanes(ws, features)
+        return np.sum(sums * signs)
+
+    def f(w, features):
+        return loss(w, features), w[0] > 0
+
+    found = ft.grad(weighted, 2)(ft.vmap(cuda(f), (0, None)), up(cupy, MATRIX), MATRIX[:3])
+    same(found, ft.grad(weighted, 2)(ft.vmap(f, (0, None)), MATRIX, MATRIX[:3]))
 
 
 def test_a_write_to_a_cupy_argument_is_refused(cupy):
@@ -333,8 +384,10 @@ def test_a_write_to_a_cupy_argument_is_refused(cupy):
     x = up(cupy, wave(3))
     with pytest.raises(ValueError, match="read-only"):
         cuda(doubled)(x)
-    with pytest.raises(ft.ArgumentError, match="container"):
-        cuda(lambda xs: xs.append(xs[0] * 1j))([x])
+    state = {"x": x, "rate": 1.0}
+    for change in (lambda s: s.update(best=None), lambda s: state.update(rate=0.5)):
+        with pytest.raises(ft.ArgumentError, match="container"), np.errstate(all="raise"):
+            cuda(change)(state)
     same(x.get(), wave(3))
 
 
@@ -360,6 +413,9 @@ def test_a_full_device_gives_an_error_and_the_next_call_works(shim):
         assert held.value is not None and shim.free_bytes == 100_000
     for _ in range(2):  # each has to make way for the other
         same([first(wave(2000)), second(wave(2000))], [np.sin(wave(2000)), np.cos(wave(2000))])
+    assert second.cache.paths[0].program.nbytes > 100_000 - shim.free_bytes
+    with ft.config(device="cuda"):  # and for a tape
+        same(ft.grad(np.sum)(wave(1500)), np.ones(1500))
 
 
 def test_a_deep_and_narrow_plan_warns_once(shim):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flattape.device import is_on_device
 from flattape.eager.array import SET_ITEM, Array, Flat, wrap
 from flattape.eager.borrowed import borrow, borrower, loans
 from flattape.eager.callers import called_by_lifted_code, note_if_unlifted
@@ -107,6 +108,9 @@ def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeErro
     if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         cause = f"{role} is a {type(value).__name__}, whose own rules flattape does not follow."
         raise error(describe(cause, "Pass an ordinary array."))
+    if is_on_device(value):
+        cause = f"{role} is a CuPy array, which a tape cannot hold."
+        raise error(describe(cause, "Call the transform within jit, or pass array.get()."))
     is_python_number = isinstance(value, Real) and not isinstance(value, np.generic)
     array = np.asarray(float(value) if is_python_number else value)
     if array.dtype.kind in "biuf" and not isinstance(value, bytearray):

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flattape.config import current_settings
-from flattape.device import Device, device_named, is_on_device
+from flattape.device import Device, device_named, is_device_error
 from flattape.eager.operands import holds_traced
-from flattape.errors import DeviceError, DeviceWarning, ReplayWarning, describe
+from flattape.errors import ReplayWarning, describe
 from flattape.replay.compiler import Compiler, Options
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
@@ -23,7 +23,6 @@ MOST_RETRACES = MOST_PLANS  # beyond the replays since
 _WARNING_PAUSE, _LONGEST_PAUSE = 7, 256  # calls that go without a trace, after traces have failed
 _RESTLESS_PAUSE = 15
 NO_RESULT = object()
-_FOR_THE_CALLER = (ReplayWarning, DeviceError, DeviceWarning)  # the plain call would hide them
 
 
 class Path(NamedTuple):
@@ -33,7 +32,7 @@ class Path(NamedTuple):
     def result(self, outputs: list[Any]) -> Any:
         values = [form.of(x) for form, x in zip(self.traced.forms, outputs, strict=True)]
         if self.traced.commit is not None:
-            self.traced.commit([x.get() if is_on_device(x) else x for x in values])
+            self.traced.commit(values)
         return self.traced.build(values)
 
 
@@ -55,7 +54,7 @@ class PlanCache:
         self.retraces: deque[Note] = deque(maxlen=8)
         self.obstacle: Note | None = None  # that of the last trace
         self._to_warn: Note | None = None
-        self.has_warned = False
+        self._has_warned = False
         self._restlessness = self._pause = self._next_pause = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
@@ -91,10 +90,10 @@ class PlanCache:
                     outputs = reach.guarding(partial(self._run, path, inputs))
                 else:
                     outputs = self._run(path, inputs)
-            except _FOR_THE_CALLER:
-                raise
-            except (Exception, Unreplayable):  # the plain call will show it
-                return NO_RESULT, None
+            except (Exception, Unreplayable) as error:
+                if is_device_error(error):
+                    raise
+                return NO_RESULT, None  # the plain call will show it
             if outputs is not None:
                 self.note_replay(path)
                 return path.result(outputs), path
@@ -141,9 +140,9 @@ class PlanCache:
             )
             found = use(Path(traced, program), tracing)
             self._next_pause = 0
-        except _FOR_THE_CALLER:
-            raise
         except (Exception, Unreplayable) as error:
+            if isinstance(error, ReplayWarning) or is_device_error(error):
+                raise
             self._note_failure(tracing.refusal or error)
         finally:
             if found is None:
@@ -180,7 +179,8 @@ class PlanCache:
         if self._restlessness >= MOST_RETRACES and self.retraces:
             cause, line = self.retraces[-1]
             self._to_warn = Note(f"It keeps needing a new trace. {cause}", line)
-            if not path.program.graph.having(g.PRODUCT):  # then batching does not repay a trace
+            # Without products, batching does not repay a trace.
+            if not (path.program.graph.having(g.PRODUCT) or traced.device == "cuda"):
                 self._pause = _RESTLESS_PAUSE
         room = MOST_BYTES - path.program.nbytes
         for old in self.paths[: MOST_PLANS - 1]:
@@ -199,8 +199,8 @@ class PlanCache:
 
     def warn(self) -> None:
         note, self._to_warn = self._to_warn, None
-        if note is not None and not self.has_warned:
-            self.has_warned = True
+        if note is not None and not self._has_warned:
+            self._has_warned = True
             line = note.line if note.line and note.line[0] else self._home or ("<unknown>", 0)
             cause = f"{self._name} is run afresh, and not replayed. {note.cause}"
             fix = "The results are right. See docs/jit.md for how to make it replay."

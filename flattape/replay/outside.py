@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from flattape.device import is_on_device
+from flattape.device import axis_order, is_on_device, template_of
 from flattape.eager.array import Array
 from flattape.eager.layout import with_gaps_of
 from flattape.eager.operands import plain
@@ -46,7 +46,7 @@ from flattape.replay.reads import MISSING, Getter
 from flattape.replay.refusal import Line, traced_line
 from flattape.replay.scalar import scalar
 from flattape.replay.shadows import Foreign, Namespace
-from flattape.replay.tensor import Tensor, from_run, from_words
+from flattape.replay.tensor import Tensor, from_run, from_words, laid_out_like
 from flattape.replay.trace import Trace
 
 _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, deque)
@@ -205,11 +205,11 @@ class Outside(Ledger):
         return tensor
 
     def _device_array(self, register: int, array: Any) -> Tensor:
-        self._guard(register, reads.is_device_array, (array.shape, array.dtype))
+        self._guard(register, reads.is_device_array, (array.shape, array.dtype, axis_order(array)))
         self.on_device.append(self._is_argument[register])
         tensor = from_run(self._trace, self._input(register, array), array.dtype, array.shape)
         tensor.memory.is_frozen = True
-        return tensor
+        return laid_out_like(template_of(array), tensor)
 
     def _items(self, register: int, items: Any) -> list[Any]:
         if all(map(is_atom, items)) and not (

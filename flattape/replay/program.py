@@ -47,7 +47,7 @@ class Program:
 
         def make() -> DevicePlan:
             plan = self.compiler.plan(self.graph, partial(DevicePlan, device, n_mapped=n_mapped))
-            check_room(plan.nbytes)
+            check_room(plan.host_bytes)
             return plan
 
         return self._cached(("device", device, n_mapped), make)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from flattape.device import is_on_device
+from flattape.device import axis_order, is_on_device
 from flattape.eager.array import Array
 from flattape.replay.forms import is_exact
 from flattape.replay.refusal import Line
@@ -189,4 +189,5 @@ def is_array(value: Any, expected: tuple[Any, ...], found: list[Any]) -> bool:
 
 
 def is_device_array(value: Any, expected: tuple[Any, ...], found: list[Any]) -> bool:
-    return is_on_device(value) and (value.shape, value.dtype) == expected and is_exact(value)
+    is_alike = is_on_device(value) and (value.shape, value.dtype, axis_order(value)) == expected
+    return is_alike and is_exact(value)

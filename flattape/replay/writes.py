@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flattape.device import cuda_device, is_on_device
 from flattape.replay.outside import Outside, Write, has_changed
 from flattape.replay.refusal import Line, Unreplayable
 
@@ -43,7 +44,11 @@ def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
             others = [x for x, _ in outside.arrays if x is not array and type(x) is np.ndarray]
             if any(np.may_share_memory(array, other) for other in others):
                 raise Unreplayable("It writes to an array that overlaps another.", line=line)
-            yield Write(setitem, array, ..., tensor.copy(), line)
+            yield Write(_overwrite, array, None, tensor.copy(), line)
+
+
+def _overwrite(array: np.ndarray, key: None, values: Any) -> None:
+    array[...] = cuda_device().download(values) if is_on_device(values) else values
 
 
 def _refill(container: Any, key: None, items: list[Any]) -> None:

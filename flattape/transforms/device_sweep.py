@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flattape.device import Device, DeviceArray, warn_if_narrow
+from flattape.device import Device, DeviceArray, making_room, warn_if_narrow
 from flattape.tape.blocks import Block
 from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
@@ -50,8 +50,8 @@ def reverse(
     device: Device, recording: Recording, nodes: np.ndarray, seeds: np.ndarray, count: int
 ) -> np.ndarray:
     """The first `count` adjoints, given the seeds of some nodes."""
-    tape, last = _resident(device, recording), nodes.max(initial=0)
-    adjoints, done = tape.seeded(nodes, seeds), 0
+    tape, last = making_room(lambda: _resident(device, recording)), nodes.max(initial=0)
+    adjoints, done = making_room(lambda: tape.seeded(nodes, seeds)), 0
     # It holds only what a block reads and adds.
     on_host = np.zeros(recording.n_flushed if recording.blocks else 0)
     for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):

@@ -1,48 +1,50 @@
-"""A plain call in place of a replay, for arguments that hold CuPy arrays."""
+"""A plain call in place of a replay, for a function or arguments that hold CuPy arrays."""
 
 from collections.abc import Callable
-from operator import is_
 from typing import Any
 
 import numpy as np
 import optree
 
-from flattape.device import cuda_device, is_cupy_loaded, is_on_device
+from flattape.device import cuda_device, is_cupy_loaded, is_on_device, template_of
+from flattape.eager.layout import in_order_of
+from flattape.eager.operands import holds_traced
 from flattape.errors import ArgumentError, describe
+from flattape.lifting import call_lifted
+from flattape.lifting.objects import ObjectGraph
 
 
-def on_host(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """It gets read-only copies of CuPy arrays. If there were any, its arrays go to the device."""
-    given = [*args, *kwargs.values()]
-    held = [i for i, x in enumerate(given) if holds_device_arrays(x)] if is_cupy_loaded() else []
-    if not held:
-        return function(*args, **kwargs)
-    for i in held:
-        given[i] = optree.tree_map(to_host, given[i])
-    copies: Any = [given[i] for i in held]
-    before = optree.tree_leaves(copies)
-    result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
-    after = optree.tree_leaves(copies)
-    if len(after) != len(before) or not all(map(is_, after, before)):
+def on_host(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool]:
+    """The result, and whether there were CuPy arrays. It gets read-only copies of those."""
+    graph = ObjectGraph((function, args, kwargs) if is_cupy_loaded() else None)
+    copies = {key: to_host(item) for key, item in graph.objects.items() if is_on_device(item)}
+    if not copies:
+        return call_lifted(function, *args, **kwargs), False
+    made = graph.edited(copies, ())
+    call, after = made[next(iter(graph.objects))], ObjectGraph(list(made.values()))
+    result = call_lifted(call[0], *call[1], **call[2])
+    # Neither an original nor its copy would see a change to the other.
+    if graph.changed() & made.keys() or after.changed() & set(map(id, made.values())):
         cause = "A call that could not be replayed has changed a container of CuPy arrays."
         raise ArgumentError(describe(cause, "Return the new values instead."))
-    return to_device(result)
+    return to_device(result) if holds_device_arrays((args, kwargs)) else result, True
 
 
-def holds_device_arrays(tree: Any) -> bool:
-    return any(map(is_on_device, optree.tree_leaves(tree)))
+def holds_device_arrays(root: Any) -> bool:
+    return is_cupy_loaded() and any(map(is_on_device, ObjectGraph(root).objects.values()))
 
 
-def to_host(leaf: Any) -> Any:
-    if is_on_device(leaf):
-        leaf = cuda_device().download(leaf)
-        leaf.flags.writeable = False  # the original would not see a write
-    return leaf
+def to_host(array: Any) -> np.ndarray:
+    copy = in_order_of(template_of(array), cuda_device().download(array))
+    copy.flags.writeable = False  # the original would not see a write
+    return copy
 
 
 def to_device(tree: Any) -> Any:
+    """Unless part of it is on a tape, and so on the host."""
+
     def moved(leaf: Any) -> Any:
         is_numeric = type(leaf) is np.ndarray and leaf.dtype.kind in "biufc"
         return cuda_device().upload(leaf)[0] if is_numeric else leaf
 
-    return optree.tree_map(moved, tree)
+    return tree if holds_traced(optree.tree_leaves(tree)) else optree.tree_map(moved, tree)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from flattape import lifting
-from flattape.device import device_named, warn_once
+from flattape.config import current_settings
+from flattape.device import device_named, is_cupy_loaded, warn_once
 from flattape.eager.borrowed import loans
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
@@ -97,14 +98,20 @@ class Replayed:
     def afresh(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """What stands in for a replay."""
         try:
-            result = on_host(functools.partial(lifting.call_lifted, function), args, kwargs)
-        except Exception:
+            result, had_device_arrays = on_host(function, args, kwargs)
+        except Exception as error:
             self.cache.forgive()
+            if isinstance(error, TypeError) and self._wants_gpu():
+                error.add_note("This call had no plan, and ran on the CPU. See docs/gpu.md.")
             raise
         self.cache.warn()
-        if self.options.device == "cuda" and not self.cache.has_warned:
+        if had_device_arrays or self._wants_gpu():
             self._warn_of_cpu()
         return result
+
+    def _wants_gpu(self) -> bool:
+        names = [self.options.device, *(path.traced.device for path in self.cache.paths)]
+        return "cuda" in names or (names[0] is None and current_settings().device is not None)
 
     def _warn_of_cpu(self) -> None:
         name = name_of(innermost(self.function))
@@ -113,6 +120,8 @@ class Replayed:
             warn_once(cause, f"For the GPU, pass its Python source: {name}.py_func.")
         else:
             cause = f"{name} has run on the CPU, for a call or for lanes that have no plan."
+            steps = [x for path in self.cache.paths for x in path.program.graph.calls().values()]
+            cause += f" Its call of {steps[0].name} is an opaque step." if steps else ""
             warn_once(cause, "The results are right. See docs/gpu.md for what stays on the CPU.")
 
 
@@ -129,7 +138,7 @@ class Jitted(Replayed):
         if watcher.get() is not None:
             return lifting.call(self, *args, **kwargs)
         if self._is_compiled or not can_replay():
-            if self.options.device == "cuda":
+            if is_cupy_loaded():
                 return self.afresh(self.function, *args, **kwargs)
             return lifting.call_lifted(self.function, *args, **kwargs)
         result = self.cache.call(args, kwargs)[0]

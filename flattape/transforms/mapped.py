@@ -1,12 +1,13 @@
 """`vmap`. One lane is traced, and its plan runs on many. Those that fail its guards regroup."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import optree
 
 from flattape import lifting
-from flattape.device import cuda_device, is_cupy_loaded, is_on_device
+from flattape.device import cuda_device, is_on_device
 from flattape.eager.operands import plain
 from flattape.errors import ArgumentError, describe
 from flattape.lifting.hooks import watcher
@@ -24,7 +25,7 @@ from flattape.transforms.planned_lanes import run_lanes
 from flattape.transforms.user_code import Function, check_callable
 
 _FEW_LANES, _MOST_RARE_PATHS = 16, 4  # after so many paths with few lanes, the rest go one by one
-_MOST_ASKS = 32
+_MOST_ASKS, _MOST_MISFITS = 32, 8
 
 
 def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -50,7 +51,7 @@ class Mapped(Replayed):
         if watcher.get() is not None:
             return lifting.call(self, *args, **kwargs)
         given = axes.split(self.in_axes, args, kwargs)
-        stays = is_cupy_loaded() and holds_device_arrays((args, kwargs))
+        stays = holds_device_arrays((args, kwargs))
         if not given.count:
             groups = [self._without_lanes(given)]
         elif is_compiled_within(self.function):
@@ -96,9 +97,10 @@ class Mapped(Replayed):
     def _regrouping(self, given: Arguments, stays: bool) -> list[tuple[np.ndarray, Any]]:
         """The lanes of each group, and their results."""
         cache, pending, groups = self.cache, np.arange(given.count), []
+        misfits: list[int] = []  # a GPU can round a lane out of the path that its own trace took
 
-        def example(needs_values: bool = False) -> tuple[Any, Any]:
-            leaves = [_lane_of(array, pending.item(0), needs_values) for array in given.mapped]
+        def example(lane: int | None = None) -> tuple[Any, Any]:
+            leaves = [_lane_of(array, lane or 0, lane is not None) for array in given.mapped]
             return (tuple(leaves), given.shared, given.layout), {}
 
         def take(path: Path, inputs: list[Any]) -> bool:
@@ -110,10 +112,13 @@ class Mapped(Replayed):
                 pending = pending[~is_done]
             return bool(is_done.any())
 
-        def take_new(path: Path, tracing: Any) -> bool | None:
+        def take_new(lane: int, path: Path, tracing: Any) -> bool | None:
             call, runs = example(), not (path.traced.obstacle or path.program.has_calls)
             if runs and not take(path, path.traced.inputs):
-                raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
+                if not (stays or cache.device_for(path)) or len(misfits) == _MOST_MISFITS:
+                    raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
+                misfits.append(lane)
+                return True
             cache.keep(path, *call, is_retrace=len(groups) == 1)
             return runs or None
 
@@ -129,8 +134,11 @@ class Mapped(Replayed):
             few = min(_FEW_LANES, given.count // _FEW_LANES)
             if sum(len(lanes) < few for lanes, _ in groups) >= _MOST_RARE_PATHS:
                 break
+            others = [x for x in pending[: len(misfits) + 1].tolist() if x not in misfits]
+            if not others:
+                break
             with cache.lock:
-                can_trace = cache.attempt(*example(needs_values=True), take_new)
+                can_trace = cache.attempt(*example(others[0]), partial(take_new, others[0]))
         if len(pending):
             groups.append((pending, self.afresh(self._one_by_one, pending.tolist(), *given)))
         cache.warn()
@@ -147,9 +155,8 @@ def _lane_of(array: Any, lane: int, needs_values: bool) -> Any:
     if not is_on_device(array):
         leaf = plain(array[lane])
     else:
-        leaf = (to_host(array[lane]) if needs_values else np.zeros(array.shape[1:], array.dtype))[
-            ()
-        ]
+        entries = to_host(array[lane]) if needs_values else np.zeros(array.shape[1:], array.dtype)
+        leaf = entries[()]
     return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 

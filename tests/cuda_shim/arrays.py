@@ -25,7 +25,7 @@ class DeviceArray:
         return DeviceArray(self._cupy, result) if is_view else self._cupy.allocated(result.copy())
 
     def __getattr__(self, name):
-        if name in ("shape", "dtype", "size", "ndim", "itemsize", "flags"):
+        if name in ("shape", "dtype", "size", "ndim", "itemsize", "flags", "strides"):
             return getattr(self.memory, name)
         if name in _METHODS:
             return lambda *a, **k: self.apply(getattr(np.ndarray, name), self, *a, **k)

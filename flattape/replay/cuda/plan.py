@@ -1,15 +1,24 @@
 """A plan on a device. Each run leases a workspace, so threads can share a plan."""
 
 import itertools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from flattape.device import Device, DeviceArray, NoRoomError, warn_if_narrow
+from flattape.device import (
+    Device,
+    DeviceArray,
+    NoRoomError,
+    making_room,
+    resident_plans,
+    warn_if_narrow,
+    warn_once,
+)
+from flattape.errors import DeviceError
 from flattape.replay.cuda.launches import Launch, Limits, launches
 from flattape.replay.cuda.lowering import Lowering
 from flattape.replay.cuda.places import ENTRY, Places
@@ -21,7 +30,8 @@ from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cuda.tasks import LANED, SHARED
 
 LIMITS = Limits()
-_plans: weakref.WeakSet["DevicePlan"] = weakref.WeakSet()
+_SPARE_WORKSPACES = 4
+_MANY_FLOATS, _OPERATIONS_PER_FLOAT = 1 << 16, 100  # past which the bus costs more than the rest
 Watch = Callable[[str], None]  # is told the kind of each launch or turn, after it
 
 
@@ -43,14 +53,15 @@ class DevicePlan:
         self._kernel = device.kernel(replay_source(), "run_steps")
         self._idle: dict[int, list[Workspace]] = defaultdict(list)  # by the device's number
         self._agenda = lru_cache(8)(partial(_agenda, self._tables[0], self._turns))
-        on_host = [self.graph.nodes, self.graph.edges, *self._tables]
-        self.nbytes = sum(x.nbytes for x in on_host)
-        self._n_trips = sum(turn.is_on_host for _, turn in self._turns)
+        self.host_bytes = sum(x.nbytes for x in (self.graph.nodes, self.graph.edges, *self._tables))
+        n_sent = sum(stop - start for start, stop in self._spans[SHARED].values())
+        self.nbytes = 2 * self.host_bytes + 8 * (self._sizes[SHARED] + n_sent)
+        self._trips = [turn for _, turn in self._turns if turn.floats]
         work = np.diff(self._tables[0][:, 0]) * self._tables[0][:-1, 1]
         self._work = [int(part.sum()) for part in np.split(work, [self._bounds[1][0]])]
         products = graph.nodes[graph.having(g.PRODUCT)]
         self._work[n_mapped > 0] += int(products[:, g.SIZE] @ products[:, g.P2]) // 8
-        _plans.add(self)
+        resident_plans.add(self)
 
     def run(self, inputs: list[Any], stays: bool, watch: Watch | None = None) -> list[Any] | None:
         """The flat outputs after the fault, on the device if it `stays`; None if a guard failed."""
@@ -125,20 +136,20 @@ class DevicePlan:
             if watch:
                 watch(getattr(item, "kind", "kernel launches"))
 
+    def give_way(self) -> bool:
+        """Drops the idle workspaces. False if there were none."""
+        idle, self._idle = self._idle, defaultdict(list)
+        return any(list(idle.values()))
+
     def _leasing(self, work: Callable[[Workspace], Any], n_lanes: int) -> Any:
-        """If the device is full, the idle workspaces of all plans make way."""
         operations = self._work[SHARED] + n_lanes * self._work[LANED]
-        warn_if_narrow("plan", "operations", operations, len(self._tables[1]), self._n_trips)
-        while True:
-            try:
-                return self._with_workspace(work)
-            except NoRoomError as error:  # its traceback holds the memory that it did get
-                message = str(error)
-            idle = [spaces for plan in list(_plans) for spaces in list(plan._idle.values())]
-            if not any(idle):
-                raise NoRoomError(message)
-            for spaces in idle:
-                spaces.clear()
+        warn_if_narrow("plan", "operations", operations, len(self._tables[1]), len(self._trips))
+        floats = [turn.floats * (n_lanes if turn.has_lanes else 1) for turn in self._trips]
+        if sum(floats) > max(_MANY_FLOATS, operations // _OPERATIONS_PER_FLOAT):
+            kind = self._trips[int(np.argmax(floats))].kind
+            cause = f"This plan moves {sum(floats):,} floats to the host and back ({kind})."
+            warn_once(cause, "Work in float64, and see docs/gpu.md for what stays on the CPU.")
+        return making_room(partial(self._with_workspace, work))
 
     def _with_workspace(self, work: Callable[[Workspace], Any]) -> Any:
         idle = self._idle[self._device.number]
@@ -149,8 +160,14 @@ class DevicePlan:
         space = space or Workspace(
             self._device, self._tables, self._pool, self._spans[SHARED], self._sizes[SHARED]
         )
-        result = work(space)  # it has waited for the device, so any stream may come next
-        idle.append(space)
+        try:
+            result = work(space)  # it has waited for the device, so any stream may come next
+        except BaseException:
+            with suppress(DeviceError):  # before the workspace is freed
+                self._device.wait()
+            raise
+        if len(idle) < _SPARE_WORKSPACES:
+            idle.append(space)
         return result
 
 

@@ -34,8 +34,9 @@ class Memory(NamedTuple):
 
 class Turn(NamedTuple):
     kind: str
-    is_on_host: bool
     take: Callable[[Memory], None]
+    floats: int = 0  # that cross the bus
+    has_lanes: bool = False  # then for each
 
 
 def product(parameters: list[int], columns: int, out: int, left: int, right: int) -> Turn:
@@ -55,14 +56,14 @@ def product(parameters: list[int], columns: int, out: int, left: int, right: int
         else:
             memory.device.matmul(*(x if stack > 1 else x[0] for x in (a, b, result)))
 
-    return Turn("matmul", False, take)
+    return Turn("matmul", take)
 
 
 def sorting(count: int, out: int, keys: int) -> Turn:
     def take(memory: Memory) -> None:
         memory.device.argsort(memory.at(keys, count), memory.at(out, count))
 
-    return Turn("sort", False, take)
+    return Turn("sort", take)
 
 
 def host_row(op: Op, size: int, out: int, operands: int) -> Turn:
@@ -74,7 +75,9 @@ def host_row(op: Op, size: int, out: int, operands: int) -> Turn:
             result = op.numpy(*values.reshape(len(values), -1))
         memory.device.move(np.reshape(result, values.shape[1:]), memory.at(out, size))
 
-    return Turn(f"on the host: {op.name}", True, take)
+    return Turn(
+        f"on the host: {op.name}", take, size * (len(op.operands) + 1), out % ENTRY == LANED
+    )
 
 
 def opaque(call: Any, pullback: Any, runs: list[Run], result: Run, out: int, operands: int) -> Turn:
@@ -90,4 +93,4 @@ def opaque(call: Any, pullback: Any, runs: list[Run], result: Run, out: int, ope
             make_call(call, arrays, values, memory.kept, pullback)
         memory.device.move(values, memory.at(out, result[1]))
 
-    return Turn(f"opaque: {call.name}", True, take)
+    return Turn(f"opaque: {call.name}", take, ends[-1] + result[1])
