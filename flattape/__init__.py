@@ -1,8 +1,8 @@
 """Exact derivatives of Python, NumPy and Numba code, on a flat tape."""
 
-from flattape import stats
+from flattape import interop, stats
 from flattape.config import config
-from flattape.debug import explain
+from flattape.debug import check_grad, explain
 from flattape.errors import (
     ArgnumsError,
     ArgumentError,
@@ -10,9 +10,11 @@ from flattape.errors import (
     DeviceWarning,
     FlattapeError,
     FrozenGlobalError,
+    GradientCheckError,
     IndexOverflowError,
     InputTypeError,
     LostDerivativeError,
+    NonFiniteError,
     NonScalarOutputError,
     NoRuleError,
     NotRepeatableError,
@@ -32,6 +34,7 @@ from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
 from flattape.transforms.jitted import jit
 from flattape.transforms.mapped import vmap
+from flattape.transforms.parallel import parallel_sum
 from flattape.transforms.solvers import odeint, root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
@@ -43,10 +46,12 @@ __all__ = [
     "DeviceWarning",
     "FlattapeError",
     "FrozenGlobalError",
+    "GradientCheckError",
     "IndexOverflowError",
     "InputTypeError",
     "LostDerivativeError",
     "NoRuleError",
+    "NonFiniteError",
     "NonScalarOutputError",
     "NotRepeatableError",
     "OutputTypeError",
@@ -57,6 +62,7 @@ __all__ = [
     "TapeMemoryError",
     "TapeMismatchError",
     "VersionError",
+    "check_grad",
     "checkpoint",
     "checkpointed_loop",
     "config",
@@ -65,10 +71,12 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "interop",
     "jacobian",
     "jit",
     "jvp",
     "odeint",
+    "parallel_sum",
     "root",
     "stats",
     "stop_gradient",

@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     index_bytes: int = 4
     max_bytes: int | None = None  # None: half the memory available to the process
     device: Device | None = None  # None: the CPU
+    debug_nans: bool = False
 
 
 DEFAULTS = Settings()
@@ -30,10 +31,26 @@ open_blocks = np.zeros(1, np.int64)
 _counting = threading.Lock()
 
 
+def options_in_force() -> dict[str, Any]:
+    """What to give `config` in another thread or process. Empty if nothing has been set."""
+    settings = current_settings()
+    return (
+        {}
+        if settings is DEFAULTS
+        else {
+            "index_dtype": f"i{settings.index_bytes}",
+            "max_bytes": settings.max_bytes,
+            "device": settings.device and "cuda",
+            "debug_nans": settings.debug_nans,
+        }
+    )
+
+
 def settings_with(
     index_dtype: DTypeLike | EllipsisType,
     max_bytes: int | EllipsisType | None,
     device: str | EllipsisType | None = ...,
+    debug_nans: bool | EllipsisType = ...,
 ) -> Settings:
     """The current settings, changed where an argument is not `...`."""
     settings = current_settings()
@@ -43,6 +60,11 @@ def settings_with(
         settings = settings._replace(max_bytes=None if max_bytes is None else _count(max_bytes))
     if device is not ...:
         settings = settings._replace(device=device_named(device))
+    if debug_nans is not ...:
+        if not isinstance(debug_nans, bool | np.bool_):
+            cause = f"debug_nans cannot be {debug_nans!r}."
+            raise ArgumentError(describe(cause, "Pass True or False."))
+        settings = settings._replace(debug_nans=bool(debug_nans))
     return settings
 
 
@@ -52,14 +74,16 @@ def config(
     max_bytes: int | EllipsisType | None = ...,
     index_dtype: DTypeLike | EllipsisType = ...,
     device: str | EllipsisType | None = ...,
+    debug_nans: bool | EllipsisType = ...,
 ) -> Iterator[None]:
     """Change, within a `with` block and for this thread alone, how tapes are recorded and swept.
 
     `max_bytes` bounds the size of each tape; `None` means half the memory available to the
     process. `index_dtype` is `np.int32` or `np.int64`. `device` is "cpu" or "cuda", where reverse
-    sweeps and plans run. An omitted option keeps its value.
+    sweeps and plans run. With `debug_nans`, a derivative that is not finite raises an error that
+    says where that began. An omitted option keeps its value.
     """
-    token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device))
+    token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device, debug_nans))
     with _counting:
         open_blocks[0] += 1
     try:

@@ -59,12 +59,22 @@ class NotRepeatableError(FlattapeError, RuntimeError):
     """A function that a derivative ran again gave something else."""
 
 
+class NonFiniteError(FlattapeError, FloatingPointError):
+    """Under `debug_nans`, a NaN or an infinity has reached a result or a derivative."""
+
+
+class GradientCheckError(FlattapeError, AssertionError):
+    """`check_grad` has found entries that disagree with finite differences."""
+
+    entries: list[str]  # the names of them all
+
+
 class FrozenGlobalError(FlattapeError, ValueError):
     """An `@njit` function was compiled with a global that has since changed."""
 
 
 class VersionError(FlattapeError, ImportError):
-    """The installed Numba is not one that the native recorder was tested with."""
+    """Numba is of an untested version, or a library that an adapter needs is missing."""
 
 
 class IndexOverflowError(FlattapeError, OverflowError, MemoryError):

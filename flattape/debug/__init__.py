@@ -1,4 +1,4 @@
+from flattape.debug.checking import check_grad
 from flattape.debug.explaining import explain
-from flattape.debug.explanation import Explanation
 
-__all__ = ["Explanation", "explain"]
+__all__ = ["check_grad", "explain"]

@@ -20,5 +20,5 @@ recipes: WeakKeyDictionary[Any, Recipe] = WeakKeyDictionary()
 
 def recipe_of(function: Any) -> Recipe | None:
     kind = type(function)
-    may_have_one = kind is FunctionType or str(kind.__module__).startswith("flattape.transforms")
-    return recipes.get(function) if may_have_one else None
+    is_ours = callable(function) and str(kind.__module__).startswith("flattape.transforms")
+    return recipes.get(function) if kind is FunctionType or is_ours else None

@@ -19,6 +19,7 @@ from flattape.native.door import Doors
 from flattape.native.entry import find_entry
 from flattape.native.frozen import Audit
 from flattape.native.holders import holds_doubles
+from flattape.native.opaque import WATCHED
 from flattape.native.run import Owners, run
 from flattape.native.twin import twins_of
 from flattape.tape.recording import Recording
@@ -84,15 +85,20 @@ def record_call(
     Afterwards no argument holds a handle, except that those in `owners` keep their owner's.
     """
     twins, levels = twins_of(function), recording.levels()
-    key: tuple[int, ...] = (len(args),)
-    for level in levels:
-        key += (level.settings.index_bytes,)
+    key = (len(args), *_widths_of(levels))
     doors = twins.doors.get(key)
     if doors is None:
         check_count(function, len(args))
         find = partial(_find, function.__name__, partial(find_entry, twins, key[1:]))
         doors = twins.doors[key] = Doors(1 + len(args), find)
     return run(function.__name__, doors, levels, args, owners, goes_on)
+
+
+def _widths_of(levels: list[Recording]) -> tuple[int, ...]:
+    widths: tuple[int, ...] = ()
+    for level in levels:
+        widths += (level.settings.index_bytes,)
+    return widths if type(level) is Recording else (*widths, WATCHED)
 
 
 def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:
@@ -119,8 +125,7 @@ def _first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
     if isinstance(function, ccallback.CFunc):
         function = caller_of(function, len(signature.args))
     if is_compiled(function):
-        index_bytes = tuple(level.settings.index_bytes for level in levels)
-        twin = twins_of(function).get(signature.args, index_bytes)
+        twin = twins_of(function).get(signature.args, _widths_of(levels))
         Audit(twin)
         address = twin.address if twin.return_type == signature.return_type else 0
     answer = (ctypes.c_int64 * 2)(question[2], address)

@@ -180,7 +180,7 @@ def _function(match: re.Match[str]) -> Function:
         if label := _LABEL.match(line):
             blocks.append(Block(names["%" + label[1]], []))
         else:
-            blocks[-1].instructions.append(_instruction(renamed(_drop_promises(line))))
+            blocks[-1].instructions.append(parse_instruction(renamed(_drop_promises(line))))
     return Function(
         callee[1][1:].strip('"'),
         _return_type(_LINKAGE.sub("", header[: callee.start()])),
@@ -212,7 +212,7 @@ def _parameter(text: str) -> Parameter:
     return Parameter(kind, attributes, name)
 
 
-def _instruction(line: str) -> Instruction:
+def parse_instruction(line: str) -> Instruction:
     result, _, text = line.partition(" = ") if line[0] == "%" else ("", "", line)
     opcode, _, rest = text.partition(" ")
     parsed = Instruction(result or None, opcode, text)

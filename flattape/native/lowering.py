@@ -19,6 +19,7 @@ from flattape.native.notes import OBJECT_MODE, OUTSIDE
 from flattape.native.reads import is_stable
 
 _FOREIGN = types.ExternalFunctionPointer | types.ExternalFunction | types.FunctionType
+_COMPUTING = {"fadd", "fsub", "fmul", "fdiv", "frem", "call"}
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 
 
@@ -51,6 +52,9 @@ class GuardedLower(lowering.Lower):
         addressed = self._addressed_arrays(inst)
         views = self._views.used_by(inst)
         if not (views or guarded or addressed or any(map(hazards.may_refuse, emitted))):
+            if any(x.opname in _COMPUTING for x in emitted) and self._is_the_users(inst):
+                with self._inserting_at(block, position):
+                    marks.line(self.builder, faults.code((inst.loc.filename, inst.loc.line)), False)
             return
         self._may_refuse = True
         with self._inserting_at(block, position):

@@ -33,8 +33,8 @@ def c_call(builder: Any, name: str, *doubles: Any) -> Any:
     return call(builder, name, DOUBLE, *doubles)
 
 
-def line(builder: Any, code: int) -> None:
-    call(builder, opaque.LINE, VOID, code)
+def line(builder: Any, code: int, may_refuse: bool = True) -> None:
+    call(builder, opaque.LINE if may_refuse else opaque.STATEMENT, VOID, code)
 
 
 def reject(builder: Any, reason: int) -> None:

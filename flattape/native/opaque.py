@@ -24,8 +24,12 @@ HEADER = "ft.header"  # (): the address of the innermost tape's header
 SIZE = "ft.size"  # (): the bytes of the innermost tape's nodes and edges
 OUTER = "ft.outer"  # (x): x, with its derivatives at all levels but the innermost
 INDIRECT = "ft.indirect"  # (arguments..., address): calls the twin at that address
+STATEMENT = "ft.statement"  # (line): becomes a LINE for `debug_nans`, and is otherwise dropped
+CHECK = "ft.check"  # (name, out, x, y, z): see `watching`, which defines the next two
+INSPECT, NOTE = "ft.inspect", "ft.note"
 # These are defined in `requests`.
 GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
+WATCHED = 0  # after the index widths of a twin's levels: it is for `debug_nans`
 
 # Its result is x, plus z times any change in y. That is not a function, so not a row of the table.
 WITH_SLOPE = Op("with_slope", lambda x, y, z: x, ["1", "z", "0"], [REALS] * 3)
@@ -33,7 +37,7 @@ RULES = ChainMap(BY_NAME, {WITH_SLOPE.name: WITH_SLOPE})
 
 _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 
-_MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64"}
+_MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64", CHECK: "i64" + ", double" * 4}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
 _OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
@@ -42,6 +46,7 @@ _OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
 _OPAQUE_USE = re.compile(rf"@({_OPAQUE})\(")
 _OPAQUE_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_OPAQUE})\(.*$", re.M)
 _INDIRECT_CALL = re.compile(rf'call i32 \(\.\.\.\) @"?{INDIRECT}"?\((.*), ptr[^,]* (%[\w.]+)\)')
+_STATEMENT = re.compile(rf"  call void @{re.escape(STATEMENT)}\((.*)\)\n")
 _FAST_MATH = re.compile(rf'("[^"]*")| (?:{ir.FAST_MATH})(?= )')
 _COMPARISON = re.compile(r'= fcmp (\w+) double (%"[^"]*"|[^ ,]+), (%"[^"]*"|[^ ,\n]+)')
 _DROPS_DERIVATIVE = re.compile(r'^  %.* = (fptrunc|bitcast) double (%"[^"]*"|\S+) to ', re.M)
@@ -65,8 +70,9 @@ done:
 """
 
 
-def hide(text: str) -> str:
+def hide(text: str, keeps_lines: bool) -> str:
     """Make unoptimised IR safe to optimise."""
+    text = _STATEMENT.sub(rf"  call void @{LINE}(\1)\n" if keeps_lines else "", text)
     reasons = {
         "fptrunc": faults.lost(
             "Narrowing a traced value to float32 would drop its derivative.", "Keep it in float64."

@@ -40,7 +40,7 @@ _tried: dict[int, BaseException] = {}
 _KIND, _REPLY, _LENGTH, _QUESTION = range(32, 36)
 # Plain integers index the header faster than members of an enum do.
 _NODES, _EDGES = int(Field.NODES), int(Field.EDGES)
-_write_fields = struct.Struct(f"{Field.TAG + 1 - _NODES}q").pack_into
+_write_fields = struct.Struct(f"{Field.INSPECTED + 1 - _NODES}q").pack_into
 
 
 def ask(builder: Any, kind: Kind, question: Sequence[Any], header: Any = None) -> Any:
@@ -69,13 +69,19 @@ def hand_over(level: Recording) -> None:
     """Write the header, for compiled code to go on from there."""
     level.flush()
     cursors = level.n_nodes, level.n_edges, level.node_limit, level.edge_limit
-    _write_fields(level.storage.header, 8 * _NODES, *cursors, level.tag)
+    _write_fields(level.storage.header, 8 * _NODES, *cursors, level.tag, level.n_nodes)
 
 
 def take_back(level: Recording) -> Recording:
     header = level.storage.header
     level.advance(header[_NODES], header[_EDGES])
     return level
+
+
+def line_of(level: Recording) -> tuple[str, int] | None:
+    """The latest of the user's lines that compiled code has noted, if such code is writing."""
+    is_compiled = level.storage.header_address in recordings
+    return faults.meanings.get(level.storage.header[Field.LINE]) if is_compiled else None
 
 
 def error_of(level: Recording, function_name: str) -> BaseException:

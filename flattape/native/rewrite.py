@@ -10,7 +10,19 @@ from itertools import count
 from flattape.native import faults, nodes
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
-from flattape.native.opaque import HEADER, INDIRECT, LINE, OUTER, REFUSE, REJECT, REQUEST, SIZE
+from flattape.native.opaque import (
+    CHECK,
+    HEADER,
+    INDIRECT,
+    INSPECT,
+    LINE,
+    NOTE,
+    OUTER,
+    REFUSE,
+    REJECT,
+    REQUEST,
+    SIZE,
+)
 from flattape.native.writer import TwinWriter, make_room_function
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
@@ -19,7 +31,7 @@ _NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT, SIZE}
 _rewrites = count()  # twins of several rewrites can meet in one module
 
 
-def rewrite(module: Module, entry: str, index_bytes: int) -> tuple[str, str]:
+def rewrite(module: Module, entry: str, index_bytes: int, is_last: bool) -> tuple[str, str]:
     """The module's text with a twin in place of `entry`, and that twin's name."""
     twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".taped{next(_rewrites)}"
     wanted, pending = {entry, INDIRECT}, [entry]
@@ -30,13 +42,15 @@ def rewrite(module: Module, entry: str, index_bytes: int) -> tuple[str, str]:
                 pending.append(instruction.callee)
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
+    if is_last and CHECK in module.preamble:
+        parts.append(f"declare i64 @{INSPECT}(ptr, i64, i64, double, double, double, double)")
+        parts.append(f"declare void @{NOTE}(ptr, i64, i64, i64, double, double, double)")
     for name, function in module.functions.items():
         # Originals stay for whatever takes their address; LLVM drops the rest.
         parts.append(function.source)
         if name in wanted:
-            parts.append(
-                _Twin(function, twinned, suffix, TwinWriter(index_bytes, make_room)).text()
-            )
+            out = TwinWriter(index_bytes, make_room)
+            parts.append(_Twin(function, twinned, suffix, out, is_last).text())
     return "\n".join(parts), entry + suffix
 
 
@@ -57,10 +71,12 @@ def _needing_twins(module: Module) -> set[str]:
 
 
 class _Twin:
-    def __init__(self, function: Function, twinned: set[str], suffix: str, out: TwinWriter) -> None:
+    def __init__(
+        self, function: Function, twinned: set[str], suffix: str, out: TwinWriter, is_last: bool
+    ) -> None:
         self._function, self._twinned, self._suffix = function, twinned, suffix
         self._expressions = Expressions(function, twinned)
-        self._out = out
+        self._out, self._is_last = out, is_last
         self._helpers: list[str] = []
 
     def text(self) -> str:
@@ -122,6 +138,8 @@ class _Twin:
             out.do(f"{name} = freeze double {self._value(instruction.operands[0])}")
         elif instruction.callee == HEADER:
             out.do(f"{name} = ptrtoint ptr %H to i64")
+        elif instruction.callee == CHECK:
+            self._check(instruction)
         elif instruction.callee == SIZE:
             self._emit(instruction, out.bytes_in_use())
         elif name in self._expressions.steps or reads_values(instruction):
@@ -160,6 +178,21 @@ class _Twin:
         if phi.result in self._expressions.active:
             nodes_in = incoming([self._node(x) for x in phi.operands])
             self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
+
+    def _check(self, call: Instruction) -> None:
+        """Only the outermost tape holds plain numbers."""
+        out, (name, result, *operands) = self._out, call.operands
+        if not self._is_last:
+            out.do(call.substituted(self._value))
+            return
+        node, done = f"i64 {self._node(result)}", out.fresh()
+        value, *others = [f"double {self._value(x)}" for x in (result, *operands)]
+        out.publish()
+        arguments = ", ".join([f"i64 {out.index_bytes}", node, value, *others])
+        found = out.value(f"call i64 @{INSPECT}(ptr %H, {arguments})")
+        out.leave_if(out.value(f"icmp eq i64 {found}, 0"), done, rarely=False)
+        out.do(f"call void @{NOTE}(ptr %H, i64 {found}, i64 {name}, {node}, {', '.join(others)})")
+        out.go_on(done)
 
     def _call_twin(self, call: Instruction) -> None:
         out = self._out

@@ -10,7 +10,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from inspect import ismodule
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -120,6 +120,8 @@ class Sources:
         if isinstance(value, ModuleType):
             self._note(value.__name__)
             self._require(is_pure(value.__name__))  # which of its attributes are read is unknown
+        elif isinstance(value, FunctionType | partial) and hasattr(value, "_numba_type_"):
+            self._visit(value._numba_type_)  # a gradient
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
@@ -148,8 +150,6 @@ class Sources:
         self.is_complete &= is_understood or self._in_library  # whose files have been noted
 
     def _visit_function(self, function: FunctionType) -> None:
-        if hasattr(function, "_numba_type_"):  # a gradient
-            return self._visit(function._numba_type_)
         module = function.__globals__.get("__name__")
         if is_stable(module) and not function.__closure__:
             self._require(is_pure(module))

@@ -1,6 +1,7 @@
 """From an `@njit` function and argument types to the IR of its recording twin."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -35,29 +36,31 @@ class Taped(NamedTuple):
 
 
 def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sources) -> Taped:
-    """`index_bytes` has the index width of each level, innermost first."""
+    """`index_bytes` has each level's index width, innermost first, and may end in `WATCHED`."""
+    is_watched = index_bytes[-1] == opaque.WATCHED
+    widths = index_bytes[:-1] if is_watched else index_bytes
     with copies.compiling(sources):
         # Calling it from compiled code has Numba fill in defaults and apply explicit signatures.
         root = target.private_jit()(forwarder(target.private_copy(function), len(kinds)))
         root.compile(tuple(map(copies.private_type, kinds)))
     (compiled,) = root.overloads.values()
     notes, entry, written = compiled.library.notes, _ROOT, frozenset[int]()
-    text = _linked(compiled.library, compiled.fndesc.mangled_name)
+    text = _linked(compiled.library, compiled.fndesc.mangled_name, is_watched)
     if "random_state()" in text:
         notes.effects.add(RANDOM)
-    for level, width in enumerate(index_bytes):
+    for level, width in enumerate(widths):
         module = _parsed(text, entry, notes.inner_twins)
         opaque.run_passes(module, machine.codegen()._tm, unroll=level == 0)
         functions = ir.parse(str(module))
         if level == 0:
             written = _written_arguments(functions.functions[entry], kinds)
-        text, entry = rewrite.rewrite(functions, entry, width)
+        text, entry = rewrite.rewrite(functions, entry, width, level == len(widths) - 1)
         notes.inner_twins.clear()
     return_type = copies.with_functions(target.original_of, compiled.signature.return_type)
     return Taped(text, entry, return_type, written, notes)
 
 
-def _linked(library: Any, root: str) -> str:
+def _linked(library: Any, root: str, is_watched: bool) -> str:
     module = llvm.parse_assembly(library.get_llvm_str())
     module.get_function(root).name = _ROOT
     while missing := [f.name for f in module.functions if _is_unlinked(f)]:  # mutual recursion
@@ -65,7 +68,8 @@ def _linked(library: Any, root: str) -> str:
         module.link_in(other._get_module_for_linking(), preserve=True)
         library.notes.update(other.notes)
     module.link_in(llvm.parse_assembly(_runtime_text()))
-    return machine.without_environments(opaque.hide(str(module)))
+    text = machine.without_environments(opaque.hide(str(module), is_watched))
+    return import_module("flattape.native.watching").with_checks(text) if is_watched else text
 
 
 def _parsed(text: str, entry: str, inner_twins: dict[str, str]) -> llvm.ModuleRef:

@@ -1,5 +1,6 @@
 """A function's recording twins: from memory, from the disk cache, or newly compiled."""
 
+from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -22,6 +23,8 @@ class Twin:
 
     def __init__(self, function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> None:
         versions.check_numba()
+        if index_bytes[-1] == opaque.WATCHED:
+            import_module("flattape.native.watching")  # which compiles what such a twin calls
         self.function, self.name = ref(function), function.__name__
         self.name_code = faults.code(self.name)
         self.kinds, self._index_bytes = kinds, index_bytes
@@ -123,8 +126,11 @@ class Twins:
                 return self.get(kinds, index_bytes, values)
             return self._by_key[own, index_bytes]
 
+    def all(self) -> list[Twin]:
+        return list(self._by_key.values())
+
     def is_current(self) -> bool:
-        return all(twin.sources.is_current() for twin in list(self._by_key.values()))
+        return all(twin.sources.is_current() for twin in self.all())
 
 
 _twins: WeakKeyDictionary[Any, Twins] = WeakKeyDictionary()

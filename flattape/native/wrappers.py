@@ -36,4 +36,4 @@ def wrapper_of(f: Any, parameters: str, body: str, count: int, **scope: Any) -> 
 def _wrapper(f: Any, parameters: str, body: str, count: int, **scope: Any) -> tuple[Any, Any]:
     wrapper = printed(parameters, body, count, f=f, **scope)
     wrapper.__name__ = f.__name__
-    return njit(wrapper), {}
+    return njit(wrapper, nogil=True), {}

@@ -22,9 +22,10 @@ class Field(IntEnum):
     NODE_LIMIT = 6  # how far they may go without asking for room
     EDGE_LIMIT = 7
     TAG = 8
-    FAULT = 9  # why compiled code gave up, or 0
-    LINE = 10  # the user's line that last began something which may be refused
-    WRITTEN = 11  # a bit for each argument that the call may have written to
+    INSPECTED = 9  # the nodes that `debug_nans` has looked at
+    FAULT = 10  # why compiled code gave up, or 0
+    LINE = 11  # the user's line that last began something which may be refused
+    WRITTEN = 12  # a bit for each argument that the call may have written to
 
 
 class Storage:

@@ -8,12 +8,13 @@ from typing import Any
 from flattape.errors import InputTypeError, describe
 from flattape.lifting.recipes import Recipe, recipes
 from flattape.native.gradient_type import compile_as_transform
-from flattape.transforms import sweeps
+from flattape.transforms import non_finite, sweeps
 from flattape.transforms.argnums import all_of
 from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.jitted import Jitted
 from flattape.transforms.linearize import linearize, transformed
 from flattape.transforms.results import Linearization
+from flattape.transforms.transformed import Transformed
 from flattape.transforms.user_code import Function, check_callable
 
 
@@ -24,10 +25,12 @@ def derived(function: Function, transform: Function, f: Function, **options: Any
     if type(f) is Jitted:
         inner = transform(f.function, **options)
         return inner if options.get("sparse") else f.around(inner)
-    recipes[function] = Recipe(transform, f, options)
-    function.__name__ = function.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
     transformed.add(function)
-    return function
+    made = Transformed(function)
+    vars(made).update(vars(function))
+    made.__name__ = made.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
+    recipes[made] = Recipe(transform, f, options)
+    return made
 
 
 def value_and_grad(
@@ -61,6 +64,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
         raise InputTypeError(describe(cause, "Write jvp(f, (x,), (v,))."))
     with linearize(f, tuple(primals), all_of(len(primals)), has_aux=has_aux) as linear:
+        non_finite.check_value(linear)
         result = linear.value, pushed_forward(linear, tuple(tangents))
         return (*result, linear.aux) if has_aux else result
 
@@ -68,13 +72,18 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
 def pushed_forward(linear: Linearization, tangent: Any) -> Any:
     seeds_level, seeds = linear.inputs.pack(tangent, "A tangent", "the primals")
     level = sweeps.level_for(linear.recording, seeds_level)
-    return linear.outputs.unpack(level, sweeps.push_forward(linear, level, seeds))
+    tangents = sweeps.push_forward(linear, level, seeds)
+    non_finite.check_pushforward(linear, seeds, tangents)
+    return linear.outputs.unpack(level, tangents)
 
 
 def pulled_back(linear: Linearization, cotangent: Any) -> Any:
     seeds_level, seeds = linear.outputs.pack(cotangent, "The cotangent", "the function's result")
     level = sweeps.level_for(linear.recording, seeds_level)
-    return linear.inputs.unpack(level, sweeps.pull_back(linear, level, seeds))
+    non_finite.check_value(linear, seeds)
+    adjoints = sweeps.pull_back(linear, level, seeds)
+    non_finite.check_pullback(linear, seeds, adjoints)
+    return linear.inputs.unpack(level, adjoints)
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
@@ -92,4 +101,5 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
             return pulled_back(linear, cotangent)
 
     weakref.finalize(pullback, linear.recording.release)
+    non_finite.check_value(linear)
     return (linear.value, pullback, linear.aux) if has_aux else (linear.value, pullback)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from flattape.config import DEFAULTS, current_settings
 from flattape.eager.operands import holds_traced
 from flattape.errors import NonScalarOutputError, describe
@@ -15,7 +17,7 @@ from flattape.native.gradient_type import type_of_gradient
 from flattape.native.twin import plain_versions
 from flattape.tape.recording import Recording, running
 from flattape.tape.words import tags_in_use
-from flattape.transforms import sweeps
+from flattape.transforms import non_finite, sweeps
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.linearize import linearize
@@ -78,7 +80,12 @@ def scalar_node(linear: Linearization) -> int:
 
 def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
     recording, value = linear.recording, linear.value
-    adjoints = sweeps.gradient(recording, recording.outer, scalar_node(linear))
+    node, is_watched = scalar_node(linear), recording.settings.debug_nans
+    if is_watched:
+        non_finite.check_value(linear)
+    adjoints = sweeps.gradient(recording, recording.outer, node)
+    if is_watched:
+        non_finite.check_pullback(linear, np.ones(1), adjoints[FIRST_INPUT:][: linear.inputs.size])
     gradient = linear.inputs.unpack(recording.outer, adjoints[FIRST_INPUT:])
     return value.item() if linear.outputs.slots[0].is_array else value, linear.aux, gradient
 

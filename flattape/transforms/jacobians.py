@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.transforms import lanes, sweeps
+from flattape.transforms import lanes, non_finite, sweeps
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.crossing import has_pushforwards
 from flattape.transforms.derivatives import Function, derived, grad
@@ -28,9 +28,7 @@ def jacobian(
 
     def function(*args: Any, **kwargs: Any) -> Any:
         with linearize(f, args, selected, kwargs, has_aux) as linear:
-            if sparse:
-                from flattape.transforms.sparse import sparse_matrix  # scipy.sparse loads slowly
-            matrix = sparse_matrix(linear) if sparse else dense_matrix(linear)
+            matrix = matrix_of(linear, sparse)
 
         def block(out: Slot, x: Slot) -> Any:
             is_whole = (out.stop - out.start, x.stop - x.start) == matrix.shape
@@ -62,6 +60,15 @@ def hessian(
     function = jacobian(inner, argnums, has_aux, sparse=sparse)
     function.__name__ = function.__qualname__ = f"hessian({getattr(f, '__name__', 'f')})"
     return function
+
+
+def matrix_of(linear: Linearization, sparse: bool = False) -> Any:
+    if sparse:
+        from flattape.transforms.sparse import sparse_matrix  # scipy.sparse loads slowly
+    non_finite.check_value(linear)
+    matrix = sparse_matrix(linear) if sparse else dense_matrix(linear)
+    non_finite.check_matrix(linear, matrix)
+    return matrix
 
 
 def dense_matrix(linear: Linearization) -> np.ndarray:

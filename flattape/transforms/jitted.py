@@ -1,11 +1,6 @@
 """`jit`."""
 
-import copy
 import functools
-import operator
-import sys
-from contextlib import suppress
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -23,6 +18,7 @@ from flattape.replay.compiler import BATCHING, Options
 from flattape.replay.tracing import Enter
 from flattape.tape.recording import running
 from flattape.transforms.host_copies import on_host
+from flattape.transforms.transformed import MadeByRecipe
 from flattape.transforms.user_code import Function, check_callable, code_of, name_of
 
 
@@ -61,10 +57,11 @@ def is_compiled_within(function: Any) -> bool:
 
 def can_replay() -> bool:
     """Any array may hold traced values while one is borrowed; and plans raise no float errors."""
-    return not (loans and running.get()) and "raise" not in np.geterr().values()
+    is_watched = current_settings().debug_nans or "raise" in np.geterr().values()
+    return not (is_watched or (loans and running.get()))
 
 
-class Replayed:
+class Replayed(MadeByRecipe):
     """A function that keeps plans for another."""
 
     def __init__(self, function: Function, name: str, enter: Enter, options: Options) -> None:
@@ -77,23 +74,6 @@ class Replayed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
-
-    def __deepcopy__(self, memo: Any) -> "Replayed":
-        transform, f, options = recipes[self]
-        new = copy.deepcopy(f, memo)
-        return self if new is f else transform(new, **options)
-
-    def __reduce__(self) -> Any:
-        """By name if it decorates a definition, and in any case without its plans."""
-        name = getattr(self, "__qualname__", "")
-        with suppress(AttributeError):
-            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
-                return name
-        transform, f, options = recipes[self]
-        return functools.partial(transform, **options), (f,)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
     def afresh(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """What stands in for a replay."""

@@ -11,6 +11,7 @@ from flattape.config import current_settings
 from flattape.eager import borrowed
 from flattape.eager.compiled import Arguments, record_lending
 from flattape.eager.operands import plain, traced_within
+from flattape.eager.watching import WatchedRecording
 from flattape.errors import FlattapeError
 from flattape.native import call as native
 from flattape.native.leftovers import has_typed, snapshot, typed_like, untyped, values_only
@@ -20,6 +21,7 @@ from flattape.transforms.argnums import Argnums
 from flattape.transforms.inputs import add_input, write_back, write_back_typed
 from flattape.transforms.leaves import Layout, Slot, flatten, slot_for, unflatten
 from flattape.transforms.results import Linearization, read_result
+from flattape.transforms.transformed import Transformed
 
 transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that transforms have made
 
@@ -32,6 +34,7 @@ def linearize(
     has_aux: bool = False,
 ) -> Linearization:
     positions = argnums.positions(len(args))
+    function = function.func if type(function) is Transformed else function
     instance = function.__self__ if type(function) is MethodType else None
     if method := native.method_behind(function, instance):
         function, args, positions = method, (instance, *args), [i + 1 for i in positions]
@@ -39,7 +42,8 @@ def linearize(
     given = [untyped(args[i]) if i in typed else args[i] for i in positions]
     chosen = given[0] if argnums.is_single else tuple(given)
     originals, structure = flatten(chosen)
-    recording = Recording(current_settings())
+    settings = current_settings()
+    recording = (WatchedRecording if settings.debug_nans else Recording)(settings)
     is_outermost, loans_before = running.get() is None, set(borrowed.loans)
     if is_outermost:
         lifting.forget()

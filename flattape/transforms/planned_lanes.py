@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from flattape import threads
 from flattape.device import Device
 from flattape.eager.operands import holds_traced, plain
 from flattape.replay.cache import Path
@@ -15,6 +16,7 @@ from flattape_kernels.cpu.replay import graph as g
 
 # Copies of a plan are made for a power of two of lanes, within these bounds.
 _MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 16, 1 << 23
+_THREADS_FROM = 1 << 17  # floats in a chunk, from which Python is a small part of its time
 
 
 def run_lanes(
@@ -56,10 +58,18 @@ def _in_copies(
     floats = int(sizes.sum()) + sum(program.sizes[: len(mapped)])
     most = min(_MOST_LANES, _MOST_NODES // (len(sizes) + 1), _MOST_FLOATS // (floats + 1))
     width = min(1 << max(most, 1).bit_length() - 1, 1 << (len(lanes) - 1).bit_length())
-    in_lanes, chunks = program.in_lanes(len(mapped), width), []
+    in_lanes, shared = program.in_lanes(len(mapped), width), inputs[len(mapped) :]
     padded = np.resize(lanes, -(-len(lanes) // width) * width)
-    for chunk in padded.reshape(-1, width):
-        chunks.append(in_lanes([*(x[chunk] for x in mapped), *inputs[len(mapped) :]], device))
+
+    def run(span: range) -> list[Any]:
+        some = padded.reshape(-1, width)[span.start : span.stop]
+        return [in_lanes([*(x[chunk] for x in mapped), *shared], device) for chunk in some]
+
+    chunks, rest = run(range(1)), range(1, len(padded) // width)  # the first makes the plan
+    if floats * width >= _THREADS_FROM and not holds_traced([*mapped, *shared]):
+        chunks += [x for part in threads.each(run, threads.spans(rest)) for x in part]
+    else:
+        chunks += run(rest)
     faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
     pairs = zip(outputs, program.output_sizes, strict=True)
     return plain(faults), [output.reshape(len(padded), size) for output, size in pairs]

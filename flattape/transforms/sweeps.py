@@ -77,10 +77,15 @@ def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray)
     stop = FIRST_INPUT + linear.inputs.size
     if level is None and (device := current_settings().device):
         return device_sweep.reverse(device, recording, nodes, seeds, stop)[FIRST_INPUT:]
+    return all_adjoints(linear, level, seeds)[FIRST_INPUT:stop]
+
+
+def all_adjoints(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
+    recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     _run(sweeps.add_seeds, level, adjoints, nodes, seeds)
     _reverse(recording, level, int(nodes.max(initial=0)))
-    return adjoints[FIRST_INPUT:stop]
+    return adjoints
 
 
 def push_forward(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:

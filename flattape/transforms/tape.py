@@ -13,6 +13,7 @@ from flattape.eager.borrowed import give_back
 from flattape.eager.operands import shape_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var
+from flattape.eager.watching import WatchedRecording
 from flattape.errors import (
     FlattapeError,
     NonScalarOutputError,
@@ -21,7 +22,7 @@ from flattape.errors import (
     describe,
 )
 from flattape.tape.recording import Recording
-from flattape.transforms import sweeps
+from flattape.transforms import non_finite, sweeps
 from flattape.transforms.inputs import add_input
 from flattape.transforms.leaves import real_leaf
 from flattape.transforms.results import summary
@@ -44,7 +45,9 @@ class Tape:
         settings = settings_with(
             ... if index_dtype is None else index_dtype, ... if max_bytes is None else max_bytes
         )
-        self._recording = Recording(settings, may_nest=False)
+        self._recording = (WatchedRecording if settings.debug_nans else Recording)(
+            settings, may_nest=False
+        )
         self._n_adjoints = 0  # how many adjoints are valid
         weakref.finalize(self, self._recording.release)
 
@@ -77,8 +80,11 @@ class Tape:
             cause = f"backward needs one number, but got {summary(output)}."
             raise NonScalarOutputError(describe(cause, "Reduce it first, with np.sum for example."))
         recording = self._flushed()
-        sweeps.gradient(recording, None, int(self._nodes_of(output)))
+        node = int(self._nodes_of(output))
+        non_finite.check_node(recording, node)
+        sweeps.gradient(recording, None, node)
         self._n_adjoints = recording.n_nodes
+        non_finite.check_adjoints(recording)
 
     def adjoint(self, value: Any) -> Any:
         """The derivative of the last `backward`'s output with respect to a traced value."""

@@ -20,6 +20,7 @@ from flattape.tape.words import tags_in_use
 from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.first_run import FirstRun
 from flattape.transforms.checkpoints.steps import run_steps
+from flattape.transforms.transformed import Transformed
 from flattape.transforms.user_code import Function, check_callable
 
 
@@ -33,8 +34,9 @@ def checkpoint(f: Function) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         return _loop(f, _call, None, 1, (f, args, kwargs))
 
-    recipes[function] = Recipe(checkpoint, f, {})
-    return functools.update_wrapper(function, f, updated=())
+    made = Transformed(function)
+    recipes[made] = Recipe(checkpoint, f, {})
+    return functools.update_wrapper(made, f, updated=())
 
 
 def _call(i: int, state: None, f: Function, args: Any, kwargs: Any) -> Any:

@@ -46,18 +46,29 @@ class Recomputed(Kind):
         return self._derivative(call, tangents, is_forward=True)
 
     def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
-        pairs = zip(seeds, call.operands if is_forward else call.results, strict=True)
-        width = next(seed.shape[1:] for seed in seeds if seed is not None)
-        seeds = [np.zeros(x.shape + width) if seed is None else seed for seed, x in pairs]
         old = np.array(plain(call.results[0])) if self._check else None
         function = partial(self._swept, is_forward, len(call.operands), old)
-        return Recomputed(function, self._scope)(*call.operands, *seeds)
+        return Recomputed(function, self._scope)(
+            *call.operands, *all_seeds(call, seeds, is_forward)
+        )
 
     def _swept(self, is_forward: bool, count: int, old: Any, *arrays: Any) -> Any:
         operands, seeds = arrays[:count], arrays[count:]
         with linearize(self._function, operands, all_of(count)) as linear:
             if self._check:
                 self._check(linear, old)
-            if seeds[0].ndim == 2:
-                return lanes.carried(linear, is_forward, seeds)
-            return (pushed_forward if is_forward else pulled_back)(linear, seeds)
+            return swept(linear, is_forward, seeds)
+
+
+def all_seeds(call: Call, seeds: Sequence[Any], is_forward: bool) -> list[Any]:
+    """With zeros in place of None."""
+    pairs = zip(seeds, call.operands if is_forward else call.results, strict=True)
+    width = next(seed.shape[1:] for seed in seeds if seed is not None)
+    return [np.zeros(x.shape + width) if seed is None else seed for seed, x in pairs]
+
+
+def swept(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> Any:
+    """For a function of flat arrays. The seeds may have lanes."""
+    if seeds[0].ndim == 2:
+        return lanes.carried(linear, is_forward, seeds)
+    return (pushed_forward if is_forward else pulled_back)(linear, seeds)

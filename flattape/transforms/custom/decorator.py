@@ -10,6 +10,7 @@ from typing import Any
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
 from flattape.lifting import call_lifted
 from flattape.transforms.custom.rule import CustomRule
+from flattape.transforms.transformed import reduced_to_name
 from flattape.transforms.user_code import (
     Function,
     any_active,
@@ -44,6 +45,13 @@ class custom_vjp:
         check_callable("defvjp", fwd)
         check_callable("defvjp", bwd)
         self._rule = fwd, bwd
+
+    def __reduce__(self) -> Any:
+        return reduced_to_name(self) or (
+            custom_vjp,
+            (self._f, self._nondiff),
+            {"_rule": self._rule},
+        )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -20,6 +20,7 @@ from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
 from flattape.transforms.jitted import is_compiled_within, jit
 from flattape.transforms.mapped import vmap
+from flattape.transforms.parallel import parallel_sum
 from flattape.transforms.solvers import odeint, root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.symbolic import derivatives, lanes
@@ -65,7 +66,7 @@ TRANSFORMS[jit] = _inlined
 TRANSFORMS[checkpoint] = lambda function, f: as_user_code(function)
 
 SUBSTITUTES.update({jvp: derivatives.jvp, vjp: derivatives.vjp, stop_gradient: _stop_gradient})
-for _function in (root, odeint, checkpointed_loop):
+for _function in (root, odeint, checkpointed_loop, parallel_sum):
     SUBSTITUTES[_function] = as_user_code(_function)
 SUBSTITUTES[custom_vjp.__call__] = lambda self, *args, **kwargs: as_user_code(self)(*args, **kwargs)
 # These only make functions.

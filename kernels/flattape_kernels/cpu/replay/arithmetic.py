@@ -24,6 +24,7 @@ def _pointer_to(item: Any) -> Any:
 
 
 floats, integers = _pointer_to(types.float64), _pointer_to(types.int64)
+short_integers = _pointer_to(types.int32)
 
 
 @intrinsic

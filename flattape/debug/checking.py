@@ -1,0 +1,155 @@
+"""`check_grad`: flattape's derivatives beside Richardson's extrapolation of central differences."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from flattape.errors import ArgumentError, GradientCheckError, describe
+from flattape.transforms.argnums import FIRST
+from flattape.transforms.jacobians import matrix_of
+from flattape.transforms.leaves import Layout
+from flattape.transforms.linearize import linearize
+from flattape.transforms.user_code import Function, check_callable, name_of
+
+_EPSILON = np.finfo(float).eps
+_SHRINK = 3.7  # from one step to the next; a whole number could keep in step with a period
+_FIRST_STEP, _LAST_STEP = 0.01, 1e-9  # of the entry's size; the first is no less than of 1
+_NOISE = 8  # roundings of a value that a difference may be off by
+_VAGUE = 1e-3  # the relative error past which differences decide nothing
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """Of a check that has passed. The matrices have a column for each entry of `x`."""
+
+    derivative: np.ndarray
+    differences: np.ndarray
+    undecided: list[str]  # the entries for which differences are too noisy to tell
+
+    def __str__(self) -> str:
+        text = f"{self.derivative.size - len(self.undecided):,} entries agree with differences."
+        listed = ", ".join(self.undecided[:_MOST_LISTED])
+        return text + (f" {len(self.undecided):,} are undecided: {listed}" if listed else "")
+
+
+class _Column(NamedTuple):
+    estimates: np.ndarray
+    errors: np.ndarray
+    agrees: np.ndarray
+
+
+def check_grad(
+    f: Function, x: Any, /, *args: Any, rtol: float = 1e-6, atol: float = 0.0
+) -> GradientCheck:
+    """Raise `GradientCheckError` unless the derivative of `f(x, *args)` in `x` fits differences.
+
+    `x` and the result are numbers, arrays or pytrees. An entry agrees if it is within the
+    tolerances and the differences' own error. That takes some six calls of `f` for each of `x`.
+    """
+    check_callable("check_grad", f)
+    if not all(isinstance(tol, int | float) and tol >= 0 for tol in (rtol, atol)):
+        cause = f"The tolerances cannot be rtol={rtol!r}, atol={atol!r}."
+        raise ArgumentError(describe(cause, "Pass numbers that are not negative."))
+    with linearize(f, (_copied(x), *args), FIRST) as linear:
+        matrix, outputs = matrix_of(linear), linear.outputs
+        inputs = Layout(
+            linear.inputs.structure, [s._replace(dtype=None) for s in linear.inputs.slots]
+        )
+    point = inputs.pack(x, "x", "itself")[1]
+
+    def value_at(j: int, entry: float) -> np.ndarray:
+        moved = point.copy()
+        moved[j] = entry
+        try:
+            return outputs.pack(f(inputs.unpack(None, moved), *args), "The result", "the first")[1]
+        except (ArithmeticError, ValueError, RuntimeError):  # the step has left its domain
+            return np.full(outputs.size, np.nan)
+
+    estimates, errors, agrees = (
+        np.empty_like(matrix),
+        np.empty_like(matrix),
+        np.empty(matrix.shape, bool),
+    )
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for j, entry in enumerate(point.tolist()):
+            steps = _extrapolations(lambda entry, j=j: value_at(j, entry), entry)  # type: ignore[misc]
+            estimates[:, j], errors[:, j], agrees[:, j] = _judged(steps, matrix[:, j], rtol, atol)
+        is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
+        is_wrong &= np.isfinite(errors) | ~np.isfinite(matrix)
+
+    def name(i: int, j: int) -> str:
+        entry = _entry_name("x", inputs, j)
+        return entry if outputs.size == 1 else f"{_entry_name('result', outputs, i)} by {entry}"
+
+    if is_wrong.any():
+        wrong = np.argwhere(is_wrong).tolist()
+        lines = [
+            f"  {name(i, j)}: {matrix[i, j]:.10g}, but differences give "
+            f"{estimates[i, j]:.10g} (within {errors[i, j]:.1g})"
+            for i, j in wrong[:_MOST_LISTED]
+        ]
+        head = f"{len(wrong):,} of the {matrix.size:,} derivatives of {name_of(f)} disagree:"
+        fix = (
+            "Look for a wrong custom rule, a stop_gradient, a kink or jump at this very point, "
+            "random draws, or a solver whose tolerance is looser than rtol."
+        )
+        error = GradientCheckError(describe("\n".join([head, *lines]), fix))
+        error.entries = [name(i, j) for i, j in wrong]
+        raise error
+    return GradientCheck(matrix, estimates, [name(i, j) for i, j in np.argwhere(~agrees).tolist()])
+
+
+def _copied(x: Any) -> Any:
+    return optree.tree_map(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf, x)
+
+
+def _extrapolations(
+    value_at: Callable[[float], np.ndarray], entry: float
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For ever smaller steps: estimates of sixth order, their errors, and rounding's share."""
+    size = abs(entry) if 0 < abs(entry) < math.inf else 1.0
+    step, row = _FIRST_STEP * max(size, 1.0), list[np.ndarray]()
+    while step > _LAST_STEP * min(size, 1.0) and entry - step < entry < entry + step:
+        above, below = value_at(entry + step), value_at(entry - step)
+        new = [(above - below) / ((entry + step) - (entry - step))]
+        for order, old in enumerate(row[:2], 1):
+            new.append(new[-1] + (new[-1] - old) / (_SHRINK ** (2 * order) - 1))
+        if len(new) == 3:
+            noise = _NOISE * _EPSILON * np.maximum(abs(above), abs(below)) / step
+            yield new[2], abs(new[2] - row[1]) + noise, noise
+        step, row = step / _SHRINK, new
+        if step < _LAST_STEP and step > _FIRST_STEP * size:  # on to the scale of a tiny entry
+            step, row = _FIRST_STEP * size, []
+
+
+def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float) -> _Column:
+    """Each entry's best estimate. Smaller steps are tried until all agree."""
+    best = _Column(
+        np.full(len(claimed), np.nan), np.full(len(claimed), np.inf), np.zeros(len(claimed), bool)
+    )
+    for estimates, errors, noise in steps:
+        scale = np.maximum(abs(claimed), abs(estimates))
+        allowed = atol + rtol * scale
+        # A zero has no scale, and agrees if only rounding is left.
+        is_sharp = (errors <= atol + _VAGUE * scale) | ((claimed == 0) & (errors <= 2 * noise))
+        has_settled = errors <= allowed + 2 * noise
+        agrees = is_sharp & has_settled & (abs(claimed - estimates) <= allowed + errors)
+        is_better = ~best.agrees & (agrees | (errors < best.errors))
+        for kept, new in zip(best, (estimates, errors, agrees & np.isfinite(claimed)), strict=True):
+            kept[is_better] = new[is_better]
+        if best.agrees.all():
+            break
+    return best
+
+
+def _entry_name(root: str, layout: Layout, position: int) -> str:
+    paths = layout.structure.accessors() if layout.structure else []
+    leaf, slot = next((i, x) for i, x in enumerate(layout.slots) if x.start <= position < x.stop)
+    index = ", ".join(map(str, np.unravel_index(position - slot.start, slot.shape)))
+    return (paths[leaf].codify(root) if paths else root) + (f"[{index}]" if index else "")

@@ -1,0 +1,7 @@
+"""Adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when it is called."""
+
+from flattape.interop.for_jax import to_jax
+from flattape.interop.for_scipy import constraint, for_least_squares, for_minimize
+from flattape.interop.for_torch import to_torch
+
+__all__ = ["constraint", "for_least_squares", "for_minimize", "to_jax", "to_torch"]

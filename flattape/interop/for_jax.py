@@ -1,0 +1,129 @@
+"""A function as a callback of JAX's, with a reverse-mode rule that is such a callback too."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from flattape.errors import ArgumentError, describe
+from flattape.interop.flat_calls import (
+    Flat,
+    as_argument,
+    library,
+    linearized,
+    pullback_of,
+    replaced,
+)
+from flattape.lifting import call_lifted
+from flattape.transforms.user_code import Function, check_callable, name_of
+
+
+def to_jax(f: Function, result_like: Any = None) -> Function:
+    """`f` for JAX's arrays, under `jax.jit`, `jax.vmap` and reverse mode of any order.
+
+    It gets float64 arrays, and floats for 0-d ones. What is not JAX's is passed on as it is.
+    `result_like` is a pytree with the result's shapes. Without it `f` is called once more for each
+    set of shapes, and if JAX has no values yet, on ones.
+    """
+    check_callable("to_jax", f)
+    jax = library("jax", "to_jax")
+    tree, known = jax.tree_util, dict[Any, Any]()
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree.tree_flatten((args, kwargs))
+        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        arrays = [leaves[i] for i in positions]
+        static = replaced(leaves, positions, [None] * len(positions))  # no tracer may be kept
+
+        def call(*values: Any) -> Any:
+            args, kwargs = structure.unflatten(replaced(static, positions, values))
+            return call_lifted(f, *args, **kwargs)
+
+        key = structure, *map(_signature, leaves)
+        if key not in known:
+            example = _example(jax, f, call, arrays) if result_like is None else result_like
+            results, outputs = tree.tree_flatten(example)
+            known[key] = outputs, [tuple(getattr(x, "shape", ())) for x in results]
+        outputs, shapes = known[key]
+        results = _differentiable(jax, lambda *values: tree.tree_leaves(call(*values)), shapes)
+        return outputs.unflatten(results(*arrays))
+
+    return functools.update_wrapper(function, f, updated=())
+
+
+def _signature(leaf: Any) -> Any:
+    """What may decide the result's shapes."""
+    if hasattr(leaf, "shape") and not isinstance(leaf, np.integer):
+        return leaf.shape, str(leaf.dtype)
+    return leaf if isinstance(leaf, int | np.integer | str) else type(leaf)
+
+
+def _example(jax: Any, f: Function, call: Function, arrays: list[Any]) -> Any:
+    def value(array: Any) -> Any:
+        if not isinstance(array, jax.core.Tracer):
+            return as_argument(array)
+        return as_argument(np.full(array.shape, _is_float(jax, array), array.dtype))
+
+    try:
+        with np.errstate(all="ignore"):
+            return call(*map(value, arrays))
+    except Exception as error:
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            cause = (
+                f"{name_of(f)} failed on the ones that were to show its result's shapes: {error}"
+            )
+            fix = "Tell them to to_jax: result_like=0.0 for one number, or an array of that shape."
+            raise ArgumentError(describe(cause, fix)) from error
+        raise
+
+
+def _is_float(jax: Any, array: Any) -> bool:
+    return bool(jax.numpy.issubdtype(array.dtype, jax.numpy.floating))
+
+
+def _differentiable(jax: Any, flat: Flat, shapes: list[tuple[int, ...]]) -> Flat:
+    def called(*arrays: Any) -> list[Any]:
+        dtype = jax.numpy.result_type(float, *[x for x in arrays if _is_float(jax, x)])
+
+        def on_host(*values: Any) -> list[Any]:
+            return [np.asarray(x, dtype) for x in flat(*map(as_argument, values))]
+
+        forms = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        return jax.pure_callback(on_host, forms, *arrays, vmap_method="sequential")
+
+    def forward(*primals: Any) -> Any:
+        arrays = [primal.value for primal in primals]
+        # Its keys stay Python's integers on the way to `backward`.
+        moving = {
+            i: x.value for i, x in enumerate(primals) if x.perturbed and _is_float(jax, x.value)
+        }
+        if shapes != [()]:
+            return function(*arrays), (arrays, moving, None)
+
+        def with_gradient(*values: Any) -> list[Any]:  # one recording, where a pullback takes two
+            results, pullback = linearized(flat, values, list(moving))
+            return [*results, *pullback([1.0])]
+
+        both = _differentiable(jax, with_gradient, [(), *(x.shape for x in moving.values())])
+        value, *gradients = both(*arrays)
+        return [value], (arrays, moving, gradients)
+
+    def backward(residuals: Any, cotangents: Any) -> Any:
+        (arrays, moving, gradients), zero = residuals, jax.custom_derivatives.SymbolicZero
+        seeds = [jax.numpy.zeros(x.shape, x.dtype) if type(x) is zero else x for x in cotangents]
+        if gradients is None:
+            pullback = pullback_of(flat, len(arrays), list(moving))
+            found = _differentiable(jax, pullback, [x.shape for x in moving.values()])(
+                *arrays, *seeds
+            )
+        else:  # zero wins
+            is_kept = [(seeds[0] != 0) | jax.numpy.isfinite(x) for x in gradients]
+            found = [
+                seeds[0] * jax.numpy.where(k, x, 0) for k, x in zip(is_kept, gradients, strict=True)
+            ]
+        found = [x.astype(y.dtype) for x, y in zip(found, moving.values(), strict=True)]
+        return tuple(replaced([None] * len(arrays), list(moving), found))
+
+    function = jax.custom_vjp(called)
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function

@@ -1,0 +1,112 @@
+"""The arguments of `scipy.optimize.minimize` and `least_squares`, and constraints."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from flattape.errors import ArgumentError, describe
+from flattape.interop.points import Points
+from flattape.lifting import call_lifted
+from flattape.transforms import non_finite
+from flattape.transforms.argnums import FIRST
+from flattape.transforms.derivatives import pulled_back, value_and_grad
+from flattape.transforms.jacobians import hessian, matrix_of
+from flattape.transforms.linearize import linearize
+from flattape.transforms.user_code import Function, check_callable
+
+_FIRST_ORDER = ("bfgs", "cg", "l-bfgs-b", "slsqp", "tnc")
+_SECOND_ORDER = {
+    "dogleg": "hess",
+    "newton-cg": "hessp",
+    "trust-constr": "hess",
+    "trust-exact": "hess",
+    "trust-krylov": "hessp",
+    "trust-ncg": "hessp",
+}
+
+
+class _Recorded:
+    """It keeps its tape until it is collected."""
+
+    def __init__(self, f: Function, has_aux: bool, x: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.linear = linearize(f, (x, *args), FIRST, kwargs, has_aux)
+        weakref.finalize(self, self.linear.recording.release)
+        non_finite.check_value(self.linear)
+
+
+def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
+    """Keywords for `minimize(x0=..., **these)`: the method, `fun`, and the derivatives it uses.
+
+    `f(x, *args)` returns one number. With `sparse`, trust-constr gets a sparse Hessian.
+    """
+    check_callable("for_minimize", f)
+    second = _SECOND_ORDER.get(_checked(method))
+    if sparse and _checked(method) != "trust-constr":
+        cause = f"The method {method!r} takes no sparse Hessian."
+        raise ArgumentError(describe(cause, 'Pass method="trust-constr", or leave out sparse.'))
+    both = value_and_grad(f)
+    if second is None:
+        pairs = Points(both)
+        return {
+            "method": method,
+            "fun": lambda x, *args: pairs.at("fun", x, args, {})[0],
+            "jac": lambda x, *args: pairs.at("jac", x, args, {})[1],
+        }
+
+    points = Points(lambda *args: _Recorded(lambda *a: call_lifted(both, *a)[::-1], True, *args))
+
+    def hess(x: Any, *args: Any) -> Any:
+        return matrix_of(points.at("hess", x, args, {}).linear, sparse)
+
+    def hessp(x: Any, v: Any, *args: Any) -> Any:
+        return pulled_back(points.at(None, x, args, {}).linear, np.reshape(v, np.shape(x)))
+
+    return {
+        "method": method,
+        "fun": lambda x, *args: points.at("fun", x, args, {}).linear.aux,
+        "jac": lambda x, *args: points.at("jac", x, args, {}).linear.value.copy(),
+        second: hess if second == "hess" else hessp,
+    }
+
+
+def for_least_squares(f: Function, *, sparse: bool = False) -> dict[str, Any]:
+    """Keywords for `least_squares(x0=..., **these)`, from a function that returns residuals."""
+    check_callable("for_least_squares", f)
+    points = Points(lambda *args, **kwargs: _Recorded(f, False, *args, **kwargs))
+
+    def fun(x: Any, /, *args: Any, **kwargs: Any) -> np.ndarray:
+        linear = points.at("fun", x, args, kwargs).linear
+        return linear.outputs.pack(linear.value, "The result", "itself")[1]
+
+    def jac(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return matrix_of(points.at("jac", x, args, kwargs).linear, sparse)
+
+    return {"fun": fun, "jac": jac}
+
+
+def constraint(
+    f: Function, lower: Any, upper: Any, method: str | None = None, *, sparse: bool = False
+) -> Any:
+    """A `NonlinearConstraint` for `lower <= f(x) <= upper`, with the derivatives `method` uses."""
+    from scipy.optimize import NonlinearConstraint
+
+    check_callable("constraint", f)
+
+    def weighted(x: Any, weights: Any) -> Any:
+        result = call_lifted(f, x)
+        parts = result if isinstance(result, tuple | list) else [result]
+        return np.concatenate([np.ravel(part) for part in parts]) @ weights
+
+    options = for_least_squares(f, sparse=sparse)
+    if _checked(method) == "trust-constr":
+        options["hess"] = hessian(weighted, sparse=sparse)
+    return NonlinearConstraint(lb=lower, ub=upper, **options)
+
+
+def _checked(method: Any) -> str:
+    name = "bfgs" if method is None else str(method).lower()
+    if name not in (*_FIRST_ORDER, *_SECOND_ORDER):
+        fix = f"Pass one that uses derivatives: {', '.join([*_FIRST_ORDER, *_SECOND_ORDER])}."
+        raise ArgumentError(describe(f"method cannot be {method!r}.", fix))
+    return name

@@ -1,0 +1,26 @@
+"""What `debug_nans` notes beside a tape, which has no operations and no lines of its own."""
+
+from typing import Any, NamedTuple
+
+from flattape.ops.op import Op
+
+
+class Suspect(NamedTuple):
+    """An operation that has given a NaN or an infinity, or a block, whose derivative may."""
+
+    name: str
+    operands: list[Any]  # plain; for a row of the op table, they broadcast
+    line: tuple[str, int] | None
+    op: Op | None = None
+    within: str = ""  # the function that the user called, if it is another
+    constant: "Suspect | None" = None  # the latest without a node, in compiled code
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self.by_node: dict[int, Suspect] = {}
+        self.by_span: list[tuple[range, Suspect]] = []
+        self.constant: Suspect | None = None
+
+    def of(self, node: int) -> Suspect | None:
+        return self.by_node.get(node) or next((x for span, x in self.by_span if node in span), None)

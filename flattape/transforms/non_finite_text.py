@@ -1,0 +1,80 @@
+"""The words of a `NonFiniteError`."""
+
+from functools import reduce
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.errors import NonFiniteError, describe
+from flattape.tape.suspects import Suspect
+
+_IN_DOMAIN = "Keep its operands within its domain and its range: constrain, clip or rescale them."
+_OFF_THE_POINT = (
+    "Keep its operands away from that point, or use a form with a finite slope there, such as "
+    "np.hypot, np.linalg.norm or scipy.special.xlogy."
+)
+
+
+def raise_for_node(recording: Any, node: int, edge: int | None, is_input: bool = False) -> NoReturn:
+    """`edge` is None if its value is at fault, and -1 if a block's derivative is."""
+    storage, suspect = recording.storage, recording.suspects.of(node)
+    value = storage.values[node]
+    if is_input:
+        cause = f"Entry {node - 1} of the arguments to differentiate is {value} to begin with."
+        raise NonFiniteError(describe(cause, "Look at what gave them, such as the last step."))
+    operands = storage.values[storage.expr_index[slice(*storage.first_edge[node : node + 2])]]
+    call = _call_text(suspect, value, operands) if suspect else f"an operation on {_text(operands)}"
+    if edge is None:
+        cause, fix = f"{call} gave {value}, which reaches the result.", _IN_DOMAIN
+    elif edge < 0:
+        cause, fix = f"The derivative of {call} is not finite.", _IN_DOMAIN
+    elif np.isfinite(slope := storage.partial[edge]):
+        cause = f"The chain rule overflows at {call}, whose slope is {slope}."
+        fix = "Rescale the problem, or work with logarithms."
+    else:
+        cause = f"{call} gave {value}, but its slope is {slope}, which reaches the derivative."
+        fix = _OFF_THE_POINT
+    if suspect and _has_bad_constant(suspect, value, operands):
+        cause += " Its operand that is not finite does not depend on the inputs."
+        fix = "Look at the data, and at what is computed from the data alone."
+        if (constant := suspect.constant) and constant.line:
+            place = ":".join(map(str, constant.line))
+            fix += f" The latest such value came from {_call_text(constant)}, at {place}."
+    raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
+
+
+def _entry(suspect: Suspect, value: Any, active: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """The operands, and for a row of the op table those of one entry that fits, and its index."""
+    if suspect.op is None or not any(x.ndim for x in suspect.operands):
+        return suspect.operands, ()
+    arrays = np.broadcast_arrays(*suspect.operands)
+    with np.errstate(all="ignore"):
+        fits = np.isclose(suspect.op.numpy(*arrays), value, rtol=1e-14, atol=0.0, equal_nan=True)
+    for number in active:
+        fits &= reduce(np.logical_or, [array == number for array in arrays])
+    index = tuple(map(int, np.unravel_index(np.argmax(fits), fits.shape)))
+    return [array[index] for array in arrays], index
+
+
+def _has_bad_constant(suspect: Suspect, value: Any, active: Any) -> bool:
+    """At an origin, all the operands that have nodes are finite."""
+    operands = _entry(suspect, value, active)[0]
+    return any(
+        type(x) is not str and x.dtype.kind == "f" and not np.isfinite(x).all() for x in operands
+    )
+
+
+def _call_text(suspect: Suspect, value: Any = None, active: Any = ()) -> str:
+    operands, index = _entry(suspect, value, active)
+    text = f"{suspect.name}({', '.join(map(_text, operands))})"
+    text += f" at index {index[0] if len(index) == 1 else index}" if index else ""
+    return text + (f", within {suspect.within}," if suspect.within else "")
+
+
+def _text(operand: Any) -> str:
+    if type(operand) is str or not operand.ndim:
+        return str(operand)
+    if operand.size > 16 and operand.dtype.kind == "f" and not np.isfinite(operand).all():
+        index = tuple(np.argwhere(~np.isfinite(operand))[0].tolist())
+        return f"an array with {operand[index]} at index {index[0] if len(index) == 1 else index}"
+    return " ".join(np.array2string(operand, separator=", ", threshold=16, edgeitems=2).split())

@@ -1,0 +1,142 @@
+"""`parallel_sum`, and its totals on the caller's tape."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.eager.kind import Call, Kind
+from flattape.eager.operands import append_nodes, holds_traced, open_operand, plain, words_of
+from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
+from flattape.lifting.reach import hides_handles
+from flattape.transforms.checkpoints.recomputed import all_seeds
+from flattape.transforms.parallel import tasks
+from flattape.transforms.parallel.shard_call import ShardCall, contents_of, taken_apart
+from flattape.transforms.parallel.workers import Workers
+from flattape.transforms.results import summary
+from flattape.transforms.user_code import Function, check_callable, fail, name_of
+
+
+def parallel_sum(f: Function, shards: Iterable[Any], *params: Any, executor: Any = None) -> Any:
+    """The sum of `f(shard, *params)`, added in the order of the shards however many work on it.
+
+    `executor` is one from `concurrent.futures`, a `dask.distributed.Client`, or None for threads.
+    With Dask, the shards may be futures or a collection's partitions, which stay on their workers.
+    """
+    check_callable("parallel_sum", f)
+    workers = Workers(shards, executor)
+    if not workers.shards:
+        return 0.0
+    call, x, shared = taken_apart(f, params)
+    if hides_handles(call, workers.shards):
+        _fail_as_hidden(call)
+    before = contents_of(shared)
+    try:
+        total = _plain_total(call, workers) if x is None else _traced_total(call, workers, x)
+    except TapeMismatchError as error:
+        error.add_note(_ONLY_PARAMETERS)
+        raise
+    call.check_unchanged(shared, before)
+    return total
+
+
+_ONLY_PARAMETERS = "Traced values must be parameters of parallel_sum, not in a shard or a global."
+
+
+def _fail_as_hidden(call: ShardCall) -> None:
+    cause = f"{name_of(call.f)} can reach a traced value that parallel_sum cannot send to a worker."
+    fail(LostDerivativeError, cause, f"{_ONLY_PARAMETERS}\n{ON_PURPOSE}", call.f)
+
+
+def _fail_as_unlike(call: ShardCall, number: int) -> None:
+    cause = f"The results of shards 0 and {number} differ in structure or shape."
+    fail(OutputTypeError, cause, "Sum over each shard's own entries, with np.sum.", call.f)
+
+
+def _plainly(call: ShardCall, shard: Any, sample: None) -> Any:
+    leaves, structure = optree.tree_flatten(call.plainly(shard), none_is_leaf=True)
+    for leaf in leaves:
+        if holds_traced(leaf):
+            _fail_as_hidden(call)
+        if not isinstance(leaf, np.ndarray | np.number | np.bool_ | float | int | complex):
+            cause = f"parallel_sum cannot add up {summary(leaf)}."
+            fail(OutputTypeError, cause, "Return numbers, arrays or pytrees of them.", call.f)
+    return [leaf + 0 for leaf in leaves], structure  # f may fill the same array each time
+
+
+def _plain_total(call: ShardCall, workers: Workers) -> Any:
+    with closing(workers.results(partial(_plainly, call), [None] * len(workers.shards))) as results:
+        total, structure = next(results)
+        shapes = list(map(np.shape, total))
+        for number, (leaves, own) in enumerate(results, 1):
+            if own != structure or list(map(np.shape, leaves)) != shapes:
+                _fail_as_unlike(call, number)
+            total = [a + b for a, b in zip(total, leaves, strict=True)]
+    return structure.unflatten(total)
+
+
+def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
+    task, samples = partial(tasks.first_run, call), []
+    with closing(workers.results(task, [None] * len(workers.shards), plain(x))) as results:
+        for number, found in enumerate(results):
+            if holds_traced(found.arrays):
+                _fail_as_hidden(call)
+            samples.append(tasks.sample_of(found.arrays[0]))
+            if not number:
+                layout, totals = found
+            elif _form_of(found.layout) == _form_of(layout):
+                totals = _added(totals, found.arrays)
+            else:
+                _fail_as_unlike(call, number)
+    recording = x.recording
+    summed = _Summed(workers, samples, partial(tasks.again, call, layout), totals)
+    if len(totals) == 1:
+        (value,) = summed(x)
+    else:
+        recording.flush()
+        opened = open_operand(recording, x)
+        value, matrix = summed(opened.value)  # a block only on the tapes outside this one
+        nodes = np.broadcast_to(opened.nodes(), (layout.size, x.size))
+        value = append_nodes(recording, value, nodes, matrix.reshape(nodes.shape))
+    return layout.unpack(recording, words_of(value))
+
+
+def _form_of(layout: Any) -> Any:
+    structure = None if layout.structure is None or layout.structure.is_leaf() else layout.structure
+    return structure, [slot.shape for slot in layout.slots]
+
+
+@np.errstate(all="ignore")
+def _added(totals: Any, arrays: Any) -> tuple[np.ndarray, ...]:
+    return tuple(a + b for a, b in zip(totals, arrays, strict=True))
+
+
+class _Summed(Kind):
+    """The sum of a task over the shards. Its derivatives are such sums too."""
+
+    cores, takes_lanes = None, True
+
+    def __init__(self, workers: Workers, samples: list[Any], task: Any, known: Any = None) -> None:
+        super().__init__(lambda *arrays: known or self._total(arrays))
+        self._workers, self._samples, self._task = workers, samples, task
+
+    def _total(self, arrays: Any) -> tuple[np.ndarray, ...]:
+        with closing(self._workers.results(self._task, self._samples, *arrays)) as results:
+            totals = tuple(next(results))
+            for found in results:
+                totals = _added(totals, found)
+        return totals
+
+    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+        return self._derivative(call, cotangents, is_forward=False)
+
+    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+        return self._derivative(call, tangents, is_forward=True)
+
+    def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
+        task = partial(tasks.derivative, self._task, is_forward, len(call.operands))
+        summed = _Summed(self._workers, self._samples, task)
+        return summed(*call.operands, *all_seeds(call, seeds, is_forward))

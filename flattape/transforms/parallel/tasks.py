@@ -1,0 +1,67 @@
+"""What a worker computes for one shard, from flat arrays to a tuple of them. All can be pickled.
+
+A task takes the shard, a sample of what it gave the first time, and the arrays.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.eager.array import wrap
+from flattape.eager.operands import plain
+from flattape.errors import NotRepeatableError
+from flattape.transforms.argnums import FIRST, all_of
+from flattape.transforms.checkpoints.recomputed import swept
+from flattape.transforms.frames import agree
+from flattape.transforms.jacobians import matrix_of
+from flattape.transforms.leaves import Layout
+from flattape.transforms.linearize import linearize
+from flattape.transforms.parallel.shard_call import ShardCall
+from flattape.transforms.user_code import fail, name_of
+
+MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
+
+
+class Found(NamedTuple):
+    layout: Layout
+    arrays: tuple[np.ndarray, ...]  # the value, and then the Jacobian unless that is large
+
+
+def first_run(call: ShardCall, shard: Any, sample: None, x: np.ndarray) -> Found:
+    return _linearized(call, shard, x)
+
+
+def sample_of(value: Any) -> np.ndarray:
+    return np.array(plain(value)[:: len(value) // MOST_RESULTS + 1])
+
+
+def again(call: ShardCall, layout: Layout, shard: Any, sample: np.ndarray, x: Any) -> Any:
+    """The arrays of the first run, from a traced `x`."""
+    if layout.size <= MOST_RESULTS:
+        arrays = _linearized(call, shard, x).arrays
+    else:
+        arrays = (wrap(*layout.pack(call(shard, x), "The result", "the first run's")),)
+    found = sample_of(arrays[0])
+    if found.shape != sample.shape or not agree(found, sample):
+        cause = f"{name_of(call.f)} gave something else when a derivative ran it again."
+        fix = "Leave the shards alone until the transform ends, and seed any draws within each."
+        fail(NotRepeatableError, cause, fix, call.f)
+    return arrays
+
+
+def derivative(
+    task: Any, is_forward: bool, count: int, shard: Any, sample: Any, *arrays: Any
+) -> Any:
+    """The first `count` arrays are the task's, and the rest are seeds."""
+    with linearize(partial(task, shard, sample), arrays[:count], all_of(count)) as linear:
+        return swept(linear, is_forward, arrays[count:])
+
+
+def _linearized(call: ShardCall, shard: Any, x: Any) -> Found:
+    with linearize(partial(call, shard), (x,), FIRST) as linear:
+        outer, layout = linear.recording.outer, linear.outputs
+        parts = [layout.pack(linear.value, "The result", "itself")[1]]
+        if layout.size <= MOST_RESULTS:
+            parts.append(matrix_of(linear).ravel())
+        return Found(layout, tuple(wrap(outer, part) for part in parts))
