@@ -17,7 +17,7 @@ from flattape.errors import user_line
 from flattape.native import requests
 from flattape.ops.op import Op
 from flattape.ops.table import BY_NAME
-from flattape.tape.recording import Recording
+from flattape.tape.recording import Recording, running
 from flattape.tape.suspects import Suspect, Suspects
 from flattape_kernels.cpu.non_finite import first_suspect
 
@@ -44,7 +44,8 @@ class WatchedRecording(Recording):
         if is_new and (not has_edges or first_suspect(*self.cursor()[:4], start, n_nodes)):
             suspect = _running_operation()
             line = requests.line_of(self) or suspect.line
-            self.suspects.by_span.append((range(start, n_nodes), suspect._replace(line=line)))
+            suspect = suspect._replace(line=line, constant=self.suspects.constant)
+            self.suspects.by_span.append((range(start, n_nodes), suspect))
 
 
 class _Stage(list[Any]):
@@ -54,8 +55,18 @@ class _Stage(list[Any]):
     def __iadd__(self, entry: Iterable[Any]) -> Self:  # type: ignore[misc]
         recording = self._recording
         if recording.outer is None and not all(map(math.isfinite, entry)):
-            recording.suspects.by_node[recording.n_nodes - 1] = _running_operation()
+            suspect = _running_operation()._replace(constant=recording.suspects.constant)
+            recording.suspects.by_node[recording.n_nodes - 1] = suspect
         return super().__iadd__(entry)
+
+
+def outside_support() -> float:
+    """The log-density there, which has no node to be found by."""
+    recording = running.get()
+    for level in recording.levels() if recording else ():
+        if type(level) is WatchedRecording:
+            level.suspects.constant = _running_operation()
+    return -math.inf
 
 
 def _running_operation() -> Suspect:
@@ -99,11 +110,15 @@ def _call_in(frame: FrameType) -> tuple[str, list[Any]] | None:
     if code.co_name == "__call__" and hasattr(own, "defvjp"):
         return own.__name__, list(names["args"])
     module, name = frame.f_globals.get("__name__", ""), code.co_name.strip("_")
-    is_known = name in _OURS or module.startswith("flattape.stats") or hasattr(np, name)
+    is_known = name in _OURS or module.startswith("flattape.stats") or _is_numpys(name)
     if not (is_known and module.startswith(_RULES)):
         return None
     given = inspect.getargvalues(frame)
     return name, [*map(names.get, given.args), *names.get(given.varargs or "", ())]
+
+
+def _is_numpys(name: str) -> bool:
+    return callable(found := vars(np).get(name)) and not isinstance(found, type)
 
 
 def _is_numeric(value: Any) -> bool:

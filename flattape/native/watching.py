@@ -71,11 +71,11 @@ def _note(address: int, found: int, name: int, node: int, *operands: float) -> N
     suspect = Suspect(op.name, values, requests.line_of(recording), op)
     if found == _CONSTANT:
         suspects.constant = suspect
-    elif found == _OWN_NODE:
+        return
+    if found == _OWN_NODE:
         suspects.by_node.setdefault(node, suspect._replace(constant=suspects.constant))
-    else:
-        nodes = range(found, recording.storage.header[Field.NODES])
-        suspects.by_span.append((nodes, suspect._replace(op=None, within="a derivative")))
+    unclaimed = range(recording.storage.header[Field.NODES])  # earlier spans take precedence
+    suspects.by_span.append((unclaimed, suspect._replace(is_derivative=True)))
 
 
 machine.add_symbol(opaque.INSPECT, _inspect.address)

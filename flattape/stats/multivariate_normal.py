@@ -1,6 +1,5 @@
 """The multivariate normal log-density. Only the lower triangle of its matrix has a derivative."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ from scipy import linalg
 
 from flattape.eager.dispatch import dispatch
 from flattape.eager.operands import innermost, plain, shape_of
+from flattape.eager.watching import outside_support
 from flattape.ops.op import CONSTANTS
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
@@ -57,7 +57,7 @@ def multivariate_normal_logpdf(
     if not len(residuals):
         return 0.0
     if np.isinf(residuals).any():
-        return -math.inf
+        return outside_support()
     log_volume = np.sum(np.log(diagonal)) + size * CONSTANTS["ln_root_2pi"]
     with np.errstate(all="ignore"):
         whitened = residuals / diagonal if is_diagonal else _solve(factor, residuals.T)

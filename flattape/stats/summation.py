@@ -12,6 +12,7 @@ import numpy as np
 
 from flattape.eager.elementwise import TRACED_ROWS, require_passive
 from flattape.eager.operands import innermost, plain, shape_of
+from flattape.eager.watching import outside_support
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
 from flattape.ops.python_printer import NUMPY_ROWS
@@ -39,7 +40,7 @@ def summed(density: Density, *given: Any) -> Any:
         for slab, parts in _slabs(numbers, shape):
             inside, terms = evaluate(*parts)
             if not (inside.all() if type(inside) is np.ndarray else inside):
-                return -math.inf
+                return outside_support()
             total += float(sum_to((), terms, slab))
     return record(total, arguments, partial(_slopes, density, shape))
 

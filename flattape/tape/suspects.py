@@ -13,7 +13,8 @@ class Suspect(NamedTuple):
     line: tuple[str, int] | None
     op: Op | None = None
     within: str = ""  # the function that the user called, if it is another
-    constant: "Suspect | None" = None  # the latest without a node, in compiled code
+    constant: "Suspect | None" = None  # the latest before it that had no node
+    is_derivative: bool = False  # under nesting, the node holds one of its partials
 
 
 class Suspects:

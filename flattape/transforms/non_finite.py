@@ -12,7 +12,7 @@ from flattape.errors import NonFiniteError, describe
 from flattape.tape.blocks import Block
 from flattape.transforms import crossing, sweeps
 from flattape.transforms.inputs import FIRST_INPUT
-from flattape.transforms.non_finite_text import raise_for_node
+from flattape.transforms.non_finite_text import raise_for_constant, raise_for_node
 from flattape.transforms.results import Linearization
 from flattape_kernels.cpu.non_finite import mark_operands, spoiling_edge
 
@@ -72,8 +72,7 @@ def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
     if not len(nodes):
         return
     if not nodes.any():
-        cause = "The result is NaN or infinite, and is a constant: no input has a part in it."
-        raise NonFiniteError(describe(cause, "Look at the data, and at where it is selected."))
+        raise_for_constant(recording.suspects.constant)
     storage, stop = recording.storage, recording.n_nodes
     is_marked, arrays = np.zeros(stop, bool), (storage.values, *sweeps.edges_of(recording)[:2])
     is_marked[nodes] = True

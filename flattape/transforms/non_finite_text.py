@@ -24,7 +24,9 @@ def raise_for_node(recording: Any, node: int, edge: int | None, is_input: bool =
         raise NonFiniteError(describe(cause, "Look at what gave them, such as the last step."))
     operands = storage.values[storage.expr_index[slice(*storage.first_edge[node : node + 2])]]
     call = _call_text(suspect, value, operands) if suspect else f"an operation on {_text(operands)}"
-    if edge is None:
+    if suspect and suspect.is_derivative:
+        cause, fix = f"A derivative of {call} is not finite.", _OFF_THE_POINT
+    elif edge is None:
         cause, fix = f"{call} gave {value}, which reaches the result.", _IN_DOMAIN
     elif edge < 0:
         cause, fix = f"The derivative of {call} is not finite.", _IN_DOMAIN
@@ -40,6 +42,13 @@ def raise_for_node(recording: Any, node: int, edge: int | None, is_input: bool =
         if (constant := suspect.constant) and constant.line:
             place = ":".join(map(str, constant.line))
             fix += f" The latest such value came from {_call_text(constant)}, at {place}."
+    raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
+
+
+def raise_for_constant(suspect: Suspect | None) -> NoReturn:
+    cause = "The result is NaN or infinite, and is a constant: no input has a part in it."
+    cause += f" The latest such value came from {_call_text(suspect)}." if suspect else ""
+    fix = "Look at the data, at early returns, and at densities that are outside their support."
     raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
 from flattape.lifting import call_lifted
 from flattape.transforms.custom.rule import CustomRule
-from flattape.transforms.transformed import reduced_to_name
+from flattape.transforms.transformed import reduced
 from flattape.transforms.user_code import (
     Function,
     any_active,
@@ -47,11 +47,13 @@ class custom_vjp:
         self._rule = fwd, bwd
 
     def __reduce__(self) -> Any:
-        return reduced_to_name(self) or (
-            custom_vjp,
-            (self._f, self._nondiff),
-            {"_rule": self._rule},
-        )
+        make = functools.partial(custom_vjp, nondiff_argnums=self._nondiff)
+        return reduced(self, make, self._f, {"_rule": self._rule})
+
+    def __copy__(self) -> "custom_vjp":
+        twin = custom_vjp(self._f, self._nondiff)
+        twin._rule = self._rule
+        return twin
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -2,7 +2,7 @@
 
 from math import isfinite
 
-from numpy import ndarray
+from numpy import int64, ndarray
 
 from flattape_kernels.cpu import bare
 
@@ -23,7 +23,7 @@ def first_suspect(
             is_spoilt |= not isfinite(partial[edge])
             is_innocent |= not isfinite(values[expr_index[edge]])
         if is_spoilt and not is_innocent:
-            return node
+            return int64(node)
     return 0
 
 
@@ -60,6 +60,6 @@ def spoiling_edge(
             is_live = is_marked[expr_index[edge]] and adjoint != 0.0 and partial[edge] != 0.0
             if is_live and not isfinite(partial[edge] * adjoint):
                 if isfinite(adjoint) or not isfinite(partial[edge]):
-                    return edge
+                    return int64(edge)
                 is_marked[node] = True
     return -1
