@@ -4,8 +4,11 @@ The unknowns are its stiffness, its damping and its angle at every time, and eac
 constraint. So the Jacobian is a band with two dense columns, and the Hessian is an arrow.
 """
 
+import sys
+
 import numpy as np
-from scipy.optimize import NonlinearConstraint, minimize
+from matplotlib.figure import Figure
+from scipy.optimize import minimize
 
 import flattape as ft
 
@@ -27,28 +30,39 @@ def observe(size):
     return angle + 0.02 * np.random.default_rng(0).normal(size=size)
 
 
-def main():
+def plot(angle, data, path):
+    times = STEP * np.arange(len(data))
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    top.plot(times, data, ".", color="0.6", label="simulated observations")
+    top.plot(times, angle, label="fit")
+    top.set(title="A damped pendulum", ylabel="angle (rad)")
+    top.legend(ncols=2)
+    bottom.axhline(0.0)
+    bottom.plot(times, data - angle, ".", color="0.4", markersize=2)
+    bottom.set(xlabel="time (s)", ylabel="residual (rad)")
+    figure.savefig(path)
+    print(f"The plot is in {path}")
+
+
+def main(path="constrained_fit.png"):
     data = observe(1000)
 
     def misfit(x):
         return np.sum((x[2:] - data) ** 2)
 
-    jacobian = ft.jacobian(imbalance, sparse=True)
-    curvature = ft.hessian(lambda x, multipliers: multipliers @ imbalance(x), sparse=True)
     fit = minimize(
-        ft.value_and_grad(misfit),
-        np.concatenate([[5.0, 0.0], data]),
-        method="trust-constr",
-        jac=True,
-        hess=ft.hessian(misfit, sparse=True),
-        constraints=NonlinearConstraint(imbalance, 0.0, 0.0, jacobian, curvature),
+        x0=np.concatenate([[5.0, 0.0], data]),
+        constraints=ft.interop.constraint(imbalance, 0.0, 0.0, "trust-constr", sparse=True),
+        **ft.interop.for_minimize(misfit, "trust-constr", sparse=True),
     )
-    matrix = jacobian(fit.x)
+    matrix = ft.jacobian(imbalance, sparse=True)(fit.x)
     print(f"The Jacobian has {matrix.nnz:,} entries of {np.prod(matrix.shape):,}.")
     print(f"After {fit.nit} iterations, stiffness and damping are {fit.x[:2].round(3)}.")
     print(f"The truth is {TRUTH}, and the largest imbalance {fit.constr_violation:.0e}.")
+    plot(fit.x[2:], data, path)
     return fit
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

@@ -3,9 +3,11 @@
 The data are simulated, so the posterior can be compared with the true coefficients.
 """
 
+import sys
 import time
 
 import numpy as np
+from matplotlib.figure import Figure
 from numba import njit
 
 import flattape as ft
@@ -40,7 +42,23 @@ def sample(density_and_slope, position, data, draws, step, leaps):
     return chain, accepted / draws
 
 
-def main():
+def plot(chain, truth, path):
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure.suptitle("Posterior of a logistic regression on simulated data, and the true values")
+    columns = figure.subplots(2, len(truth), sharex="col", sharey="row", height_ratios=[2, 1]).T
+    for i, (top, bottom) in enumerate(columns):
+        top.hist(chain[:, i], bins=30, density=True)
+        bottom.plot(chain[:, i], np.arange(len(chain)), linewidth=0.2)
+        bottom.set(xlabel=f"coefficient {i}" if i else "intercept")
+        for axes in (top, bottom):
+            axes.axvline(truth[i], color="black", linestyle="--")
+    columns[0, 0].set(ylabel="density")
+    columns[0, 1].set(ylabel="draw")
+    figure.savefig(path)
+    print(f"The plot is in {path}")
+
+
+def main(path="hmc.png"):
     rng = np.random.default_rng(1)
     truth = np.array([-0.5, 1.0, 2.0, 0.0])
     features = np.column_stack([np.ones(400), rng.normal(size=(400, 3))])
@@ -55,8 +73,9 @@ def main():
     print("true   posterior mean and sd")
     for true, column in zip(truth, chain[500:].T, strict=True):
         print(f"{true:5.2f}  {column.mean():5.2f} {column.std():5.2f}")
+    plot(chain[500:], truth, path)
     return truth, chain[500:]
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])
