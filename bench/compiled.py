@@ -19,7 +19,7 @@ import numpy as np
 from numba import njit
 
 import flattape as ft
-from measure import best_time, print_table, print_targets
+from measure import best_time, print_table, print_targets, progress
 
 
 @njit
@@ -82,10 +82,9 @@ def main():
         return print(json.dumps(measure_here(name, bool(options.cold))))
 
     rows, ratios, shares, warm_shares = [], [], [], []
-    for name in options.names or [*programs(), TINY.name]:
+    for name in progress(options.names or [*programs(), TINY.name], "programs"):
         numba, cold, plain, gradient, warm = measure(name)
         rows.append([name, 1e6 * plain, 1e6 * gradient, gradient / plain, numba, cold, warm])
-        print(f"{name}: {gradient / plain:.1f} times the plain call", file=sys.stderr)
         ratios += [gradient / plain] if name != TINY.name or options.names else []
         shares.append(cold / (3 * numba + 2))
         warm_shares.append(warm / cold)

@@ -4,7 +4,7 @@ import numpy as np
 
 import flattape as ft
 from flattape import stats
-from measure import peak_bytes, print_table
+from measure import peak_bytes, print_table, progress
 
 
 def unfused(loc, scale, data):
@@ -28,7 +28,8 @@ def report(time, smoke):
     """Print the table, and return the targets as rows of (name, measured, at least)."""
     data = np.random.default_rng(0).normal(size=10**4 if smoke else 10**6)
     args, rows, results, seconds, sizes = (0.5, 2.0, data), [], [], {}, {}
-    for name, f in {"NumPy expression": unfused, "stats.norm_logpdf": fused}.items():
+    forms = {"NumPy expression": unfused, "stats.norm_logpdf": fused}
+    for name, f in progress(forms.items(), "densities"):
         gradient = ft.value_and_grad(f, (0, 1))
         results.append(np.hstack(gradient(*args)))
         seconds[f], sizes[f] = time(gradient, *args), added_to_the_tape(f, data)

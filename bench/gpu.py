@@ -23,7 +23,7 @@ from flattape.tape.schedule import schedule_of  # noqa: E402
 from flattape.transforms.device_sweep import LIMITS, ResidentTape  # noqa: E402
 from flattape_kernels.cpu import sweeps  # noqa: E402
 from gpu_plans import plans  # noqa: E402
-from measure import best_time, peer, print_table, print_targets  # noqa: E402
+from measure import best_time, peer, print_table, print_targets, progress  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
 
@@ -131,7 +131,8 @@ def main(arguments=None):
     status = run_device_tests() if device and not is_smoke else 0
 
     rows, costs, gains, budget = [], [], [], 0.01 if is_smoke else 0.5
-    for name, tape in tapes(is_smoke):
+    count = 3 if is_smoke else 3 + len(WORKLOADS)
+    for name, tape in progress(tapes(is_smoke), "tapes", count):
         n_levels, cpu, scheduling, gpu = timings(device, *tape, budget)
         sizes = f"{len(tape[1]):,}", f"{n_levels:,}"
         rows.append([name, *sizes, 1e3 * cpu, 1e3 * scheduling, gpu and 1e3 * gpu])

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import flattape as ft
-from measure import best_time, peer, print_table, timed
+from measure import best_time, peer, print_table, progress, timed
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share the GPU
 
@@ -100,7 +100,7 @@ def fastest(forms, expected, budget):
 def plans(device, is_smoke, budget):
     """Prints the table, and returns the targets."""
     rows, targets = [], []
-    for name, f, n_steps, x, has_lanes in cases(is_smoke):
+    for name, f, n_steps, x, has_lanes in progress(list(cases(is_smoke)), "plans"):
         on_cpu = with_flattape(f, n_steps, has_lanes, "cpu")
         expected, cpu = on_cpu(x), best_time(on_cpu, x, budget=budget)
         ours = [None] * 3

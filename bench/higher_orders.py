@@ -15,7 +15,7 @@ from numba import njit
 from scipy import sparse
 
 import flattape as ft
-from measure import best_time, peer, print_table, print_targets, timed
+from measure import best_time, peer, print_table, print_targets, progress, timed
 from workloads import WORKLOADS, rosenbrock, wave
 
 HVP_IN_GRADIENTS = 5.5
@@ -23,7 +23,7 @@ HVP_IN_GRADIENTS = 5.5
 
 def products(best):
     rows = []
-    for name, (f, x, args) in WORKLOADS.items():
+    for name, (f, x, args) in progress(WORKLOADS.items(), "Hessian-vector products"):
         gradient, product, v = ft.value_and_grad(f), ft.hvp(f), wave(x.size, 3.0)
         again = ft.vjp(lambda x, f=f, args=args: ft.grad(f)(x, *args), x)[1]
         wanted = product(x, v, *args)
@@ -92,7 +92,7 @@ def sparse_hessians(best, sizes):
         wanted = ft.hessian(rosenbrock, sparse=True)(x)
         gradient(x)
         unit = best(gradient, x)
-        for name, (package, prepare) in ways.items():
+        for name, (package, prepare) in progress(ways.items(), f"sparse Hessians of {size:,}"):
             if peer(package) is None or (name == "CasADi, SX" and size > 10**5):  # gigabytes
                 rows.append([f"{size:,}", name, None, None, None])
                 continue
@@ -160,7 +160,7 @@ def long_loops(best, steps, short=1000):
     for caller, f in LOOPS.items():
         gradient = ft.grad(f)
         np.testing.assert_allclose(gradient(START, 20 * short), wanted, rtol=1e-9)
-        for count in (steps // 100, steps // 10, steps):
+        for count in progress((steps // 100, steps // 10, steps), f"checkpoints from {caller}"):
             command = [sys.executable, __file__, "--memory", caller, str(count)]
             megabytes = float(subprocess.check_output(command)) if count > 1000 else None
             cost = best(gradient, START, count) / count

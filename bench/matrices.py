@@ -13,7 +13,7 @@ import scipy.linalg
 
 import flattape as ft
 from flattape import lifting
-from measure import best_time, peak_bytes, print_table
+from measure import best_time, peak_bytes, print_table, progress
 
 MEGABYTE = 1e6
 
@@ -152,7 +152,7 @@ def tape_bytes(f, parameters, data):
 
 def compare_times(time, smoke):
     rows, targets = [], []
-    for label, ours, theirs, make_data, sizes, has_target in PROGRAMS:
+    for label, ours, theirs, make_data, sizes, has_target in progress(PROGRAMS, "matrices"):
         name, (parameters, data) = label.format(sizes[smoke]), make_data(sizes[smoke])
         gradient = our_gradient(ours, parameters, data)
         peer = torch_gradient(theirs, parameters, data)
@@ -175,7 +175,7 @@ def compare_times(time, smoke):
 def compare_growth(smoke):
     """Twice the size takes 4 times the memory if it grows as n^2, and 8 times if as n^3."""
     rows, targets = [], []
-    for label, f, _, make_data, sizes, _ in PROGRAMS[:2]:
+    for label, f, _, make_data, sizes, _ in progress(PROGRAMS[:2], "growth of memory"):
         sizes = [sizes[smoke] // 4, sizes[smoke] // 2, sizes[smoke]]
         peaks = [peak_bytes(our_gradient(f, *make_data(size))) / MEGABYTE for size in sizes]
         growth = peaks[2] / peaks[1]

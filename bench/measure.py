@@ -1,7 +1,9 @@
-"""Timing, memory and tables."""
+"""Timing, memory, progress bars and tables."""
 
 import gc
 import importlib
+import sys
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,19 @@ def peer(name):
         return importlib.import_module(name)
     except ImportError:
         return None
+
+
+def progress(items, title, total=None):
+    """`items`, with a bar on a terminal's stderr. It is drawn only between items."""
+    tqdm = peer("tqdm") if sys.stderr.isatty() else None
+    if tqdm is None:
+        return items
+
+    class Bar(tqdm.tqdm):
+        monitor_interval = 0  # no thread that could wake within a timed call
+
+    Bar.set_lock(threading.RLock())  # the default lock can start a helper process
+    return Bar(items, title, total, leave=False, mininterval=0, miniters=1)
 
 
 def timed(f, *args):

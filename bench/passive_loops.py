@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import flattape as ft
-from measure import best_time, print_table
+from measure import best_time, print_table, progress
 
 MOST_SLOWDOWN = 5
 
@@ -107,7 +107,7 @@ def around(loop, stores, x, *args):
 def report(time, smoke):
     n = 10**3 if smoke else 10**5
     args, rows = (n, np.linspace(0.0, 1.0, n)), []
-    for loop in LOOPS:
+    for loop in progress(LOOPS, "passive loops"):
         outside, ratios = time(loop, *args), []
         for stores in (False, True):
             gradient = ft.grad(partial(around, loop, stores))

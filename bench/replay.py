@@ -17,7 +17,7 @@ from scipy import special
 import flattape as ft
 import networks
 import workloads
-from measure import best_time, peer, print_table, print_targets, timed
+from measure import best_time, peer, print_table, print_targets, progress, timed
 
 close = partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)
 
@@ -51,7 +51,7 @@ def with_casadi(casadi, f, x, args):
 
 def scalar_loops(best, smoke):
     casadi, rows = peer("casadi"), []
-    for name, (compiled, x, args) in workloads.WORKLOADS.items():
+    for name, (compiled, x, args) in progress(workloads.WORKLOADS.items(), "scalar loops"):
         if smoke:
             x = x[:60]
             args = [a // 100 if isinstance(a, int) else a[:100] for a in args]
@@ -102,7 +102,7 @@ def vector_problems(size):
 def vectorised(best, sizes):
     jax, rows = peer("jax"), []
     for size in sizes:
-        for f, x, args in vector_problems(size):
+        for f, x, args in progress(vector_problems(size), f"arrays of {size:,}", 3):
             eager = ft.value_and_grad(f)
             replayed, wanted, theirs = ft.jit(eager), eager(x, *args)[1], None
             close(replayed(x, *args)[1], wanted)
@@ -172,7 +172,7 @@ def recurrent(best, count, width):
         replayed = ft.jit(ft.grad(networks.recurrent), batching=batching)
         calls[f'batching="{batching}"'] = partial(replayed, params, *data)
     times = {}
-    for name, call in calls.items():
+    for name, call in progress(calls.items(), "recurrent network"):
         close(call()["W"], wanted)
         times[name] = best(call)
     rows = [[name, 1e3 * time] for name, time in times.items()]
@@ -191,7 +191,7 @@ def trees(best, count, widths):
         calls = [partial(eager, params), partial(ft.jit(eager), params)]
         calls += [with_torch(torch, networks.tree_network, params)] if torch else []
         times = [[] for _ in calls]
-        for _ in range(count // 3 + 1):
+        for _ in progress(range(count // 3 + 1), f"trees of width {width}"):
             forest = [networks.random_tree(rs, rs.randint(10, 30)) for _ in range(count)]
             with warnings.catch_warnings(action="ignore", category=ft.ReplayWarning):
                 results, seconds = zip(*[timed(call, forest) for call in calls], strict=True)

@@ -27,7 +27,7 @@ import matrices
 import passive_loops
 import workloads
 from closure_tapes import Graph, Wengert
-from measure import best_time, peak_bytes, print_table, print_targets
+from measure import best_time, peak_bytes, print_table, print_targets, progress
 
 NODES_PER_STEP = 10
 EAGER, NATIVE, WENGERT, GRAPH = "flattape", "flattape @njit", "Wengert list", "micrograd style"
@@ -59,10 +59,10 @@ P = np.array([0.2, 0.01, 0.5, 0.1])
 def compare(peers, sizes, arguments, time, limits=({}, {})):
     """For each size and peer, the seconds and the peak bytes of a gradient; None if skipped."""
     seconds, memory = {}, {}
-    for size in sizes:
+    for size in progress(sizes, "sizes"):
         args = arguments(size)
         expected = peers[EAGER](*args)
-        for name, f in peers.items():
+        for name, f in progress(peers.items(), f"peers at {size:,}"):
             seconds[size, name] = memory[size, name] = None
             if size <= limits[0].get(name, size):
                 if name != PLAIN and size <= 10**5:
@@ -113,7 +113,7 @@ class Nodes(list):
 
 def six_workloads(time):
     rows = []
-    for name, (f, x, args) in workloads.WORKLOADS.items():
+    for name, (f, x, args) in progress(workloads.WORKLOADS.items(), "@njit workloads"):
         gradient = ft.value_and_grad(f)
         closures = closure_tapes.gradient(Wengert, on_closures(f), Nodes)
         objects = [a.astype(object) if isinstance(a, np.ndarray) else a for a in args]
