@@ -12,9 +12,9 @@ from distributed.comm import tcp
 def local_client(n_workers=2):
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
     options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
-    with LocalCluster(n_workers=n_workers, threads_per_worker=1, **options) as cluster:
-        with Client(cluster) as client:
-            yield client
+    cluster = LocalCluster(n_workers=n_workers, threads_per_worker=1, **options)
+    with cluster, Client(cluster) as client:
+        yield client
 
 
 class Traffic(ExitStack):

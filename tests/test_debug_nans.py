@@ -14,9 +14,9 @@ X = np.array([3.0, 0.25])
 
 def blamed(call, *args):
     """The message, which must give a line that is marked as the culprit."""
-    with ft.config(debug_nans=True), np.errstate(all="ignore"):
-        with pytest.raises(ft.NonFiniteError) as caught:
-            call(*args)
+    raises = pytest.raises(ft.NonFiniteError)
+    with ft.config(debug_nans=True), np.errstate(all="ignore"), raises as caught:
+        call(*args)
     place = str(caught.value).splitlines()[1]
     assert __file__ in place and place.endswith("# here"), caught.value
     return str(caught.value)

@@ -47,6 +47,11 @@ def test_pytrees_keywords_and_other_types():
     assert gradient["w"].dtype == "float32"
 
 
+def test_jax_within_a_transform_is_named():
+    with pytest.raises(ft.NoRuleError, match=r"(?s)JAX's sin.*with NumPy"):
+        ft.grad(lambda x: jnp.sum(jnp.sin(x)))(np.ones(2))
+
+
 def test_result_like():
     def f(x):
         return np.linalg.cholesky(x).sum()

@@ -113,6 +113,19 @@ def test_traced_values_are_found_anywhere(parts):
     close(ft.hessian(shared_out)(POINT), ft.hessian(serial)(POINT))
 
 
+def test_parameters_of_a_compiled_function():
+    @njit
+    def f(shard, scale, pair, count):
+        return shard * scale * pair[0][0, 1] ** count * pair[1]
+
+    def shared_out(x, matrix):
+        return ft.parallel_sum(f, [1.0, 2.0], x, (matrix.T, x), 2)
+
+    matrix = np.array([[1.0, 2.0], [3.0, 4.0]])
+    same(ft.grad(shared_out, (0, 1))(2.0, matrix), (108.0, np.array([[0.0, 0.0], [72.0, 0.0]])))
+    assert ft.grad(shared_out)(2.0, matrix) == 108.0
+
+
 @pytest.mark.parametrize("size", [3, 50], ids=["nodes", "block"])
 def test_results_may_be_arrays_and_pytrees(size):
     def f(shard, p):
@@ -191,6 +204,7 @@ def overwrites(shard, p):
         (lambda p: total(p, lambda s, p: s * p[0], SHARDS), ft.OutputTypeError, "shards 0 and 1"),
         (lambda p: total(p, lambda s, p: "text", SHARDS), ft.OutputTypeError, "str"),
         (lambda p: total(p, overwrites, SHARDS), ft.ArgumentError, "wrote to an array"),
+        (lambda p: total(p, njit(overwrites), SHARDS), ft.ArgumentError, "wrote to an array"),
     ],
 )
 def test_bad_input(call, error, words):

@@ -97,7 +97,8 @@ def check_grad(
         head = f"{len(wrong):,} of the {matrix.size:,} derivatives of {name_of(f)} disagree:"
         fix = (
             "Look for a wrong custom rule, a stop_gradient, a kink or jump at this very point, "
-            "random draws, or a solver whose tolerance is looser than rtol."
+            "a slope hidden by rounding, a cache or bisection, random draws, "
+            "or a solver whose tolerance is looser than rtol."
         )
         error = GradientCheckError(describe("\n".join([head, *lines]), fix))
         error.entries = [name(i, j) for i, j in wrong]

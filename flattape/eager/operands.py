@@ -119,7 +119,7 @@ def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeErro
         what, fix = "complex", "Work with the real and imaginary parts separately."
     else:
         what = f"an array of {array.dtype}" if array.ndim else f"of type {type(value).__name__}"
-        fix = "Use floats, integers or arrays of them."
+        fix = "Use floats, integers or arrays of them, alone or in dicts, lists or named tuples."
     raise error(describe(f"{role} is {what}, but must be real.", fix))
 
 

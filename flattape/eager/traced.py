@@ -12,7 +12,10 @@ from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, descri
 from flattape.native.call import DUFunc
 from flattape.tape.recording import Recording
 
-COMPILED_CODE = "Give compiled code a derivative with custom_vjp, or write it with @njit."
+COMPILED_CODE = (
+    "Give compiled code a derivative with custom_vjp, or write it with @njit. "
+    "For SciPy's root finders and ODE solvers, use flattape's root and odeint."
+)
 
 LABELLED = "labelled"  # the key of the rule for a ufunc of a traced value and a pandas object
 NUMBA_UFUNC = "numba ufunc"  # and for a call of one that @vectorize made

@@ -92,12 +92,16 @@ def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if traced.is_active():
                 if _is_conversion(traced.recording.refusal):
                     traced.recording.refusal = None  # this one names the callee
-                fix = PANDAS if package == "pandas" else COMPILED_CODE
-                traced.lack_rule(name_of(function), fix)
+                name = name_of(function)
+                if package in _OTHER_ARRAYS:
+                    traced.lack_rule(f"{_OTHER_ARRAYS[package]}'s {name}", _USE_NUMPY)
+                traced.lack_rule(name, PANDAS if package == "pandas" else COMPILED_CODE)
         raise
 
 
 PANDAS = "pandas objects can only hold passive data: compute with .to_numpy() instead."
+_OTHER_ARRAYS = {"jax": "JAX", "jaxlib": "JAX", "torch": "PyTorch"}
+_USE_NUMPY = "Write this step with NumPy, or give it a rule with custom_vjp."
 
 
 def _is_conversion(error: BaseException | None) -> bool:

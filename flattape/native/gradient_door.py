@@ -36,10 +36,10 @@ class GradientDoors(dict[int, door.Doors]):
 
     def __missing__(self, count: int) -> door.Doors:
         wanted = self._wanted(count)
-        call.check_signatures(self._function, wanted.positions)
-        call.check_count(self._function, count)
         key = wanted, count  # a new `grad(f)` finds the doors of the last
         if key not in self.twins.doors:
+            call.check_signatures(self._function, wanted.positions)
+            call.check_count(self._function, count)
             self.twins.doors[key] = door.Doors(count, partial(_find, self.twins, wanted))
         return self.setdefault(count, self.twins.doors[key])
 

@@ -81,7 +81,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     if recording.outer is not None and is_forward:  # lanes are not recorded
         for j, node in enumerate(inputs):
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))
-    elif recording.outer is not None:
+    elif recording.outer is not None or len(rows) == 1:
         for i in rows:
             matrix[i] = sweeps.gradient(recording, recording.outer, int(nodes[i]))[inputs]
     elif is_forward:

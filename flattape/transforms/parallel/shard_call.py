@@ -35,12 +35,16 @@ class Hole:
         if words.ndim > 1:
             self.passive = in_order_of(words, self.passive)
 
+    def filled_plainly(self, x: np.ndarray) -> Any:
+        values = self.passive.copy("K")
+        values[self.is_handle] = x[self.start :][: np.count_nonzero(self.is_handle)]
+        return values if self.is_float is None else values[()]
+
     def filled(self, x: Array) -> Any:
-        words = self.passive.copy("K")
-        words[self.is_handle] = x.words[self.start :][: np.count_nonzero(self.is_handle)]
+        words = self.filled_plainly(x.words)
         if self.is_float is None:
             return Array(x.recording, words)
-        number = wrap(x.recording, words[()])
+        number = wrap(x.recording, words)
         return number.item() if self.is_float else number
 
 
@@ -52,11 +56,15 @@ class ShardCall:
     def f(self) -> Function:
         return self._f.content
 
+    @property
+    def params(self) -> tuple[Any, ...]:
+        return self._params.content
+
     def plainly(self, shard: Any) -> Any:
-        return call_without_gil(self.f, shard, *self._params.content)
+        return call_without_gil(self.f, shard, *self.params)
 
     def __call__(self, shard: Any, x: Array) -> Any:
-        graph = ObjectGraph((self.f, self._params.content))
+        graph = ObjectGraph((self.f, self.params))
         holes = [item for item in graph.objects.values() if type(item) is Hole]
         leaves = {id(hole): hole.filled(x) for hole in holes}
         f, params = graph.rebuilt(leaves)

@@ -15,12 +15,14 @@ from flattape.transforms.argnums import FIRST, all_of
 from flattape.transforms.checkpoints.recomputed import swept
 from flattape.transforms.frames import agree
 from flattape.transforms.jacobians import matrix_of
-from flattape.transforms.leaves import Layout
+from flattape.transforms.leaves import Layout, Slot
 from flattape.transforms.linearize import linearize
+from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall
 from flattape.transforms.user_code import fail, name_of
 
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
+_ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])
 
 
 class Found(NamedTuple):
@@ -29,7 +31,8 @@ class Found(NamedTuple):
 
 
 def first_run(call: ShardCall, shard: Any, sample: None, x: np.ndarray) -> Found:
-    return _linearized(call, shard, x)
+    arrays = value_and_gradient(call, shard, x)
+    return Found(_ONE_NUMBER, arrays) if arrays else _linearized(call, shard, x)
 
 
 def sample_of(value: Any) -> np.ndarray:

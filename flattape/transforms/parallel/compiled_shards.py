@@ -1,0 +1,42 @@
+"""The usual shard, an `@njit` function that gives one number, in one call of compiled code."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.config import DEFAULTS, current_settings
+from flattape.native.call import is_compiled
+from flattape.native.gradient import Wanted
+from flattape.native.gradient_door import Declined, GradientDoors
+from flattape.transforms.parallel.shard_call import Hole, ShardCall, contents_of
+
+
+def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any, Any] | None:
+    """None, with nothing run, unless each parameter is wholly traced or not at all."""
+    if not is_compiled(call.f) or current_settings() is not DEFAULTS:
+        return None
+    args, positions, holes, numbers = [shard, *call.params], [], [], []
+    for position, param in enumerate(call.params, 1):
+        leaves, structure = optree.tree_flatten(param)
+        if any(type(leaf) is Hole for leaf in leaves):
+            if not all(type(leaf) is Hole and leaf.is_handle.all() for leaf in leaves):
+                return None
+            own = [hole.filled_plainly(x) for hole in leaves]
+            args[position] = structure.unflatten(own)
+            positions.append(position)
+            holes += leaves
+            numbers += own
+    if not holes:
+        return None
+    arrays = [number for number in numbers if type(number) is np.ndarray]
+    before, wanted = contents_of(arrays), Wanted(tuple(positions), False, False, True)
+    try:
+        value, gradients = GradientDoors(call.f, lambda _: wanted)[len(args)](*args)
+    except Declined:
+        return None
+    call.check_unchanged(arrays, before)
+    gradient = np.zeros(len(x))
+    for hole, part in zip(holes, optree.tree_leaves(gradients), strict=True):
+        gradient[hole.start :][: hole.passive.size] += np.ravel(part)
+    return np.array([value]), gradient
