@@ -3,7 +3,10 @@
 import linecache
 import sys
 import traceback
+from contextvars import ContextVar
+from itertools import takewhile
 from types import FrameType
+from typing import Any
 
 ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
 
@@ -97,6 +100,10 @@ class ReplayWarning(UserWarning):
     """`jit` or `vmap` runs a function afresh at each call, because it cannot replay it."""
 
 
+# In a worker: the line that gave it its task, and the code below which the stack is the pool's.
+on_behalf_of: ContextVar[Any] = ContextVar("flattape_on_behalf_of", default=(None, None))
+
+
 def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
     """An error's text. `line` is a file and line number; by default, the caller's."""
     filename, number = line or user_line()
@@ -111,10 +118,13 @@ def _package(frame: FrameType) -> str:
 
 def user_line() -> tuple[str, int]:
     # Its own frame would make a cycle, which keeps all the callers' arrays alive.
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES] or frames[-1:]
+    stack, (line, worker) = traceback.walk_stack(sys._getframe(1)), on_behalf_of.get()
+    frames = list(takewhile(lambda frame: frame.f_code is not worker, (x for x, _ in stack)))
+    foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES]
     own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]
-    frame = (own or foreign)[0]
+    if line and not own:
+        return line
+    frame = (own or foreign or frames[-1:])[0]
     return frame.f_code.co_filename, frame.f_lineno
 
 

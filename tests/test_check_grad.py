@@ -79,3 +79,40 @@ def test_tolerances():
     assert not ft.check_grad(with_slope(1.001), 1.0, rtol=0.01).undecided
     with pytest.raises(ft.ArgumentError, match="rtol=-1"):
         ft.check_grad(np.sin, 1.0, rtol=-1)
+
+
+@pytest.mark.parametrize(("centre", "width"), [(6563.0, 0.5), (656.3e-9, 1e-9)])
+def test_a_narrow_feature_is_not_jumped(centre, width):
+    def spectrum(x, through):
+        return 0.1 * x + np.exp(-0.5 * ((through(x) - centre) / width) ** 2)
+
+    assert not ft.check_grad(spectrum, centre + 0.8 * width, np.positive).undecided
+    with pytest.raises(ft.GradientCheckError, match="differences give -"):
+        ft.check_grad(spectrum, centre + 0.8 * width, ft.stop_gradient)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
+        lambda x: np.sum((x - 1) ** 2 * np.exp(x)),
+    ],
+)
+def test_at_a_minimum(f):
+    assert not ft.check_grad(f, np.ones(4)).undecided
+
+
+def test_a_check_of_nothing_fails():
+    with np.errstate(all="ignore"), pytest.raises(ft.GradientCheckError, match="not finite"):
+        ft.check_grad(np.log, -1.0)
+    with pytest.raises(ft.GradientCheckError, match="too noisy"):
+        ft.check_grad(lambda x: 1e17 + x, 1.0)
+
+
+def test_other_arguments_are_left_alone():
+    def f(x, state):
+        state += x
+        return state @ state
+
+    state = np.ones(2)
+    assert not ft.check_grad(f, 0.5, state).undecided and state.tolist() == [1.0, 1.0]

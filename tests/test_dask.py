@@ -76,6 +76,8 @@ def test_collections_and_plain_shards(client):
     close(ft.grad(total)(POINT, lambda s, p: in_python(np.array(s), p), bag, client), wanted)
     pairs = list(zip(client.scatter(np.split(data, 2)), [1.0, 1.0], strict=True))
     close(ft.grad(total)(POINT, lambda s, p: s[1] * in_python(s[0], p), pairs, client), wanted)
+    named = [{"y": block} for block in blocks.to_delayed()]
+    close(ft.grad(total)(POINT, lambda s, p: in_python(s["y"], p), named, client), wanted)
     with pytest.raises(ft.ArgumentError, match="executor=client"):
         total(POINT, in_python, blocks)
 

@@ -144,6 +144,17 @@ def test_kinds_of_operation(f, words):
     assert words.replace(" ", "") in blamed(ft.grad(f), X).replace(" ", "")
 
 
+def test_before_and_beside_a_parallel_sum():
+    def before(x):
+        logs = np.log(x - 0.5)  # here
+        return ft.parallel_sum(np.dot, [X, X], logs)
+
+    assert "log(-0.25)" in blamed(ft.grad(before), X)
+    with ft.config(debug_nans=True), np.errstate(all="ignore"):
+        unused = ft.grad(lambda x: ft.parallel_sum(lambda s, x: s * np.log(x - 1), [1, 3], x)[0])
+        close(unused(X), [2.0, 0.0])
+
+
 def test_a_tape():
     def by_hand():
         with ft.Tape() as tape:

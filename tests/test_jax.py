@@ -47,6 +47,24 @@ def test_pytrees_keywords_and_other_types():
     assert gradient["w"].dtype == "float32"
 
 
+def test_a_buffer_that_is_refilled():
+    def total(p):
+        buffer, found = np.zeros(2), 0.0
+        for k in (1.0, 2.0):
+            buffer[:] = k
+            found += to_jax(np.multiply)(p, buffer).sum()
+        return found
+
+    assert jax.jit(jax.value_and_grad(total))(1.0) == (6.0, 6.0)
+
+
+def test_what_would_be_lost_is_refused():
+    with pytest.raises(ft.InputTypeError, match="complex"):
+        jax.grad(lambda p: to_jax(lambda z: np.sum(abs(z)))(jnp.fft.fft(p)))(jnp.ones(2))
+    with pytest.raises(Exception, match="the result's own structure"):
+        to_jax(lambda x: (x, 2 * x), {"b": 0.0, "a": 0.0})(jnp.ones(()))["a"].item()
+
+
 def test_jax_within_a_transform_is_named():
     with pytest.raises(ft.NoRuleError, match=r"(?s)JAX's sin.*with NumPy"):
         ft.grad(lambda x: jnp.sum(jnp.sin(x)))(np.ones(2))

@@ -221,11 +221,71 @@ def test_a_traced_shard_is_refused(params):
 
 def test_a_shard_that_does_not_repeat_is_refused_in_a_second_derivative():
     rng = np.random.default_rng(0)
-    with pytest.raises(ft.NotRepeatableError, match="seed any draws"):
+    with pytest.raises(ft.NotRepeatableError, match="its own default_rng"):
         ft.hessian(total)(POINT, lambda s, p: rng.normal() * p @ p, [0, 1])
 
 
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_later_run_sees_the_closure_and_buffers_as_they_were(size):
+    def f(p, summed):
+        found, buffer = 0.0, np.zeros(size)
+        for k in (1, 2, 3):
+            buffer[:] = k
+            term = summed(lambda s, b: k * s * b * p, [1.0, 2.0], buffer)  # noqa: B023
+            found += np.sum((term - 1.0) ** 2)
+        return found
+
+    def serial(f, shards, *params):
+        return sum(f(shard, *params) for shard in shards)
+
+    for transform in (ft.grad, ft.hessian):
+        close(transform(f)(0.0, ft.parallel_sum), transform(f)(0.0, serial))
+
+
+def test_a_changed_shard_is_noticed_in_any_entry():
+    def f(p):
+        shard = np.ones(100)
+        curve = ft.parallel_sum(np.multiply, [shard], p)
+        shard[37] = 2.0
+        return curve.sum()
+
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(f)(1.0)
+
+
+@pytest.mark.parametrize("size", [10, 50_000])
+def test_a_shared_work_array_is_refused_every_time(size):
+    def f(shard, p, work):
+        work[:] = shard
+        return p * work.sum()
+
+    work = np.full(size, 2.0)  # as the last shard leaves it
+    for _ in range(3):
+        with pytest.raises(ft.ArgumentError, match="wrote to an array"):
+            ft.grad(lambda p: ft.parallel_sum(f, [1.0, 2.0], p, work))(1.0)
+
+
+def test_threads_may_not_race_for_the_global_generator():
+    def f(seed, p):
+        np.random.seed(seed)
+        return p @ np.random.normal(size=2)
+
+    with ThreadPoolExecutor(2) as pool, pytest.raises(ft.ArgumentError, match="default_rng"):
+        ft.grad(total)(POINT, f, range(4), pool)
+
+
+def test_an_error_in_a_worker_has_a_line_of_the_users():
+    with pytest.raises(ft.OutputTypeError, match=r"sharded\.py:\d+: return ft\.parallel_sum"):
+        ft.grad(total)(POINT, lambda s, p: "text", SHARDS)
+
+
 def check_pool(pool):
+    def drawing(rng):
+        return lambda s, p: p[0] * rng.normal()
+
+    assert len({total(POINT, drawing(np.random.default_rng(0)), SHARDS, pool) for _ in "123"}) == 1
+    with pytest.raises(ft.ArgumentError, match="wrote to an array"):
+        total(POINT, lambda s, p: p.fill(0.0) or 0.0, SHARDS, pool)
     for f in (in_python, compiled, lambda s, p: in_python(s, p)):
         same(
             ft.value_and_grad(total)(POINT, f, SHARDS, pool),

@@ -64,3 +64,29 @@ def test_copies_and_errors():
         assert clone(leaf([1.0, 0.0]), ones, ones).item() == -0.5
     with pytest.raises(ft.NoRuleError):
         to_torch(lambda x: np.fft.fft(x).real)(leaf([1.0, 2.0]))
+
+
+def test_a_later_run_sees_buffers_and_generators_as_they_were():
+    f, p, buffer = to_torch(lambda p, rng, b: p * rng.normal() * b[0]), leaf(1.0), np.ones(1)
+    value = f(p, np.random.default_rng(0), buffer)
+    buffer[0] = 5.0
+    assert torch.autograd.grad(value, p, create_graph=True)[0].item() == value.item()
+    rng = np.random.default_rng(0)
+    with pytest.raises(ft.NotRepeatableError):
+        torch.func.grad(to_torch(lambda p: p * rng.normal()))(p)
+
+
+def test_what_would_be_lost_is_refused():
+    hidden = leaf(2.0)
+    with pytest.raises(ft.LostDerivativeError, match="not an argument"):
+        to_torch(lambda p: p * float(hidden))(leaf(1.0))
+    assert to_torch(lambda p: p * float(hidden.detach()))(leaf(1.0)).item() == 2.0
+    with pytest.raises(ft.OutputTypeError, match="complex"):
+        to_torch(lambda p: p * 1j)(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # which PyTorch hides from itself
+def test_within_torch_compile():
+    layer, x = to_torch(lambda x: np.sum(x**3)), leaf([1.0, 2.0])
+    torch.compile(lambda x: 2.0 * layer(x + 1.0), backend="eager")(x).backward()
+    assert x.grad.tolist() == [24.0, 54.0]

@@ -4,7 +4,8 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
@@ -17,10 +18,11 @@ from flattape.transforms.linearize import linearize
 from flattape.transforms.user_code import Function, check_callable, name_of
 
 _EPSILON = np.finfo(float).eps
-_SHRINK = 3.7  # from one step to the next; a whole number could keep in step with a period
+_SHRINK = 6.3  # from one step to the next; a whole number could keep in step with a period
 _FIRST_STEP, _LAST_STEP = 0.01, 1e-9  # of the entry's size; the first is no less than of 1
 _NOISE = 8  # roundings of a value that a difference may be off by
 _VAGUE = 1e-3  # the relative error past which differences decide nothing
+_APART = 100  # errors between two estimates, from which noise cannot be the reason
 _MOST_LISTED = 10
 
 
@@ -50,24 +52,29 @@ def check_grad(
     """Raise `GradientCheckError` unless the derivative of `f(x, *args)` in `x` fits differences.
 
     `x` and the result are numbers, arrays or pytrees. An entry agrees if it is within the
-    tolerances and the differences' own error. That takes some six calls of `f` for each of `x`.
+    tolerances and the differences' own error. That takes some twenty calls of `f` for each of `x`.
     """
     check_callable("check_grad", f)
     if not all(isinstance(tol, int | float) and tol >= 0 for tol in (rtol, atol)):
         cause = f"The tolerances cannot be rtol={rtol!r}, atol={atol!r}."
         raise ArgumentError(describe(cause, "Pass numbers that are not negative."))
-    with linearize(f, (_copied(x), *args), FIRST) as linear:
+    with linearize(f, _copied((x, *args)), FIRST) as linear:
         matrix, outputs = matrix_of(linear), linear.outputs
         inputs = Layout(
             linear.inputs.structure, [s._replace(dtype=None) for s in linear.inputs.slots]
         )
+        centre = outputs.pack(linear.value, "The result", "itself")[1]
+    if not np.isfinite(centre).all():
+        _fail(f"{name_of(f)} is not finite at this point.", "Try config(debug_nans=True).", [])
     point = inputs.pack(x, "x", "itself")[1]
 
     def value_at(j: int, entry: float) -> np.ndarray:
         moved = point.copy()
         moved[j] = entry
         try:
-            return outputs.pack(f(inputs.unpack(None, moved), *args), "The result", "the first")[1]
+            return outputs.pack(
+                f(inputs.unpack(None, moved), *_copied(args)), "The result", "the first"
+            )[1]
         except (ArithmeticError, ValueError, RuntimeError):  # the step has left its domain
             return np.full(outputs.size, np.nan)
 
@@ -78,7 +85,7 @@ def check_grad(
     )
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for j, entry in enumerate(point.tolist()):
-            steps = _extrapolations(lambda entry, j=j: value_at(j, entry), entry)  # type: ignore[misc]
+            steps = _extrapolations(partial(value_at, j), entry, centre)
             estimates[:, j], errors[:, j], agrees[:, j] = _judged(steps, matrix[:, j], rtol, atol)
         is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
         is_wrong &= np.isfinite(errors) | ~np.isfinite(matrix)
@@ -100,10 +107,17 @@ def check_grad(
             "a slope hidden by rounding, a cache or bisection, random draws, "
             "or a solver whose tolerance is looser than rtol."
         )
-        error = GradientCheckError(describe("\n".join([head, *lines]), fix))
-        error.entries = [name(i, j) for i, j in wrong]
-        raise error
+        _fail("\n".join([head, *lines]), fix, [name(i, j) for i, j in wrong])
+    if agrees.size and not agrees.any():
+        cause = f"The differences of {name_of(f)} are too noisy to confirm any entry."
+        _fail(cause, "Seed its draws, tighten its solvers, or move away from a kink or jump.", [])
     return GradientCheck(matrix, estimates, [name(i, j) for i, j in np.argwhere(~agrees).tolist()])
+
+
+def _fail(cause: str, fix: str, entries: list[str]) -> NoReturn:
+    error = GradientCheckError(describe(cause, fix))
+    error.entries = entries
+    raise error
 
 
 def _copied(x: Any) -> Any:
@@ -111,7 +125,7 @@ def _copied(x: Any) -> Any:
 
 
 def _extrapolations(
-    value_at: Callable[[float], np.ndarray], entry: float
+    value_at: Callable[[float], np.ndarray], entry: float, centre: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """For ever smaller steps: estimates of sixth order, their errors, and rounding's share."""
     size = abs(entry) if 0 < abs(entry) < math.inf else 1.0
@@ -122,7 +136,9 @@ def _extrapolations(
         for order, old in enumerate(row[:2], 1):
             new.append(new[-1] + (new[-1] - old) / (_SHRINK ** (2 * order) - 1))
         if len(new) == 3:
-            noise = _NOISE * _EPSILON * np.maximum(abs(above), abs(below)) / step
+            # Rounding spoils the values, and also moves the point along the curve.
+            moved = abs(entry) * abs(above + below - 2 * centre) / step
+            noise = _NOISE * _EPSILON * (np.maximum(abs(above), abs(below)) + moved) / step
             yield new[2], abs(new[2] - row[1]) + noise, noise
         step, row = step / _SHRINK, new
         if step < _LAST_STEP and step > _FIRST_STEP * size:  # on to the scale of a tiny entry
@@ -130,7 +146,7 @@ def _extrapolations(
 
 
 def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float) -> _Column:
-    """Each entry's best estimate. Smaller steps are tried until all agree."""
+    """Each entry's best estimate. A small step overrules larger ones that jumped a feature."""
     best = _Column(
         np.full(len(claimed), np.nan), np.full(len(claimed), np.inf), np.zeros(len(claimed), bool)
     )
@@ -141,11 +157,11 @@ def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float)
         is_sharp = (errors <= atol + _VAGUE * scale) | ((claimed == 0) & (errors <= 2 * noise))
         has_settled = errors <= allowed + 2 * noise
         agrees = is_sharp & has_settled & (abs(claimed - estimates) <= allowed + errors)
-        is_better = ~best.agrees & (agrees | (errors < best.errors))
+        is_apart = abs(estimates - best.estimates) > allowed + _APART * (errors + best.errors)
+        overrules = is_apart & (errors < _VAGUE * abs(estimates))
+        is_better = overrules | (~best.agrees & (agrees | (errors < best.errors)))
         for kept, new in zip(best, (estimates, errors, agrees & np.isfinite(claimed)), strict=True):
             kept[is_better] = new[is_better]
-        if best.agrees.all():
-            break
     return best
 
 

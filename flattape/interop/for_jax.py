@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from flattape.errors import ArgumentError, describe
+from flattape.errors import ArgumentError, InputTypeError, OutputTypeError, describe
 from flattape.interop.flat_calls import (
     Flat,
+    Repeatable,
     as_argument,
+    as_results,
+    frozen,
     library,
     linearized,
     pullback_of,
     replaced,
 )
 from flattape.lifting import call_lifted
-from flattape.transforms.user_code import Function, check_callable, name_of
+from flattape.transforms.user_code import Function, check_callable, fail, name_of
 
 
 def to_jax(f: Function, result_like: Any = None) -> Function:
@@ -33,10 +36,10 @@ def to_jax(f: Function, result_like: Any = None) -> Function:
         leaves, structure = tree.tree_flatten((args, kwargs))
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         arrays = [leaves[i] for i in positions]
-        static = replaced(leaves, positions, [None] * len(positions))  # no tracer may be kept
+        static = frozen(replaced(leaves, positions, [None] * len(positions)))  # and no tracer
 
         def call(*values: Any) -> Any:
-            args, kwargs = structure.unflatten(replaced(static, positions, values))
+            args, kwargs = structure.unflatten(replaced(frozen(static), positions, values))
             return call_lifted(f, *args, **kwargs)
 
         key = structure, *map(_signature, leaves)
@@ -45,8 +48,15 @@ def to_jax(f: Function, result_like: Any = None) -> Function:
             results, outputs = tree.tree_flatten(example)
             known[key] = outputs, [tuple(getattr(x, "shape", ())) for x in results]
         outputs, shapes = known[key]
-        results = _differentiable(jax, lambda *values: tree.tree_leaves(call(*values)), shapes)
-        return outputs.unflatten(results(*arrays))
+
+        def flat(*values: Any) -> list[Any]:
+            results, own = tree.tree_flatten(call(*values))
+            if own != outputs:
+                cause = f"{name_of(f)} returned {own}, where JAX was told of {outputs}."
+                fail(OutputTypeError, cause, "Give result_like the result's own structure.", f)
+            return as_results(results)
+
+        return outputs.unflatten(_differentiable(jax, Repeatable(f, flat, flat), shapes)(*arrays))
 
     return functools.update_wrapper(function, f, updated=())
 
@@ -93,6 +103,9 @@ def _differentiable(jax: Any, flat: Flat, shapes: list[tuple[int, ...]]) -> Flat
 
     def forward(*primals: Any) -> Any:
         arrays = [primal.value for primal in primals]
+        if any(x.perturbed and jax.numpy.iscomplexobj(x.value) for x in primals):
+            cause = "An argument to differentiate is complex, but must be real."
+            raise InputTypeError(describe(cause, "Pass its real and imaginary parts separately."))
         # Its keys stay Python's integers on the way to `backward`.
         moving = {
             i: x.value for i, x in enumerate(primals) if x.perturbed and _is_float(jax, x.value)

@@ -1,17 +1,23 @@
 """A function as a `torch.autograd.Function`."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import optree
 
+from flattape.errors import LostDerivativeError, describe
 from flattape.interop.flat_calls import (
     Flat,
+    Repeatable,
     as_argument,
+    as_results,
+    frozen,
     library,
     linearized,
     pullback_of,
+    repeated,
     replaced,
 )
 from flattape.lifting import call_lifted
@@ -38,21 +44,48 @@ class _Layer:
         return to_torch, (self._f,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = library("torch", "to_torch").compiler
+        call = compiler.disable(self._call) if compiler.is_compiling() else self._call
+        return call((args, kwargs))
+
+    def _call(self, given: Any) -> Any:
         torch = library("torch", "to_torch")
-        given: Any = args, kwargs
         leaves: list[Any]
         leaves, structure = optree.tree_flatten(given)
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         f, found = self._f, list[Any]()
+        is_recording = torch.is_grad_enabled()
+        kept = frozen(leaves) if is_recording else leaves
 
-        def flat(*values: Any) -> list[Any]:
-            args, kwargs = structure.unflatten(replaced(leaves, positions, values))
-            results, outputs = optree.tree_flatten(call_lifted(f, *args, **kwargs))
+        def flat(others: list[Any], *values: Any) -> list[Any]:
+            args, kwargs = structure.unflatten(replaced(others, positions, values))
+            with _watch()() if is_recording else nullcontext():
+                results, outputs = optree.tree_flatten(call_lifted(f, *args, **kwargs))
             found[:] = [outputs]
-            return results
+            return as_results(results)
 
-        results = _applied(flat, *[leaves[i] for i in positions])
+        both = Repeatable(f, functools.partial(flat, leaves), lambda *x: flat(frozen(kept), *x))
+        results = _applied(both, *[leaves[i] for i in positions])
         return found[0].unflatten(results)
+
+
+@functools.cache
+def _watch() -> Any:
+    torch = library("torch", "to_torch")
+
+    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+        """A tensor that the function finds by itself would get no gradient."""
+
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            is_harmless = func.__name__ in ("__get__", "__len__", "detach", "dim", "size")
+            leaves = [] if is_harmless else optree.tree_leaves(args)
+            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves):
+                cause = "This tensor requires a gradient, but is not an argument of the call."
+                fix = "Pass it by itself or in a dict, list or tuple; or use tensor.detach()."
+                raise LostDerivativeError(describe(cause, fix))
+            return func(*args, **kwargs or {})
+
+    return Watch
 
 
 class _Call:
@@ -116,7 +149,7 @@ def _function() -> Any:
 
         @staticmethod
         def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-            flat, tensors = context.call.flat, context.saved_tensors
+            flat, tensors = repeated(context.call.flat), context.saved_tensors
             moving = [
                 i
                 for i, x in enumerate(tangents)

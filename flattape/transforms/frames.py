@@ -71,6 +71,14 @@ def split(tree: Any) -> tuple[Any, Frame]:
     return frame.packed(leaves), frame
 
 
+@np.errstate(all="ignore")
+def sample_of(value: np.ndarray) -> np.ndarray:
+    """The sizes of all its entries, with uneven weights, in a few sums."""
+    sizes = np.abs(value) * (1.0 + np.arange(len(value)) * 0.618034 % 1.0)
+    starts = np.arange(0, len(sizes), len(sizes) // 32 + 1)
+    return np.add.reduceat(sizes, starts)
+
+
 def agree(again: np.ndarray, first: np.ndarray) -> bool:
     """A twin may round differently from the plain `@njit` function."""
     scale = np.max(np.abs(first), initial=0.0, where=np.isfinite(first))

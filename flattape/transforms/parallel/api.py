@@ -1,21 +1,25 @@
 """`parallel_sum`, and its totals on the caller's tape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from copy import copy
 from functools import partial
 from typing import Any
 
 import numpy as np
 import optree
 
+from flattape.config import current_settings
 from flattape.eager.kind import Call, Kind
 from flattape.eager.operands import append_nodes, holds_traced, open_operand, plain, words_of
 from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
+from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.reach import hides_handles
 from flattape.transforms.checkpoints.recomputed import all_seeds
+from flattape.transforms.frames import sample_of
 from flattape.transforms.parallel import tasks
-from flattape.transforms.parallel.shard_call import ShardCall, contents_of, taken_apart
-from flattape.transforms.parallel.workers import Workers
+from flattape.transforms.parallel.shard_call import ShardCall, taken_apart
+from flattape.transforms.parallel.workers import Workers, in_shard
 from flattape.transforms.results import summary
 from flattape.transforms.user_code import Function, check_callable, fail, name_of
 
@@ -30,17 +34,16 @@ def parallel_sum(f: Function, shards: Iterable[Any], *params: Any, executor: Any
     workers = Workers(shards, executor)
     if not workers.shards:
         return 0.0
-    call, x, shared = taken_apart(f, params)
+    call, x = taken_apart(f, params)
+    if x is not None and current_settings().debug_nans and not workers.is_on_cluster:
+        return _on_this_tape(f, workers.shards, params)
     if hides_handles(call, workers.shards):
         _fail_as_hidden(call)
-    before = contents_of(shared)
     try:
-        total = _plain_total(call, workers) if x is None else _traced_total(call, workers, x)
+        return _plain_total(call, workers) if x is None else _traced_total(call, workers, x)
     except TapeMismatchError as error:
         error.add_note(_ONLY_PARAMETERS)
         raise
-    call.check_unchanged(shared, before)
-    return total
 
 
 _ONLY_PARAMETERS = "Traced values must be parameters of parallel_sum, not in a shard or a global."
@@ -56,6 +59,16 @@ def _fail_as_unlike(call: ShardCall, number: int) -> None:
     fail(OutputTypeError, cause, "Sum over each shard's own entries, with np.sum.", call.f)
 
 
+def _on_this_tape(f: Function, shards: list[Any], params: tuple[Any, ...]) -> Any:
+    """Only the whole tape can show which NaN reaches the result."""
+    total: Any = None
+    for number, shard in enumerate(shards):
+        with in_shard(number):
+            term = traced_views(call_lifted(f, shard, *params))
+        total = optree.tree_map(np.add, total, term) if number else optree.tree_map(copy, term)
+    return total
+
+
 def _plainly(call: ShardCall, shard: Any, sample: None) -> Any:
     leaves, structure = optree.tree_flatten(call.plainly(shard), none_is_leaf=True)
     for leaf in leaves:
@@ -68,7 +81,7 @@ def _plainly(call: ShardCall, shard: Any, sample: None) -> Any:
 
 
 def _plain_total(call: ShardCall, workers: Workers) -> Any:
-    with closing(workers.results(partial(_plainly, call), [None] * len(workers.shards))) as results:
+    with closing(workers.results(_plainly, call, [None] * len(workers.shards))) as results:
         total, structure = next(results)
         shapes = list(map(np.shape, total))
         for number, (leaves, own) in enumerate(results, 1):
@@ -79,12 +92,12 @@ def _plain_total(call: ShardCall, workers: Workers) -> Any:
 
 
 def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
-    task, samples = partial(tasks.first_run, call), []
-    with closing(workers.results(task, [None] * len(workers.shards), plain(x))) as results:
+    samples, nothing = [], [None] * len(workers.shards)
+    with closing(workers.results(tasks.first_run, call, nothing, plain(x))) as results:
         for number, found in enumerate(results):
             if holds_traced(found.arrays):
                 _fail_as_hidden(call)
-            samples.append(tasks.sample_of(found.arrays[0]))
+            samples.append(sample_of(found.arrays[0]))
             if not number:
                 layout, totals = found
             elif _form_of(found.layout) == _form_of(layout):
@@ -92,7 +105,13 @@ def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
             else:
                 _fail_as_unlike(call, number)
     recording = x.recording
-    summed = _Summed(workers, samples, partial(tasks.again, call, layout), totals)
+    may_run_again = recording.outer is not None or len(totals) == 1
+    as_it_was = call.kept(recording) if may_run_again else lambda: call
+
+    def rerun(task: Any, *arrays: Any) -> Generator[Any]:
+        return workers.results(task, as_it_was(), samples, *arrays)
+
+    summed = _Summed(rerun, partial(tasks.again, layout), totals)
     if len(totals) == 1:
         (value,) = summed(x)
     else:
@@ -119,12 +138,12 @@ class _Summed(Kind):
 
     cores, takes_lanes = None, True
 
-    def __init__(self, workers: Workers, samples: list[Any], task: Any, known: Any = None) -> None:
+    def __init__(self, rerun: Callable[..., Generator[Any]], task: Any, known: Any = None) -> None:
         super().__init__(lambda *arrays: known or self._total(arrays))
-        self._workers, self._samples, self._task = workers, samples, task
+        self._rerun, self._task = rerun, task
 
     def _total(self, arrays: Any) -> tuple[np.ndarray, ...]:
-        with closing(self._workers.results(self._task, self._samples, *arrays)) as results:
+        with closing(self._rerun(self._task, *arrays)) as results:
             totals = tuple(next(results))
             for found in results:
                 totals = _added(totals, found)
@@ -138,5 +157,5 @@ class _Summed(Kind):
 
     def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
         task = partial(tasks.derivative, self._task, is_forward, len(call.operands))
-        summed = _Summed(self._workers, self._samples, task)
+        summed = _Summed(self._rerun, task)
         return summed(*call.operands, *all_seeds(call, seeds, is_forward))

@@ -9,7 +9,8 @@ from flattape.config import DEFAULTS, current_settings
 from flattape.native.call import is_compiled
 from flattape.native.gradient import Wanted
 from flattape.native.gradient_door import Declined, GradientDoors
-from flattape.transforms.parallel.shard_call import Hole, ShardCall, contents_of
+from flattape.transforms.parallel.shard_call import Hole, ShardCall
+from flattape.transforms.parallel.sharing import unwritten
 
 
 def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any, Any] | None:
@@ -30,12 +31,12 @@ def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any,
     if not holes:
         return None
     arrays = [number for number in numbers if type(number) is np.ndarray]
-    before, wanted = contents_of(arrays), Wanted(tuple(positions), False, False, True)
+    wanted = Wanted(tuple(positions), False, False, True)
     try:
-        value, gradients = GradientDoors(call.f, lambda _: wanted)[len(args)](*args)
+        with unwritten(call.f, arrays):
+            value, gradients = GradientDoors(call.f, lambda _: wanted)[len(args)](*args)
     except Declined:
         return None
-    call.check_unchanged(arrays, before)
     gradient = np.zeros(len(x))
     for hole, part in zip(holes, optree.tree_leaves(gradients), strict=True):
         gradient[hole.start :][: hole.passive.size] += np.ravel(part)

@@ -3,6 +3,8 @@
 Those may be anywhere: in the parameters, in their attributes, or in the closure of `f`.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,13 @@ from flattape.eager.array import Array, wrap
 from flattape.eager.layout import in_order_of
 from flattape.eager.operands import innermost, words_of
 from flattape.eager.traced import Traced
-from flattape.errors import ArgumentError
 from flattape.lifting.objects import ObjectGraph
 from flattape.native.nogil import call_without_gil
-from flattape.tape.recording import running
+from flattape.tape.recording import Recording, running
+from flattape.transforms.parallel.sharing import unwritten
 from flattape.transforms.parallel.shipping import Shipped
-from flattape.transforms.user_code import Function, fail, name_of
-
-_MOST_COMPARED = 10_000  # entries of a plain array
+from flattape.transforms.snapshots import Snapshot
+from flattape.transforms.user_code import Function
 
 
 class Hole:
@@ -49,8 +50,8 @@ class Hole:
 
 
 class ShardCall:
-    def __init__(self, f: Function, params: tuple[Any, ...]) -> None:
-        self._f, self._params = Shipped(f, is_code=True), Shipped(params)
+    def __init__(self, f: Shipped, params: Shipped) -> None:
+        self._f, self._params = f, params
 
     @property
     def f(self) -> Function:
@@ -60,6 +61,14 @@ class ShardCall:
     def params(self) -> tuple[Any, ...]:
         return self._params.content
 
+    @cached_property
+    def shared(self) -> list[np.ndarray]:
+        leaves = ObjectGraph((self.f, self.params)).leaves.values()
+        return [leaf for leaf in leaves if type(leaf) is np.ndarray]
+
+    def __reduce__(self) -> Any:
+        return ShardCall, (self._f, self._params)
+
     def plainly(self, shard: Any) -> Any:
         return call_without_gil(self.f, shard, *self.params)
 
@@ -68,32 +77,27 @@ class ShardCall:
         holes = [item for item in graph.objects.values() if type(item) is Hole]
         leaves = {id(hole): hole.filled(x) for hole in holes}
         f, params = graph.rebuilt(leaves)
-        arrays = [leaf.words for leaf in leaves.values() if type(leaf) is Array]
-        before = contents_of(arrays)
-        result = lifting.call_lifted(f, shard, *params)
-        self.check_unchanged(arrays, before)
-        return result
+        with unwritten(f, [leaf.words for leaf in leaves.values() if type(leaf) is Array]):
+            return lifting.call_lifted(f, shard, *params)
 
-    def check_unchanged(self, arrays: list[np.ndarray], before: list[bytes]) -> None:
-        if contents_of(arrays) != before:
-            cause = f"{name_of(self.f)} wrote to an array that all shards of parallel_sum share."
-            fail(ArgumentError, cause, "Write to a copy, or make that array within it.", self.f)
+    def kept(self, recording: Recording) -> Callable[[], "ShardCall"]:
+        """A function that gives this call as it is now, whatever the caller changes later."""
+        snapshot = Snapshot(recording, ObjectGraph((self.f, self.params)))
+        return lambda: call_of(*snapshot.restored())
 
 
-def contents_of(arrays: list[np.ndarray]) -> list[bytes]:
-    return [array.tobytes() for array in arrays]
+def call_of(f: Function, params: tuple[Any, ...]) -> ShardCall:
+    return ShardCall(Shipped(f, is_code=True), Shipped(params))
 
 
-def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any, list[np.ndarray]]:
-    """The call, its flat array or None if nothing is traced, and the small plain arrays in it."""
+def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any]:
+    """The call, and its flat array or None if nothing is traced."""
     graph = ObjectGraph((f, params))
-    traced, small, size = {}, [], 0
+    traced, size = {}, 0
     for key, leaf in graph.leaves.items():
         view = lifting.traced_views(leaf) if running.get() else leaf
         if isinstance(view, Traced) and view.recording.flush_at:
             traced[key] = view
-        elif type(leaf) is np.ndarray and leaf.size <= _MOST_COMPARED:
-            small.append(leaf)
     active = {key: view for key, view in traced.items() if view.is_active()}
     stand_ins = {key: view.plain() for key, view in traced.items() if key not in active}
     handles = []
@@ -102,4 +106,4 @@ def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any, l
         handles.append(np.asarray(words_of(view))[hole.is_handle])
         size += len(handles[-1])
     x = wrap(innermost(active.values()), np.concatenate(handles)) if active else None
-    return ShardCall(*graph.rebuilt(stand_ins)), x, small
+    return call_of(*graph.rebuilt(stand_ins)), x

@@ -14,17 +14,24 @@ class Shipped:
         self.content, self._is_code = content, is_code
 
     @cached_property
-    def _pickled(self) -> bytes:
+    def pickled(self) -> bytes:
         return cloudpickle.dumps(self.content)
 
     def __reduce__(self) -> Any:
-        return _known if self._is_code else _unpacked, (self._pickled,)
+        return _known if self._is_code else _unpacked, (self.pickled,)
 
 
 def _unpacked(pickled: bytes) -> Shipped:
     return Shipped(pickle.loads(pickled))
 
 
-# A function that comes again finds its twins and plans.
-_known = lru_cache(maxsize=8)(_unpacked)
-_known.__qualname__ = "_known"
+@lru_cache(maxsize=8)
+def _first_seen(pickled: bytes) -> tuple[Shipped, bytes]:
+    shipped = _unpacked(pickled)
+    return shipped, shipped.pickled
+
+
+def _known(pickled: bytes) -> Shipped:
+    """A function that comes again finds its twins and plans, unless a run has changed it."""
+    shipped, as_it_came = _first_seen(pickled)
+    return shipped if cloudpickle.dumps(shipped.content) == as_it_came else _unpacked(pickled)

@@ -1,6 +1,6 @@
 """What a worker computes for one shard, from flat arrays to a tuple of them. All can be pickled.
 
-A task takes the shard, a sample of what it gave the first time, and the arrays.
+A task takes the call, the shard, a sample of what it gave the first time, and the arrays.
 """
 
 from functools import partial
@@ -13,7 +13,7 @@ from flattape.eager.operands import plain
 from flattape.errors import NotRepeatableError
 from flattape.transforms.argnums import FIRST, all_of
 from flattape.transforms.checkpoints.recomputed import swept
-from flattape.transforms.frames import agree
+from flattape.transforms.frames import agree, sample_of
 from flattape.transforms.jacobians import matrix_of
 from flattape.transforms.leaves import Layout, Slot
 from flattape.transforms.linearize import linearize
@@ -35,29 +35,25 @@ def first_run(call: ShardCall, shard: Any, sample: None, x: np.ndarray) -> Found
     return Found(_ONE_NUMBER, arrays) if arrays else _linearized(call, shard, x)
 
 
-def sample_of(value: Any) -> np.ndarray:
-    return np.array(plain(value)[:: len(value) // MOST_RESULTS + 1])
-
-
-def again(call: ShardCall, layout: Layout, shard: Any, sample: np.ndarray, x: Any) -> Any:
+def again(layout: Layout, call: ShardCall, shard: Any, sample: np.ndarray, x: Any) -> Any:
     """The arrays of the first run, from a traced `x`."""
     if layout.size <= MOST_RESULTS:
         arrays = _linearized(call, shard, x).arrays
     else:
         arrays = (wrap(*layout.pack(call(shard, x), "The result", "the first run's")),)
-    found = sample_of(arrays[0])
+    found = sample_of(plain(arrays[0]))
     if found.shape != sample.shape or not agree(found, sample):
         cause = f"{name_of(call.f)} gave something else when a derivative ran it again."
-        fix = "Leave the shards alone until the transform ends, and seed any draws within each."
+        fix = "Leave the shards alone until the transform ends, and give each its own default_rng."
         fail(NotRepeatableError, cause, fix, call.f)
     return arrays
 
 
 def derivative(
-    task: Any, is_forward: bool, count: int, shard: Any, sample: Any, *arrays: Any
+    task: Any, is_forward: bool, count: int, call: ShardCall, shard: Any, sample: Any, *arrays: Any
 ) -> Any:
     """The first `count` arrays are the task's, and the rest are seeds."""
-    with linearize(partial(task, shard, sample), arrays[:count], all_of(count)) as linear:
+    with linearize(partial(task, call, shard, sample), arrays[:count], all_of(count)) as linear:
         return swept(linear, is_forward, arrays[count:])
 
 

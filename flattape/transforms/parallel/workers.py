@@ -1,24 +1,35 @@
 """Running a task on each shard, with threads, an executor or a Dask client."""
 
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import Context
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
+import optree
 
 from flattape import threads
 from flattape.config import config, options_in_force
-from flattape.errors import ArgumentError, InputTypeError, describe
+from flattape.errors import ArgumentError, InputTypeError, describe, on_behalf_of, user_line
+from flattape.native.call import is_compiled
+from flattape.transforms.parallel.shard_call import ShardCall
+from flattape.transforms.parallel.sharing import fail_as_racing, global_draws, unwritten
 from flattape.transforms.results import summary
 
 Job = Callable[[Any], Any]  # of a shard
 Finished = Generator[tuple[int, Callable[[], Any]]]  # shards' numbers, and what gives each result
+
+
+class _Caller(NamedTuple):
+    options: dict[str, Any]
+    float_errors: Any
+    line: tuple[str, int]
+    shares_generators: bool
 
 
 class Workers:
@@ -34,31 +45,43 @@ class Workers:
             raise InputTypeError(describe(cause, "Pass a list of them.")) from None
         self.shards = list(each)
         self._executor = _checked(executor, self.shards)
+        self.is_on_cluster = _is_dask(self._executor, "Client")
 
     def results(
-        self, task: Callable[..., Any], samples: Sequence[Any], *arrays: Any
+        self, task: Callable[..., Any], call: ShardCall, samples: Sequence[Any], *arrays: Any
     ) -> Generator[Any]:
-        """`task(shard, sample, *arrays)` for each, in order. Closing this cancels the rest."""
-        settings = options_in_force(), np.geterr()
-        jobs: list[Job] = [partial(_run, settings, task, sample, arrays) for sample in samples]
-        if _is_dask(self._executor, "Client"):
+        """`task(call, shard, sample, *arrays)` for each, in order. Closing cancels the rest."""
+        is_serial = self._executor is None and (threads.count() == 1 or len(self.shards) == 1)
+        executor = self._executor or threads.pool()
+        may_race = isinstance(executor, futures.ThreadPoolExecutor) and not is_serial
+        caller = _Caller(
+            options_in_force(), np.geterr(), user_line(), may_race and not is_compiled(call.f)
+        )
+        jobs: list[Job] = [partial(_run, caller, task, call, sample, arrays) for sample in samples]
+        if self.is_on_cluster:
             finished = _by_dask(self._executor, jobs, self.shards)
-        elif self._executor is None and threads.count() == 1:
+        elif is_serial:
             finished = ((i, partial(job, self.shards[i])) for i, job in enumerate(jobs))
         else:
-            finished = _by_executor(self._executor or threads.pool(), jobs, self.shards)
+            finished = _by_executor(executor, jobs, self.shards)
         early, turn = {}, 0
         with closing(finished):
             for number, result in finished:
-                try:
+                with in_shard(number):
                     early[number] = result()
-                except Exception as error:
-                    note = f"This happened in shard {number} of parallel_sum."
-                    vars(error).setdefault("__notes__", []).append(note)  # it may be frozen
-                    raise
                 while turn in early:
                     yield early.pop(turn)
                     turn += 1
+
+
+@contextmanager
+def in_shard(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        note = f"This happened in shard {number} of parallel_sum."
+        vars(error).setdefault("__notes__", []).append(note)  # it may be frozen
+        raise
 
 
 def _is_dask(value: Any, kind: str) -> bool:
@@ -66,9 +89,7 @@ def _is_dask(value: Any, kind: str) -> bool:
 
 
 def _checked(executor: Any, shards: list[Any]) -> Any:
-    first: Any = shards[0] if shards else None
-    parts = first if type(first) in (tuple, list) and len(first) < 100 else [first]
-    for part in parts:
+    for part in _parts_of(shards):
         if executor is None and _is_dask(part, "Future"):
             executor = part.client
         is_remote = _is_dask(part, "Future") or _is_lazy(part)
@@ -81,17 +102,30 @@ def _checked(executor: Any, shards: list[Any]) -> Any:
     return executor
 
 
+def _parts_of(shards: Any) -> list[Any]:
+    """Of the first, which stands for all."""
+    return optree.tree_leaves(shards[:1]) if "dask" in sys.modules else []
+
+
 def _is_lazy(value: Any) -> bool:
     return hasattr(type(value), "__dask_graph__")
 
 
-def _run(settings: Any, task: Any, sample: Any, arrays: tuple[Any, ...], shard: Any) -> Any:
+def _run(
+    caller: _Caller, task: Any, call: ShardCall, sample: Any, arrays: tuple[Any, ...], shard: Any
+) -> Any:
     """In a context of its own: a forked worker would otherwise be inside its parent's transform."""
 
     def run() -> Any:
         threads.is_shared_out.set(True)
-        with config(**settings[0]) if settings[0] else nullcontext(), np.errstate(**settings[1]):
-            return task(shard, sample, *arrays)
+        on_behalf_of.set((caller.line, run.__code__))
+        draws = caller.shares_generators and global_draws()
+        settings = config(**caller.options) if caller.options else nullcontext()
+        with settings, np.errstate(**caller.float_errors), unwritten(call.f, call.shared):
+            found = task(call, shard, sample, *arrays)
+        if draws and draws != global_draws():
+            fail_as_racing(call.f)
+        return found
 
     return Context().run(run)
 
@@ -109,16 +143,16 @@ def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Finished:
             futures.wait(running)
 
 
-def _by_dask(client: Any, jobs: list[Job], shards: list[Any]) -> Finished:
-    def on_workers(shard: Any) -> Any:
-        if type(shard) is tuple:
-            return tuple(map(on_workers, shard))
-        return client.compute(shard) if _is_lazy(shard) and not _is_dask(shard, "Future") else shard
+def _by_dask(client: Any, jobs: list[Job], shards: Any) -> Finished:
+    def on_workers(part: Any) -> Any:
+        return client.compute(part) if _is_lazy(part) and not _is_dask(part, "Future") else part
 
+    if any(map(_is_lazy, _parts_of(shards))):
+        shards = optree.tree_map(on_workers, shards)
     pending, name = {}, f"parallel_sum-{uuid4().hex}"
     try:
         for number, job in enumerate(jobs):
-            pending[client.submit(job, on_workers(shards[number]), key=(name, number))] = number
+            pending[client.submit(job, shards[number], key=(name, number))] = number
         as_completed = sys.modules["distributed"].as_completed
         for future, found in as_completed(
             pending, client.loop, with_results=True, raise_errors=False

@@ -23,7 +23,7 @@ def first_suspect(
             is_spoilt |= not isfinite(partial[edge])
             is_innocent |= not isfinite(values[expr_index[edge]])
         if is_spoilt and not is_innocent:
-            return int64(node)
+            return int64(node)  # type: ignore[return-value]
     return 0
 
 
@@ -60,6 +60,6 @@ def spoiling_edge(
             is_live = is_marked[expr_index[edge]] and adjoint != 0.0 and partial[edge] != 0.0
             if is_live and not isfinite(partial[edge] * adjoint):
                 if isfinite(adjoint) or not isfinite(partial[edge]):
-                    return int64(edge)
+                    return int64(edge)  # type: ignore[return-value]
                 is_marked[node] = True
     return -1
