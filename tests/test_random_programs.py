@@ -85,7 +85,7 @@ def check_against_differences(source, seed):
     close(gradient @ v, expected, rtol=1e-6, atol=1e-7)
     close(ft.jvp(f, (x,), (v,))[1], gradient @ v, rtol=1e-10, atol=1e-12)
     close(ft.vjp(f, x)[1](2.0)[0], 2 * gradient)
-    close(ft.jacobian(f)(x), gradient, atol=1e-14)
+    close(ft.jacobian(lambda x: np.full(2, f(x)))(x), [gradient] * 2, atol=1e-14)
 
 
 @settings(max_examples=200)

@@ -117,7 +117,7 @@ def test_the_lanes_of_a_compiled_function_loop_in_compiled_code():
     gradient = ft.value_and_grad(f, 1)
     for function in (f, gradient):
         same(ft.vmap(function, (None, 0))(W, ROWS), looped(function, (None, 0))(W, ROWS))
-    assert entries(gradient, lambda: ft.vmap(gradient, (None, 0))(W, ROWS)) == 0
+    assert entries(gradient.func, lambda: ft.vmap(gradient, (None, 0))(W, ROWS)) == 0
     total = ft.grad(lambda W: np.sum(ft.vmap(f, (None, 0))(W, ROWS)))
     same(total(W), ft.grad(lambda W: np.sum(looped(layer, (None, 0))(W, ROWS)))(W))
 
