@@ -1,0 +1,1 @@
+"""The parts of `peers.py`: the ten problems, each tool's form of them, and the measuring."""
