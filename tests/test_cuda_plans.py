@@ -94,7 +94,9 @@ def test_every_row_has_the_value_of_the_cpu(cupy, op, monkeypatch):
 
 def test_the_manual_lists_the_rows_that_stay_on_the_host():
     text = (Path(__file__).parent.parent / "docs/gpu.md").read_text()
-    listed = re.findall(r"`(\w+)`", text.partition("these special functions:")[2].partition("\n\n")[0])
+    listed = re.findall(
+        r"`(\w+)`", text.partition("these special functions:")[2].partition("\n\n")[0]
+    )
     assert sorted(listed) == sorted(op.name for op in OPS if not cuda_printer.body(op))
 
 

@@ -51,17 +51,26 @@ class Doors(dispatcher._DispatcherBase):
 @global_compiler_lock
 def make_door(signature: Any, emit: Emit, sources: Sources, purpose: Any, twin: int = 0) -> Any:
     """A built-in function that calls the twin at that address. `purpose` is made of literals."""
-    key, classes = sources.key(purpose), sources.classes
-    code = cache.read(key, classes)
-    if code is None:
-        code = _compiled(signature, emit)
-        cache.write(key if code.is_portable else None, classes, code)
+    code = code_for(signature, emit, sources, purpose, for_python=True)
     if twin:
         machine.add_symbol(TWIN, twin)
     return _dynfunc.make_function(cache, "door", "", machine.load(code), Environment({}), None)
 
 
-def _compiled(signature: Any, emit: Emit) -> machine.Code:
+@global_compiler_lock
+def code_for(
+    signature: Any, emit: Emit, sources: Sources, purpose: Any, for_python: bool
+) -> machine.Code:
+    """Unless it is for Python, its entry follows Numba's calling convention."""
+    key, classes = sources.key(purpose), sources.classes
+    code = cache.read(key, classes)
+    if code is None:
+        code = _compiled(signature, emit, for_python)
+        cache.write(key if code.is_portable else None, classes, code)
+    return code
+
+
+def _compiled(signature: Any, emit: Emit, for_python: bool) -> machine.Code:
     from flattape.native.target import Unoptimised, separately
 
     flags, cpu = compiler.Flags(), registry.cpu_target
@@ -81,6 +90,6 @@ def _compiled(signature: Any, emit: Emit) -> machine.Code:
         library.finalize()
     return machine.assemble(
         machine.without_environments(library.get_llvm_str()),
-        compiled.fndesc.llvm_cpython_wrapper_name,
+        compiled.fndesc.llvm_cpython_wrapper_name if for_python else compiled.fndesc.mangled_name,
         Environment._memo,
     )

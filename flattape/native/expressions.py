@@ -1,6 +1,6 @@
 """Which doubles of a function may be active, and which expression trees become one node each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -65,9 +65,11 @@ class Expressions:
             for i in instructions
             if i.result and i.type == "double" and (i.opcode in _MOVES or i.callee in twinned)
         }
+        self.graph = _graph_of(function)
         self.active = self._spread_activity(instructions)
         # For each root, its steps from the root down: a step comes before its operands.
         self.trees = self._grow_trees(function)
+        self.optional = self._only_selected(function)
 
     def _derivative_inputs(self, instruction: Instruction) -> list[str] | None:
         if instruction.result in self.steps:
@@ -87,16 +89,27 @@ class Expressions:
                     pending.append(name)
         return active
 
+    def _only_selected(self, function: Function) -> set[str]:
+        """The roots that one select reads, and nothing else. They need no node unless chosen."""
+        counts = Counter(x for i in function.instructions() for x in i.uses() if x in self.trees)
+        found: set[str] = set()
+        for block in function.blocks:
+            own = {i.result for i in block.instructions}
+            for select in (i for i in block.instructions if i.opcode == "select"):
+                found.update(x for x in select.operands if counts[x] == 1 and x in own)
+        return found
+
     def _grow_trees(self, function: Function) -> dict[str, list[str]]:
         """A step joins a tree if all its users are steps of that tree, in the same loop."""
         steps = [name for name in self.steps if name in self.active]
         users: dict[str, set[str]] = {name: set() for name in steps}
-        needs_node, loop_of, loops = set(), {}, _innermost_loops(function)
+        needs_node, loop_of, loops = set(), {}, self.graph.in_loops
         for block in function.blocks:
+            loop = next((x.header for x in loops(block.label)), None)
             for instruction in block.instructions:
                 name = instruction.result
                 if name in users:
-                    loop_of[name] = loops[block.label]
+                    loop_of[name] = loop
                     for operand in users.keys() & self.steps[name].differentiable_operands():
                         users[operand].add(name)
                 elif name not in self.steps and not reads_values(instruction):
@@ -122,7 +135,7 @@ class Expressions:
         return dict(trees)
 
 
-def _innermost_loops(function: Function) -> dict[str, str | None]:
+def _graph_of(function: Function) -> CFGraph:
     graph = CFGraph()
     for block in function.blocks:
         graph.add_node(block.label)
@@ -131,7 +144,4 @@ def _innermost_loops(function: Function) -> dict[str, str | None]:
             graph.add_edge(block.label, successor)
     graph.set_entry_point(function.blocks[0].label)
     graph.process()
-    return {
-        block.label: next((loop.header for loop in graph.in_loops(block.label)), None)
-        for block in function.blocks
-    }
+    return graph

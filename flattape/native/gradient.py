@@ -84,9 +84,8 @@ def emit_gradient(
     held_kinds = restoring.held_types(exposed_kinds)
     held = restoring.hold(context, builder, exposed_kinds, exposed_values)
     is_nested = context.target_name == marks.TARGET
-    header = slots.acquire(
-        builder, marks.call(builder, opaque.HEADER, INTEGER) if is_nested else INTEGER(1)
-    )
+    owner = marks.call(builder, opaque.HEADER, INTEGER) if is_nested else INTEGER(1)
+    header = slots.acquire(builder, owner, may_repeat=not (is_nested or wanted.is_slope))
 
     def finish() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):

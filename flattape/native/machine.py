@@ -6,8 +6,8 @@ symbols can clash, and is never unloaded: an object that it made may yet need it
 
 import ctypes
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -22,6 +22,7 @@ _ADDRESS = "numba.dynamic.globals"  # the prefix of the globals in which Numba k
 _ENVIRONMENT = re.compile(r'^(@"?_ZN08NumbaEnv[^ ]*) = common global ptr null.*$', re.M)
 
 add_symbol = llvm.add_symbol
+providers: dict[str, Callable[[], None]] = {}  # each defines its symbol, when that is first needed
 _kept: list[Any] = []
 
 
@@ -54,7 +55,7 @@ def assemble(text: str, entry: str, environments: Mapping[str, Any]) -> Code:
     module.get_function(entry).name = ENTRY
     keep_only(module, ENTRY)
     module.verify()
-    opaque.run_passes(module, codegen()._tm, unroll=False)
+    opaque.run_passes(module, codegen()._tm, unroll=False, vectorise=True)
     values = [*module.functions, *module.global_variables]
     declared = [x.name for x in values if x.is_declaration and not x.name.startswith("llvm.")]
     has_address = any(x.name.startswith(_ADDRESS) for x in values)
@@ -72,7 +73,7 @@ def load(code: Code) -> int:
     context = registry.cpu_target.target_context
     rtsys.initialize(context)
     for name in code.externals:
-        special.provide(name)
+        providers.get(name, partial(special.provide, name))()
         if not llvm.address_of_symbol(name):
             context.refresh()  # slow, and only a few symbols need it
         if not llvm.address_of_symbol(name):

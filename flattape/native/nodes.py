@@ -9,7 +9,7 @@ import ast
 import math
 from collections.abc import Callable
 
-from flattape.native.expressions import Expressions, Step
+from flattape.native.expressions import Expressions
 from flattape.native.ir import constant, symbol
 from flattape.native.writer import TwinWriter, Writer
 from flattape.ops.llvm_printer import literal
@@ -21,14 +21,14 @@ Factor = float | str  # known at compile time, or an IR value
 
 
 class Tree:
-    def __init__(self, expressions: Expressions, root: str) -> None:
-        self.root = root
-        self.steps: dict[str, Step] = {x: expressions.steps[x] for x in expressions.trees[root]}
+    def __init__(self, expressions: Expressions, root: str, active: set[str] | None = None) -> None:
+        self.root, active = root, expressions.active if active is None else active
+        self.steps = {x: expressions.steps[x] for x in expressions.trees[root] if x in active}
         # For each step or leaf: the steps that use it, with the partials of those uses.
         self.uses: dict[str, list[tuple[str, ast.expr]]] = {}
         for name, step in self.steps.items():
             for operand, partial in zip(step.operands, step.op.trees, strict=True):
-                if partial and operand in expressions.active:
+                if partial and operand in active:
                     self.uses.setdefault(operand, []).append((name, partial))
         self.leaves = [name for name in self.uses if name not in self.steps]
         self.leaves_below = {name: {name} for name in self.leaves}
@@ -36,13 +36,29 @@ class Tree:
             for user, _ in self.uses.get(name, ()):
                 self.leaves_below.setdefault(user, set()).update(self.leaves_below[name])
 
+    def adds_to(self, leaf: str) -> bool:
+        """Whether the root is that leaf plus something that does not depend on it."""
+        while leaf != self.root:
+            if len(self.uses[leaf]) != 1:
+                return False
+            leaf, partial = self.uses[leaf][0]
+            if not (isinstance(partial, ast.Constant) and partial.value == 1.0):
+                return False
+        return True
+
+    def is_costly(self, leaf: str) -> bool:
+        """Whether the work for that leaf alone has a call, a power or a division."""
+        own = [name for name in self.uses if self.leaves_below[name] == {leaf}]
+        parts = [x for name in own for _, partial in self.uses[name] for x in ast.walk(partial)]
+        return any(isinstance(part, ast.Call | ast.Div | ast.Pow) for part in parts)
+
     def inputs(self) -> list[str]:
         """All the values that the tree reads, passive ones too."""
         used = [x for step in self.steps.values() for x in step.instruction.uses()]
         return [name for name in dict.fromkeys(used) if name not in self.steps]
 
 
-class _Adjoints:
+class Adjoints:
     """The derivatives of a tree's root, emitted on demand."""
 
     def __init__(
@@ -54,20 +70,21 @@ class _Adjoints:
         self._unchecked: set[str] = set()
         self.has_checks = False
 
-    def compute_shared(self) -> None:
+    def compute_shared(self, checks: bool = True) -> None:
         for name in self._tree.steps:
             if len(self._tree.leaves_below[name]) > 1:
                 self._compute(name)
                 operands = self._tree.steps[name].operands
-                is_linear = self._tree.steps[name].op.name in ("add", "subtract")
+                is_linear = checks and self._tree.steps[name].op.name in ("add", "subtract")
                 if is_linear and all(self._tree.leaves_below.get(x) == {x} for x in operands):
                     self._check(name)  # one test serves both leaves of a sum or a difference
 
-    def of_leaf(self, leaf: str) -> str:
+    def of_leaf(self, leaf: str, checks: bool = True) -> str:
         for name in (*self._tree.steps, leaf):
             if self._tree.leaves_below[name] == {leaf}:
                 self._compute(name)
-        self._check(leaf)
+        if checks:
+            self._check(leaf)
         return _ir(self._known[leaf])
 
     def _check(self, name: str) -> None:
@@ -115,17 +132,16 @@ def _ir(factor: Factor) -> str:
     return literal(factor) if isinstance(factor, float) else factor
 
 
-def _write_edges(
+def write_edges(
     out: Writer,
-    tree: Tree,
-    adjoints: _Adjoints,
+    leaves: list[str],
+    adjoints: Adjoints,
     node_of: Callable[[str], str],
     place: tuple[str, str, str],
 ) -> str:
     """Write the edges at `place`: expr_index, partial and the cursor. Returns the new cursor."""
     expr_index, partials, edge = place
-    adjoints.compute_shared()
-    for leaf in tree.leaves:
+    for leaf in leaves:
         before, done = out.block, out.fresh()
         out.leave_if(out.value(f"icmp eq i64 {node_of(leaf)}, 0"), done, rarely=False)
         partial = adjoints.of_leaf(leaf)
@@ -143,17 +159,26 @@ def record(
     value: Callable[[str], str],
     node_of: Callable[[str], str],
     careful_name: str,
+    shortcut: Callable[[Callable[[str], str], str], None] | None,
+    is_wanted: str,
 ) -> str:
-    """Emit code that defines the root's node. Returns the cold function's text, if it needs one."""
+    """Emit code that defines the root's node. Returns the cold function's text, if it needs one.
+
+    `shortcut` may emit a jump to the label that it is given, past the edges.
+    """
     any_node = "0"
     for leaf in tree.leaves:
         any_node = out.value(f"or i64 {any_node}, {node_of(leaf)}")
     before, redo, finish, done = out.block, out.fresh(), out.fresh(), out.fresh()
+    any_node = out.value(f"select i1 {is_wanted}, i64 {any_node}, i64 0")
     out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
     out.make_room(len(tree.leaves))
+    if shortcut:
+        shortcut(node_of, finish)
     place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), out.get(Field.EDGES)
-    adjoints = _Adjoints(tree, out, value, on_nan=redo)
-    out.set(Field.EDGES, _write_edges(out, tree, adjoints, node_of, place))
+    adjoints = Adjoints(tree, out, value, on_nan=redo)
+    adjoints.compute_shared()
+    out.set(Field.EDGES, write_edges(out, tree.leaves, adjoints, node_of, place))
 
     careful = ""
     if adjoints.has_checks:
@@ -166,12 +191,7 @@ def record(
         out.set(Field.EDGES, out.value(f"call i64 {symbol(careful_name)}({', '.join(arguments)})"))
 
     out.go_on(finish)
-    node = out.get(Field.NODES)
-    following = out.value(f"add i64 {node}, 1")
-    out.store_at(out.get(Field.VALUES), node, "double", value(tree.root))
-    out.store_index_at(out.get(Field.FIRST_EDGE), following, out.get(Field.EDGES))
-    out.set(Field.NODES, following)
-    out.assume_node(node)
+    node = out.close_node(value(tree.root))
     out.go_on(done)
     out.do(f"{node_of(tree.root)} = phi i64 [{node}, {finish}], [0, {before}]")
     return careful
@@ -184,8 +204,9 @@ def _careful_function(name: str, tree: Tree, out: Writer) -> str:
     parameters += [f"i64 {leaf}.node" for leaf in tree.leaves]
     out.begin("%entry")
     out.do(*(f"{x} = {step.instruction.text}" for x, step in reversed(tree.steps.items())))
-    adjoints = _Adjoints(tree, out, lambda x: x, on_nan=None)
+    adjoints = Adjoints(tree, out, lambda x: x, on_nan=None)
+    adjoints.compute_shared()
     place = "%expr_index", "%partial", "%edge"
-    out.do(f"ret i64 {_write_edges(out, tree, adjoints, lambda x: f'{x}.node', place)}")
+    out.do(f"ret i64 {write_edges(out, tree.leaves, adjoints, lambda x: f'{x}.node', place)}")
     header = f"define internal i64 {symbol(name)}({', '.join(parameters)}) cold noinline {{"
     return "\n".join([header, *out.lines, "}"])

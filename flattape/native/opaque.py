@@ -112,14 +112,27 @@ def declared(text: str) -> str:
     return text
 
 
-def run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool) -> None:
-    """Inline and simplify, but do not vectorise. Unrolling lets a sum's terms share a node."""
+def run_passes(
+    module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool, vectorise: bool = False
+) -> None:
+    """Inline and simplify. Unrolling lets a sum's terms share a node."""
     tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unroll else 2)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_vectorization, tuning.slp_vectorization = vectorise, False
     tuning.loop_unrolling = unroll
     builder = llvm.create_pass_builder(machine, tuning)
     passes = builder.getModulePassManager()
     passes.add_refprune_pass()
+    passes.run(module, builder)
+
+
+def close_loops(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Give each loop one entrance, and a phi for each value that leaves it."""
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager()
+    passes.add_loop_simplify_pass()
+    passes.add_lcssa_pass()
     passes.run(module, builder)
 
 

@@ -8,6 +8,7 @@ Its output is fit to be optimised and rewritten again, for the level outside.
 from itertools import count
 
 from flattape.native import faults, nodes
+from flattape.native.carrying import Arrival, QuickLoop
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
 from flattape.native.opaque import (
@@ -23,7 +24,10 @@ from flattape.native.opaque import (
     REQUEST,
     SIZE,
 )
-from flattape.native.writer import TwinWriter, make_room_function
+from flattape.native.pure_loops import VECTOR, pure_loops
+from flattape.native.references import is_counting, only_borrows
+from flattape.native.repeats import Repeats, linear_loops
+from flattape.native.writer import TwinWriter, end_of, make_room_function
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
@@ -40,6 +44,9 @@ def rewrite(module: Module, entry: str, index_bytes: int, is_last: bool) -> tupl
             if instruction.callee in twinned - wanted:
                 wanted.add(instruction.callee)
                 pending.append(instruction.callee)
+    asks_python = any(
+        i.callee == REQUEST for x in wanted - {INDIRECT} for i in module.functions[x].instructions()
+    )
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if is_last and CHECK in module.preamble:
@@ -50,7 +57,9 @@ def rewrite(module: Module, entry: str, index_bytes: int, is_last: bool) -> tupl
         parts.append(function.source)
         if name in wanted:
             out = TwinWriter(index_bytes, make_room)
-            parts.append(_Twin(function, twinned, suffix, out, is_last).text())
+            parts.append(
+                _Twin(function, twinned, suffix, out, is_last).text(asks_python and name == entry)
+            )
     return "\n".join(parts), entry + suffix
 
 
@@ -78,22 +87,44 @@ class _Twin:
         self._expressions = Expressions(function, twinned)
         self._out, self._is_last = out, is_last
         self._helpers: list[str] = []
+        self._borrows = only_borrows(function, self._expressions)
+        self._quick_loops: dict[str, QuickLoop] = {}  # by the block before each
+        for loop in pure_loops(function, self._expressions):
+            # A further rewrite could not take vectors apart.
+            width = min((1, VECTOR) if is_last else (1,), key=loop.products)
+            if loop.is_worthwhile(width):
+                quick = QuickLoop(loop, out, self._value, self._node, width, is_last)
+                self._quick_loops[loop.entrance] = quick
+        linear = linear_loops(function, self._expressions) if is_last else ()
+        self._repeats = {tree.root: Repeats(out, tree, loop) for tree, loop in linear}
 
-    def text(self) -> str:
+    def text(self, asks_python: bool) -> str:
         function, out = self._function, self._out
         out.enter()
         # An alloca is only cheap, and only turned into registers, in the entry block.
         allocas = [i for i in function.blocks[0].instructions if _is_fixed_alloca(i)]
         out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
+        for loop in self._quick_loops.values():
+            loop.allocate()
+        for repeats in self._repeats.values():
+            repeats.allocate()
+        if asks_python:  # which may add blocks, and would then sweep the tape
+            out.write_header(Field.REPEATS, "0")
         for parameter in function.parameters:
             self._open(parameter.name)
         out.do(f"br label {function.blocks[0].label}")
+        for loop in self._quick_loops.values():
+            loop.write()
         for block in function.blocks:
             out.begin(block.label)
             for instruction in block.instructions[:-1]:
                 if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
                     self._instruction(instruction)
-            out.go_on(_end_of(block.label))  # phis need a fixed name for the block's last part
+            for repeats in (x for x in self._repeats.values() if x.entrance == block.label):
+                repeats.begin(self._node)
+            quick = self._quick_loops.get(block.label)
+            out.do(f"br label {quick.entry if quick else end_of(block.label)}")
+            out.begin(end_of(block.label))
             self._instruction(block.instructions[-1])
         out.begin("%abort")
         kind = function.return_type
@@ -144,15 +175,10 @@ class _Twin:
             self._emit(instruction, out.bytes_in_use())
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
-            if name in self._expressions.trees:
-                tree = nodes.Tree(self._expressions, name)
-                careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{name[1:]}"
-                self._helpers.append(nodes.record(out, tree, self._value, self._node, careful))
+            if name in self._expressions.trees and name not in self._expressions.optional:
+                self._record(name, "true")
         elif is_choice(instruction):
-            self._emit(instruction, instruction.substituted(self._value))
-            if name in self._expressions.active:
-                choices = ", ".join(f"i64 {self._node(x)}" for x in instruction.operands)
-                out.do(f"{self._node(name)} = select {instruction.condition}, {choices}")
+            self._select(instruction)
         elif instruction.callee in self._twinned:
             self._call_twin(instruction)
         elif instruction.callee == REQUEST:
@@ -161,7 +187,8 @@ class _Twin:
             out.do(instruction.text)
             out.reload()
         elif instruction.opcode == "call":
-            self._call_other(instruction)
+            if not (self._borrows and is_counting(instruction)):
+                self._call_other(instruction)
         else:
             text = instruction.substituted(self._word)
             if instruction.opcode == "ret":
@@ -169,14 +196,37 @@ class _Twin:
             self._emit(instruction, text)
             self._open(name)
 
-    def _phi(self, phi: Instruction) -> None:
-        def incoming(values: list[str]) -> str:
-            pairs = zip(values, map(_end_of, phi.sources), strict=True)
-            return ", ".join(f"[{value}, {block}]" for value, block in pairs)
+    def _record(self, root: str, is_wanted: str) -> None:
+        tree = nodes.Tree(self._expressions, root)
+        careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{root[1:]}"
+        shortcut = self._repeats[root].leave_if_repeated if root in self._repeats else None
+        helper = nodes.record(
+            self._out, tree, self._value, self._node, careful, shortcut, is_wanted
+        )
+        self._helpers.append(helper)
 
-        self._emit(phi, f"phi {phi.type} {incoming([self._value(x) for x in phi.operands])}")
+    def _select(self, select: Instruction) -> None:
+        out, name = self._out, str(select.result)
+        self._emit(select, select.substituted(self._value))
+        for operand, unless in zip(select.operands, ("false", "true"), strict=True):
+            if operand in self._expressions.optional:
+                condition = out.value(f"freeze {select.condition}")
+                self._record(operand, out.value(f"xor i1 {condition}, {unless}"))
+        if name in self._expressions.active:
+            choices = ", ".join(f"i64 {self._node(x)}" for x in select.operands)
+            out.do(f"{self._node(name)} = select {select.condition}, {choices}")
+
+    def _phi(self, phi: Instruction) -> None:
+        arrivals = [
+            Arrival(end_of(source), self._value(x), self._node(x))
+            for x, source in zip(phi.operands, phi.sources, strict=True)
+        ]
+        for loop in self._quick_loops.values():
+            arrivals += loop.arrivals.get(str(phi.result), ())
+        values_in = ", ".join(f"[{x.value}, {x.block}]" for x in arrivals)
+        self._emit(phi, f"phi {phi.type} {values_in}")
         if phi.result in self._expressions.active:
-            nodes_in = incoming([self._node(x) for x in phi.operands])
+            nodes_in = ", ".join(f"[{x.node}, {x.block}]" for x in arrivals)
             self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
 
     def _check(self, call: Instruction) -> None:
@@ -217,10 +267,6 @@ class _Twin:
                 fault = call.operands[0] if call.callee == REFUSE else faults.no_rule(operation)
                 out.abort_if(out.value(f"icmp ne i64 {self._node(name)}, 0"), str(fault))
         self._emit(call, call.substituted(self._value))
-
-
-def _end_of(label: str) -> str:
-    return f"{label}.end"
 
 
 def _is_fixed_alloca(instruction: Instruction) -> bool:

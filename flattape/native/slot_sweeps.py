@@ -4,17 +4,21 @@ Derivatives take the place of the values, which are in the cache and no longer n
 are the nodes before `end`, and `node` is the output.
 """
 
+from functools import cache
 from typing import Any
 
 from numba.core import cgutils, types
 
-from flattape.native import faults, requests, slots
+from flattape.native import door, faults, machine, marks, requests, slots
+from flattape.native.convention import call_twin
 from flattape.native.marks import DOUBLE, INTEGER
 from flattape.native.slots import Header
+from flattape.native.sources import Sources
 from flattape.tape.storage import Field
-from flattape_kernels.cpu import sweeps
+from flattape_kernels.cpu import plain_sweep, sweeps
 
 Typed = tuple[Any, Any]  # a Numba type and a value of it
+_PLAIN, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
 
 
 def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
@@ -22,9 +26,34 @@ def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> 
         adjoints = header.array(Field.VALUES, DOUBLE)
         cgutils.memset(builder, adjoints, builder.mul(header[Field.NODES], INTEGER(8)), 0)
         builder.store(DOUBLE(1.0), builder.gep(adjoints, [node]))
-        bits = _array_at(context, builder, types.uint64, header[Field.VALUES], header[Field.NODES])
-        rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
-        _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+        if context.target_name == marks.TARGET:
+            bits = _array_at(
+                context, builder, types.uint64, header[Field.VALUES], header[Field.NODES]
+            )
+            rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
+            _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+        else:
+            _provide_plain()
+            address = builder.ptrtoint(header.pointer, INTEGER)
+            call_twin(context, builder, _PLAIN, [], _SIGNATURE, [address, node])
+
+
+def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
+    header, span = Header.at(builder, args[0]), ((types.int64, INTEGER(0)), (types.int64, args[1]))
+    arrays = _arrays(context, builder, header)
+    may_repeat = types.boolean, cgutils.is_not_null(builder, header[Field.REPEATS])
+    return _call(context, builder, plain_sweep.reverse, *arrays, *span, may_repeat)
+
+
+@cache
+def _provide_plain() -> None:
+    """All gradients share it: a copy in each would take a third of their time to compile."""
+    sources = Sources(plain_sweep.reverse, ())
+    code = door.code_for(_SIGNATURE, _emit_plain, sources, _PLAIN, for_python=False)
+    machine.add_symbol(_PLAIN, machine.load(code))
+
+
+machine.providers[_PLAIN] = _provide_plain
 
 
 def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direction: Typed) -> Any:

@@ -52,7 +52,7 @@ class Header:
         self._builder.store(marks.as_value(value), self.address(field))
 
 
-def acquire(builder: Any, owner: Any) -> Header:
+def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
     """Emit the search for a free slot, and the start of an empty tape in it."""
     table = marks.external_integer(builder, _TABLE)
     before = builder.block
@@ -73,9 +73,11 @@ def acquire(builder: Any, owner: Any) -> Header:
     header[Field.TAG] = builder.add(offset, INTEGER(words.FIRST_COMPILED_TAG))
     header[Field.NODES] = 1
     header[Field.EDGES] = header[Field.FAULT] = header[Field.LINE] = header[ADOPTED] = 0
+    header[Field.REPEATS] = int(may_repeat)
     open_blocks = builder.load_atomic(marks.external_integer(builder, _OPEN_BLOCKS), "monotonic", 8)
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, open_blocks)):
-        header[Field.NODE_LIMIT] = 0  # Python then works out the limits
+        # Python then works out the limits, and may sweep on a GPU.
+        header[Field.NODE_LIMIT] = header[Field.REPEATS] = 0
     return header
 
 

@@ -1,6 +1,7 @@
 """From an `@njit` function and argument types to the IR of its recording twin."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Taped(NamedTuple):
     return_type: Any
     written: frozenset[int]  # the arguments in which handles may be left
     notes: Notes
+    nestable: Callable[[], tuple[str, str]]  # a text and an entry that can be rewritten again
 
 
 def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sources) -> Taped:
@@ -51,13 +53,15 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
     for level, width in enumerate(widths):
         module = _parsed(text, entry, notes.inner_twins)
         opaque.run_passes(module, machine.codegen()._tm, unroll=level == 0)
+        opaque.close_loops(module, machine.codegen()._tm)
         functions = ir.parse(str(module))
         if level == 0:
             written = _written_arguments(functions.functions[entry], kinds)
-        text, entry = rewrite.rewrite(functions, entry, width, level == len(widths) - 1)
+        rewritten = partial(rewrite.rewrite, functions, entry, width)
+        text, entry = rewritten(level == len(widths) - 1)
         notes.inner_twins.clear()
     return_type = copies.with_functions(target.original_of, compiled.signature.return_type)
-    return Taped(text, entry, return_type, written, notes)
+    return Taped(text, entry, return_type, written, notes, cache(partial(rewritten, False)))
 
 
 def _linked(library: Any, root: str, is_watched: bool) -> str:

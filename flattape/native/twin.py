@@ -63,7 +63,7 @@ class Twin:
     def address(self) -> int:
         """It takes a header for each level, outermost first, then Numba's usual arguments."""
         if not self._address:
-            text, entry, *_, notes = self.taped
+            text, entry, notes = self.taped.text, self.taped.entry, self.taped.notes
             code = machine.assemble(opaque.reveal(text), entry, notes.environments)
             is_portable = code.is_portable and OBJECT_MODE not in notes.effects
             if not (is_portable and self.sources.covers(notes.compiled)):

@@ -21,6 +21,11 @@ def _type_of(field: Field) -> str:
     return "ptr" if field in _ADDRESSES else "i64"
 
 
+def end_of(label: str) -> str:
+    """Phis need a fixed name for the last of the parts that a block is cut into."""
+    return f"{label}.end"
+
+
 class Writer:
     def __init__(self, index_bytes: int) -> None:
         self.index_bytes = index_bytes
@@ -124,11 +129,17 @@ class TwinWriter(Writer):
         self.do("br label %abort")
         self.begin(onward)
 
-    def open(self, word: str, value: str, node: str) -> None:
-        """Define `value` and `node` from `word`."""
+    def _offset(self, word: str) -> str:
         bits = self.value(f"bitcast double {word} to i64")
         bits = self.value(f"freeze i64 {bits}")  # the word may be uninitialised
-        offset = self.value(f"sub i64 {bits}, %tag")
+        return self.value(f"sub i64 {bits}, %tag")
+
+    def is_handle(self, word: str) -> str:
+        return self.value(f"icmp ult i64 {self._offset(word)}, {self.get(Field.NODES)}")
+
+    def open(self, word: str, value: str, node: str) -> None:
+        """Define `value` and `node` from `word`."""
+        offset = self._offset(word)
         is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
         before, done = self.block, self.fresh()
         self.leave_if(is_plain, done, rarely=False)
@@ -158,11 +169,28 @@ class TwinWriter(Writer):
         self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), check)
         self.do(f"br label {done}")
         self.begin(check)
+        self.ask_for_room(str(edges))
+        self.go_on(done)
+
+    def ask_for_room(self, edges: str) -> None:
         self.publish()
         self.do(f"call void {symbol(self.make_room_name)}(ptr %H, i64 {edges})")
         self.abort_on_fault()
         self.reload()
-        self.go_on(done)
+
+    def count_node_without_edges(self) -> None:
+        safe = self.value(f"sub i64 {self.value('load i64, ptr %safe_edges')}, 1")
+        self.do(f"store i64 {safe}, ptr %safe_edges")
+
+    def close_node(self, value: str) -> str:
+        """A node for the edges that have been written since the last."""
+        node = self.get(Field.NODES)
+        following = self.value(f"add i64 {node}, 1")
+        self.store_at(self.get(Field.VALUES), node, "double", value)
+        self.store_index_at(self.get(Field.FIRST_EDGE), following, self.get(Field.EDGES))
+        self.set(Field.NODES, following)
+        self.assume_node(node)
+        return node
 
     def join_request(self, request: str) -> None:
         """Add this level's header to those that a request lists."""

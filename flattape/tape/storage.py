@@ -26,6 +26,7 @@ class Field(IntEnum):
     FAULT = 10  # why compiled code gave up, or 0
     LINE = 11  # the user's line that last began something which may be refused
     WRITTEN = 12  # a bit for each argument that the call may have written to
+    REPEATS = 13  # 1 if a node may repeat the edges of the last, and have none of its own
 
 
 class Storage:

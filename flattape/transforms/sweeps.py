@@ -14,7 +14,7 @@ from flattape.tape.recording import Recording
 from flattape.transforms import crossing, device_sweep
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.results import Linearization
-from flattape_kernels.cpu import sweeps
+from flattape_kernels.cpu import plain_sweep, sweeps
 
 
 def level_for(recording: Recording, seeds_level: Recording | None) -> Recording | None:
@@ -37,14 +37,22 @@ def edges_of(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
     adjoints = recording.storage.adjoints
-    arrays = *edges_of(recording), adjoints, adjoints.view(np.uint64)
     for block in reversed(recording.blocks):
         if block.start <= last:
             if block.stop <= last:
-                _run(sweeps.reverse, level, *arrays, block.stop, last)
+                _stretch(recording, level, block.stop, last)
             crossing.backwards(recording, block, level, adjoints)
             last = block.start - 1
-    _run(sweeps.reverse, level, *arrays, 0, last)
+    _stretch(recording, level, 0, last)
+
+
+def _stretch(recording: Recording, level: Recording | None, first: int, last: int) -> None:
+    adjoints = recording.storage.adjoints
+    if level is None:
+        plain_sweep.reverse(*edges_of(recording), adjoints, first, last, False)
+    else:
+        bits = adjoints.view(np.uint64)
+        record_kernel(sweeps.reverse, level, *edges_of(recording), adjoints, bits, first, last)
 
 
 def _forward(

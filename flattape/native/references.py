@@ -1,0 +1,29 @@
+"""Dropping the atomic reference counts of a helper that cannot free anything.
+
+Numba keeps them in a function that is not inlined, where they can be most of a recursion's time.
+"""
+
+from flattape.native.expressions import Expressions
+from flattape.native.inner_loops import is_pure
+from flattape.native.ir import Function, Instruction
+from flattape.native.opaque import LINE
+
+_COUNTING = ("NRT_incref", "NRT_decref")
+
+
+def is_counting(instruction: Instruction) -> bool:
+    return instruction.callee in _COUNTING
+
+
+def only_borrows(function: Function, expressions: Expressions) -> bool:
+    """Whether it counts only its arguments, keeps none of them, and calls nothing but itself."""
+    instructions = function.instructions()
+    counted = {i.operands[0] for i in instructions if is_counting(i)}
+    if not function.name.startswith("_ZN") or not counted <= {p.name for p in function.parameters}:
+        return False
+    return all(
+        counted.isdisjoint(i.uses())
+        and (i.opcode != "call" or i.callee == LINE or is_pure(i, expressions))
+        for i in instructions
+        if not is_counting(i) and i.callee != function.name
+    )

@@ -1,0 +1,116 @@
+"""The reverse sweep of plain numbers. It uses vectors, so unlike `sweeps` it cannot be recorded."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy import float64, ndarray, uint64
+
+from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, chain
+
+LONG = uint64(8)
+
+
+@intrinsic
+def _pushed_as_a_run(
+    typing_context: Any, expr_index: Any, partial: Any, adjoints: Any, edge: Any, adjoint: Any
+) -> Any:
+    """Four edges in one vector, if their nodes are consecutive. Gives whether they are."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        arrays = zip(signature.args[:3], args, strict=False)
+        nodes, partials, targets = (context.make_helper(builder, *pair).data for pair in arrays)
+
+        def four_at(data: Any, position: Any) -> Any:
+            kind = ir.VectorType(data.type.pointee, 4)
+            return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
+
+        def spread(x: Any) -> Any:
+            empty, zeros = ir.VectorType(x.type, 4)(None), ir.VectorType(ir.IntType(32), 4)(None)
+            one = builder.insert_element(empty, x, ir.IntType(32)(0))
+            return builder.shuffle_vector(one, empty, zeros)
+
+        first = builder.load(builder.gep(nodes, [args[3]]))
+        run = builder.add(spread(first), ir.VectorType(first.type, 4)([0, 1, 2, 3]))
+        alike = builder.icmp_unsigned("==", builder.load(four_at(nodes, args[3]), align=4), run)
+        is_run = builder.icmp_unsigned(
+            "==", builder.bitcast(alike, ir.IntType(4)), ir.IntType(4)(15)
+        )
+        with builder.if_then(is_run):
+            target = four_at(targets, builder.zext(first, ir.IntType(64)))
+            terms = builder.fmul(builder.load(four_at(partials, args[3]), align=8), spread(args[4]))
+            builder.store(builder.fadd(builder.load(target, align=8), terms), target, align=8)
+        return is_run
+
+    return types.boolean(expr_index, partial, adjoints, edge, adjoint), emit
+
+
+@bare(fastmath={"contract"})
+def _push_repeats(
+    first_edge: ndarray, expr_index: ndarray, partial: ndarray, adjoints: ndarray, last: uint64
+) -> uint64:
+    """Sweep the repeats that end at `last`, an edge at a time. Gives the node that they repeat."""
+    stop, model = first_edge[last], last
+    while model > LONG and first_edge[model - LONG] == stop:
+        model -= LONG
+    while first_edge[model] == stop:
+        model -= ONE
+    count, edges, is_simple = last - model, range(uint64(first_edge[model]), uint64(stop)), True
+    for edge in edges:
+        is_simple &= expr_index[edge] + count <= model and 0.0 < abs(partial[edge]) < np.inf
+    if is_simple:
+        for edge in edges:
+            operand, slope = uint64(expr_index[edge]) + ONE, partial[edge]
+            for shift in range(count):
+                adjoints[operand + shift] += slope * adjoints[model + ONE + shift]
+        return model
+    for done in range(count):  # they may read each other
+        shift = count - done
+        for edge in edges:
+            adjoints[expr_index[edge] + shift] += chain(partial[edge], adjoints[model + shift])
+    return model
+
+
+@bare(fastmath={"contract"})
+def reverse(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    first: int,
+    last: int,
+    may_repeat: bool,
+) -> None:
+    """Push the adjoints of nodes `last` down to `first` back along their edges.
+
+    With `may_repeat`, a node without edges has those of the node before it, each one node on.
+    """
+    node = uint64(last)
+    edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
+    while edge > end:
+        stop = uint64(first_edge[node])
+        if stop == edge and may_repeat:
+            node = _push_repeats(first_edge, expr_index, partial, adjoints, node)
+            stop = uint64(first_edge[node])
+        magnitude = float64(adjoints[node]).view(uint64) << ONE
+        if magnitude - ONE < ORDINARY_BELOW:
+            adjoint = adjoints[node]
+            if edge >= stop + LONG:
+                while edge >= stop + FOUR:
+                    edge -= FOUR
+                    if not _pushed_as_a_run(expr_index, partial, adjoints, edge, adjoint):
+                        for k in range(FOUR):
+                            adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
+            while edge > stop:
+                edge -= ONE
+                adjoints[expr_index[edge]] += partial[edge] * adjoint
+        elif magnitude:
+            adjoint = adjoints[node]
+            while edge > stop:
+                edge -= ONE
+                adjoints[expr_index[edge]] += chain(partial[edge], adjoint)
+        edge = stop
+        node -= ONE
