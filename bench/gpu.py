@@ -21,7 +21,7 @@ import flattape as ft  # noqa: E402
 from flattape.device import device_named  # noqa: E402
 from flattape.tape.schedule import schedule_of  # noqa: E402
 from flattape.transforms.device_sweep import LIMITS, ResidentTape  # noqa: E402
-from flattape_kernels.cpu import sweeps  # noqa: E402
+from flattape_kernels.cpu import plain_sweep  # noqa: E402
 from gpu_plans import plans  # noqa: E402
 from measure import best_time, peer, print_table, print_targets, progress  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
@@ -38,6 +38,9 @@ def layered(n_levels, width, is_scattered=False):
     return first_edge.astype(np.uint32), expr_index.astype(np.uint32).ravel(), partial
 
 
+TAPED = ["rosenbrock", "logistic", "lennard_jones", "advection"]  # the others leave one node
+
+
 def recorded(f, x, args):
     with ft.Tape() as tape:
         f(tape.var(x), *args)
@@ -49,8 +52,8 @@ def tapes(is_smoke):
     yield "wide", layered(30, 167_000 // shrink)
     yield "wide, scattered", layered(30, 167_000 // shrink, is_scattered=True)
     yield "deep", layered(100_000 // shrink, 10)
-    for name, (f, x, args) in () if is_smoke else WORKLOADS.items():
-        yield name, recorded(f, x, args)
+    for name in () if is_smoke else TAPED:
+        yield name, recorded(*WORKLOADS[name])
 
 
 def timings(device, first_edge, expr_index, partial, budget):
@@ -61,8 +64,7 @@ def timings(device, first_edge, expr_index, partial, budget):
 
     def on_cpu():
         adjoints[:] = seeds
-        bits = adjoints.view(np.uint64)
-        sweeps.reverse(first_edge, expr_index, partial, adjoints, bits, 0, n_nodes - 1)
+        plain_sweep.reverse(first_edge, expr_index, partial, adjoints, 0, n_nodes - 1, False)
 
     arguments = first_edge, expr_index, [], LIMITS
     schedule = schedule_of(*arguments)
@@ -131,7 +133,7 @@ def main(arguments=None):
     status = run_device_tests() if device and not is_smoke else 0
 
     rows, costs, gains, budget = [], [], [], 0.01 if is_smoke else 0.5
-    count = 3 if is_smoke else 3 + len(WORKLOADS)
+    count = 3 if is_smoke else 3 + len(TAPED)
     for name, tape in progress(tapes(is_smoke), "tapes", count):
         n_levels, cpu, scheduling, gpu = timings(device, *tape, budget)
         sizes = f"{len(tape[1]):,}", f"{n_levels:,}"

@@ -106,7 +106,7 @@ def main():
     parser.add_argument("--smoke", action="store_true", help="small sizes, to see that it runs")
     smoke = parser.parse_args().smoke
     best = partial(best_time, budget=0.01 if smoke else 2.0)
-    least = likelihood(best, [1000] if smoke else [1000, 10_000, 100_000])
+    least = likelihood(best, [1000] if smoke else [1000, 30_000, 300_000])
     lanes(best, 30 if smoke else 1000)
     cases = [(4, 1000, 10), (4, 1_000_000, 10), (100, 1000, 10), (100, 1000, 1000)]
     most = on_a_cluster(cases[:2] if smoke else cases, 1 if smoke else 7)

@@ -5,11 +5,9 @@ Every peer is first checked to give the same gradient. Run it on an idle machine
 
 import argparse
 import gc
-import math
 import platform
 import subprocess
 import sys
-import types
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -93,40 +91,8 @@ def sweep_times(nodes, time):
     return ours, theirs
 
 
-def on_closures(f):
-    """A workload as plain Python, with the functions that it calls taking closure-tape nodes."""
-
-    def of_nodes(name):
-        return lambda x: getattr(x, name)() if type(x) is Wengert else getattr(math, name)(x)
-
-    names = {
-        "math": types.SimpleNamespace(exp=of_nodes("exp"), log=of_nodes("log")),
-        "np": types.SimpleNamespace(empty=lambda n: [None] * n),
-        "rates": workloads.rates.py_func,
-    }
-    return types.FunctionType(f.py_func.__code__, names)
-
-
 class Nodes(list):
     size = property(len)
-
-
-def six_workloads(time):
-    rows = []
-    for name, (f, x, args) in progress(workloads.WORKLOADS.items(), "@njit workloads"):
-        gradient = ft.value_and_grad(f)
-        closures = closure_tapes.gradient(Wengert, on_closures(f), Nodes)
-        objects = [a.astype(object) if isinstance(a, np.ndarray) else a for a in args]
-        np.testing.assert_allclose(closures(x, *objects), gradient(x, *args)[1], 1e-7, 1e-9)
-        calls = [(f, x, *args), (gradient, x, *args)]
-        for g, *arguments in calls:
-            g(*arguments)
-        times = [1e6 * time(*call) for call in [*calls, (closures, x, *objects)]]
-        peak_bytes(gradient, x, *args)  # compiles the way onto a thread's own tape
-        memory = [peak_bytes(gradient, x, *args) / 1e6, peak_bytes(closures, x, *objects) / 1e6]
-        rows.append([name, *times[:2], times[1] / times[0], *times[2:], *memory])
-    header = ["workload", "plain", "gradient", "ratio", WENGERT, "MB", f"{WENGERT}, MB"]
-    print_table("Six @njit workloads, microseconds", header, rows)
 
 
 def start_up_times(time):
@@ -224,8 +190,6 @@ def main():
     vector, vector_bytes = compare(peers, sizes[:5], lambda n: (workloads.wave(n),), time)
     per_size("Vectorised Rosenbrock, nanoseconds per variable", "variables", vector, 1e9)
     per_size("Vectorised Rosenbrock, peak bytes per variable", "variables", vector_bytes, 1)
-
-    six_workloads(time)
 
     parts = (passive_loops, densities, matrices)
     others = [target for part in parts for target in part.report(time, options.smoke)]

@@ -8,7 +8,7 @@ from numba import njit
 
 import flattape as ft
 from flattape.eager.dispatch import RULES
-from flattape_kernels.cpu import sweeps
+from flattape_kernels.cpu import plain_sweep, sweeps
 from support import close, directional
 
 N = 4
@@ -145,12 +145,13 @@ def test_a_broken_partial_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("name", ["reverse", "forward", "reverse_lanes"])
 def test_a_broken_sweep_is_caught(name, monkeypatch):
-    sweep = getattr(sweeps, name)
+    kernels = plain_sweep if name == "reverse" else sweeps
+    sweep = getattr(kernels, name)
 
     def loses_an_edge(first_edge, expr_index, partial, *rest):
         partial = partial.copy()
         partial[0] = 0.0
         sweep(first_edge, expr_index, partial, *rest)
 
-    monkeypatch.setattr(sweeps, name, loses_an_edge)
+    monkeypatch.setattr(kernels, name, loses_an_edge)
     assert_caught()

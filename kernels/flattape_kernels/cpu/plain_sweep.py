@@ -68,9 +68,9 @@ def _push_repeats(
                 adjoints[operand + shift] += slope * adjoints[model + ONE + shift]
         return model
     for done in range(count):  # they may read each other
-        shift = count - done
+        lead = count - done
         for edge in edges:
-            adjoints[expr_index[edge] + shift] += chain(partial[edge], adjoints[model + shift])
+            adjoints[expr_index[edge] + lead] += chain(partial[edge], adjoints[model + lead])
     return model
 
 
