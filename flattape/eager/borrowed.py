@@ -18,7 +18,7 @@ import numpy as np
 from flattape.eager.callers import called_by_lifted_code
 from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
 from flattape.tape.recording import STAGE_WIDTH, Recording
-from flattape.tape.words import TAG_MASK
+from flattape.tape.words import TAG_MASK, pieces
 
 # Owners through which Python code cannot read the memory behind NumPy's back.
 _SEALED_OWNERS = ("NoneType", "_MemInfo", "PyCapsule", "bytes")
@@ -85,9 +85,9 @@ def borrow(array: np.ndarray, recording: Recording) -> Recording:
         else:
             # Memory with another owner can outlive the array, so then the loan keeps it.
             get = ref(root, lambda _: _end(key)) if owner is None else lambda: root
-            loans[key] = Loan(get, recording)
-            for types in sets_with_ndarray:
+            for types in sets_with_ndarray:  # first, in case of an interrupt
                 types.discard(np.ndarray)
+            loans[key] = Loan(get, recording)
         return loans[key].recording
 
 
@@ -104,15 +104,17 @@ def _arrays_of(recording: Recording) -> list[np.ndarray]:
     return [array for array in found if array is not None]
 
 
-def _write(array: np.ndarray, where: Any, words: Any) -> None:
-    """Write even if the user has since made the array read-only."""
-    was_writeable = array.flags.writeable
-    array.flags.writeable = True
-    array[where] = words
-    array.flags.writeable = was_writeable
-
-
 def _restore(array: np.ndarray, recording: Recording) -> None:
+    was_writeable = array.flags.writeable  # the user may have made it read-only since
+    try:
+        array.flags.writeable = True
+        for piece in pieces(array):
+            _restore_piece(piece, recording)
+    finally:
+        array.flags.writeable = was_writeable
+
+
+def _restore_piece(array: np.ndarray, recording: Recording) -> None:
     """This must work after any error, so it reads the stage and does not flush it."""
     nodes = np.asarray(array.view(np.int64) - recording.tag)
     is_handle = (nodes > 0) & (nodes < recording.n_nodes)
@@ -121,7 +123,7 @@ def _restore(array: np.ndarray, recording: Recording) -> None:
     values = recording.storage.values[np.where(is_staged, 0, nodes)]
     staged = [recording.stage[STAGE_WIDTH * i] for i in nodes[is_staged] - recording.n_flushed]
     values[is_staged] = [getattr(value, "word", value) for value in staged]
-    _write(array, is_handle, values)
+    array[is_handle] = values
 
 
 def give_back(recording: Recording) -> None:

@@ -17,7 +17,9 @@ from flattape.native import call as native
 from flattape.native import intercept
 from flattape.native.leftovers import Restorer, rebuilt
 from flattape.native.run import Owners, touched
+from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
+from flattape.tape.words import pieces
 
 
 def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,9 +130,18 @@ def record_lending(
     try:
         return native.record_call(function, recording, words, owners, goes_on=level is recording)
     finally:
-        for array in _arrays_in(touched(recording, words)) if lent else ():
-            if id(array) in lent and Array(level, array).is_active():
-                borrowed.borrow(array, level)
+        if lent:
+            try:
+                _borrow_written(level, recording, words, lent)
+            except BaseException:
+                despite_interrupts(_borrow_written, level, recording, words, lent)
+                raise
+
+
+def _borrow_written(level: Recording, recording: Recording, words: Any, lent: set[int]) -> None:
+    for array in _arrays_in(touched(recording, words)):
+        if id(array) in lent and any(Array(level, piece).is_active() for piece in pieces(array)):
+            borrowed.borrow(array, level)
 
 
 def _arrays_in(items: Any) -> Iterator[np.ndarray]:

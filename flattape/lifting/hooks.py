@@ -4,8 +4,7 @@ Other modules fill these tables, so that the rewrite does not depend on the hook
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from types import FunctionType, MethodType, NoneType
@@ -80,13 +79,14 @@ learned: list[tuple[Types, type]] = []
 watcher: ContextVar[Any] = ContextVar("flattape_watcher", default=None)
 
 
-@contextmanager
-def watching(new: Any) -> Iterator[None]:
-    token = watcher.set(new)
+def watched_by(new: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`. A `with` block could be interrupted before it had put the old one back."""
+    old = watcher.get()
     try:
-        yield
+        watcher.set(new)
+        return function(*args)
     finally:
-        watcher.reset(token)
+        watcher.set(old)
 
 
 def forget() -> None:

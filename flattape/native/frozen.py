@@ -20,6 +20,7 @@ from flattape.native.notes import RANDOM
 from flattape.native.reads import is_stable
 from flattape.native.sources import stamp
 from flattape.native.twin import Twin, forget
+from flattape.tape.interrupts import raise_interrupt_behind
 
 _MOST_TRIALS = 5
 
@@ -104,7 +105,8 @@ def _plain_outcome(function: Any, args: Any) -> Any:
     try:
         args = copy.deepcopy(args)
         return function(*args), args
-    except Exception:
+    except Exception as error:
+        raise_interrupt_behind(error)
         return None
     finally:
         random_states.put(states)

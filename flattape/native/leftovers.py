@@ -9,6 +9,7 @@ from numba.typed import Dict, List
 
 from flattape.native.containers import Held, is_container
 from flattape.tape.recording import Recording
+from flattape.tape.words import pieces
 
 
 class Restorer:
@@ -52,9 +53,10 @@ class Restorer:
             self._restore_array(array.real)
             self._restore_array(array.imag)
         elif array.dtype == np.float64 and array.flags.writeable:
-            values, _, active = self._recording.open(array)
-            if active:
-                array[...], self.found_in = values, array
+            for piece in pieces(array):
+                values, _, active = self._recording.open(piece)
+                if active:
+                    piece[...], self.found_in = values, array
 
 
 def within_containers(value: Any, is_inside: bool = False) -> Iterator[Any]:

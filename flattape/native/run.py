@@ -11,6 +11,7 @@ from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
 from flattape.native import requests
 from flattape.native.entry import MASK_BITS, GaveUp
 from flattape.native.leftovers import Restorer, snapshot, values_only, within_containers
+from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
 
@@ -37,37 +38,57 @@ def run(
     """
     held = () if FLAT_TYPES.issuperset(map(type, args)) else tuple(within_containers(args))
     addresses: tuple[int, ...] = ()
-    outermost = []  # a request can run a twin in the middle of another
+    outermost: list[int] = []  # a request can run a twin in the middle of another
     for level in levels:
         requests.hand_over(level)
         _clear_outcome(level.storage.header, 8 * _FAULT)
-    for level in levels:  # nothing here can raise
-        addresses += (address := level.storage.header_address,)
-        if address not in requests.recordings:
-            requests.recordings[address] = level
-            outermost.append(address)
     result = None
     try:
         try:
+            for level in levels:
+                addresses += (address := level.storage.header_address,)
+                if address not in requests.recordings:
+                    outermost.append(address)
+                    requests.recordings[address] = level
             result = entry(addresses, *args)
         finally:
-            for address in outermost:
-                del requests.recordings[address]
-            for level in levels:
-                requests.take_back(level)
-            written = levels[0].storage.header[_WRITTEN]
-            if not goes_on and (written or type(result) not in FLAT_TYPES):
-                result = snapshot(result)
-            if written and owners is not None:
-                values = *_mutable_within(touched(levels[0], args)), held
-                _restore_arguments(name, levels, values, owners, goes_on)
+            call = name, levels, outermost, args, held, owners, goes_on
+            try:
+                result = _clean_up(*call, result)
+            except BaseException:
+                despite_interrupts(_clean_up, *call, None)
+                raise
     except GaveUp:
         level = next(level for level in levels if level.storage.header[_FAULT])
         raise requests.error_of(level, name) from None
     except Exception as error:
+        raise_interrupt_behind(error)
         with suppress(AttributeError):  # it is frozen
             error.args = values_only(levels, error.args)
         raise
+    return result
+
+
+def _clean_up(
+    name: str,
+    levels: list[Recording],
+    outermost: list[int],
+    args: tuple[Any, ...],
+    held: tuple[Any, ...],
+    owners: Owners | None,
+    goes_on: bool,
+    result: Any,
+) -> Any:
+    for address in outermost:
+        requests.recordings.pop(address, None)
+    for level in levels:
+        requests.take_back(level)
+    written = levels[0].storage.header[_WRITTEN]
+    if not goes_on and (written or type(result) not in FLAT_TYPES):
+        result = snapshot(result)
+    if written and owners is not None:
+        values = *_mutable_within(touched(levels[0], args)), held
+        _restore_arguments(name, levels, values, owners, goes_on)
     return result
 
 

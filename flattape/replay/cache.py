@@ -15,6 +15,7 @@ from flattape.replay.compiler import Compiler, Options
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
 from flattape.replay.tracing import Enter, Traced, Tracing
+from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
 
@@ -91,6 +92,7 @@ class PlanCache:
                 else:
                     outputs = self._run(path, inputs)
             except (Exception, Unreplayable) as error:
+                raise_interrupt_behind(error)
                 if is_device_error(error):
                     raise
                 return NO_RESULT, None  # the plain call will show it
@@ -103,9 +105,11 @@ class PlanCache:
         self.n_replays += 1
         if self._restlessness:
             self._restlessness -= 1
-        if self.paths[0] is not path and self.lock.acquire(blocking=False):
-            self.paths = (path, *(other for other in self.paths if other is not path))
-            self.lock.release()
+        paths = self.paths
+        if paths[0] is not path:
+            reordered = path, *(other for other in paths if other is not path)
+            if self.paths is paths:  # no lock, which an interrupt could leave held
+                self.paths = reordered
 
     def _first_run(self, args: Any, kwargs: Any) -> tuple[Any, Path | None]:
         def run(path: Path, tracing: Tracing) -> Any:
@@ -141,6 +145,7 @@ class PlanCache:
             found = use(Path(traced, program), tracing)
             self._next_pause = 0
         except (Exception, Unreplayable) as error:
+            raise_interrupt_behind(error)
             if isinstance(error, ReplayWarning) or is_device_error(error):
                 raise
             self._note_failure(tracing.refusal or error)

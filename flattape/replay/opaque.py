@@ -11,6 +11,7 @@ import numpy as np
 from flattape.eager.layout import in_order_of
 from flattape.eager.operands import holds_traced
 from flattape.replay.forms import FLOAT64, Form, form_of, is_exact
+from flattape.tape.interrupts import raise_interrupt_behind
 
 Flat = Callable[[list[Any]], list[Any]]  # from operands to results
 recorders: list[Callable[..., Any]] = []  # `vjp`, which lives on a higher floor
@@ -36,7 +37,8 @@ class Opaque:
                 results = self.function(values)
             else:
                 results, kept[pullback, out.ctypes.data] = self.linearized(values, pullback.served)
-        except Exception:  # the plain call will show it
+        except Exception as error:  # the plain call will show it
+            raise_interrupt_behind(error)
             return False
         if holds_traced(results):  # a callback has found a value that is on a tape
             return False

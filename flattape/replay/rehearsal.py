@@ -14,7 +14,7 @@ import optree
 from flattape.eager.array import Array
 from flattape.eager.operands import holds_traced, words_of
 from flattape.lifting import call_lifted, traced_views
-from flattape.lifting.hooks import watcher, watching
+from flattape.lifting.hooks import watched_by, watcher
 from flattape.lifting.objects import ObjectGraph
 from flattape.native.leftovers import rebuilt
 from flattape.replay.deferred import Deferred
@@ -28,6 +28,7 @@ from flattape.replay.templates import Builder, Template
 from flattape.replay.tensor import Tensor, from_values, laid_out_like
 from flattape.replay.trace import Trace
 from flattape.replay.ufuncs import stopped
+from flattape.tape.interrupts import raise_interrupt_behind
 from flattape_kernels.cpu.replay import graph as g
 
 _SEEDS = frozenset({"rng", "seed", "random_state"})
@@ -66,7 +67,7 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     values = [symbol.peek() for symbol in symbols]
     arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
     before = {i: values[i].tobytes() for i in arrays}
-    result = _rehearsed(tracing, template, values, name, runs_user_code)
+    result = watched_by(None, _rehearsed, tracing, template, values, name, runs_user_code)
     leaves, structure = optree.tree_flatten(result)
     if holds_traced([leaves, values]):
         raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
@@ -124,7 +125,7 @@ def _is_library_object(value: Any) -> bool:
 def _rehearsed(
     tracing: Any, template: Template, values: list[Any], name: str, is_users: bool
 ) -> Any:
-    with watching(None), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         function, args, kwargs = call = template.build(values)
         given = ObjectGraph(call) if is_users else None
         library = Snapshot(call) if template.has_objects and not is_users else None
@@ -134,6 +135,7 @@ def _rehearsed(
         try:
             result = function(*args, **kwargs)
         except Exception as error:
+            raise_interrupt_behind(error)
             failure = f"Its call of {name} raised {type(error).__name__}."
     # What a library's object keeps under a private name is taken to be a cache.
     if library and any({str(x)[0] for x in names} != {"_"} for _, names in library.changes()):

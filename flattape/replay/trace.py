@@ -8,7 +8,7 @@ import numpy as np
 
 from flattape.config import current_settings
 from flattape.device import cuda_device, is_on_device
-from flattape.lifting.hooks import watching
+from flattape.lifting.hooks import watched_by
 from flattape.replay import batching, passes
 from flattape.replay.compiler import Compiler
 from flattape.replay.graph import Graph, Run, Store
@@ -203,8 +203,8 @@ class Trace:
         steps, memory = layout.one_by_one(graph.nodes, graph.edges, LOOPS, addresses, start, stop)
         self._held.append(memory)
         in_python = python_steps(graph, steps) if steps[:, 0].any() else {}
-        with watching(None):
-            run_steps(graph, steps, in_python, addresses, self._spare, (0, len(steps)), {})
+        span = 0, len(steps)
+        watched_by(None, run_steps, graph, steps, in_python, addresses, self._spare, span, {})
 
     def _evaluate_in_batches(self, start: int, stop: int) -> None:
         graph, feeds = self.carve(start << g.SHIFT, [])

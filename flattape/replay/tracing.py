@@ -9,7 +9,7 @@ from flattape.eager.operands import symbol_types
 from flattape.lifting import glance, items, watched
 from flattape.lifting.calls import lookup, python_method
 from flattape.lifting.draws import Draws
-from flattape.lifting.hooks import watching
+from flattape.lifting.hooks import watched_by
 from flattape.lifting.objects import attributes_of
 from flattape.lifting.twins import lifted_code
 from flattape.replay import attributes, callees, reads
@@ -70,20 +70,22 @@ class Tracing:
         self._first_live_step: Line | None = None
 
     def run(self, function: Any, enter: Enter) -> Traced:
+        return watched_by(self, self._run, function, enter)
+
+    def _run(self, function: Any, enter: Enter) -> Traced:
         outside = self.outside
-        with watching(self):
-            result = enter(outside.adopt(function), *outside.arguments())
-            if self.refusal is not None:
-                raise self.refusal
-            changes = [*self.printed, *writes(outside, list(self._codes.values()))]
-            self._check_live_steps(changes)
-            returned = Template(result, outside)
-            written = Template([x.value for x in changes], outside, True, keeps_arrays=True)
-            memories = [id(x.memory) for x in written.symbols if type(x) is Tensor]
-            if len(set(memories)) < len(memories):
-                raise Unreplayable("It stores views of one array.", line=changes[-1].line)
-            symbols = returned.symbols + written.symbols
-            graph = self.trace.whole([run_of(self.trace, symbol) for symbol in symbols])
+        result = enter(outside.adopt(function), *outside.arguments())
+        if self.refusal is not None:
+            raise self.refusal
+        changes = [*self.printed, *writes(outside, list(self._codes.values()))]
+        self._check_live_steps(changes)
+        returned = Template(result, outside)
+        written = Template([x.value for x in changes], outside, True, keeps_arrays=True)
+        memories = [id(x.memory) for x in written.symbols if type(x) is Tensor]
+        if len(set(memories)) < len(memories):
+            raise Unreplayable("It stores views of one array.", line=changes[-1].line)
+        symbols = returned.symbols + written.symbols
+        graph = self.trace.whole([run_of(self.trace, symbol) for symbol in symbols])
 
         def commit(values: list[Any]) -> None:
             new = written.build(values[len(values) - len(written.symbols) :])

@@ -106,10 +106,10 @@ class Recording:
     def end(self) -> None:
         """Accept no more nodes. The tape can still be swept."""
         if self.flush_at:
+            words.release_tag(self.tag)
             self.flush_at = 0
             self.n_nodes = self.n_flushed
             self.stage.clear()
-            words.release_tag(self.tag)
 
     def release(self) -> None:
         """End, and give up the memory even if traced values are still around."""

@@ -99,7 +99,7 @@ class Lease:
         self.storage = pool.pop() if pool else Storage(index_bytes)
 
     def __del__(self) -> None:
-        if len(self._pool) < POOL_SIZE and hasattr(self, "storage"):
+        if hasattr(self, "storage") and len(self._pool) < POOL_SIZE:
             self._pool.append(self.storage)
 
     def discard(self) -> None:

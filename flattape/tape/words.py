@@ -21,6 +21,7 @@ FIRST_COMPILED_TAG = _INFINITY_BITS + (TAG_COUNT << NODE_BITS)
 TAG_MASK = ~(-1 << 63 | 1 << 51) & -1 << NODE_BITS
 END_OF_TAGS = _INFINITY_BITS + (1 << 51)
 
+_PIECE = 8192
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
 next_serial = itertools.count().__next__
 tags_in_use: dict[int, int] = {}
@@ -50,6 +51,15 @@ def to_bits(word: float) -> int:
 def run_of_handles(first_bits: int, count: int) -> np.ndarray:
     """The handles of `count` consecutive nodes."""
     return np.arange(first_bits, first_bits + count, dtype=np.int64).view(np.float64)
+
+
+def pieces(array: np.ndarray) -> list[np.ndarray]:
+    """Views that cover `array`. Restoring them in turn still works when memory has run out."""
+    if array.size <= _PIECE:
+        return [array]
+    axis = int(np.argmax(array.shape))
+    parts = np.array_split(array, min(array.shape[axis], -(-array.size // _PIECE)), axis)
+    return [piece for part in parts for piece in pieces(part)]
 
 
 if struct.calcsize("P") != 8 or to_bits(from_bits(_INFINITY_BITS + 1)) != _INFINITY_BITS + 1:

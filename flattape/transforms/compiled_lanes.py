@@ -12,6 +12,7 @@ from flattape.lifting.recipes import Recipe, recipe_of
 from flattape.native import call as native
 from flattape.native.nogil import is_self_contained
 from flattape.native.wrappers import wrapper_of
+from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.recording import running
 from flattape.transforms.axes import Arguments
 from flattape_kernels.cpu.blocks import same_bytes
@@ -63,7 +64,8 @@ def _in_threads(loop: Any, source: Any, count: int, args: Any, is_mapped: list[b
         copies = [x.copy() if type(x) is np.ndarray and x.flags.writeable else x for x in own]
         try:
             results = loop(len(span), *copies)
-        except Exception:  # in turn, the first lane to fail does so after those before it
+        except Exception as error:  # in turn, the first lane to fail does so after those before it
+            raise_interrupt_behind(error)
             return None
         return results if all(map(_is_unchanged, copies, own)) else None
 

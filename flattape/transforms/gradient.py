@@ -15,6 +15,7 @@ from flattape.native.gradient import Wanted
 from flattape.native.gradient_door import Declined, GradientDoors
 from flattape.native.gradient_type import type_of_gradient
 from flattape.native.twin import plain_versions
+from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.tape.words import tags_in_use
 from flattape.transforms import non_finite, sweeps
@@ -62,6 +63,9 @@ def through_doors(f: Any, doors: GradientDoors, general: Function) -> Function:
                 return doors[len(args)](*args)
             except Declined:
                 pass
+            except SystemError as error:
+                raise_interrupt_behind(error)
+                raise
         return general(*args, **kwargs)
 
     return function

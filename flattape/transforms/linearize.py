@@ -16,6 +16,7 @@ from flattape.errors import FlattapeError
 from flattape.native import call as native
 from flattape.native.leftovers import has_typed, snapshot, typed_like, untyped, values_only
 from flattape.native.run import Owners
+from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.inputs import add_input, write_back, write_back_typed
@@ -43,12 +44,13 @@ def linearize(
     chosen = given[0] if argnums.is_single else tuple(given)
     originals, structure = flatten(chosen)
     settings = current_settings()
-    recording = (WatchedRecording if settings.debug_nans else Recording)(settings)
-    is_outermost, loans_before = running.get() is None, set(borrowed.loans)
-    if is_outermost:
+    around, loans_before = running.get(), set(borrowed.loans)
+    if around is None:
         lifting.forget()
-    token = running.set(recording)
+    recording = (WatchedRecording if settings.debug_nans else Recording)(settings)
+    has_failed = True
     try:
+        running.set(recording)
         traced = [add_input(recording, leaf) for leaf in originals]
         inputs = Layout(structure, _input_slots(traced, originals))
         arguments = list(args)
@@ -68,6 +70,7 @@ def linearize(
                 )
                 result = lifting.traced_views(lifting.call(function, *arguments, **kwargs or {}))
         except Exception as error:
+            raise_interrupt_behind(error)
             with suppress(AttributeError):  # it is frozen
                 error.args = tuple(_without_trace(recording, item) for item in error.args)
             if recording.refusal is None or isinstance(error, FlattapeError):
@@ -79,20 +82,28 @@ def linearize(
                 write_back(recording, traced, originals, seen)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
-        return read_result(recording, inputs, result, has_aux, is_native)
-    except BaseException:
-        borrowed.give_back(recording)
-        recording.release()
-        raise
+        linear = read_result(recording, inputs, result, has_aux, is_native)
+        has_failed = False
     finally:
-        running.reset(token)
-        if borrowed.loans:
-            borrowed.give_back(recording)
-        recording.end()
-        if is_outermost:
-            lifting.forget()
+        try:
+            _leave(recording, around)
+        except BaseException:
+            despite_interrupts(_leave, recording, around)
+            raise
+        if has_failed:
+            recording.release()
         if borrowed.loans and recording.outer is not None:
             borrowed.check_none_escapes(recording.outer, loans_before)
+    return linear
+
+
+def _leave(recording: Recording, around: Recording | None) -> None:
+    running.set(around)
+    if borrowed.loans:
+        borrowed.give_back(recording)
+    recording.end()
+    if around is None:
+        lifting.forget()
 
 
 def _without_trace(recording: Recording, value: Any) -> Any:

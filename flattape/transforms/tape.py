@@ -21,11 +21,17 @@ from flattape.errors import (
     TapeMismatchError,
     describe,
 )
+from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
 from flattape.transforms import non_finite, sweeps
 from flattape.transforms.inputs import add_input
 from flattape.transforms.leaves import real_leaf
 from flattape.transforms.results import summary
+
+
+def _end(recording: Recording) -> None:
+    give_back(recording)
+    recording.end()
 
 
 class Tape:
@@ -64,8 +70,11 @@ class Tape:
             if error is None:
                 raise
         finally:
-            give_back(self._recording)
-            self._recording.end()
+            try:
+                _end(self._recording)
+            except BaseException:
+                despite_interrupts(_end, self._recording)
+                raise
         if isinstance(error, ValueError) and isinstance(error.__cause__, FlattapeError):
             raise error.__cause__ from None  # NumPy has disguised it
 
