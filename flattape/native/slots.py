@@ -68,7 +68,9 @@ def acquire(builder: Any, owner: Any) -> Header:
 
     builder.position_at_end(found)
     header[USES] = uses = builder.add(header[USES], INTEGER(1))
-    first, turn = builder.mul(index, INTEGER(_TAGS_EACH)), builder.urem(uses, INTEGER(_TAGS_EACH))
+    # A slot's first tag is left out: the very first is the signalling NaN of C++ and Fortran.
+    first = builder.add(builder.mul(index, INTEGER(_TAGS_EACH)), INTEGER(1))
+    turn = builder.urem(uses, INTEGER(_TAGS_EACH - 1))
     offset = builder.shl(builder.add(first, turn), INTEGER(words.NODE_BITS))
     header[Field.TAG] = builder.add(offset, INTEGER(words.FIRST_COMPILED_TAG))
     header[Field.NODES] = 1
