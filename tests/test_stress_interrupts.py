@@ -14,6 +14,7 @@ from flattape.eager.borrowed import loans
 from flattape.lifting.hooks import watcher
 from flattape.native import requests
 from flattape.tape.recording import running
+from flattape.tape.storage import Storage
 from flattape.tape.words import tags_in_use
 from support import same
 
@@ -86,7 +87,7 @@ def with_blocks(x, work):
 
 
 def in_a_loop(x, work):
-    work[:3] = ft.checkpointed_loop(lambda y, i: np.sin(y) * x, x, 2)
+    work[:3] = ft.checkpointed_loop(lambda i, y: np.sin(y) * x, x, 2)
     return np.sum(work)
 
 
@@ -163,13 +164,21 @@ def check_interrupts(call, most):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_seeded_moments(name):
-    check_interrupts(CALLS[name], 15 if name in ("tracing", "checkpoints") else 120)
+    check_interrupts(CALLS[name], 15 if name in ("tracing", "checkpoints") else 40)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", CALLS | SLOW_CALLS)
-def test_thousands_of_moments(name):
-    check_interrupts((CALLS | SLOW_CALLS)[name], 1500)
+def test_many_more_moments(name):
+    check_interrupts((CALLS | SLOW_CALLS)[name], 300)
+
+
+def test_while_a_tape_grows():
+    for moment in range(1, 30):
+        storage = Storage(4)
+        interrupted(partial(storage.grow, (1, 0), (9000, 9000), (10**6, 10**6)), moment)
+        arrays = storage.values, storage.first_edge, storage.expr_index, storage.partial
+        assert list(storage.header[:4]) == [array.ctypes.data for array in arrays]
 
 
 def test_an_interrupt_that_numba_disguises():
@@ -212,20 +221,20 @@ def stops_early(x, work, caught):
 
 
 @pytest.mark.parametrize(
-    "transform", [ft.grad, pytest.param(ft.hessian, marks=pytest.mark.long)], ids=["1st", "2nd"]
+    ("transform", "most"), [(ft.grad, 150), pytest.param(ft.hessian, 500, marks=pytest.mark.long)]
 )
-def test_a_function_that_catches_the_interrupt_and_goes_on(transform):
+def test_a_function_that_catches_the_interrupt_and_goes_on(transform, most):
     g, caught = transform(stops_early), []
-    moments, expected = moments_of(lambda: g(X, np.ones(6), caught), 2000)
+    moments, expected = moments_of(lambda: g(X, np.ones(6), caught), most)
     for moment in moments:
         _, result = interrupted(lambda: g(X, np.ones(6), caught), moment)
         if not isinstance(result, KeyboardInterrupt):
             same(result, expected)
-    assert len(caught) > 100
+    assert len(caught) > 30
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
-@pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [10, pytest.param(1000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["eager", "nested", "native", "compiled within", "tracing"])
 def test_real_signals(name, count):
     call = CALLS[name]

@@ -25,7 +25,7 @@ from flattape.errors import (
 from flattape.tape import words
 from flattape.tape.blocks import Block, Constants
 from flattape.tape.memory import available_bytes
-from flattape.tape.storage import Lease
+from flattape.tape.storage import FREE_MEMORY, Lease
 from flattape_kernels.cpu.append import append_staged
 from flattape_kernels.cpu.words import open_words
 
@@ -288,8 +288,7 @@ class Recording:
             self.storage.grow((self.n_flushed, self.n_edges), (nodes, edges), affordable(budget))
         except MemoryError:
             cause = f"The system has no memory for {_size(nodes, edges)} (max_bytes={budget:,})."
-            fix = "Free some memory, or differentiate a smaller computation."
-            raise TapeMemoryError(describe(cause, fix)) from None
+            raise TapeMemoryError(describe(cause, FREE_MEMORY)) from None
         # Nodes, edges and any blocks share what is left, so the limits never add up to too much.
         shares = 3 if self.saved_bytes else 2
         share = (budget - self.nbytes(nodes, edges) - self.saved_bytes) // shares

@@ -5,6 +5,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from flattape.errors import TapeMemoryError, describe
+from flattape.tape.interrupts import despite_interrupts
+
+FREE_MEMORY = "Free some memory, or differentiate a smaller computation."
 INITIAL_CAPACITY = 4096
 GROWTH = 1.5
 POOL_SIZE = 4  # enough for nested derivatives; more would only hoard memory
@@ -55,12 +59,20 @@ class Storage:
                 self.partial = _resized(self.partial, in_use[1], capacity)
                 self.expr_index = _resized(self.expr_index, in_use[1], capacity)
         finally:
-            self._publish()
+            try:
+                self._publish()
+            except BaseException:  # the header must not point to arrays that have been freed
+                despite_interrupts(self._publish)
+                raise
 
     def adjoints_for(self, count: int) -> np.ndarray:
         """The adjoints array, at least `count` long. It is only allocated for a sweep."""
         if count > len(self.adjoints):
-            self.adjoints = np.empty(count + count // 8)
+            try:
+                self.adjoints = np.empty(count + count // 8)
+            except MemoryError:
+                cause = f"The system has no memory for the {count:,} adjoints of a sweep."
+                raise TapeMemoryError(describe(cause, FREE_MEMORY)) from None
         return self.adjoints
 
     def zeroed_adjoints(self, count: int) -> np.ndarray:
