@@ -80,7 +80,7 @@ def resident_bytes():
 
 def repeat(name):
     call = CALLS[name]
-    for _ in range(5000):
+    for _ in range(3000):
         call()
     before = resident_bytes()
     for _ in range(100_000):

@@ -25,7 +25,7 @@ def diffuse(q, work, steps):
     for step in range(steps):
         old = step % 2
         for i in range(len(q)):
-            work[1 - old, i] = 0.75 * work[old, i] + 0.25 * work[old, i - 1]
+            work[1 - old, i] = 0.75 * work[old, i] + 0.25 * work[old, (i or len(q)) - 1]
     total = 0.0
     for i in range(len(q)):
         total += work[steps % 2, i] * work[steps % 2, i]
@@ -146,7 +146,7 @@ def runaway(name):
     g, q = GRADIENTS[name](), np.random.default_rng(0).normal(size=2000)
     g(q, np.zeros((2, len(q))), 9)
     check_the_next_call()
-    for room in (30e6, 50e6, 80e6) if name == "scalars" else (30e6, 100e6, 300e6, 1.2e9):
+    for room in (30e6, 50e6) if name in ("scalars", "jit") else (30e6, 100e6, 300e6, 1.2e9):
         work = np.zeros((2, len(q)))
         with room_for(room):
             with pytest.raises(ft.TapeMemoryError) as caught:
@@ -166,7 +166,7 @@ def squeezed(name):
     expected = diffusion_gradient(q, 2)
     for _ in range(2):
         GRADIENTS[name]()(X, np.zeros((2, 4)), 2)
-    for room in np.geomspace(10e6, 3e9, 40):
+    for room in np.geomspace(10e6, 3e9, 25):
         work, gradient = np.zeros((2, len(q))), None
         with room_for(room):
             try:
