@@ -10,14 +10,20 @@ RULES: dict[Any, Callable[..., Any]] = {}
 NO_RULE = "no rule"  # the key of the rule for all the rest, which also takes the callable
 
 
-def rule(*keys: Any) -> Callable[[Rule], Rule]:
-    """Register a rule. It takes the same arguments as what it stands in for."""
+def registrar(table: dict[Any, Callable[..., Any]]) -> Callable[..., Callable[[Rule], Rule]]:
+    """Makes `@decorator(*keys)`, which enters a function in `table` under each of the keys."""
 
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(keys, function))
-        return function
+    def decorator(*keys: Any) -> Callable[[Rule], Rule]:
+        def register(function: Rule) -> Rule:
+            table.update(dict.fromkeys(keys, function))
+            return function
 
-    return register
+        return register
+
+    return decorator
+
+
+rule = registrar(RULES)  # a rule takes the same arguments as what it stands in for
 
 
 def dispatch(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

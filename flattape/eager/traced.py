@@ -1,6 +1,5 @@
 """What `Var` and `Array` share: NumPy's protocols and methods, and conversions that must fail."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from flattape.eager.callers import note_if_unlifted
 from flattape.eager.dispatch import dispatch
+from flattape.eager.duck import SAME_AS_FUNCTION, Duck
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.native.call import DUFunc
 from flattape.tape.recording import Recording
@@ -25,29 +25,19 @@ def has_labels(operand: Any) -> bool:
     return not isinstance(operand, Traced | float | int | np.ndarray) and hasattr(operand, "iloc")
 
 
-class Traced:
+class Traced(Duck):
     """A value on a tape. `isinstance` also sees it as the plain type that it stands in for."""
 
     __slots__ = ("recording",)
     recording: Recording
     dtype = np.dtype(np.float64)
     itemsize = 8
-    device = "cpu"
-    # These make pandas leave operators and ufuncs to us.
-    __array_priority__ = 2000.0
+    # This and `__array_priority__` make pandas leave operators and ufuncs to us.
     __pandas_priority__ = 5000
 
     @property
     def shape(self) -> tuple[int, ...]:
         return ()
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def plain(self) -> Any:
         """The value with no derivative at any level, in memory of its own."""
@@ -66,9 +56,6 @@ class Traced:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch(function, args, kwargs)
-
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return np
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array
@@ -138,12 +125,6 @@ class Traced:
     def __str__(self) -> str:
         return str(self.plain()) if self.recording.flush_at else repr(self)
 
-    def __divmod__(self: Any, other: Any) -> Any:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
-
     def copy(self, order: Any = "C") -> Any:
         raise NotImplementedError
 
@@ -178,15 +159,10 @@ class Traced:
     def choose(self, *choices: Any, **options: Any) -> Any:
         return dispatch(np.choose, (self, choices[0] if len(choices) == 1 else choices), options)
 
-    def conj(self) -> Any:
-        return self
-
     def to_device(self, device: str, /, *, stream: None = None) -> Any:
         np.empty(0).to_device(device)
         return self
 
-    conjugate = conj
-    real = property(conj)
     imag = property(lambda self: np.imag(self))
     T = property(transpose)
     mT = property(lambda self: np.matrix_transpose(self))
@@ -201,14 +177,10 @@ def _refusal(name: str, fix: str = "") -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.lack_rule(name, fix)
 
 
-_SAME_AS_FUNCTION = (
-    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
-    "prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
-)
 _WITHOUT_RULE = (
     "as_integer_ratio byteswap dump dumps getfield hex resize setfield tobytes tofile __dlpack__"
 )
-for _name in _SAME_AS_FUNCTION.split():
+for _name in SAME_AS_FUNCTION.split():
     setattr(Traced, _name, _method(getattr(np, _name)))
 for _name in _WITHOUT_RULE.split():
     setattr(Traced, _name, _refusal(f"the method {_name}"))

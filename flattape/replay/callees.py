@@ -58,6 +58,12 @@ _STATEFUL = """
 """
 _IMPURE = frozenset(_STATEFUL.split())
 _IMPURE_MODULES = ("scipy.io", "scipy.datasets", "numpy.testing", "numpy.ma", "scipy.stats._qmc")
+_INTERNAL = (
+    "flattape.replay",
+    "flattape.lifting",
+    "flattape.transforms.sym",
+    "flattape.eager.duck",
+)
 _SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
 _MUTATORS = """
     add append appendleft clear discard extend extendleft insert pop popitem popleft remove reverse
@@ -97,13 +103,7 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
         if function in SUBSTITUTES:
             return tracing.always(function, SUBSTITUTES[function])
         if function in _PURE:
-            if function is range or function is slice:
-                tracing.check_key(args)
-            elif package_of(function) in ("_bisect", "_heapq"):
-                return partial(_ordering, tracing, function)
-            elif BY_CALLABLE.get(function, as_it_is) is as_it_is:
-                return tracing.always(function, function)
-            return BY_CALLABLE[function](function, args)
+            return _for_pure(tracing, function, args)
     if (
         package_of(function) == "optree"
         or type(getattr(function, "__self__", None)) is optree.PyTreeSpec
@@ -124,6 +124,22 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if kind in _DESCRIPTORS and args:
         bound = function.__get__(args[0], type(args[0]))
         return lambda _, /, *rest, **kwargs: tracing.callee(bound, rest)(*rest, **kwargs)
+    return _for_object(tracing, function, args)
+
+
+def _for_pure(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    if function is range or function is slice:
+        tracing.check_key(args)
+    elif package_of(function) in ("_bisect", "_heapq"):
+        return partial(_ordering, tracing, function)
+    elif BY_CALLABLE.get(function, as_it_is) is as_it_is:
+        return tracing.always(function, function)
+    return BY_CALLABLE[function](function, args)
+
+
+def _for_object(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    """For a callable that is neither a function nor a method."""
+    kind = type(function)
     if native.is_compiled(function) or kind in (native.DUFunc, native.GUFunc):
         return as_user_code(function)
     if kind in (operator.itemgetter, operator.attrgetter):
@@ -195,10 +211,7 @@ def _for_function(tracing: Any, function: FunctionType) -> Any:
         return tracing.twin_of(function)
     if module.startswith("flattape.stats"):
         return partial(apply, function)
-    is_internal = module.startswith(
-        ("flattape.replay", "flattape.lifting", "flattape.transforms.sym")
-    )
-    return function if is_internal else unknown(function)
+    return function if module.startswith(_INTERNAL) else unknown(function)
 
 
 def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:

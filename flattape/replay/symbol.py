@@ -3,12 +3,13 @@
 A symbol has no value until Python needs one, and what Python then learns becomes a guard.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
+from flattape.eager.dispatch import registrar
+from flattape.eager.duck import SAME_AS_FUNCTION, Duck
 from flattape.replay.forms import NUMBERS
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.trace import Trace
@@ -16,14 +17,7 @@ from flattape.replay.trace import Trace
 RULES: dict[Any, Callable[..., Any]] = {}  # each may decline, by returning NotImplemented
 dispatchers: list[Callable[..., Any]] = []  # `dispatch`, which needs all the kinds of symbol
 OPERANDS = {*NUMBERS, np.ndarray, list, tuple, range, complex}
-
-
-def rule(*keys: Any) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        RULES.update(dict.fromkeys(keys, function))
-        return function
-
-    return register
+rule = registrar(RULES)
 
 
 def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,13 +25,11 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return dispatchers[0](function, args, kwargs)
 
 
-class Symbol:
+class Symbol(Duck):
     __slots__ = ("owner",)
     owner: Trace
     dtype: np.dtype
     shape: tuple[int, ...]
-    device = "cpu"
-    __array_priority__ = 2000.0
 
     def words(self) -> np.ndarray:
         raise NotImplementedError
@@ -53,14 +45,6 @@ class Symbol:
         """The value, which every replay must have too. It has no derivative."""
         raise NotImplementedError
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return dispatchers[0](
             ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
@@ -68,9 +52,6 @@ class Symbol:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatchers[0](function, args, kwargs)
-
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return np
 
     def _exactly(self) -> Any:
         """For code that is not traced, and could drop a derivative."""
@@ -113,12 +94,6 @@ class Symbol:
     def __deepcopy__(self, memo: Any) -> Any:
         return self.__copy__()
 
-    def __divmod__(self: Any, other: Any) -> Any:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
-
     def copy(self, order: Any = "C") -> Any:
         return apply(np.copy, self, order) if self.__class__ is np.ndarray else self
 
@@ -138,11 +113,6 @@ class Symbol:
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
         return apply(np.clip, self, min, max, **options)
 
-    def conj(self) -> Any:
-        return self
-
-    conjugate = conj
-    real = property(conj)
     imag = property(lambda self: apply(np.imag, self))
     T = property(transpose)
     mT = property(lambda self: apply(np.matrix_transpose, self))
@@ -154,11 +124,7 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: dispatchers[0](function, args, kwargs)
 
 
-_SAME_AS_FUNCTION = (
-    "all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min nonzero "
-    "prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
-)
-for _name in _SAME_AS_FUNCTION.split():
+for _name in SAME_AS_FUNCTION.split():
     setattr(Symbol, _name, _method(getattr(np, _name)))
 
 OPERATORS = {
