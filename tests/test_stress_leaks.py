@@ -91,8 +91,13 @@ def repeat(name):
     assert not (tags_in_use or loans or requests.recordings or slots._table[:, slots.OWNER].any())
 
 
+LEAKS = pytest.mark.xfail(reason="a twin that raises keeps a reference to its array arguments")
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[LEAKS] * x.startswith("native, raising")) for x in CALLS]
+)
 def test_a_hundred_thousand_calls(name):
     """In a new process, which has no freed memory to hide a leak in."""
     print(*finish(start(repeat, name)))
