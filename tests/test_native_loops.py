@@ -165,3 +165,26 @@ def test_a_recursion_leaves_the_counts_of_references_as_they_were():
         return rest(y, 0) + np.sum(x * 3.0) + y[0]
 
     close(ft.grad(f)(np.array([1.0, 2.0])), [3.5, 2.5])
+
+
+def test_the_tape_fills_up_at_every_place_in_turn():
+    @njit
+    def f(x):
+        total = 0.0
+        for _ in range(3):
+            total += np.sum(x) * np.sum(np.sin(0.5 * x))
+        return total
+
+    def record(x, max_bytes):
+        with ft.Tape(max_bytes=max_bytes) as tape:
+            f(tape.var(x))
+        assert tape.nbytes <= max_bytes
+        return tape.nbytes
+
+    x = workloads.wave(30)
+    needed = record(x, 10**6)
+    for max_bytes in range(needed - 3000, needed, 7):
+        with pytest.raises(ft.TapeMemoryError):
+            record(x, max_bytes)
+    for size in range(900, 3000, 97):
+        agrees_with_eager(f, workloads.wave(size))

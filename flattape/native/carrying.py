@@ -302,6 +302,8 @@ class QuickLoop:
         if cursor:
             out.set(Field.EDGES, cursor)
         out.make_room(len(slopes))
+        if cursor:  # its edges may all lie before that check
+            out.count_node_without_edges()
         edge = out.get(Field.EDGES)
         for lane, slope in slopes.items():  # an edge that is not wanted is overwritten
             seed = loop.seeds[lane]
