@@ -1,5 +1,6 @@
 """The loops that native recording shortens: pure ones, running sums and linear stencils."""
 
+import contextvars
 import math
 
 import numpy as np
@@ -152,6 +153,14 @@ def test_a_stencil_beside_a_block():
         return np.sum((matrix @ (x[1:] - 2.0 * x[:-1]).reshape(40, 40)) ** 2)
 
     agrees_with_eager(f, workloads.wave(1601), workloads.wave(1600, 0.3).reshape(40, 40))
+
+
+def test_settings_that_outlive_their_block(shim):
+    f = njit(lambda x: np.sum(np.square(np.diff(x))))
+    gradient, x = ft.grad(f), workloads.wave(400_000)
+    with ft.config(device="cuda"):
+        context = contextvars.copy_context()
+    close(context.run(njit(lambda x: gradient(x)), x), ft.grad(f.py_func)(x), atol=1e-12)
 
 
 def test_a_recursion_leaves_the_counts_of_references_as_they_were():

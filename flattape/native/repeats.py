@@ -63,7 +63,8 @@ def linear_loops(function: Function, expressions: Expressions) -> Iterator[tuple
         defined = loop.instructions()
         roots = defined.keys() & expressions.trees.keys()
         others = [i for block in loop.blocks for i in block.instructions if i.opcode != "store"]
-        if len(roots) == 1 and all(is_pure(i, expressions) for i in others):
+        gathers = any(i.opcode == "load" and i.type in ("i32", "i64") for i in others)
+        if len(roots) == 1 and not gathers and all(is_pure(i, expressions) for i in others):
             tree = Tree(expressions, roots.pop())
             if len(tree.leaves) <= _MOST_LEAVES and _is_linear(tree, set(defined)):
                 yield tree, loop
