@@ -91,13 +91,17 @@ def repeat(name):
     assert not (tags_in_use or loans or requests.recordings or slots._table[:, slots.OWNER].any())
 
 
-LEAKS = pytest.mark.xfail(reason="a twin that raises keeps a reference to its array arguments")
+@pytest.mark.parametrize("transform", [ft.grad, ft.jacobian])
+def test_an_exception_leaves_no_reference_to_the_arguments(transform):
+    work = np.zeros(4)
+    fail, count = failing(ValueError, transform(njit(raises)), X, work), sys.getrefcount(work)
+    for _ in range(5):
+        fail()
+    assert sys.getrefcount(work) == count
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[LEAKS] * x.startswith("native, raising")) for x in CALLS]
-)
+@pytest.mark.parametrize("name", CALLS)
 def test_a_hundred_thousand_calls(name):
     """In a new process, which has no freed memory to hide a leak in."""
     print(*finish(start(repeat, name)))

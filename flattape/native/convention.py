@@ -50,6 +50,12 @@ def forwarder(callee: Any, count: int) -> Any:
     return eval(f"lambda callee: lambda {names}: callee({names})", {"__name__": __name__})(callee)
 
 
+def release_arguments(context: Any, builder: Any, kinds: Any, values: Any) -> None:
+    """Before `emit` leaves with an error, past the end of the function where Numba does this."""
+    for kind, value in zip(kinds, values, strict=True):
+        context.nrt.decref(builder, kind, value)
+
+
 def function_of(signature: Any, emit: Emit) -> Any:
     """A Python function for Numba to compile, whose body is what `emit` writes."""
     packed = types.StarArgTuple(signature.args)

@@ -7,7 +7,7 @@ from typing import Any
 from numba.core import cgutils
 
 from flattape.native import door, requests
-from flattape.native.convention import call_twin
+from flattape.native.convention import call_twin, release_arguments
 from flattape.native.frozen import Audit
 from flattape.native.leftovers import snapshot, values_only
 from flattape.native.slots import Header
@@ -58,7 +58,9 @@ def _emit(twin: Twin, context: Any, builder: Any, args: Sequence[Any]) -> Any:
     headers[0][Field.WRITTEN] = sum({1 << min(i, MASK_BITS) for i in twin.written})
     for header in headers:
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[Field.FAULT])):
+            release_arguments(context, builder, twin.kinds, args[1:])
             context.call_conv.return_user_exc(builder, GaveUp)
     with cgutils.if_unlikely(builder, status.is_error):
+        release_arguments(context, builder, twin.kinds, args[1:])
         context.call_conv.return_status_propagate(builder, status)
     return value

@@ -11,7 +11,7 @@ from numba.core import cgutils, types
 
 from flattape.errors import ArgumentError
 from flattape.native import faults, inputs, marks, opaque, requests, restoring, slot_sweeps, slots
-from flattape.native.convention import call_twin
+from flattape.native.convention import call_twin, release_arguments
 from flattape.native.marks import DOUBLE, INTEGER, VOID
 from flattape.native.notes import RANDOM
 from flattape.native.slots import Header
@@ -76,6 +76,7 @@ def emit_gradient(
     args: Sequence[Any],
 ) -> Any:
     """`callee` is the twin's symbol or address. The code must be a function of its own."""
+    given = kinds, args
     if wanted.is_slope:
         direction, kinds, args = (kinds[-1], args[-1]), kinds[:-1], args[:-1]
     chosen = inputs.Inputs(context, builder, kinds, args, wanted.positions)
@@ -100,6 +101,7 @@ def emit_gradient(
             chosen.drop_leaked_references()
         finish()
         chosen.free(gradients=True)
+        release_arguments(context, builder, *given)
 
     def leave_on_fault() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT)):

@@ -1,14 +1,17 @@
-"""Dropping the atomic reference counts of a helper that cannot free anything.
+"""Dropping the atomic reference counts of a function that cannot free anything.
 
 Numba keeps them in a function that is not inlined, where they can be most of a recursion's time.
+And when it raises, it leaks them.
 """
 
 from flattape.native.expressions import Expressions
 from flattape.native.inner_loops import is_pure
 from flattape.native.ir import Function, Instruction
-from flattape.native.opaque import LINE
+from flattape.native.opaque import LINE, REFUSE
 
 _COUNTING = ("NRT_incref", "NRT_decref")
+_BORROWING = ("_ZN", "ft.root")  # Numba's functions, whose callers hold on to the arguments
+_FREEING_NOTHING = (LINE, REFUSE, "llvm.mem", "llvm.lifetime", "NRT_Allocate")
 
 
 def is_counting(instruction: Instruction) -> bool:
@@ -19,11 +22,17 @@ def only_borrows(function: Function, expressions: Expressions) -> bool:
     """Whether it counts only its arguments, keeps none of them, and calls nothing but itself."""
     instructions = function.instructions()
     counted = {i.operands[0] for i in instructions if is_counting(i)}
-    if not function.name.startswith("_ZN") or not counted <= {p.name for p in function.parameters}:
+    if not function.name.startswith(_BORROWING) or not counted <= {
+        p.name for p in function.parameters
+    }:
         return False
     return all(
         counted.isdisjoint(i.uses())
-        and (i.opcode != "call" or i.callee == LINE or is_pure(i, expressions))
+        and (
+            i.opcode != "call"
+            or (i.callee or "").startswith(_FREEING_NOTHING)
+            or is_pure(i, expressions)
+        )
         for i in instructions
         if not is_counting(i) and i.callee != function.name
     )

@@ -85,13 +85,7 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     elif not all(form_of(leaf) and is_exact(leaf) for leaf in leaves):
         raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
     else:
-        # A write of equal values cannot be seen, so whatever looks like a work array is an output.
-        is_silent = not changed and not any(np.asarray(leaf).dtype == FLOAT64 for leaf in leaves)
-        written = [
-            i
-            for i in (arrays if runs_user_code else ())
-            if i in changed or _may_be_work_array(symbols[i], is_silent or i in aliased)
-        ]
+        written = _written(symbols, changed, aliased, leaves) if runs_user_code else []
         kept = [i for i in arrays if i not in written] if runs_user_code else []
         flat = _flat_function(template.build, structure, written, kept, aliased)
         outputs = [*leaves, *(values[i] for i in written)]
@@ -105,6 +99,17 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     for i in aliased:
         [*symbols, *results][i].memory.is_frozen = True
     return structure.unflatten(results[: len(leaves)])
+
+
+def _written(symbols: Any, changed: set[int], aliased: set[int], results: list[Any]) -> list[int]:
+    """A write of equal values cannot be seen, so whatever looks like a work array is an output."""
+    is_silent = not changed and not any(np.asarray(leaf).dtype == FLOAT64 for leaf in results)
+    return [
+        i
+        for i, symbol in enumerate(symbols)
+        if type(symbol) is Tensor
+        and (i in changed or _may_be_work_array(symbol, is_silent or i in aliased))
+    ]
 
 
 def _aliases(operands: list[Any], results: list[Any]) -> set[int]:
