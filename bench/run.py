@@ -16,7 +16,6 @@ import autograd
 import autograd.numpy as anp
 import matplotlib.figure
 import numpy as np
-from numba import njit
 
 import closure_tapes
 import densities
@@ -28,7 +27,7 @@ from closure_tapes import Graph, Wengert
 from measure import best_time, peak_bytes, print_table, print_targets, progress
 
 NODES_PER_STEP = 10
-EAGER, NATIVE, WENGERT, GRAPH = "flattape", "flattape @njit", "Wengert list", "micrograd style"
+EAGER, WENGERT, GRAPH = "flattape", "Wengert list", "micrograd style"
 PLAIN, AUTOGRAD = "plain call", "autograd"
 # Beyond these sizes a peer takes minutes, or tracing its allocations takes most of the memory.
 MOST_NODES = {AUTOGRAD: 10**5}
@@ -144,7 +143,7 @@ def report_targets(loop_peers, loop, loop_bytes, vector, time, others):
 
 def draw(panels, path):
     plot = matplotlib.figure.Figure(figsize=(11, 7.5), layout="constrained")
-    names = [EAGER, NATIVE, WENGERT, GRAPH, AUTOGRAD, PLAIN]
+    names = [EAGER, WENGERT, GRAPH, AUTOGRAD, PLAIN]
     for axes, (title, unit, label, results) in zip(plot.subplots(2, 2).flat, panels, strict=True):
         for i, name in enumerate(names):
             points = [(n, y) for (n, peer), y in results.items() if peer == name and y]
@@ -170,14 +169,12 @@ def main():
     loop_peers = {
         PLAIN: lambda p, steps: scalar_loop(p.tolist(), steps),
         EAGER: ft.grad(scalar_loop),
-        NATIVE: ft.grad(njit(scalar_loop)),
         WENGERT: closure_tapes.gradient(Wengert, scalar_loop),
         GRAPH: closure_tapes.gradient(Graph, scalar_loop),
         AUTOGRAD: autograd.grad(scalar_loop),
     }
     sizes = [10**k for k in range(2, 5 if options.smoke else 8)]
     limits = MOST_NODES, MOST_TRACED
-    peak_bytes(loop_peers[NATIVE], P, 1)  # compiles the way onto a thread's own tape
     loop, loop_bytes = compare(loop_peers, sizes, lambda n: (P, n // NODES_PER_STEP), time, limits)
     per_size("A scalar loop, nanoseconds per operation", "operations", loop, 1e9)
     per_size("A scalar loop, peak bytes per operation", "operations", loop_bytes, 1)
