@@ -126,7 +126,10 @@ def run_passes(
 
 
 def close_loops(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """Give each loop one entrance, and a phi for each value that leaves it."""
+    """Give each loop one entrance, and a phi for each value that leaves it.
+
+    A light round of passes comes first: loads can be merged now that reference counts are pruned.
+    """
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, tuning)

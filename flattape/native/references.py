@@ -19,20 +19,16 @@ def is_counting(instruction: Instruction) -> bool:
 
 
 def only_borrows(function: Function, expressions: Expressions) -> bool:
-    """Whether it counts only its arguments, keeps none of them, and calls nothing but itself."""
+    """Whether it counts only its arguments, keeps none of them, and calls nothing that frees."""
     instructions = function.instructions()
     counted = {i.operands[0] for i in instructions if is_counting(i)}
-    if not function.name.startswith(_BORROWING) or not counted <= {
-        p.name for p in function.parameters
-    }:
+    parameters = {parameter.name for parameter in function.parameters}
+    if not (function.name.startswith(_BORROWING) and counted <= parameters):
         return False
-    return all(
-        counted.isdisjoint(i.uses())
-        and (
-            i.opcode != "call"
-            or (i.callee or "").startswith(_FREEING_NOTHING)
-            or is_pure(i, expressions)
-        )
-        for i in instructions
-        if not is_counting(i) and i.callee != function.name
-    )
+    others = [i for i in instructions if not is_counting(i) and i.callee != function.name]
+    return all(counted.isdisjoint(i.uses()) and _frees_nothing(i, expressions) for i in others)
+
+
+def _frees_nothing(instruction: Instruction, expressions: Expressions) -> bool:
+    is_known = (instruction.callee or "").startswith(_FREEING_NOTHING)
+    return instruction.opcode != "call" or is_known or is_pure(instruction, expressions)

@@ -21,9 +21,28 @@ from flattape.transforms.results import Linearization
 Flat = Callable[..., tuple[Any, ...]]  # from flat arrays, plain or traced, to a tuple of them
 
 
-class Recomputed(Kind):
+class RunAgain(Kind):
+    """A block whose derivative is another block, of its operands and then the seeds."""
+
     cores, takes_lanes = None, True
 
+    def derivative(self, call: Call, is_forward: bool) -> Kind:
+        raise NotImplementedError
+
+    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+        return self._seeded(call, cotangents, is_forward=False)
+
+    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+        return self._seeded(call, tangents, is_forward=True)
+
+    def _seeded(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
+        pairs = zip(seeds, call.operands if is_forward else call.results, strict=True)
+        width = next(seed.shape[1:] for seed in seeds if seed is not None)
+        seeds = [np.zeros(x.shape + width) if seed is None else seed for seed, x in pairs]
+        return self.derivative(call, is_forward)(*call.operands, *seeds)
+
+
+class Recomputed(RunAgain):
     def __init__(
         self,
         function: Flat,
@@ -39,18 +58,9 @@ class Recomputed(Kind):
         with self._scope():
             return super().compute(*operands)
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
-        return self._derivative(call, cotangents, is_forward=False)
-
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
-        return self._derivative(call, tangents, is_forward=True)
-
-    def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
+    def derivative(self, call: Call, is_forward: bool) -> Kind:
         old = np.array(plain(call.results[0])) if self._check else None
-        function = partial(self._swept, is_forward, len(call.operands), old)
-        return Recomputed(function, self._scope)(
-            *call.operands, *all_seeds(call, seeds, is_forward)
-        )
+        return Recomputed(partial(self._swept, is_forward, len(call.operands), old), self._scope)
 
     def _swept(self, is_forward: bool, count: int, old: Any, *arrays: Any) -> Any:
         operands, seeds = arrays[:count], arrays[count:]
@@ -58,13 +68,6 @@ class Recomputed(Kind):
             if self._check:
                 self._check(linear, old)
             return swept(linear, is_forward, seeds)
-
-
-def all_seeds(call: Call, seeds: Sequence[Any], is_forward: bool) -> list[Any]:
-    """With zeros in place of None."""
-    pairs = zip(seeds, call.operands if is_forward else call.results, strict=True)
-    width = next(seed.shape[1:] for seed in seeds if seed is not None)
-    return [np.zeros(x.shape + width) if seed is None else seed for seed, x in pairs]
 
 
 def swept(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> Any:

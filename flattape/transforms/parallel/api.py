@@ -1,6 +1,6 @@
 """`parallel_sum`, and its totals on the caller's tape."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from copy import copy
 from functools import partial
@@ -15,7 +15,7 @@ from flattape.eager.operands import append_nodes, holds_traced, open_operand, pl
 from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
 from flattape.lifting import call_lifted, traced_views
 from flattape.lifting.reach import hides_handles
-from flattape.transforms.checkpoints.recomputed import all_seeds
+from flattape.transforms.checkpoints.recomputed import RunAgain
 from flattape.transforms.frames import sample_of
 from flattape.transforms.parallel import tasks
 from flattape.transforms.parallel.shard_call import ShardCall, taken_apart
@@ -133,10 +133,8 @@ def _added(totals: Any, arrays: Any) -> tuple[np.ndarray, ...]:
     return tuple(a + b for a, b in zip(totals, arrays, strict=True))
 
 
-class _Summed(Kind):
+class _Summed(RunAgain):
     """The sum of a task over the shards. Its derivatives are such sums too."""
-
-    cores, takes_lanes = None, True
 
     def __init__(self, rerun: Callable[..., Generator[Any]], task: Any, known: Any = None) -> None:
         super().__init__(lambda *arrays: known or self._total(arrays))
@@ -149,13 +147,6 @@ class _Summed(Kind):
                 totals = _added(totals, found)
         return totals
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
-        return self._derivative(call, cotangents, is_forward=False)
-
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
-        return self._derivative(call, tangents, is_forward=True)
-
-    def _derivative(self, call: Call, seeds: Sequence[Any], is_forward: bool) -> Any:
+    def derivative(self, call: Call, is_forward: bool) -> Kind:
         task = partial(tasks.derivative, self._task, is_forward, len(call.operands))
-        summed = _Summed(self._rerun, task)
-        return summed(*call.operands, *all_seeds(call, seeds, is_forward))
+        return _Summed(self._rerun, task)
