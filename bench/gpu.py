@@ -114,7 +114,8 @@ def describe_machine(device):
 
 
 def run_device_tests():
-    variables = {"FLATTAPE_TEST_LEVELS": "device", "PYTHONPATH": os.pathsep.join(SOURCES)}
+    paths = filter(None, [*SOURCES, os.environ.get("PYTHONPATH")])
+    variables = {"FLATTAPE_TEST_LEVELS": "device", "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "on_gpu"]
     command += ["tests/test_cuda.py", "tests/test_cuda_plans.py"]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
@@ -123,14 +124,16 @@ def run_device_tests():
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="tiny tapes, and no tests")
-    is_smoke = parser.parse_args(arguments).smoke
+    parser.add_argument("--no-tests", action="store_true", help="only the timings")
+    options = parser.parse_args(arguments)
+    is_smoke, runs_tests = options.smoke, not (options.smoke or options.no_tests)
     try:
         device = device_named("cuda")
     except ft.DeviceError as error:
         device = None
         print("GPU tests and timings SKIPPED:", str(error).splitlines()[0])
     describe_machine(device)
-    status = run_device_tests() if device and not is_smoke else 0
+    status = run_device_tests() if device and runs_tests else 0
 
     rows, costs, gains, budget = [], [], [], 0.01 if is_smoke else 0.5
     count = 3 if is_smoke else 3 + len(TAPED)
