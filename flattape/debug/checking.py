@@ -40,7 +40,7 @@ class GradientCheck:
         return text + (f" {len(self.undecided):,} are undecided: {listed}" if listed else "")
 
 
-class _Column(NamedTuple):
+class _Judgement(NamedTuple):
     estimates: np.ndarray
     errors: np.ndarray
     agrees: np.ndarray
@@ -78,22 +78,41 @@ def check_grad(
         except (ArithmeticError, ValueError, RuntimeError):  # the step has left its domain
             return np.full(outputs.size, np.nan)
 
-    estimates, errors, agrees = (
-        np.empty_like(matrix),
-        np.empty_like(matrix),
-        np.empty(matrix.shape, bool),
-    )
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        for j, entry in enumerate(point.tolist()):
-            steps = _extrapolations(partial(value_at, j), entry, centre)
-            estimates[:, j], errors[:, j], agrees[:, j] = _judged(steps, matrix[:, j], rtol, atol)
-        is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
-        is_wrong &= np.isfinite(errors) | ~np.isfinite(matrix)
+    found = _differences(value_at, point, centre, matrix, rtol, atol)
 
     def name(i: int, j: int) -> str:
         entry = _entry_name("x", inputs, j)
         return entry if outputs.size == 1 else f"{_entry_name('result', outputs, i)} by {entry}"
 
+    _require_agreement(f, matrix, found, name)
+    undecided = [name(i, j) for i, j in np.argwhere(~found.agrees).tolist()]
+    return GradientCheck(matrix, found.estimates, undecided)
+
+
+def _differences(
+    value_at: Callable[[int, float], np.ndarray],
+    point: np.ndarray,
+    centre: np.ndarray,
+    matrix: np.ndarray,
+    rtol: float,
+    atol: float,
+) -> _Judgement:
+    found = _Judgement(np.empty_like(matrix), np.empty_like(matrix), np.empty(matrix.shape, bool))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for j, entry in enumerate(point.tolist()):
+            steps = _extrapolations(partial(value_at, j), entry, centre)
+            for whole, column in zip(found, _judged(steps, matrix[:, j], rtol, atol), strict=True):
+                whole[:, j] = column
+    return found
+
+
+def _require_agreement(
+    f: Function, matrix: np.ndarray, found: _Judgement, name: Callable[[int, int], str]
+) -> None:
+    estimates, errors, agrees = found
+    with np.errstate(all="ignore"):
+        is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
+    is_wrong &= np.isfinite(errors) | ~np.isfinite(matrix)
     if is_wrong.any():
         wrong = np.argwhere(is_wrong).tolist()
         lines = [
@@ -111,7 +130,6 @@ def check_grad(
     if agrees.size and not agrees.any():
         cause = f"The differences of {name_of(f)} are too noisy to confirm any entry."
         _fail(cause, "Seed its draws, tighten its solvers, or move away from a kink or jump.", [])
-    return GradientCheck(matrix, estimates, [name(i, j) for i, j in np.argwhere(~agrees).tolist()])
 
 
 def _fail(cause: str, fix: str, entries: list[str]) -> NoReturn:
@@ -145,9 +163,9 @@ def _extrapolations(
             step, row = _FIRST_STEP * size, []
 
 
-def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float) -> _Column:
+def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float) -> _Judgement:
     """Each entry's best estimate. A small step overrules larger ones that jumped a feature."""
-    best = _Column(
+    best = _Judgement(
         np.full(len(claimed), np.nan), np.full(len(claimed), np.inf), np.zeros(len(claimed), bool)
     )
     for estimates, errors, noise in steps:

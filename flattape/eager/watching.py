@@ -48,6 +48,11 @@ class WatchedRecording(Recording):
             self.suspects.by_span.append((range(start, n_nodes), suspect))
 
 
+def new_recording(settings: Settings, may_nest: bool = True) -> Recording:
+    """A watched one, if the settings ask for that."""
+    return (WatchedRecording if settings.debug_nans else Recording)(settings, may_nest)
+
+
 class _Stage(list[Any]):
     def __init__(self, recording: WatchedRecording) -> None:
         self._recording = recording

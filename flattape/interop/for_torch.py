@@ -106,75 +106,78 @@ def _applied(flat: Flat, *tensors: Any) -> tuple[Any, ...]:
 def _function() -> Any:
     torch = library("torch", "to_torch")
 
-    def to_numpy(tensor: Any) -> Any:
-        tensor = tensor.double() if tensor.is_floating_point() else tensor
-        return as_argument(tensor.numpy(force=True))
-
-    def like(tensors: Any, arrays: Any) -> tuple[Any, ...]:
-        kinds = [x.dtype for x in tensors if x.is_floating_point()] or [torch.float64]
-        dtype = functools.reduce(torch.promote_types, kinds)
-        device = tensors[0].device if tensors else None
-        return tuple(torch.from_numpy(np.array(x, np.float64)).to(device, dtype) for x in arrays)
-
     class Flattape(torch.autograd.Function):  # type: ignore[name-defined]
-        @staticmethod
-        def forward(call: _Call, *tensors: Any) -> tuple[Any, ...]:
-            values = list(map(to_numpy, tensors))
-            if not call.moving:
-                return like(tensors, call.flat(*values))
-            results, call.pullback = linearized(call.flat, values, call.moving)
-            return like(tensors, results)
-
-        @staticmethod
-        def setup_context(context: Any, inputs: Any, outputs: Any) -> None:
-            context.call = inputs[0]
-            context.save_for_backward(*inputs[1:])
-            context.save_for_forward(*inputs[1:])
-
-        @staticmethod
-        def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-            call, tensors = context.call, context.saved_tensors
-            moving = [i for i, needs in enumerate(context.needs_input_grad[1:]) if needs]
-            # The tape goes with its first use, as PyTorch's own buffers do.
-            pullback, call.pullback = call.pullback, None
-            is_plain = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
-            if pullback and is_plain and moving == call.moving:
-                found = like(tensors, pullback(list(map(to_numpy, cotangents))))
-            else:
-                found = _applied(
-                    pullback_of(call.flat, len(tensors), moving), *tensors, *cotangents
-                )
-            found = tuple(x.to(tensors[i]) for i, x in zip(moving, found, strict=True))
-            return None, *replaced([None] * len(tensors), moving, found)
-
-        @staticmethod
-        def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-            flat, tensors = repeated(context.call.flat), context.saved_tensors
-            moving = [
-                i
-                for i, x in enumerate(tangents)
-                if x is not None and tensors[i].is_floating_point()
-            ]
-
-            def pushforward(*values: Any) -> list[Any]:
-                def of_moving(*new: Any) -> list[Any]:
-                    return call_lifted(flat, *replaced(values[: len(tensors)], moving, new))
-
-                primals = [values[i] for i in moving]
-                return pushed_forward(of_moving, primals, values[len(tensors) :])[1]
-
-            return _applied(pushforward, *tensors, *[tangents[i] for i in moving])
-
-        @staticmethod
-        def vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> Any:
-            pairs = list(zip(tensors, axes[1:], strict=True))
-            lanes = [
-                _applied(
-                    call.flat, *[x if axis is None else x.select(axis, i) for x, axis in pairs]
-                )
-                for i in range(info.batch_size)
-            ]
-            results = tuple(map(torch.stack, zip(*lanes, strict=True)))
-            return results, (0,) * len(results)
+        forward = staticmethod(_forward)
+        setup_context = staticmethod(_setup_context)
+        backward = staticmethod(_backward)
+        jvp = staticmethod(_jvp)
+        vmap = staticmethod(_vmap)
 
     return Flattape
+
+
+def _forward(call: _Call, *tensors: Any) -> tuple[Any, ...]:
+    values = list(map(_to_numpy, tensors))
+    if not call.moving:
+        return _like(tensors, call.flat(*values))
+    results, call.pullback = linearized(call.flat, values, call.moving)
+    return _like(tensors, results)
+
+
+def _setup_context(context: Any, inputs: Any, outputs: Any) -> None:
+    context.call = inputs[0]
+    context.save_for_backward(*inputs[1:])
+    context.save_for_forward(*inputs[1:])
+
+
+def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+    torch = library("torch", "to_torch")
+    call, tensors = context.call, context.saved_tensors
+    moving = [i for i, needs in enumerate(context.needs_input_grad[1:]) if needs]
+    # The tape goes with its first use, as PyTorch's own buffers do.
+    pullback, call.pullback = call.pullback, None
+    is_plain = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+    if pullback and is_plain and moving == call.moving:
+        found = _like(tensors, pullback(list(map(_to_numpy, cotangents))))
+    else:
+        found = _applied(pullback_of(call.flat, len(tensors), moving), *tensors, *cotangents)
+    found = tuple(x.to(tensors[i]) for i, x in zip(moving, found, strict=True))
+    return None, *replaced([None] * len(tensors), moving, found)
+
+
+def _jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+    flat, tensors = repeated(context.call.flat), context.saved_tensors
+    moving = [i for i, x in enumerate(tangents) if x is not None and tensors[i].is_floating_point()]
+
+    def pushforward(*values: Any) -> list[Any]:
+        def of_moving(*new: Any) -> list[Any]:
+            return call_lifted(flat, *replaced(values[: len(tensors)], moving, new))
+
+        primals = [values[i] for i in moving]
+        return pushed_forward(of_moving, primals, values[len(tensors) :])[1]
+
+    return _applied(pushforward, *tensors, *[tangents[i] for i in moving])
+
+
+def _vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> Any:
+    torch = library("torch", "to_torch")
+    pairs = list(zip(tensors, axes[1:], strict=True))
+    lanes = [
+        _applied(call.flat, *[x if axis is None else x.select(axis, i) for x, axis in pairs])
+        for i in range(info.batch_size)
+    ]
+    results = tuple(map(torch.stack, zip(*lanes, strict=True)))
+    return results, (0,) * len(results)
+
+
+def _to_numpy(tensor: Any) -> Any:
+    tensor = tensor.double() if tensor.is_floating_point() else tensor
+    return as_argument(tensor.numpy(force=True))
+
+
+def _like(tensors: Any, arrays: Any) -> tuple[Any, ...]:
+    torch = library("torch", "to_torch")
+    kinds = [x.dtype for x in tensors if x.is_floating_point()] or [torch.float64]
+    dtype = functools.reduce(torch.promote_types, kinds)
+    device = tensors[0].device if tensors else None
+    return tuple(torch.from_numpy(np.array(x, np.float64)).to(device, dtype) for x in arrays)

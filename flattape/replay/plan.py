@@ -9,9 +9,9 @@ import numpy as np
 from flattape.replay.graph import Graph
 from flattape.replay.rows import LOOPS
 from flattape.replay.steps import array_of, python_steps, run_steps
+from flattape_kernels.cpu.pointers import point_at
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import layout
-from flattape_kernels.cpu.replay.arithmetic import point_at
 from flattape_kernels.cpu.replay.machine import SPARE, TILE
 
 _IN_PLACE_FROM = 2048  # floats, from which an input or an output is not copied

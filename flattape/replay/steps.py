@@ -9,9 +9,9 @@ from flattape.eager import zero_wins
 from flattape.replay.graph import Graph, Run
 from flattape.replay.rows import LOOPS, ROWS
 from flattape_kernels.cpu.blocks import any_nan
+from flattape_kernels.cpu.pointers import array_at
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import machine
-from flattape_kernels.cpu.replay.arithmetic import array_at
 
 # It takes the nodes' addresses, and what this run's calls keep for their pullbacks.
 Step = Callable[[np.ndarray, dict[Any, Any]], None]

@@ -13,7 +13,7 @@ from flattape.errors import ArgumentError, describe
 from flattape.native.containers import is_container
 from flattape.native.leftovers import refill, untyped
 from flattape.tape.recording import Recording
-from flattape.transforms.leaves import real_leaf
+from flattape.transforms.leaves import Slot, real_leaf, slot_for
 
 FIRST_INPUT = 1  # a transform's inputs are the nodes from here on, in the order of their layout
 
@@ -32,6 +32,16 @@ def add_input(recording: Recording, leaf: Any) -> Var | Array:
     if template.flags.c_contiguous:
         return array
     return Array(recording, with_gaps_of(template, array.words))
+
+
+def add_inputs(recording: Recording, leaves: list[Any]) -> tuple[list[Any], list[Slot]]:
+    """Traced copies of a transform's inputs, and their places among them all."""
+    traced, slots, start = [], [], 0
+    for leaf in leaves:
+        traced.append(add_input(recording, leaf))
+        slots.append(slot_for(start, traced[-1], leaf))
+        start = slots[-1].stop
+    return traced, slots
 
 
 def write_back(recording: Recording, traced: list[Any], originals: list[Any], args: Any) -> None:

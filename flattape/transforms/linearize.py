@@ -11,7 +11,7 @@ from flattape.config import current_settings
 from flattape.eager import borrowed
 from flattape.eager.compiled import Arguments, record_lending
 from flattape.eager.operands import plain, traced_within
-from flattape.eager.watching import WatchedRecording
+from flattape.eager.watching import new_recording
 from flattape.errors import FlattapeError
 from flattape.native import call as native
 from flattape.native.leftovers import has_typed, snapshot, typed_like, untyped, values_only
@@ -19,8 +19,8 @@ from flattape.native.run import Owners
 from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.argnums import Argnums
-from flattape.transforms.inputs import add_input, write_back, write_back_typed
-from flattape.transforms.leaves import Layout, Slot, flatten, slot_for, unflatten
+from flattape.transforms.inputs import add_inputs, write_back, write_back_typed
+from flattape.transforms.leaves import Layout, flatten, unflatten
 from flattape.transforms.results import Linearization, read_result
 from flattape.transforms.transformed import Transformed
 
@@ -36,53 +36,39 @@ def linearize(
 ) -> Linearization:
     positions = argnums.positions(len(args))
     function = function.func if type(function) is Transformed else function
-    instance = function.__self__ if type(function) is MethodType else None
-    if method := native.method_behind(function, instance):
-        function, args, positions = method, (instance, *args), [i + 1 for i in positions]
+    if type(function) is MethodType:
+        function, args, positions = _unbound(function, args, positions)
     typed = {i: args[i] for i in positions if has_typed(args[i])}
-    given = [untyped(args[i]) if i in typed else args[i] for i in positions]
-    chosen = given[0] if argnums.is_single else tuple(given)
+    given = [untyped(x) if i in typed else x for i, x in enumerate(args)] if typed else args
+    chosen = given[positions[0]] if argnums.is_single else tuple([given[i] for i in positions])
     originals, structure = flatten(chosen)
-    settings = current_settings()
     around, loans_before = running.get(), set(borrowed.loans)
     if around is None:
         lifting.forget()
-    recording = (WatchedRecording if settings.debug_nans else Recording)(settings)
+    recording = new_recording(current_settings())
     has_failed = True
     try:
         running.set(recording)
-        traced = [add_input(recording, leaf) for leaf in originals]
-        inputs = Layout(structure, _input_slots(traced, originals))
-        arguments = list(args)
+        traced, slots = add_inputs(recording, originals)
         tree = unflatten(structure, traced)
-        for position, argument in zip(
-            positions, [tree] if argnums.is_single else tree, strict=True
-        ):
-            arguments[position] = argument
+        arguments = _replaced(args, positions, [tree] if argnums.is_single else tree)
         is_native = native.is_compiled(function)
         try:
             if is_native:
                 native.check_signatures(function, positions)
                 result = _call_natively(function, recording, arguments, kwargs, typed)
             else:
-                recording.runs_user_code = (
-                    type(function) is not FunctionType or function not in transformed
-                )
-                result = lifting.traced_views(lifting.call(function, *arguments, **kwargs or {}))
+                result = _call_lifted(function, recording, arguments, kwargs)
         except Exception as error:
-            raise_interrupt_behind(error)
-            with suppress(AttributeError):  # it is frozen
-                error.args = tuple(_without_trace(recording, item) for item in error.args)
-            if recording.refusal is None or isinstance(error, FlattapeError):
-                raise
-            raise recording.refusal from error  # NumPy or the user's code has disguised it
+            _prepare_to_raise(recording, error)
+            raise
         finally:
             if (recording.was_written or len(args) > 1) and recording.refusal is None:
                 seen = [untyped(x) if i in typed else x for i, x in enumerate(args)]
                 write_back(recording, traced, originals, seen)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
-        linear = read_result(recording, inputs, result, has_aux, is_native)
+        linear = read_result(recording, Layout(structure, slots), result, has_aux, is_native)
         has_failed = False
     finally:
         try:
@@ -95,6 +81,31 @@ def linearize(
         if borrowed.loans and recording.outer is not None:
             borrowed.check_none_escapes(recording.outer, loans_before)
     return linear
+
+
+def _unbound(
+    method: Any, args: tuple[Any, ...], positions: list[int]
+) -> tuple[Any, tuple[Any, ...], list[int]]:
+    """A jitclass's method becomes its `@njit` function, with the instance as an argument."""
+    if function := native.method_behind(method, method.__self__):
+        return function, (method.__self__, *args), [i + 1 for i in positions]
+    return method, args, positions
+
+
+def _replaced(args: tuple[Any, ...], positions: list[int], trees: Any) -> list[Any]:
+    arguments = list(args)
+    for position, tree in zip(positions, trees, strict=True):
+        arguments[position] = tree
+    return arguments
+
+
+def _prepare_to_raise(recording: Recording, error: Exception) -> None:
+    """Take traced values out of `error`, or raise what lies behind it."""
+    raise_interrupt_behind(error)
+    with suppress(AttributeError):  # it is frozen
+        error.args = tuple(_without_trace(recording, item) for item in error.args)
+    if recording.refusal is not None and not isinstance(error, FlattapeError):
+        raise recording.refusal from error  # NumPy or the user's code has disguised it
 
 
 def _leave(recording: Recording, around: Recording | None) -> None:
@@ -114,12 +125,9 @@ def _without_trace(recording: Recording, value: Any) -> Any:
     return value
 
 
-def _input_slots(traced: list[Any], originals: list[Any]) -> list[Slot]:
-    slots, start = [], 0
-    for leaf, original in zip(traced, originals, strict=True):
-        slots.append(slot_for(start, leaf, original))
-        start = slots[-1].stop
-    return slots
+def _call_lifted(function: Any, recording: Recording, arguments: list[Any], kwargs: Any) -> Any:
+    recording.runs_user_code = type(function) is not FunctionType or function not in transformed
+    return lifting.traced_views(lifting.call(function, *arguments, **kwargs or {}))
 
 
 def _call_natively(

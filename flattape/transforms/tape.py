@@ -13,7 +13,7 @@ from flattape.eager.borrowed import give_back
 from flattape.eager.operands import shape_of
 from flattape.eager.traced import Traced
 from flattape.eager.var import Var
-from flattape.eager.watching import WatchedRecording
+from flattape.eager.watching import new_recording
 from flattape.errors import (
     FlattapeError,
     NonScalarOutputError,
@@ -51,9 +51,7 @@ class Tape:
         settings = settings_with(
             ... if index_dtype is None else index_dtype, ... if max_bytes is None else max_bytes
         )
-        self._recording = (WatchedRecording if settings.debug_nans else Recording)(
-            settings, may_nest=False
-        )
+        self._recording = new_recording(settings, may_nest=False)
         self._n_adjoints = 0  # how many adjoints are valid
         weakref.finalize(self, self._recording.release)
 

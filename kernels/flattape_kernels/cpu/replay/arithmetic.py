@@ -1,50 +1,13 @@
 """Elementwise operations on raw memory. Truth values and integers are floats too."""
 
 import math
-from typing import Any
 
-from llvmlite import ir
-from numba import carray, types
-from numba.extending import intrinsic
 from numpy import ndarray
 
-from flattape_kernels.cpu import bare, kernel
+from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.pointers import call_c, floats, integers
+from flattape_kernels.cpu.pointers import short_integers as short_integers
 from flattape_kernels.cpu.replay import graph as g
-
-
-def _pointer_to(item: Any) -> Any:
-    @intrinsic
-    def cast(context: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(item)(types.int64), emit
-
-    return cast
-
-
-floats, integers = _pointer_to(types.float64), _pointer_to(types.int64)
-short_integers = _pointer_to(types.int32)
-
-
-@intrinsic
-def _call_c(context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
-
-    return types.void(*[types.int64] * 5), emit
-
-
-@kernel
-def array_at(address: int, length: int) -> ndarray:
-    """It does not own its memory."""
-    return carray(floats(address), length)
-
-
-@kernel
-def point_at(addresses: ndarray, node: int, array: ndarray) -> None:
-    addresses[node] = array.ctypes.data
 
 
 @bare(forceinline=True)
@@ -126,7 +89,7 @@ def call_ufunc(loop: ndarray, spare: int, count: int, out: int, x: int, y: int, 
     frame[0], frame[1], frame[2], frame[4] = x, y, z, count
     frame[loop[2]] = out
     frame[5] = frame[6] = frame[7] = frame[8] = 8
-    _call_c(loop[0], spare, spare + 32, spare + 40, loop[1])
+    call_c(loop[0], spare, spare + 32, spare + 40, loop[1])
 
 
 @bare()

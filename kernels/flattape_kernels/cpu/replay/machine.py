@@ -13,8 +13,9 @@ reads has P3 set, and just one tile of memory, which stays in the first-level ca
 from numpy import ndarray, uint32
 
 from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.pointers import floats
 from flattape_kernels.cpu.replay import graph as g
-from flattape_kernels.cpu.replay.arithmetic import apply, call_ufunc, floats, scalar, takes_fixed
+from flattape_kernels.cpu.replay.arithmetic import apply, call_ufunc, scalar, takes_fixed
 from flattape_kernels.cpu.replay.graph import (
     CODE,
     COUNT,

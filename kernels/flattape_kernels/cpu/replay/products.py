@@ -3,8 +3,9 @@
 from numpy import ndarray
 
 from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.pointers import floats
 from flattape_kernels.cpu.replay import graph as g
-from flattape_kernels.cpu.replay.arithmetic import floats, scalar
+from flattape_kernels.cpu.replay.arithmetic import scalar
 from flattape_kernels.cpu.replay.graph import P0, P1, P2, P3, SIZE
 
 # Multiplications for each matrix of a stack, if the other operand is a matrix or a vector.
