@@ -13,7 +13,8 @@ from flattape.native import nodes
 from flattape.native.expressions import is_choice, reads_values
 from flattape.native.ir import Instruction
 from flattape.native.pure_loops import PureLoop
-from flattape.native.writer import TwinWriter, end_of
+from flattape.native.wide_sums import WideSum
+from flattape.native.writer import Arrival, TwinWriter, end_of, type_of
 from flattape.ops.llvm_printer import literal
 from flattape.tape.storage import Field
 
@@ -24,14 +25,6 @@ class Slopes(NamedTuple):
     chunks: dict[int, str]  # each of `width` lanes; a missing one is zero
     mask: str = "0"  # a bit for each active seed that it has come from
     cursor: str = ""  # for the running sum: the end of its edges
-
-
-class Arrival(NamedTuple):
-    """One more choice for a phi after the loop."""
-
-    block: str
-    value: str
-    node: str
 
 
 class QuickLoop:
@@ -48,7 +41,7 @@ class QuickLoop:
     ) -> None:
         self._loop, self._out, self._outer_value, self._outer_node = loop, out, value, node
         self._width, self._is_last = width, is_last
-        self._type = "double" if width == 1 else f"<{width} x double>"
+        self._type = type_of("double", width)
         self._labels = {block.label for block in loop.blocks}
         self._give_up, self.entry = end_of(loop.entrance), f"{loop.blocks[0].label}.enter"
         self._slopes: dict[str, Slopes] = {}
@@ -75,6 +68,8 @@ class QuickLoop:
             )
         out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), self._give_up, rarely=False)
         self._start, self._limit = out.get(Field.EDGES), out.read_header(Field.EDGE_LIMIT)
+        wide = WideSum.of(loop, out) if self._is_last else None
+        starts = self._begin_wide(wide) if wide else {}
         out.go_on(end_of(self.entry))
         out.do(f"br label {self._own(loop.blocks[0].label)}")
         for block in loop.blocks:
@@ -82,13 +77,37 @@ class QuickLoop:
         for line, head, phi, part in self._unfinished:
             pairs = zip(phi.operands, phi.sources, strict=True)
             ends = [
-                (part(x), self._own(at) if at in self._labels else self.entry) for x, at in pairs
+                (part(x), self._own(at))
+                if at in self._labels
+                else (part(starts.get(str(phi.result), x)), self.entry)
+                for x, at in pairs
             ]
             out.lines[line] = head + ", ".join(f"[{x}, {end_of(at)}]" for x, at in ends)
         for (source, target), values in loop.exits.items():
             out.begin(_between(source, target))
             self._leave(values)
             out.do(f"br label {target}")
+
+    def _begin_wide(self, wide: WideSum) -> dict[str, str]:
+        """What the header's phis start from, after the terms that go in vectors."""
+        loop, out, kind = self._loop, self._out, self._type
+        done = wide.write(self._value, self._node, self._start, self._limit)
+        phi = loop.defined[wide.total]
+        first = self._of(phi.operands[phi.sources.index(loop.entrance)])
+        chunks, mask = dict(first.chunks), first.mask
+        for seed, slope in done.slopes.items():
+            index, lane = divmod(loop.seeds.index(seed), self._width)
+            if self._width > 1:
+                slope = out.value(
+                    f"insertelement {kind} zeroinitializer, double {slope}, i64 {lane}"
+                )
+            chunks[index] = out.value(
+                f"fadd {kind} {chunks.get(index, 'zeroinitializer')}, {slope}"
+            )
+            bit = out.value(f"select i1 {done.has_terms}, i64 {self._of(seed).mask}, i64 0")
+            mask = out.value(f"or i64 {mask}, {bit}")
+        self._slopes[done.phis[wide.total]] = Slopes(chunks, mask, done.cursor)
+        return done.phis
 
     def _own(self, name: str) -> str:
         return f"{name}.quick" if name in self._loop.defined or name in self._labels else name
@@ -210,12 +229,7 @@ class QuickLoop:
         return self._out.value(f"call {kind} @llvm.fabs.{suffix}({kind} {number})")
 
     def _spread(self, number: str) -> str:
-        if self._width == 1:
-            return number
-        out, kind = self._out, self._type
-        first = out.value(f"insertelement {kind} poison, double {number}, i64 0")
-        zeros = f"<{self._width} x i32> zeroinitializer"
-        return out.value(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+        return self._out.spread(number, "double", self._width)
 
     def _differentiate(self, tree: nodes.Tree) -> None:
         loop, out, kind = self._loop, self._out, self._type
@@ -303,7 +317,7 @@ class QuickLoop:
             out.set(Field.EDGES, cursor)
         out.make_room(len(slopes))
         if cursor:  # its edges may all lie before that check
-            out.count_node_without_edges()
+            out.count_nodes_without_edges()
         edge = out.get(Field.EDGES)
         for lane, slope in slopes.items():  # an edge that is not wanted is overwritten
             seed = loop.seeds[lane]

@@ -37,6 +37,16 @@ def codegen() -> Any:
     return registry.cpu_target.target_context.codegen()
 
 
+@cache
+def neutral_machine() -> llvm.TargetMachine:
+    """For the passes before a rewrite.
+
+    For most CPUs LLVM unrolls long loops in part, which hides what kind of loop they are. For the
+    ones named here it only unrolls short loops, and whole.
+    """
+    return _target().create_target_machine(cpu="k8" if _target().name == "x86-64" else "")
+
+
 def without_environments(text: str) -> str:
     """With the environments only declared, the optimiser drops those that are not read."""
     return _ENVIRONMENT.sub(r"\1 = external global ptr", text)

@@ -8,11 +8,12 @@ node to a cold function that writes its edges again, letting zero win.
 import ast
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from flattape.native.expressions import Expressions
 from flattape.native.ir import constant, symbol
 from flattape.native.writer import TwinWriter, Writer
-from flattape.ops.llvm_printer import literal
+from flattape.ops.llvm_printer import LlvmPrinter, literal
 from flattape.ops.table import BY_NAME
 from flattape.tape.storage import Field
 
@@ -58,11 +59,17 @@ class Tree:
         return [name for name in dict.fromkeys(used) if name not in self.steps]
 
 
+class Emitter(Protocol):
+    printer: LlvmPrinter
+
+    def leave_if(self, condition: str, target: str, /) -> None: ...
+
+
 class Adjoints:
     """The derivatives of a tree's root, emitted on demand."""
 
     def __init__(
-        self, tree: Tree, out: Writer, value: Callable[[str], str], on_nan: str | None
+        self, tree: Tree, out: Emitter, value: Callable[[str], str], on_nan: str | None
     ) -> None:
         self._tree, self._out, self._value = tree, out, value
         self._known: dict[str, Factor] = {tree.root: 1.0}

@@ -22,6 +22,7 @@ _PRODUCTS_PER_EDGE = 4  # what writing an edge and sweeping it cost
 class PureLoop:
     def __init__(self, expressions: Expressions, loop: Loop) -> None:
         self.expressions, self.entrance, self.blocks = expressions, loop.entrance, loop.blocks
+        self.loop = loop
         self.defined, self.exits = loop.instructions(), self._exit_values(loop.exits)
         self._inputs = {
             name: inputs for name, i in self.defined.items() if (inputs := self._inputs_of(i))

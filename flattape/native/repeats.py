@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 
 from flattape.native.expressions import Expressions
 from flattape.native.inner_loops import Loop, innermost_loops, is_pure
-from flattape.native.ir import Function
+from flattape.native.ir import Function, Instruction
+from flattape.native.lanes import INTEGERS, WIDTH, Lanes, StraightLoop
 from flattape.native.nodes import Tree
-from flattape.native.writer import TwinWriter
+from flattape.native.writer import Arrival, TwinWriter
 from flattape.tape.storage import Field
 
 _MOST_LEAVES = 12
@@ -21,19 +22,25 @@ _MOST_LEAVES = 12
 class Repeats:
     """Keeps, for each leaf of a loop's only tree, how far behind the last node its own node lay."""
 
-    def __init__(self, out: TwinWriter, tree: Tree, loop: Loop) -> None:
+    def __init__(self, out: TwinWriter, tree: Tree, loop: Loop, expressions: Expressions) -> None:
         self._out, self.root, self.entrance = out, tree.root, loop.entrance
         defined = loop.instructions().keys()
         self._lags = {x: f"{tree.root}.lag{i}" for i, x in enumerate(tree.leaves) if x in defined}
         self._unchanging = [leaf for leaf in tree.leaves if leaf not in defined]
+        self._straight = StraightLoop(loop, expressions)
+        self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
+        self._onward = f"{self.header}.onward"
+        self._is_wide = self._straight.is_fit and _only_stores(self._straight, tree.root)
 
     def allocate(self) -> None:
         self._out.do(*(f"{slot} = alloca i64" for slot in self._lags.values()))
+        self._out.do(f"{self._is_warm} = alloca i1")
 
     def begin(self, node_of: Callable[[str], str]) -> None:
         """Before the loop. No lag is negative, so a mask of ones rules out all repeats."""
         out = self._out
         out.do(*(f"store i64 -1, ptr {slot}" for slot in self._lags.values()))
+        out.do(f"store i1 false, ptr {self._is_warm}")
         obstacles = out.value(f"xor i64 {out.read_header(Field.REPEATS)}, 1")
         for leaf in self._unchanging:
             obstacles = out.value(f"or i64 {obstacles}, {node_of(leaf)}")
@@ -43,19 +50,67 @@ class Repeats:
         out, differs, repeated, node = self._out, "0", self._out.fresh(), self._out.get(Field.NODES)
         lags = {}
         for leaf, slot in self._lags.items():
-            is_active = out.value(f"icmp ne i64 {node_of(leaf)}, 0")
-            behind = out.value(f"sub i64 {node}, {node_of(leaf)}")
-            lags[slot] = out.value(f"select i1 {is_active}, i64 {behind}, i64 0")
+            lags[slot] = self._lag(node, node_of(leaf))
             change = out.value(f"xor i64 {lags[slot]}, {out.value(f'load i64, ptr {slot}')}")
             differs = out.value(f"or i64 {differs}, {change}")
         anew = out.fresh()
         out.do(f"br i1 {out.value(f'icmp eq i64 {differs}, 0')}, label {repeated}, label {anew}")
         out.begin(repeated)
-        out.count_node_without_edges()
+        out.count_nodes_without_edges()
+        out.do(f"store i1 true, ptr {self._is_warm}")
         out.do(f"br label {target}")
         out.begin(anew)
         for slot, lag in lags.items():
             out.do(f"store i64 {out.value(f'or i64 {lag}, {self.root}.ban')}, ptr {slot}")
+
+    def arrivals(self, phi: Instruction) -> list[Arrival]:
+        is_own = self._is_wide and phi in self._straight.phis
+        return [Arrival(self._onward, f"{phi.result}.onward", "0")] if is_own else []
+
+    def repeat_in_lanes(self, value: Callable[[str], str]) -> None:
+        """After the header's phis: once a node has repeated, try several iterations at once."""
+        if not self._is_wide:
+            return
+        out, loop, singly, tried = self._out, self._straight, self._out.fresh(), self._out.fresh()
+        out.do(f"br i1 {out.value(f'load i1, ptr {self._is_warm}')}, label {tried}, label {singly}")
+        out.begin(tried)
+        lanes, node = Lanes(loop, out, value, singly), out.get(Field.NODES)
+        onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
+        *loads, store = (lanes.run_of(i) for i in loop.others if i.opcode in ("load", "store"))
+        for load in loads:  # no lane may read what an earlier one writes
+            ahead = out.value(f"sub i64 {out.value(f'sub i64 {store}, {load}')}, 1")
+            out.leave_if(out.value(f"icmp ult i64 {ahead}, {8 * WIDTH - 1}"), singly)
+        out.leave_unless_room(WIDTH, singly)
+        lanes.compute(scattered=False)
+        for leaf, slot in self._lags.items():
+            lag = self._lag(node, lanes.opened[leaf].first)
+            out.leave_if(
+                out.value(f"icmp ne i64 {lag}, {out.value(f'load i64, ptr {slot}')}"), singly
+            )
+        out.count_nodes_without_edges(WIDTH)
+        out.close_node(lanes.value(self.root), WIDTH)
+        handles = lanes.counted_from(out.value(f"add i64 %tag, {node}"))
+        out.do(
+            f"store {INTEGERS} {handles}, ptr {out.value(f'inttoptr i64 {store} to ptr')}, align 1"
+        )
+        out.go_on(self._onward)
+        for phi in loop.phis:
+            out.do(f"{phi.result}.onward = freeze {phi.type} {onward[str(phi.result)]}")
+        out.do(f"br label {self.header}")
+        out.begin(singly)
+        out.do(f"store i1 false, ptr {self._is_warm}")
+
+    def _lag(self, node: str, operand: str) -> str:
+        is_active = self._out.value(f"icmp ne i64 {operand}, 0")
+        behind = self._out.value(f"sub i64 {node}, {operand}")
+        return self._out.value(f"select i1 {is_active}, i64 {behind}, i64 0")
+
+
+def _only_stores(loop: StraightLoop, root: str) -> bool:
+    """Whether it reads doubles alone, and then writes the root alone."""
+    accesses = [i for i in loop.body if i.opcode in ("load", "store")]
+    is_last = bool(accesses) and accesses[-1].text.startswith(f"store double {root},")
+    return is_last and all(i.text.startswith("load double") for i in accesses[:-1])
 
 
 def linear_loops(function: Function, expressions: Expressions) -> Iterator[tuple[Tree, Loop]]:

@@ -8,7 +8,7 @@ Its output is fit to be optimised and rewritten again, for the level outside.
 from itertools import count
 
 from flattape.native import faults, nodes
-from flattape.native.carrying import Arrival, QuickLoop
+from flattape.native.carrying import QuickLoop
 from flattape.native.expressions import Expressions, is_choice, reads_values
 from flattape.native.ir import Function, Instruction, Module, symbol, with_callee
 from flattape.native.opaque import (
@@ -27,7 +27,7 @@ from flattape.native.opaque import (
 from flattape.native.pure_loops import VECTOR, pure_loops
 from flattape.native.references import is_counting, only_borrows
 from flattape.native.repeats import Repeats, linear_loops
-from flattape.native.writer import TwinWriter, end_of, make_room_function
+from flattape.native.writer import Arrival, TwinWriter, end_of, make_room_function
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
@@ -96,7 +96,7 @@ class _Twin:
                 quick = QuickLoop(loop, out, self._value, self._node, width, is_last)
                 self._quick_loops[loop.entrance] = quick
         linear = linear_loops(function, self._expressions) if is_last else ()
-        self._repeats = {tree.root: Repeats(out, tree, loop) for tree, loop in linear}
+        self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
 
     def text(self, asks_python: bool) -> str:
         function, out = self._function, self._out
@@ -117,7 +117,12 @@ class _Twin:
             loop.write()
         for block in function.blocks:
             out.begin(block.label)
-            for instruction in block.instructions[:-1]:
+            phis = [i for i in block.instructions if i.opcode == "phi"]
+            for phi in phis:
+                self._phi(phi)
+            for repeats in (x for x in self._repeats.values() if x.header == block.label):
+                repeats.repeat_in_lanes(self._value)
+            for instruction in block.instructions[len(phis) : -1]:
                 if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
                     self._instruction(instruction)
             for repeats in (x for x in self._repeats.values() if x.entrance == block.label):
@@ -163,9 +168,7 @@ class _Twin:
         name, out = instruction.result, self._out
         if "x double>" in instruction.text and _computes(instruction):
             raise NotImplementedError(f"the vector instruction {instruction.opcode}")
-        if instruction.opcode == "phi":
-            self._phi(instruction)
-        elif instruction.callee == OUTER:
+        if instruction.callee == OUTER:
             out.do(f"{name} = freeze double {self._value(instruction.operands[0])}")
         elif instruction.callee == HEADER:
             out.do(f"{name} = ptrtoint ptr %H to i64")
@@ -223,6 +226,8 @@ class _Twin:
         ]
         for loop in self._quick_loops.values():
             arrivals += loop.arrivals.get(str(phi.result), ())
+        for repeats in self._repeats.values():
+            arrivals += repeats.arrivals(phi)
         values_in = ", ".join(f"[{x.value}, {x.block}]" for x in arrivals)
         self._emit(phi, f"phi {phi.type} {values_in}")
         if phi.result in self._expressions.active:

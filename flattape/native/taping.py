@@ -52,8 +52,8 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
         notes.effects.add(RANDOM)
     for level, width in enumerate(widths):
         module = _parsed(text, entry, notes.inner_twins)
-        opaque.run_passes(module, machine.codegen()._tm, unroll=level == 0)
-        opaque.close_loops(module, machine.codegen()._tm)
+        opaque.run_passes(module, machine.neutral_machine(), unroll=level == 0)
+        opaque.close_loops(module, machine.neutral_machine())
         functions = ir.parse(str(module))
         if level == 0:
             written = _written_arguments(functions.functions[entry], kinds)

@@ -5,6 +5,7 @@ which LLVM turns into registers, and exchanges them with the header around calls
 """
 
 from itertools import count
+from typing import NamedTuple
 
 from flattape.native.faults import FAILED
 from flattape.native.ir import symbol
@@ -21,9 +22,21 @@ def _type_of(field: Field) -> str:
     return "ptr" if field in _ADDRESSES else "i64"
 
 
+def type_of(kind: str, width: int) -> str:
+    return kind if width == 1 else f"<{width} x {kind}>"
+
+
 def end_of(label: str) -> str:
     """Phis need a fixed name for the last of the parts that a block is cut into."""
     return f"{label}.end"
+
+
+class Arrival(NamedTuple):
+    """One more choice for a phi."""
+
+    block: str
+    value: str
+    node: str
 
 
 class Writer:
@@ -61,13 +74,26 @@ class Writer:
         self.do(f"br i1 {condition}, label {target}, label {onward}")
         self.begin(onward)
 
-    def store_at(self, array: str, position: str, kind: str, value: str) -> None:
-        self.do(f"store {kind} {value}, ptr {self._element(array, position, kind)}")
+    def load_at(self, array: str, position: str, kind: str, width: int = 1) -> str:
+        address = self._element(array, position, kind)
+        return self.value(f"load {type_of(kind, width)}, ptr {address}, align 8")
 
-    def store_index_at(self, array: str, position: str, index: str) -> None:
+    def store_at(self, array: str, position: str, kind: str, value: str, width: int = 1) -> None:
+        address = self._element(array, position, kind)
+        alignment = 4 if kind == "i32" else 8
+        self.do(f"store {type_of(kind, width)} {value}, ptr {address}, align {alignment}")
+
+    def store_index_at(self, array: str, position: str, index: str, width: int = 1) -> None:
         if self.index_bytes == 4:
-            index = self.value(f"trunc i64 {index} to i32")
-        self.store_at(array, position, f"i{8 * self.index_bytes}", index)
+            index = self.value(f"trunc {type_of('i64', width)} {index} to {type_of('i32', width)}")
+        self.store_at(array, position, f"i{8 * self.index_bytes}", index, width)
+
+    def spread(self, scalar: str, kind: str, width: int) -> str:
+        if width == 1:
+            return scalar
+        vector, zeros = type_of(kind, width), f"<{width} x i32> zeroinitializer"
+        first = self.value(f"insertelement {vector} poison, {kind} {scalar}, i64 0")
+        return self.value(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
 
     def _element(self, array: str, position: str, kind: str) -> str:
         return self.value(f"getelementptr {kind}, ptr {array}, i64 {position}")
@@ -129,23 +155,22 @@ class TwinWriter(Writer):
         self.do("br label %abort")
         self.begin(onward)
 
-    def _offset(self, word: str) -> str:
+    def offset(self, word: str) -> str:
         bits = self.value(f"bitcast double {word} to i64")
         bits = self.value(f"freeze i64 {bits}")  # the word may be uninitialised
         return self.value(f"sub i64 {bits}, %tag")
 
     def is_handle(self, word: str) -> str:
-        return self.value(f"icmp ult i64 {self._offset(word)}, {self.get(Field.NODES)}")
+        return self.value(f"icmp ult i64 {self.offset(word)}, {self.get(Field.NODES)}")
 
     def open(self, word: str, value: str, node: str) -> None:
         """Define `value` and `node` from `word`."""
-        offset = self._offset(word)
+        offset = self.offset(word)
         is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
         before, done = self.block, self.fresh()
         self.leave_if(is_plain, done, rarely=False)
         self.assume_node(offset)
-        address = self._element(self.get(Field.VALUES), offset, "double")
-        stored, looked = self.value(f"load double, ptr {address}"), self.block
+        stored, looked = self.load_at(self.get(Field.VALUES), offset, "double"), self.block
         self.go_on(done)
         self.do(f"{value} = phi double [{stored}, {looked}], [{word}, {before}]")
         self.do(f"{node} = phi i64 [{offset}, {looked}], [0, {before}]")
@@ -164,13 +189,17 @@ class TwinWriter(Writer):
     def make_room(self, edges: int) -> None:
         """Make sure that one more node with so many edges fits."""
         check, done = self.fresh(), self.fresh()
-        needed = self.value(f"add i64 {self.get(Field.EDGES)}, {edges}")
-        safe = self.value("load i64, ptr %safe_edges")
-        self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), check)
+        self.leave_unless_room(edges, check)
         self.do(f"br label {done}")
         self.begin(check)
         self.ask_for_room(str(edges))
         self.go_on(done)
+
+    def leave_unless_room(self, count: int, target: str) -> None:
+        """For so many nodes and so many edges."""
+        needed = self.value(f"add i64 {self.get(Field.EDGES)}, {count}")
+        safe = self.value("load i64, ptr %safe_edges")
+        self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), target)
 
     def ask_for_room(self, edges: str) -> None:
         self.publish()
@@ -178,17 +207,17 @@ class TwinWriter(Writer):
         self.abort_on_fault()
         self.reload()
 
-    def count_node_without_edges(self) -> None:
-        safe = self.value(f"sub i64 {self.value('load i64, ptr %safe_edges')}, 1")
+    def count_nodes_without_edges(self, count: int = 1) -> None:
+        safe = self.value(f"sub i64 {self.value('load i64, ptr %safe_edges')}, {count}")
         self.do(f"store i64 {safe}, ptr %safe_edges")
 
-    def close_node(self, value: str) -> str:
-        """A node for the edges that have been written since the last."""
-        node = self.get(Field.NODES)
+    def close_node(self, value: str, width: int = 1) -> str:
+        """A node for the edges that have been written since the last, and any more without."""
+        node, edges = self.get(Field.NODES), self.spread(self.get(Field.EDGES), "i64", width)
+        self.store_at(self.get(Field.VALUES), node, "double", value, width)
         following = self.value(f"add i64 {node}, 1")
-        self.store_at(self.get(Field.VALUES), node, "double", value)
-        self.store_index_at(self.get(Field.FIRST_EDGE), following, self.get(Field.EDGES))
-        self.set(Field.NODES, following)
+        self.store_index_at(self.get(Field.FIRST_EDGE), following, edges, width)
+        self.set(Field.NODES, self.value(f"add i64 {node}, {width}"))
         self.assume_node(node)
         return node
 
