@@ -85,7 +85,7 @@ class QuickLoop:
             out.lines[line] = head + ", ".join(f"[{x}, {end_of(at)}]" for x, at in ends)
         for (source, target), values in loop.exits.items():
             out.begin(_between(source, target))
-            self._leave(values)
+            self._leave(values, self._value)
             out.do(f"br label {target}")
 
     def _begin_wide(self, wide: WideSum) -> dict[str, str]:
@@ -94,19 +94,26 @@ class QuickLoop:
         done = wide.write(self._value, self._node, self._start, self._limit)
         phi = loop.defined[wide.total]
         first = self._of(phi.operands[phi.sources.index(loop.entrance)])
-        chunks, mask = dict(first.chunks), first.mask
+        indices, mask = loop.chunks(wide.total, self._width), first.mask
+        chunks = {index: first.chunks.get(index, "zeroinitializer") for index in indices}
         for seed, slope in done.slopes.items():
             index, lane = divmod(loop.seeds.index(seed), self._width)
             if self._width > 1:
                 slope = out.value(
                     f"insertelement {kind} zeroinitializer, double {slope}, i64 {lane}"
                 )
-            chunks[index] = out.value(
-                f"fadd {kind} {chunks.get(index, 'zeroinitializer')}, {slope}"
-            )
+            chunks[index] = out.value(f"fadd {kind} {chunks[index]}, {slope}")
             bit = out.value(f"select i1 {done.has_terms}, i64 {self._of(seed).mask}, i64 0")
             mask = out.value(f"or i64 {mask}, {bit}")
-        self._slopes[done.phis[wide.total]] = Slopes(chunks, mask, done.cursor)
+        total = done.phis[wide.total]
+        self._slopes[total] = Slopes(chunks, mask, done.cursor)
+        if wide.end:
+            (root,), onward = loop.trees, out.fresh()
+            out.leave_if(out.value(f"xor i1 {done.has_ended}, true"), onward, rarely=False)
+            self._slopes[root] = self._slopes[total]
+            self._leave(loop.exits[wide.end], lambda x: total if x == root else self._value(x))
+            out.do(f"br label {wide.end[1]}")
+            out.begin(onward)
         return done.phis
 
     def _own(self, name: str) -> str:
@@ -278,7 +285,7 @@ class QuickLoop:
         out.go_on(done)
         return out.value(f"phi double [{partial}, {computed}], [0.0, {before}]")
 
-    def _leave(self, values: dict[str, str]) -> None:
+    def _leave(self, values: dict[str, str], value: Callable[[str], str]) -> None:
         loop, out = self._loop, self._out
         # The running sum is first: its node must close the edges that are open.
         names = sorted({*values.values()} & loop.leaving(), key=lambda x: (x not in loop.sum, x))
@@ -289,10 +296,10 @@ class QuickLoop:
         if total != "0.0":
             spoilt = out.value(f"fsub double {total}, {total}")
             out.leave_if(out.printer.compare("uno", spoilt, spoilt), self._give_up)
-        made = {name: self._close(name, slopes[name]) for name in names}
+        made = {name: self._close(name, value(name), slopes[name]) for name in names}
         for phi, name in values.items():
             self.arrivals[phi].append(
-                Arrival(out.block, self._value(name), made.get(name) or self._node(name))
+                Arrival(out.block, value(name), made.get(name) or self._node(name))
             )
 
     def _by_lane(self, name: str) -> dict[int, str]:
@@ -306,7 +313,7 @@ class QuickLoop:
             for lane in sorted(self._loop.lanes[name])
         }
 
-    def _close(self, name: str, slopes: dict[int, str]) -> str:
+    def _close(self, name: str, value: str, slopes: dict[int, str]) -> str:
         """Its node, or 0."""
         loop, out, (_, mask, cursor) = self._loop, self._out, self._slopes[name]
         streamed = out.value(f"sub i64 {cursor}, {self._start}") if cursor else "0"
@@ -331,7 +338,7 @@ class QuickLoop:
             is_wanted = out.value(f"and i64 {out.value(f'lshr i64 {mask}, {lane}')}, 1")
             edge = out.value(f"add i64 {edge}, {is_wanted}")
         out.set(Field.EDGES, edge)
-        node, closed = out.close_node(self._value(name)), out.block
+        node, closed = out.close_node(value), out.block
         out.go_on(done)
         return out.value(f"phi i64 [{node}, {closed}], [0, {before}]")
 

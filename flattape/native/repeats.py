@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from flattape.native.expressions import Expressions
 from flattape.native.inner_loops import Loop, innermost_loops, is_pure
 from flattape.native.ir import Function, Instruction
-from flattape.native.lanes import INTEGERS, WIDTH, Lanes, StraightLoop
+from flattape.native.lanes import DOUBLES, INTEGERS, WIDTH, Lanes
 from flattape.native.nodes import Tree
+from flattape.native.straight_loops import StraightLoop
 from flattape.native.writer import Arrival, TwinWriter
 from flattape.tape.storage import Field
 
@@ -30,7 +31,7 @@ class Repeats:
         self._straight = StraightLoop(loop, expressions)
         self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
         self._onward = f"{self.header}.onward"
-        self._is_wide = self._straight.is_fit and _only_stores(self._straight, tree.root)
+        self._is_wide = self._straight.is_fit and _is_elementwise(self._straight, tree)
 
     def allocate(self) -> None:
         self._out.do(*(f"{slot} = alloca i64" for slot in self._lags.values()))
@@ -50,14 +51,20 @@ class Repeats:
         out, differs, repeated, node = self._out, "0", self._out.fresh(), self._out.get(Field.NODES)
         lags = {}
         for leaf, slot in self._lags.items():
-            lags[slot] = self._lag(node, node_of(leaf))
+            is_active = out.value(f"icmp ne i64 {node_of(leaf)}, 0")
+            behind = out.value(f"sub i64 {node}, {node_of(leaf)}")
+            lags[slot] = out.value(f"select i1 {is_active}, i64 {behind}, i64 0")
             change = out.value(f"xor i64 {lags[slot]}, {out.value(f'load i64, ptr {slot}')}")
             differs = out.value(f"or i64 {differs}, {change}")
         anew = out.fresh()
         out.do(f"br i1 {out.value(f'icmp eq i64 {differs}, 0')}, label {repeated}, label {anew}")
         out.begin(repeated)
         out.count_nodes_without_edges()
-        out.do(f"store i1 true, ptr {self._is_warm}")
+        is_warm = "true"
+        for lag in lags.values():  # the operands of all lanes must exist already
+            is_far = out.value(f"icmp uge i64 {out.value(f'sub i64 {lag}, 1')}, {WIDTH - 1}")
+            is_warm = out.value(f"and i1 {is_warm}, {is_far}")
+        out.do(f"store i1 {is_warm}, ptr {self._is_warm}")
         out.do(f"br label {target}")
         out.begin(anew)
         for slot, lag in lags.items():
@@ -76,23 +83,15 @@ class Repeats:
         out.begin(tried)
         lanes, node = Lanes(loop, out, value, singly), out.get(Field.NODES)
         onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
-        *loads, store = (lanes.run_of(i) for i in loop.others if i.opcode in ("load", "store"))
-        for load in loads:  # no lane may read what an earlier one writes
-            ahead = out.value(f"sub i64 {out.value(f'sub i64 {store}, {load}')}, 1")
-            out.leave_if(out.value(f"icmp ult i64 {ahead}, {8 * WIDTH - 1}"), singly)
         out.leave_unless_room(WIDTH, singly)
-        lanes.compute(scattered=False)
-        for leaf, slot in self._lags.items():
-            lag = self._lag(node, lanes.opened[leaf].first)
-            out.leave_if(
-                out.value(f"icmp ne i64 {lag}, {out.value(f'load i64, ptr {slot}')}"), singly
-            )
+        target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), singly)
+        lanes.compute(lambda load: self._values_behind(lanes, load, target, singly))
         out.count_nodes_without_edges(WIDTH)
         out.close_node(lanes.value(self.root), WIDTH)
-        handles = lanes.counted_from(out.value(f"add i64 %tag, {node}"))
-        out.do(
-            f"store {INTEGERS} {handles}, ptr {out.value(f'inttoptr i64 {store} to ptr')}, align 1"
+        handles = out.value(
+            f"add {INTEGERS} {lanes.counted_from(node)}, {lanes.wide('%tag', 'i64')}"
         )
+        out.do(f"store {INTEGERS} {handles}, ptr {target}, align 1")
         out.go_on(self._onward)
         for phi in loop.phis:
             out.do(f"{phi.result}.onward = freeze {phi.type} {onward[str(phi.result)]}")
@@ -100,17 +99,37 @@ class Repeats:
         out.begin(singly)
         out.do(f"store i1 false, ptr {self._is_warm}")
 
-    def _lag(self, node: str, operand: str) -> str:
-        is_active = self._out.value(f"icmp ne i64 {operand}, 0")
-        behind = self._out.value(f"sub i64 {node}, {operand}")
-        return self._out.value(f"select i1 {is_active}, i64 {behind}, i64 0")
+    def _values_behind(self, lanes: Lanes, load: Instruction, target: str, singly: str) -> str:
+        """Those of a leaf, whose lag must be the last iteration's in every lane."""
+        out, plain, done = self._out, self._out.fresh(), self._out.fresh()
+        source, node = lanes.run_of(load, singly), out.get(Field.NODES)
+        writes, reads = (out.value(f"ptrtoint ptr {x} to i64") for x in (target, source))
+        ahead = out.value(f"sub i64 {out.value(f'sub i64 {writes}, {reads}')}, 1")
+        # No lane may read what an earlier one writes.
+        out.leave_if(out.value(f"icmp ult i64 {ahead}, {8 * WIDTH - 1}"), singly)
+        words = out.value(f"load {DOUBLES}, ptr {source}, align 1")
+        nodes, lag = (
+            lanes.offsets(words),
+            out.value(f"load i64, ptr {self._lags[str(load.result)]}"),
+        )
+        out.leave_if(out.value(f"icmp eq i64 {lag}, 0"), plain, rarely=False)
+        wanted = out.value(f"sub {INTEGERS} {lanes.counted_from(node)}, {lanes.wide(lag, 'i64')}")
+        lanes.leave_if(lanes.compared("ne", nodes, lanes.marked(wanted)), singly)
+        first = out.value(f"sub i64 {node}, {lag}")
+        values, looked = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
+        out.do(f"br label {done}")
+        out.begin(plain)
+        lanes.leave_if(lanes.compared("ult", nodes, node), singly)
+        choices = f"[{values}, {looked}], [{words}, {out.block}]"
+        out.go_on(done)
+        return out.value(f"phi {DOUBLES} {choices}")
 
 
-def _only_stores(loop: StraightLoop, root: str) -> bool:
-    """Whether it reads doubles alone, and then writes the root alone."""
+def _is_elementwise(loop: StraightLoop, tree: Tree) -> bool:
+    """Whether it reads the tree's leaves alone, and then writes its root alone."""
     accesses = [i for i in loop.body if i.opcode in ("load", "store")]
-    is_last = bool(accesses) and accesses[-1].text.startswith(f"store double {root},")
-    return is_last and all(i.text.startswith("load double") for i in accesses[:-1])
+    is_last = bool(accesses) and accesses[-1].text.startswith(f"store double {tree.root},")
+    return is_last and all(i.result in tree.leaves for i in accesses[:-1])
 
 
 def linear_loops(function: Function, expressions: Expressions) -> Iterator[tuple[Tree, Loop]]:

@@ -8,10 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flattape.native import nodes
-from flattape.native.lanes import DOUBLES, WIDTH, Lanes, StraightLoop
+from flattape.native.ir import Instruction
+from flattape.native.lanes import DOUBLES, WIDTH, Lanes
 from flattape.native.pure_loops import PureLoop
+from flattape.native.straight_loops import StraightLoop
 from flattape.native.writer import TwinWriter
 from flattape.tape.storage import Field
+
+_FLAGS = ("has_terms", "has_ended")
 
 
 class Progress(NamedTuple):
@@ -19,6 +23,47 @@ class Progress(NamedTuple):
     cursor: str
     slopes: dict[str, str]  # of the terms so far, in each seed
     has_terms: str
+    has_ended: str
+
+
+class _Loads:
+    """Each load's words must be all active or all passive. They may lie anywhere."""
+
+    def __init__(self, lanes: Lanes, out: TwinWriter, fallback: str) -> None:
+        self._lanes, self._out, self._fallback = lanes, out, fallback
+        self.nodes: dict[str, str] = {}
+        self.is_passive: dict[str, str] = {}
+
+    def _words(self, load: Instruction) -> str:
+        lanes, out, apart, done = self._lanes, self._out, self._out.fresh(), self._out.fresh()
+        words = out.value(f"load {DOUBLES}, ptr {lanes.run_of(load, apart)}, align 1")
+        together = out.block
+        out.do(f"br label {done}")
+        out.begin(apart)
+        gathered = lanes.joined([lanes.in_lane(load, lane) for lane in range(WIDTH)])
+        out.go_on(done)
+        return out.value(f"phi {DOUBLES} [{words}, {together}], [{gathered}, {apart}]")
+
+    def values_of(self, load: Instruction) -> str:
+        lanes, out, name, words = self._lanes, self._out, str(load.result), self._words(load)
+        plain, scattered, done = out.fresh(), out.fresh(), out.fresh()
+        values, count = out.get(Field.VALUES), out.get(Field.NODES)
+        nodes = self.nodes[name] = lanes.offsets(words)
+        first, *others = (out.offset(lanes.lane(words, lane)) for lane in range(WIDTH))
+        self.is_passive[name] = out.value(f"icmp uge i64 {first}, {count}")
+        out.leave_if(self.is_passive[name], plain, rarely=False)
+        lanes.leave_if(lanes.compared("uge", nodes, count), self._fallback)
+        lanes.leave_if(lanes.compared("ne", nodes, lanes.counted_from(first)), scattered, False)
+        choices = [f"[{out.load_at(values, first, 'double', WIDTH)}, {out.block}]"]
+        out.do(f"br label {done}")
+        out.begin(scattered)
+        gathered = lanes.joined([out.load_at(values, x, "double") for x in (first, *others)])
+        out.do(f"br label {done}")
+        out.begin(plain)
+        lanes.leave_if(lanes.compared("ult", nodes, count), self._fallback)
+        choices += [f"[{gathered}, {scattered}]", f"[{words}, {out.block}]"]
+        out.go_on(done)
+        return out.value(f"phi {DOUBLES} {', '.join(choices)}")
 
 
 class WideSum:
@@ -28,6 +73,10 @@ class WideSum:
         self._straight = StraightLoop(loop.loop, loop.expressions, carried)
         self._seeds = [x for x in tree.leaves if x in loop.seeds]
         self._streamed = [x for x in loop.defined if x in loop.streamed and x in tree.leaves]
+        # The way out at the loop's end, if all that it needs is the sum.
+        ends = [x for x in loop.exits if x[0] == self._straight.latch and self._straight.counter()]
+        needed = {x for end in ends for x in loop.exits[end].values() if x in loop.defined}
+        self.end = ends[0] if ends and needed <= {tree.root} else None
 
     @classmethod
     def of(cls, loop: PureLoop, out: TwinWriter) -> "WideSum | None":
@@ -47,9 +96,11 @@ class WideSum:
             str(i.result): value(i.operands[i.sources.index(self._loop.entrance)])
             for i in straight.phis
         }
-        kinds |= dict.fromkeys(self._seeds, DOUBLES) | {"cursor": "i64", "has_terms": "i1"}
+        kinds |= (
+            dict.fromkeys(self._seeds, DOUBLES) | {"cursor": "i64"} | dict.fromkeys(_FLAGS, "i1")
+        )
         firsts |= dict.fromkeys(self._seeds, "zeroinitializer")
-        firsts |= {"cursor": start, "has_terms": "false"}
+        firsts |= {"cursor": start} | dict.fromkeys(_FLAGS, "false")
         now, header, done = {x: out.fresh() for x in kinds}, out.fresh(), out.fresh()
         out.go_on(header)
         place = len(out.lines)
@@ -63,23 +114,25 @@ class WideSum:
         reduce = f"call reassoc double @llvm.vector.reduce.fadd.v{WIDTH}f64(double -0.0, {DOUBLES}"
         slopes = {x: out.value(f"{reduce} {now[x]})") for x in self._seeds}
         phis = {str(i.result): now[str(i.result)] for i in straight.phis}
-        return Progress(phis, now["cursor"], slopes, now["has_terms"])
+        return Progress(phis, now["cursor"], slopes, now["has_terms"], now["has_ended"])
 
     def _terms(
         self, lanes: Lanes, now: dict[str, str], node: Callable[[str], str], limit: str, done: str
     ) -> dict[str, str]:
         out, cursor = self._out, now["cursor"]
-        then = lanes.count({x: now[x] for x in now if x in self._loop.defined})
+        out.leave_if(now["has_ended"], done)
+        then = lanes.count({x: now[x] for x in now if x in self._loop.defined}, bool(self.end))
         end = out.value(f"add i64 {cursor}, {WIDTH * len(self._streamed)}")
         out.leave_if(out.value(f"icmp sgt i64 {end}, {limit}"), done)
-        lanes.compute(scattered=True)
+        loads = _Loads(lanes, out, done)
+        lanes.compute(loads.values_of)
         adjoints = nodes.Adjoints(self._tree, lanes, lanes.value, on_nan=done)
         adjoints.compute_shared()
         for leaf in self._streamed:
-            before, onward, opened = out.block, out.fresh(), lanes.opened[leaf]
-            out.leave_if(out.value(f"icmp eq i64 {opened.first}, 0"), onward, rarely=False)
+            before, onward = out.block, out.fresh()
+            out.leave_if(loads.is_passive[leaf], onward, rarely=False)
             partials = lanes.wide(adjoints.of_leaf(leaf))
-            out.store_index_at(out.get(Field.EXPR_INDEX), cursor, opened.nodes, WIDTH)
+            out.store_index_at(out.get(Field.EXPR_INDEX), cursor, loads.nodes[leaf], WIDTH)
             out.store_at(out.get(Field.PARTIAL), cursor, "double", partials, WIDTH)
             following, wrote = out.value(f"add i64 {cursor}, {WIDTH}"), out.block
             out.go_on(onward)
@@ -95,4 +148,9 @@ class WideSum:
                 choices = f"[{then[seed]}, {added}], [{now[seed]}, {before}]"
                 then[seed] = out.value(f"phi {DOUBLES} {choices}")
         total = lanes.add_up(self._loop.defined[self.total], now[self.total])
-        return then | {self.total: total, "cursor": cursor, "has_terms": "true"}
+        return then | {
+            self.total: total,
+            "cursor": cursor,
+            "has_terms": "true",
+            "has_ended": lanes.has_ended,
+        }

@@ -11,7 +11,7 @@ from numpy import float64, ndarray, uint64
 from flattape_kernels.cpu import bare
 from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, chain
 
-LONG = uint64(8)
+LONG, STRIDE, TILE = uint64(8), uint64(16), uint64(256)
 
 
 @intrinsic
@@ -46,6 +46,15 @@ def _pushed_as_a_run(
         return is_run
 
     return types.boolean(expr_index, partial, adjoints, edge, adjoint), emit
+
+
+@bare(fastmath={"contract"}, inline="always")
+def _push_four(
+    expr_index: ndarray, partial: ndarray, adjoints: ndarray, edge: uint64, adjoint: float
+) -> None:
+    if not _pushed_as_a_run(expr_index, partial, adjoints, edge, adjoint):
+        for k in range(FOUR):
+            adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
 
 
 @bare(fastmath={"contract"})
@@ -98,13 +107,18 @@ def reverse(
         magnitude = float64(adjoints[node]).view(uint64) << ONE
         if magnitude - ONE < ORDINARY_BELOW:
             adjoint = adjoints[node]
-            if edge >= stop + LONG:
-                while edge >= stop + FOUR:
-                    edge -= FOUR
-                    if not _pushed_as_a_run(expr_index, partial, adjoints, edge, adjoint):
-                        for k in range(FOUR):
-                            adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
-            while edge > stop:
+            rest = stop
+            if edge >= stop + LONG:  # recorded runs line up with the node's first edge
+                while rest + TILE <= edge:
+                    # A load stalls on a recent store that it overlaps, so neighbours wait their turn.
+                    for start in range(rest, rest + STRIDE, FOUR):
+                        for at in range(start, rest + TILE, STRIDE):
+                            _push_four(expr_index, partial, adjoints, at, adjoint)
+                    rest += TILE
+                while rest + FOUR <= edge:
+                    _push_four(expr_index, partial, adjoints, rest, adjoint)
+                    rest += FOUR
+            while edge > rest:
                 edge -= ONE
                 adjoints[expr_index[edge]] += partial[edge] * adjoint
         elif magnitude:
