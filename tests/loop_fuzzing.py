@@ -17,6 +17,7 @@ def f(p, x, y, n):
     total, out = 0.0, np.zeros(len(x))
     for k in range(2):
         a, b, s = {starts}
+        out[{spot}] = x[1]
         for i in range(1, n):
 {body}
         total += {result} + np.sum(out * out)
@@ -25,6 +26,7 @@ def f(p, x, y, n):
 """
 STEADY = ["p[0]", "p[1]", "p[2]", "0.7", "k", "p[k]"]
 DATA = ["x[i]", "x[i - 1]", "y[i]", "x[n - i]"]
+OWN = ["out[i - 1]", "out[i]", "out[i - 3]", "out[i - 4]"]
 
 
 def expression(rng, atoms, depth):
@@ -36,12 +38,25 @@ def expression(rng, atoms, depth):
     return rng.choice(forms).format(a, b)
 
 
+def term(rng, atoms, depth):
+    """Only of what vectors can hold."""
+    if not depth:
+        return rng.choice(atoms)
+    a, b = (term(rng, atoms, rng.randrange(depth)) for _ in "ab")
+    forms = ["({} + {})", "({} - {})", "({} * {})", "({} * {})", "({} / (1.0 + {} ** 2))"]
+    forms += ["abs({} - 0.1)", "math.sqrt(2.0 + {} ** 2)", "{} * (1.5 if {} > 0.2 else 0.5)"]
+    return rng.choice(forms).format(a, b)
+
+
 def statement(rng, kind):
     atoms = rng.sample(STEADY, 3) + rng.sample(DATA, rng.randrange(3))
     if kind == "stencil":
         factors = ["0.5", "-1.0", "(k + 0.25)", "0.0", "p[0]"]
-        terms = [f"{rng.choice(factors)} * {x}" for x in rng.sample([*DATA, "out[i - 1]"], 2)]
+        terms = [f"{rng.choice(factors)} * {x}" for x in rng.sample([*DATA, *OWN], 2)]
         return f"out[i] = {' + '.join(terms)}{rng.choice(['', '', ' + p[1]'])}"
+    if kind == "wide sum":
+        atoms = [*rng.sample(STEADY, 2), *DATA, "x[i // 2]", "out[i]", "0.1 * i"]
+        return f"s = s {rng.choice('+-')} {term(rng, atoms, 3)} + {rng.choice(atoms)}"
     if kind == "sum":
         line = f"s += {expression(rng, atoms + DATA[:2], 2)}"
     else:
@@ -56,9 +71,10 @@ def statement(rng, kind):
 
 def generate(seed):
     rng = random.Random(seed)
-    kind = ["sum", "recurrence", "stencil"][seed % 3]
+    kind = ["sum", "recurrence", "stencil", "wide sum"][seed % 4]
     lines = [statement(rng, kind) for _ in range(rng.randint(1, 3) if kind == "recurrence" else 1)]
     return TEMPLATE.format(
+        spot=rng.randrange(25),
         starts=", ".join(rng.choice(["0.3", "p[2]", "total", "x[0]"]) for _ in "abs"),
         body="\n".join(" " * 12 + line for line in "\n".join(lines).splitlines()),
         result=rng.choice(["s * s", "s + a", "s * a * b"]),
@@ -71,7 +87,7 @@ def check(source, second_order=False):
     exec(source, names)
     f, compiled, rng = names["f"], njit(names["f"]), np.random.default_rng(0)
     in_one_call = ft.value_and_grad(compiled, (0, 1))
-    for n in (0, 2, 3, 25):
+    for n in (0, 2, 3, 5, 22, 25):
         args = rng.normal(size=3), rng.normal(size=25), rng.normal(size=25), n
         value, wanted = ft.value_and_grad(f, (0, 1, 2))(*args)
         found = in_one_call(*args)
@@ -91,6 +107,6 @@ def check(source, second_order=False):
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         try:
-            check(generate(seed), second_order=seed % 4 == 0)
+            check(generate(seed), second_order=seed % 5 == 0)
         except Exception as error:
             print(f"Seed {seed}:{generate(seed)}{error!r}", flush=True)

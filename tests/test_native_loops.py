@@ -26,7 +26,7 @@ def agrees_with_eager(f, *args, argnums=0):
     close(ft.grad(f, argnums)(*args), wanted, rtol=1e-10)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_loops(seed):
     loop_fuzzing.check(loop_fuzzing.generate(seed), second_order=seed == 1)
 
@@ -128,9 +128,91 @@ def test_a_running_sum_is_one_node_however_the_tape_grows():
 
 def test_an_error_within_a_loop():
     f, x, _ = workloads.WORKLOADS["lennard_jones"]
-    with pytest.raises(ZeroDivisionError):
-        ft.grad(f)(np.tile(x[:6], 2))
-    agrees_with_eager(f, x[:12])
+    for atoms in range(1, 8):
+        with pytest.raises(ZeroDivisionError):
+            ft.grad(f)(np.tile(x[: 3 * atoms], 2))
+    agrees_with_eager(f, x[:36])
+
+
+@njit
+def misfit(x, y, scale):
+    total = scale
+    for i in range(len(x)):
+        total += math.sqrt(x[i]) * y[i] / scale
+    return total
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_a_wide_sum_of_any_length_is_rounded_as_the_plain_one(step):
+    for size in range(20):
+        x, y = (2.0 + workloads.wave(size))[::step], workloads.wave(size, 0.3)[::step]
+        assert ft.value_and_grad(misfit)(x, y, 0.7)[0] == misfit(x, y, 0.7)
+        for argnums in ((0,), (1, 2)):
+            found, wanted = (ft.grad(f, argnums)(x, y, 0.7) for f in (misfit, misfit.py_func))
+            close(np.hstack(found), np.hstack(wanted))
+
+
+def test_a_wide_sum_lays_its_edges_out_in_runs():
+    with ft.Tape() as tape:
+        misfit(tape.var(np.ones(4)), tape.var(np.ones(4)), 1.0)
+    assert tape.expr_index.tolist() == [*range(1, 9)]
+
+
+def test_one_odd_entry_in_any_lane_of_a_wide_sum():
+    @njit
+    def f(x, place, is_only_active):
+        y = np.ones(len(x)) if is_only_active else x * x
+        y[place] = x[0] if is_only_active else 0.0
+        return misfit(y, y, 2.0) + misfit(y, np.arange(1.0 * len(x)), 2.0)
+
+    for place in range(13):
+        for is_only_active in (False, True):
+            agrees_with_eager(f, 2.0 + workloads.wave(13), place, is_only_active)
+
+
+def test_a_sum_that_data_ends_reads_no_further():
+    @njit
+    def f(x, places):
+        total = 0.0
+        for i in places:
+            if x[i] < 0.0:
+                break
+            total += x[i] * x[i]
+        return total
+
+    close(ft.grad(f)(np.array([3.0, -1.0]), np.array([0, 1, *[2**40] * 9])), [6.0, 0.0])
+
+
+def test_a_stencil_that_reads_what_it_writes():
+    @njit
+    def smooth(target, source):
+        for i in range(len(target)):
+            target[i] = 0.5 * source[i] + 0.25 * source[i + 1]
+
+    @njit
+    def f(x, start):
+        y = 2.0 * x
+        for _ in range(3):
+            smooth(y[start : start + 30], y[7:])
+        return np.sum(y * y)
+
+    for start in range(16):
+        agrees_with_eager(f, workloads.wave(50), start)
+
+
+def test_a_stencil_over_a_break_in_the_nodes():
+    @njit
+    def f(x, place, is_active):
+        y, out = 2.0 * x, np.zeros(len(x))
+        z = np.ones(len(x))
+        y[place], z[-place] = (x[0] if is_active else 1.0), x[1]
+        for i in range(len(x) - 1):
+            out[i] = y[i] - 3.0 * y[i + 1] + z[i]
+        return np.sum(out * out)
+
+    for place in range(20):
+        for is_active in (False, True):
+            agrees_with_eager(f, workloads.wave(20), place, is_active)
 
 
 @njit

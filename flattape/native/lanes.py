@@ -45,7 +45,7 @@ class Lanes:
                 elif i.result:
                     self._scalars[lane][i.result] = self.in_lane(i, lane)
             if counter and not lane:  # one test stands for the last branches of the other lanes
-                ends = [self._scalar(x, 0) for x in (counter.count, counter.bound)]
+                ends = [self._scalar(x, 0) for x in (counter.tested, counter.bound)]
                 ahead = out.value(f"sub i64 {', '.join(ends[::-1] if counter.rises else ends)}")
                 out.leave_if(out.value(f"icmp ult i64 {ahead}, {WIDTH - may_end}"), self._fallback)
                 self.has_ended = out.value(f"icmp eq i64 {ahead}, {WIDTH - 1}")

@@ -16,7 +16,7 @@ _MOST_INSTRUCTIONS = 150
 
 
 class Counter(NamedTuple):
-    count: str
+    tested: str
     bound: str
     rises: bool
 

@@ -57,6 +57,26 @@ def _push_four(
             adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
 
 
+@bare(fastmath={"contract"}, inline="always")
+def _push_fours(
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    start: uint64,
+    end: uint64,
+    adjoint: float,
+) -> None:
+    while end >= start + TILE:
+        # A load stalls on a recent store that it overlaps, so neighbouring runs go in other passes.
+        for turn in range(FOUR, STRIDE + ONE, FOUR):
+            for back in range(turn, TILE + ONE, STRIDE):
+                _push_four(expr_index, partial, adjoints, end - back, adjoint)
+        end -= TILE
+    while end > start:
+        end -= FOUR
+        _push_four(expr_index, partial, adjoints, end, adjoint)
+
+
 @bare(fastmath={"contract"})
 def _push_repeats(
     first_edge: ndarray, expr_index: ndarray, partial: ndarray, adjoints: ndarray, last: uint64
@@ -107,20 +127,13 @@ def reverse(
         magnitude = float64(adjoints[node]).view(uint64) << ONE
         if magnitude - ONE < ORDINARY_BELOW:
             adjoint = adjoints[node]
-            rest = stop
-            if edge >= stop + LONG:  # recorded runs line up with the node's first edge
-                while rest + TILE <= edge:
-                    # A load stalls on a recent store that it overlaps, so neighbours wait their turn.
-                    for start in range(rest, rest + STRIDE, FOUR):
-                        for at in range(start, rest + TILE, STRIDE):
-                            _push_four(expr_index, partial, adjoints, at, adjoint)
-                    rest += TILE
-                while rest + FOUR <= edge:
-                    _push_four(expr_index, partial, adjoints, rest, adjoint)
-                    rest += FOUR
+            # Recorded runs line up with the node's first edge.
+            rest = edge - (edge - stop) % FOUR if edge >= stop + LONG else stop
             while edge > rest:
                 edge -= ONE
                 adjoints[expr_index[edge]] += partial[edge] * adjoint
+            if edge > stop:
+                _push_fours(expr_index, partial, adjoints, stop, edge, adjoint)
         elif magnitude:
             adjoint = adjoints[node]
             while edge > stop:
