@@ -16,6 +16,8 @@ from measure import best_time, progress, timed
 from rivals import problems, tools
 from rivals.scalars import count_operations
 
+ROUNDS, QUICK_SECONDS = 3, 6.0
+
 
 def status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -75,12 +77,18 @@ def run(plan_file):
     gc.freeze()
     cells = [(n, k) for n in names for k in keys if tools.TOOLS[k].only in (None, n)]
     figures = {name: {} for name in names}
+    quick = []
     for name, key in progress(cells, "workloads and peers"):
-        figures[name][key] = in_child(trial, key, name, libraries, is_small)
+        figures[name][key], seconds = timed(in_child, trial, key, name, libraries, is_small)
+        quick += [(name, key)] * (seconds < QUICK_SECONDS and not is_small)
         with np.load("results.npz") as file:
             results = list(file.values())
         if key == keys[0]:
             wanted = results
         check(results, wanted, f"{key} differs from {keys[0]} on {name}")
+    # A shared machine is slow for seconds at a time, which could hit one tool and not the next.
+    for name, key in progress(quick * (ROUNDS - 1), "further rounds"):
+        again = in_child(trial, key, name, libraries, is_small)["seconds"]
+        figures[name][key]["seconds"] = min(figures[name][key]["seconds"], again)
     operations = {name: count_operations(problems.problem(name, is_small)) for name in names}
     Path("figures.json").write_text(json.dumps([figures, operations]))

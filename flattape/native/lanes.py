@@ -137,8 +137,8 @@ class Lanes:
         if callee.startswith(COMPARE):
             predicate = callee.removeprefix(COMPARE)
             return self._vector(f"fcmp {predicate} {DOUBLES} {', '.join(operands)}")
-        if callee.startswith(VECTOR_CALLS):
-            callee = callee.replace(".f64", f".v{WIDTH}f64")
+        if callee in VECTOR_CALLS:
+            callee = f"llvm.{VECTOR_CALLS[callee]}.v{WIDTH}f64"
             return self._vector(f"call {DOUBLES} @{callee}({typed})")
         if callee:
             lanes = [[f"double {self.lane(x, k)}" for x in operands] for k in range(WIDTH)]

@@ -9,7 +9,10 @@ from flattape.native.inner_loops import Loop
 from flattape.native.ir import Instruction
 from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 
-VECTOR_CALLS = ("llvm.fabs.", "llvm.sqrt.", "llvm.copysign.")
+# These are rounded alike in vectors, and cheap.
+VECTOR_CALLS = {
+    x: name for name in ("fabs", "sqrt", "copysign") for x in (name, f"llvm.{name}.f64")
+}
 LOGIC = re.compile(r"(and|or|xor) i1 (\S+), (\S+)")
 BRANCH = re.compile(r"br i1 ([^ ,]+), label ([^ ,]+)")
 _MOST_INSTRUCTIONS = 150
@@ -97,7 +100,8 @@ class StraightLoop:
             case "load" | "store":
                 return i.text.startswith(f"{i.opcode} double") and bool(address_of(i))
             case "call":
-                return (i.callee or "").startswith((COMPARE, DETACH, RULE, *VECTOR_CALLS))
+                is_mark = (i.callee or "").startswith((COMPARE, DETACH, RULE))
+                return is_mark or i.callee in VECTOR_CALLS
             case "sitofp" | "uitofp":
                 return i.type == "double" and not any({x.result for x in self.wide} & {*i.uses()})
             case "select":
