@@ -16,10 +16,13 @@ from flattape.tape.recording import Recording
 from flattape.transforms.leaves import Slot, real_leaf, slot_for
 
 FIRST_INPUT = 1  # a transform's inputs are the nodes from here on, in the order of their layout
+_FLOAT64 = np.dtype(np.float64)
 
 
 def add_input(recording: Recording, leaf: Any) -> Var | Array:
     """A traced copy of `leaf`, whose entries are new nodes without edges."""
+    if type(leaf) is np.ndarray and leaf.dtype is _FLOAT64 and leaf.flags.c_contiguous:
+        return Array(recording, None, recording.add_inputs(leaf), leaf.shape)
     real = real_leaf(leaf, "An argument to differentiate")
     if isinstance(real, Traced):
         recording.admit(real.recording)

@@ -1,5 +1,6 @@
 """The leaves of a function's arguments and results, and the way back from flat arrays to them."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from flattape.errors import ArgumentError, FlattapeError, InputTypeError, descri
 from flattape.tape.recording import Recording
 
 _COMMON_LEAVES = frozenset({np.ndarray, float, np.float64, Array, Var})
+_FLOAT64 = np.dtype(np.float64)
 Structure = optree.PyTreeSpec | None  # None for a bare leaf, which spares the call to optree
 
 
@@ -55,10 +57,11 @@ class Slot(NamedTuple):
 
 
 def slot_for(start: int, real: Any, original: Any = None) -> Slot:
-    is_array = isinstance(real, np.ndarray)
+    kind, shape = type(real), shape_of(real)
+    is_array = kind is Array or (kind is not Var and isinstance(real, np.ndarray))
     dtype = None if original is real else getattr(original, "dtype", None)
-    narrow = dtype if dtype in (np.float32, np.float16) else None
-    return Slot(start, start + (real.size if is_array else 1), shape_of(real), is_array, narrow)
+    is_narrow = dtype is not None and dtype is not _FLOAT64 and dtype in (np.float32, np.float16)
+    return Slot(start, start + math.prod(shape), shape, is_array, dtype if is_narrow else None)
 
 
 class Layout(NamedTuple):

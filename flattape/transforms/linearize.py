@@ -6,6 +6,8 @@ from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from flattape import lifting
 from flattape.config import current_settings
 from flattape.eager import borrowed
@@ -20,11 +22,12 @@ from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.argnums import Argnums
 from flattape.transforms.inputs import add_inputs, write_back, write_back_typed
-from flattape.transforms.leaves import Layout, flatten, unflatten
+from flattape.transforms.leaves import Layout, Structure, flatten, unflatten
 from flattape.transforms.results import Linearization, read_result
 from flattape.transforms.transformed import Transformed
 
 transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that transforms have made
+_NUMBERS = frozenset({int, float, bool, np.float64, np.int64})
 
 
 def linearize(
@@ -63,7 +66,7 @@ def linearize(
             _prepare_to_raise(recording, error)
             raise
         finally:
-            if (recording.was_written or len(args) > 1) and recording.refusal is None:
+            if (recording.was_written or _may_share(args, structure)) and recording.refusal is None:
                 seen = [untyped(x) if i in typed else x for i, x in enumerate(args)]
                 write_back(recording, traced, originals, seen)
         if recording.refusal is not None:
@@ -97,6 +100,15 @@ def _replaced(args: tuple[Any, ...], positions: list[int], trees: Any) -> list[A
     for position, tree in zip(positions, trees, strict=True):
         arguments[position] = tree
     return arguments
+
+
+def _may_share(args: tuple[Any, ...], structure: Structure) -> bool:
+    """Whether a write through one argument could reach another. Numbers own no memory."""
+    others = len(args) - 1
+    if structure is None:
+        for arg in args:
+            others -= type(arg) in _NUMBERS
+    return others > 0
 
 
 def _prepare_to_raise(recording: Recording, error: Exception) -> None:

@@ -15,6 +15,8 @@ from flattape.native.leftovers import values_only
 from flattape.tape.recording import Recording
 from flattape.transforms.leaves import Layout, Slot, flatten, real_leaf, slot_for, unflatten
 
+_ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])
+
 
 class Linearization(NamedTuple):
     recording: Recording  # ended; whoever holds this holds its memory
@@ -41,6 +43,10 @@ def read_result(
             raise OutputTypeError(describe(cause, "Return (value, aux), or leave out has_aux."))
         result, aux = result
     recording.flush()
+    if type(result) is Var and result.recording is recording and not (has_aux or recording.outer):
+        value = float(result.primal)  # the commonest result needs none of the steps below
+        check_no_stray_handle(recording, value)
+        return Linearization(recording, inputs, _ONE_NUMBER, [result.node], value, None)
     leaves, structure = flatten(result)
     slots: list[Slot] = []
     values: list[Any] = []
