@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flattape.replay import batching, passes
+from flattape.replay.columns import by_columns
 from flattape.replay.graph import Graph
 from flattape.replay.plan import Plan
 from flattape.replay.refusal import Unreplayable
@@ -48,6 +49,8 @@ class Compiler:
         # What would not batch forwards will not backwards, and the passes would cost the most.
         if len(graph.nodes) > 1.1 * self._n_sequential or graph.having(g.PRODUCT):
             graph, _ = self._prepared(graph, [])
+        if self.optimize and make is Plan and (split := by_columns(graph)) is not graph:
+            graph = self.noted("columns", graph, split)
         plan = make(graph, fuses=self.optimize)
         if self.optimize:
             sizes = len(graph.nodes), plan.graph.n_fused, len(graph.edges), len(graph.edges)

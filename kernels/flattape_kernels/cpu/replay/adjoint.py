@@ -37,6 +37,7 @@ from flattape_kernels.cpu.replay.graph import (
 NO_PARTIAL, NO_RULE = -1, -2
 FIRST_STEP = 5
 POOLED_ZERO, POOLED_ONE = ZERO, ONE
+_FEWEST_SUMMED = 16  # uses of one row by a view
 
 # What an adjoint still has to take in: a source word, its length, and the target's offset and
 # stride. A node's shares are linked in order, from `ends[node, 0]` to `ends[node, 1]`.
@@ -78,6 +79,14 @@ def _filled(nodes: Nodes, edges: Edges, word: int, size: int) -> int:
 
 
 @kernel
+def _sum_of_rows(nodes: Nodes, edges: Edges, word: int, count: int, width: int) -> int:
+    targets = add_rows(nodes, edges, np.zeros(count, int64), width, ONE)
+    edges.append((word, count * width))
+    edges.append((targets, count * width))
+    return add_node(nodes, edges, g.SUM, width, NO_PARAMETERS)
+
+
+@kernel
 def _pass_on(
     nodes: Nodes, edges: Edges, shares: Shares, is_active: ndarray, edge: int, adjoint: int
 ) -> None:
@@ -88,17 +97,25 @@ def _pass_on(
     if view[CODE] == g.VIEW:
         first, count, step = view[FIRST], view[COUNT], view[P0]
         adjoint = in_memory(nodes, edges, adjoint) if count > 1 else adjoint
-    for row in range(count):
+    row = scanned = ZERO
+    while row < count:
         word, width = edges[first + row]
-        target = word >> SHIFT
+        target, source, end = word >> SHIFT, adjoint + row * width, row + 1
+        if row >= scanned and is_active[target] and step == 1 and width > 1:
+            scanned = end
+            while scanned < count and edges[first + scanned][WORD] == word:
+                scanned += 1
+            if scanned - row >= _FEWEST_SUMMED:  # a broadcast row, or each use would become a node
+                source, end = _sum_of_rows(nodes, edges, source, scanned - row, width), scanned
         if is_active[target]:
             if ends[target, 0]:
                 following[ends[target, 1]] = len(items)
             else:
                 ends[target, 0] = len(items)
             ends[target, 1] = len(items)
-            items.append((adjoint + row * width, width, word & OFFSET, step))
+            items.append((source, width, word & OFFSET, step))
             following.append(ZERO)
+        row = end
 
 
 @kernel
