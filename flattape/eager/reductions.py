@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flattape.eager.array import Array
 from flattape.eager.dispatch import rule
 from flattape.eager.elementwise import apply
 from flattape.eager.operands import (
@@ -24,7 +23,7 @@ from flattape.eager.operands import (
     shape_of,
     words_of,
 )
-from flattape.eager.runs import sum_of_run
+from flattape.eager.runs import is_plain_run, sum_of_run
 from flattape.eager.traced import Traced
 from flattape.ops.table import BY_NAME
 
@@ -183,9 +182,16 @@ def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @rule(np.sum)
 def _sum(a: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or type(a) is not Array or not a.start or a.recording.outer is not None:
+    if args or kwargs or not is_plain_run(a):
         return _reduce(np.add.reduce, _sum_slopes, a, *args, **kwargs)
     return sum_of_run(a)
+
+
+@rule(np.mean)
+def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not is_plain_run(a):
+        return _reduce(np.mean, _mean_slopes, a, *args, **kwargs)
+    return sum_of_run(a, a.size)
 
 
 _prod = rule(np.prod)(partial(_reduce, np.multiply.reduce, _prod_slopes))
@@ -193,7 +199,6 @@ _max = rule(np.max, np.amax)(partial(_extremum, np.maximum.reduce))
 _min = rule(np.min, np.amin)(partial(_extremum, np.minimum.reduce))
 _cumsum = rule(np.cumsum)(partial(_scan, np.cumsum))
 _cumprod = rule(np.cumprod)(partial(_scan, np.cumprod))
-rule(np.mean)(partial(_reduce, np.mean, _mean_slopes))
 rule((np.add, "reduce"))(_along_first_axis(_sum))
 rule((np.multiply, "reduce"))(_along_first_axis(_prod))
 rule((np.maximum, "reduce"))(_along_first_axis(_max))

@@ -17,21 +17,25 @@ from flattape.eager.var import Var, make_var
 from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import numpy_partials
 from flattape.tape.recording import Recording
-from flattape_kernels.cpu.append import append_repeated, append_run
+from flattape.tape.runs import SHORTEST_NOTED, Column, Run
+from flattape_kernels.cpu.runs import append_binary, append_total, append_unary
 
 _FLOAT64 = np.dtype(np.float64)
-_UNUSED = np.empty(1)
 
 
 class _Plan(NamedTuple):
     x_slopes: Any  # a function of the operands and the result, or an array of one constant
     y_slopes: Any
+    scale: float = 1.0  # of the slopes of a unary operation
 
 
 @cache
 def _plan(op: Op) -> _Plan | None:
     if type(op.numpy) is not np.ufunc or None in op.trees:
         return None
+    match op.trees:  # the kernel scales, which spares a square its array of slopes
+        case [ast.BinOp(ast.Constant(int(scale)), ast.Mult(), ast.Name("x"))]:
+            return _Plan(lambda x, out: x, None, float(scale))
     slopes: list[Any] = []
     for tree, function in zip(op.trees, numpy_partials(op), strict=True):
         if isinstance(tree, ast.Constant):
@@ -69,15 +73,38 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
         starts.append(start)
 
     x_start, y_start = starts[0], starts[1] if len(starts) == 2 else 0
-    edges = 2 * count if x_start and y_start else count
-    recording.reserve(count, edges)
+    recording.reserve(count, 2 * count if x_start and y_start else count)
+    node = recording.n_nodes
+    out = op.numpy(*values, out=recording.storage.values[node : node + count])
+    columns: tuple[Any, ...] = ()
+    if x_start:
+        columns = x_start, count, 1, _slopes(plan.x_slopes, values, out)
+    if y_start:
+        columns += y_start, count, 1, _slopes(plan.y_slopes, values, out)
+    return _with_edges(recording, shape, count, columns, plan.scale)
+
+
+def _with_edges(
+    recording: Recording, shape: tuple[int, ...], count: int, columns: Any, scale: float
+) -> Array:
+    """The edges of nodes whose values are in place.
+
+    `columns` has four items for each active operand: start, size, repeat and slopes.
+    """
     storage, node, edge = recording.storage, recording.n_nodes, recording.n_edges
-    out = op.numpy(*values, out=storage.values[node : node + count])
-    x_slopes = _slopes(plan.x_slopes, values, out) if x_start else _UNUSED
-    y_slopes = _slopes(plan.y_slopes, values, out) if y_start else _UNUSED
-    arrays = storage.first_edge, storage.expr_index, storage.partial
-    append_run(*arrays, node, edge, count, x_start, x_slopes, y_start, y_slopes)
-    recording.advance(node + count, edge + edges)
+    first_edge, expr_index, partial = storage.first_edge, storage.expr_index, storage.partial
+    arity = len(columns) // 4
+    if arity == 1:
+        append_unary(first_edge, expr_index, partial, node, edge, count, *columns, scale)
+    else:
+        append_binary(first_edge, expr_index, partial, node, edge, count, *columns)
+    recording.advance(node + count, edge + arity * count)
+    if count >= SHORTEST_NOTED:
+        noted = [
+            Column(edge + k, arity * (columns[4 * k + 3].size > 1), *columns[4 * k : 4 * k + 3])
+            for k in range(arity)
+        ]
+        recording.runs.append(Run(node, node + count, noted))
     return Array(recording, None, node, shape)
 
 
@@ -103,21 +130,17 @@ def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -
     if not (shape and count) or any(s and not r for s, r in zip(starts, repeats, strict=True)):
         return None
 
-    arity = len(starts) - starts.count(0)
-    recording.reserve(count, arity * count)
-    tape_values, *arrays, node, edge = recording.cursor()
-    out = op.numpy(*values, out=tape_values[node : node + count].reshape(shape))
-    column = 0
-    for value, start, repeat, rule in zip(values, starts, repeats, plan, strict=False):
+    recording.reserve(count, (len(starts) - starts.count(0)) * count)
+    node = recording.n_nodes
+    out = op.numpy(*values, out=recording.storage.values[node : node + count].reshape(shape))
+    columns: list[Any] = []
+    for value, start, repeat, rule in zip(values, starts, repeats, plan[:2], strict=False):
         if start:
             slopes = _slopes(rule, values, out)
             if 1 < slopes.size < count:
                 slopes = np.broadcast_to(slopes, shape)
-            run = start, value.size, repeat
-            append_repeated(*arrays, node, edge, count, arity, column, *run, dense(slopes).ravel())
-            column += 1
-    recording.advance(node + count, edge + arity * count)
-    return Array(recording, None, node, shape)
+            columns += start, value.size, repeat, dense(slopes).ravel()
+    return _with_edges(recording, shape, count, columns, plan.scale)
 
 
 @lru_cache(maxsize=256)
@@ -141,19 +164,18 @@ def _repeats(own: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return math.prod(shape[end:]) if end else 1
 
 
-def sum_of_run(run: Array) -> Any:
-    recording, count = run.recording, run.size
+def is_plain_run(a: Any) -> bool:
+    return type(a) is Array and a.start != 0 and a.recording.outer is None and 0 not in a.shape
+
+
+def sum_of_run(run: Array, divisor: int = 1) -> Var:
+    recording, start, count = run.recording, run.start, run.size
     recording.flush()
-    if not count:
-        return np.float64(0.0)
     recording.reserve(1, count)
     values, first_edge, expr_index, partial, node, edge = recording.cursor()
-    values[node] = total = np.add.reduce(values[run.start : run.start + count])
-    first_edge[node + 1] = edge + count
-    expr_index[edge : edge + count] = np.arange(
-        run.start, run.start + count, dtype=expr_index.dtype
-    )
-    partial[edge : edge + count].fill(1.0)
+    total = np.add.reduce(values[start : start + count])
+    values[node] = total = total if divisor == 1 else total / divisor
+    append_total(first_edge, expr_index, partial, node, edge, start, count, 1.0 / divisor)
     recording.advance(node + 1, edge + count)
     return make_var(recording, node, total)
 

@@ -25,6 +25,7 @@ from flattape.errors import (
 from flattape.tape import words
 from flattape.tape.blocks import Block, Constants
 from flattape.tape.memory import available_bytes
+from flattape.tape.runs import Run
 from flattape.tape.storage import FREE_MEMORY, Lease
 from flattape_kernels.cpu.append import append_staged
 from flattape_kernels.cpu.words import open_words
@@ -59,6 +60,7 @@ class Recording:
         "outer",
         "refusal",
         "resident",
+        "runs",
         "runs_user_code",
         "saved_bytes",
         "saved_limit",
@@ -95,6 +97,7 @@ class Recording:
         self.snapshots: tuple[Any, ...] = ()  # plain copies that stand in for views: see `Array`
         self.refusal: FlattapeError | None = None
         self.blocks: list[Block] = []
+        self.runs: list[Run] = []
         self.constants: Constants | None = None
         self.operand_mask: np.ndarray | None = None
         self.resident: dict[Any, Any] = {}  # its copy on a GPU

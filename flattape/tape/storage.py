@@ -11,6 +11,7 @@ from flattape.tape.interrupts import despite_interrupts
 FREE_MEMORY = "Free some memory, or differentiate a smaller computation."
 INITIAL_CAPACITY = 4096
 GROWTH = 1.5
+_MEMSET_FROM = 8192  # floats; NumPy fills bytes with memset, which is faster for many
 POOL_SIZE = 4  # enough for nested derivatives; more would only hoard memory
 
 
@@ -78,7 +79,8 @@ class Storage:
 
     def zeroed_adjoints(self, count: int) -> np.ndarray:
         adjoints = self.adjoints_for(count)
-        adjoints[:count].fill(0.0)
+        used = adjoints[:count]
+        (used if count < _MEMSET_FROM else used.view(np.uint8)).fill(0)
         return adjoints
 
     def _publish(self) -> None:

@@ -4,6 +4,8 @@
 There are no second-order rules: the tape of a recorded sweep is an ordinary tape.
 """
 
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from flattape.transforms import crossing, device_sweep
 from flattape.transforms.inputs import FIRST_INPUT
 from flattape.transforms.results import Linearization
 from flattape_kernels.cpu import plain_sweep, sweeps
+from flattape_kernels.cpu.runs import push_to_operand
+
+_START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
 def level_for(recording: Recording, seeds_level: Recording | None) -> Recording | None:
@@ -49,10 +54,25 @@ def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
 def _stretch(recording: Recording, level: Recording | None, first: int, last: int) -> None:
     adjoints = recording.storage.adjoints
     if level is None:
+        if recording.runs:
+            last = _down_to_first_run(recording, first, last)
         plain_sweep.reverse(*edges_of(recording), adjoints, first, last, False)
     else:
         bits = adjoints.view(np.uint64)
         record_kernel(sweeps.reverse, level, *edges_of(recording), adjoints, bits, first, last)
+
+
+def _down_to_first_run(recording: Recording, first: int, last: int) -> int:
+    """Sweep the runs that lie within the stretch, and what follows each. Gives the next node."""
+    runs, adjoints, partial = recording.runs, recording.storage.adjoints, recording.storage.partial
+    within = slice(bisect_left(runs, first, key=_START), bisect_right(runs, last + 1, key=_STOP))
+    for start, stop, columns in reversed(runs[within]):
+        if stop <= last:
+            plain_sweep.reverse(*edges_of(recording), adjoints, stop, last, False)
+        for column in reversed(columns):
+            push_to_operand(partial, adjoints, start, stop - start, *column)
+        last = start - 1
+    return last
 
 
 def _forward(

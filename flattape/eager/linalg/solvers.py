@@ -15,6 +15,7 @@ from scipy.linalg import blas, lapack
 from flattape.eager import zero_wins
 from flattape.eager.linalg.entries import Entries, triangle
 from flattape_kernels.cpu.blocks import any_nan
+from flattape_kernels.cpu.triangular import substitute
 
 _KEEP_LU_FROM = 64  # a smaller matrix is factored again faster than SciPy's threads wake
 _THREADED_FROM = 1024  # entries of the right side, for OpenBLAS's triangular solve
@@ -96,7 +97,7 @@ class Triangular:
             x[..., second, :] -= matmul(a[..., second, first], found)
             self._by_halves(a[..., second, second], x[..., second, :], lower, leaf, matmul)
         elif size > 1:
-            x[...] = self._by_numpy(a, x, lower)
+            substitute(a.copy(), x, lower, self._unit)
         elif not self._unit:
             np.divide(x, a, out=x, where=x != 0)
         return x

@@ -4,7 +4,6 @@
 only moved here, never computed with, so they may be the handles of an outer tape.
 """
 
-import numpy as np
 from numpy import ndarray, uint64
 
 from flattape_kernels.cpu import kernel
@@ -38,62 +37,6 @@ def append_column(
         _write_column(expr_index, partial, at, n, step, start, nodes, partials)
     if column == 0:
         for i in range(n):
-            first_edge[uint64(node) + i + ONE] = at + (i + ONE) * step
-
-
-@kernel
-def append_run(
-    first_edge: ndarray,
-    expr_index: ndarray,
-    partial: ndarray,
-    node: int,
-    edge: int,
-    count: int,
-    x_start: int,
-    x_partials: ndarray,
-    y_start: int,
-    y_partials: ndarray,
-) -> None:
-    """`append_column` for each of two runs of operands. One that starts at 0 is passive."""
-    tape, no_nodes = (first_edge, expr_index, partial), np.empty(0, np.int64)
-    arity = (x_start > 0) + (y_start > 0)
-    if x_start:
-        append_column(*tape, node, edge, count, arity, np.int64(0), x_start, no_nodes, x_partials)
-    if y_start:
-        append_column(*tape, node, edge, count, arity, arity - 1, y_start, no_nodes, y_partials)
-
-
-@kernel
-def append_repeated(
-    first_edge: ndarray,
-    expr_index: ndarray,
-    partial: ndarray,
-    node: int,
-    edge: int,
-    count: int,
-    arity: int,
-    column: int,
-    start: int,
-    size: int,
-    repeat: int,
-    partials: ndarray,
-) -> None:
-    """`append_column` for `size` nodes from `start` on, each used `repeat` times, in cycles."""
-    step, at = uint64(arity), uint64(edge + column)
-    for cycle in range(count // (size * repeat)):
-        first = uint64(cycle * size * repeat)
-        if repeat == 1:
-            for i in range(uint64(size)):
-                expr_index[at + (first + i) * step] = uint64(start) + i
-        else:
-            for i in range(uint64(size)):
-                for k in range(uint64(repeat)):
-                    expr_index[at + (first + i * uint64(repeat) + k) * step] = uint64(start) + i
-    advance = uint64(partials.size > 1)
-    for i in range(uint64(count)):
-        partial[at + i * step] = partials[i * advance]
-    if column == 0:
-        for i in range(uint64(count)):
             first_edge[uint64(node) + i + ONE] = at + (i + ONE) * step
 
 
