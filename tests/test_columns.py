@@ -45,7 +45,7 @@ def arguments(width, rows=ROWS):
 @pytest.mark.parametrize("text", EXPRESSIONS.strip().splitlines())
 def test_values_and_gradients(text, width):
     f = eval(f"lambda p, x: {text}")
-    check_replays(f, *arguments(width))
+    check_replays(lambda p, x: (f(p, x), np.sum(x, axis=1)), *arguments(width))
     gradient = ft.value_and_grad(lambda p, x: np.sum(np.cos(f(p, x))), (0, 1))
     check_replays(gradient, *arguments(width))
 
@@ -57,6 +57,7 @@ def mixture(p, x):
 def test_only_many_short_rows_are_split():
     gradient = ft.grad(mixture)
     assert was_split(check_replays(gradient, *arguments(3)))
+    assert not was_split(check_replays(lambda p, x: x + p, *arguments(3)))
     assert not was_split(check_replays(gradient, *arguments(WIDEST + 1)))
     assert not was_split(check_replays(gradient, *arguments(3, FEWEST_ROWS - 1)))
     assert not was_split(check_replays(gradient, *arguments(3), optimize=False))

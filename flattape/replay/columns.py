@@ -43,7 +43,10 @@ def by_columns(graph: Graph) -> Graph:
 
 
 def _grids(graph: Graph) -> dict[int, _Grid]:
-    """The views of many short rows that are evenly spaced in one node."""
+    """The views of many short rows that are evenly spaced in one node.
+
+    Only sizes that some reduction takes by rows count: a broadcast alone does not repay a split.
+    """
     nodes, edges, _ = graph
     fewest = max(FEWEST_ROWS, len(nodes))  # this pass takes Python's time for each node
     grids = {}
@@ -54,7 +57,10 @@ def _grids(graph: Graph) -> dict[int, _Grid]:
             down = int(words[1] - words[0])
             if (np.diff(words) == down).all():
                 grids[int(view)] = _Grid(int(words[0]), down, across, width)
-    return grids
+    reductions = [*graph.having(g.SUM), *graph.having(g.PEAK)] if grids else []
+    targets = [target for node in reductions for target in graph.operands(node)[1::2]]
+    sizes = {length for word, length in targets if word >> g.SHIFT in grids}
+    return {view: grid for view, grid in grids.items() if nodes[view, g.SIZE] in sizes}
 
 
 class _Splitter:
