@@ -251,3 +251,12 @@ def test_asking_for_a_value_runs_just_the_pending_batches(monkeypatch):
     monkeypatch.setattr(Trace, "_evaluate", spy)
     check_replays(f, (np.ones((3, 3)), list(np.arange(60.0).reshape(20, 3))))
     assert ran == [1, 3]
+
+
+@pytest.mark.parametrize("shift", [1, 511, 512, 700, 1499])
+def test_a_sum_is_cleared_ahead_of_each_tile(shift):
+    def f(x):
+        return np.sum(x[shift:1500] * np.sin(x[: 1500 - shift])) + np.sum(x[3:9] ** 2)
+
+    points = np.random.default_rng(0).normal(size=(2, 1700))
+    check_replays(ft.grad(f), (points[0],), (points[1],))

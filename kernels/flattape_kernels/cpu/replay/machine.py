@@ -186,6 +186,19 @@ def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> Non
 
 
 @bare(forceinline=True)
+def _first_reached(
+    nodes: ndarray, edges: ndarray, node: int, start: int, count: int
+) -> tuple[int, int]:
+    """The entries of a SUM or PEAK to clear for this tile, which then finds them in the cache."""
+    size, first, lead, extent = nodes[node, SIZE], nodes[node, FIRST], g.ZERO, g.ZERO
+    for edge in range(first, first + nodes[node, COUNT], 2):
+        lead = max(lead, edges[edge + 1, WORD])  # a view's word is larger than any size
+        extent = max(extent, edges[edge, LENGTH])
+    stop = size if start + count >= extent else min(size, lead + start + count)
+    return min(size, lead + start) if start else g.ZERO, stop
+
+
+@bare(forceinline=True)
 def _run_tile(
     nodes: ndarray,
     edges: ndarray,
@@ -218,7 +231,8 @@ def _run_tile(
     elif code <= g.PEAK:
         results = floats(addresses[node])
         neutral = -float("inf") if code == g.PEAK else -0.0 if nodes[node, P0] else 0.0
-        for i in range(0 if start else nodes[node, SIZE]):
+        low, high = _first_reached(nodes, edges, node, start, count)
+        for i in range(low, high):
             results[i] = neutral
         for edge in range(first, first + arity, 2):
             some = min(count, edges[edge, LENGTH] - start)
