@@ -15,7 +15,7 @@ from numba import njit
 from scipy import sparse
 
 import flattape as ft
-from measure import best_time, peer, print_table, print_targets, progress, timed
+from measure import best_time, in_turns, peer, print_table, print_targets, progress, timed
 from workloads import WORKLOADS, rosenbrock, wave
 
 HVP_IN_GRADIENTS = 5.5
@@ -29,7 +29,8 @@ def products(best):
         wanted = product(x, v, *args)
         np.testing.assert_allclose(again(v)[0], wanted, atol=1e-9 * np.abs(wanted).max())
         gradient(x, *args)
-        times = [1e6 * best(*c) for c in [(gradient, x, *args), (product, x, v, *args), (again, v)]]
+        calls = (gradient, x, *args), (product, x, v, *args), (again, v)
+        times = [1e6 * t for t in in_turns(best, *calls)]
         rows.append([name, *times[:2], times[1] / times[0], times[2]])
     header = ["workload", "gradient", "HVP", "ratio", "a further product at that point"]
     print_table("Hessian-vector products, microseconds", header, rows)

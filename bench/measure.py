@@ -8,6 +8,8 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 import flattape as ft
 
 
@@ -47,6 +49,11 @@ def best_time(f, *args, budget=0.5):
         times.append(time.perf_counter() - start)
         total += times[-1]
     return min(times)
+
+
+def in_turns(best, *calls, rounds=3):
+    """The `best` time of each `(f, *args)`. A shared machine is slow for seconds at a time."""
+    return np.min([[best(*call) for call in calls] for _ in range(rounds)], axis=0).tolist()
 
 
 def peak_bytes(f, *args):

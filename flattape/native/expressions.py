@@ -66,7 +66,7 @@ class Expressions:
             if i.result and i.type == "double" and (i.opcode in _MOVES or i.callee in twinned)
         }
         self.graph = _graph_of(function)
-        self.active = self._spread_activity(instructions)
+        self.active = self._spread_activity(instructions) & self._useful(instructions)
         # For each root, its steps from the root down: a step comes before its operands.
         self.trees = self._grow_trees(function)
         self.optional = self._only_selected(function)
@@ -89,6 +89,18 @@ class Expressions:
                     pending.append(name)
         return active
 
+    def _useful(self, instructions: list[Instruction]) -> set[str]:
+        """The words, and all whose derivative can reach memory or a call."""
+        inputs: dict[str | None, list[str] | None]
+        inputs = {i.result: self._derivative_inputs(i) for i in instructions if i.result}
+        ends = [i for i in instructions if inputs.get(i.result) is None and not reads_values(i)]
+        useful, pending = set(self.words), [name for i in ends for name in i.uses()]
+        while pending:
+            if (name := pending.pop()) not in useful:
+                useful.add(name)
+                pending += inputs.get(name) or ()
+        return useful
+
     def _only_selected(self, function: Function) -> set[str]:
         """The roots that one select reads, and nothing else. They need no node unless chosen."""
         counts = Counter(x for i in function.instructions() for x in i.uses() if x in self.trees)
@@ -103,7 +115,7 @@ class Expressions:
         """A step joins a tree if all its users are steps of that tree, in the same loop."""
         steps = [name for name in self.steps if name in self.active]
         users: dict[str, set[str]] = {name: set() for name in steps}
-        needs_node, loop_of, loops = set(), {}, self.graph.in_loops
+        needs_node, loop_of, loops = set[str](), {}, self.graph.in_loops
         for block in function.blocks:
             loop = next((x.header for x in loops(block.label)), None)
             for instruction in block.instructions:
@@ -112,6 +124,8 @@ class Expressions:
                     loop_of[name] = loop
                     for operand in users.keys() & self.steps[name].differentiable_operands():
                         users[operand].add(name)
+                elif is_choice(instruction):
+                    needs_node.update(instruction.operands if name in self.active else ())
                 elif name not in self.steps and not reads_values(instruction):
                     needs_node.update(instruction.uses())
 

@@ -40,6 +40,7 @@ class Wanted(NamedTuple):
     has_aux: bool
     with_value: bool
     is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
+    has_tangents: bool = False  # the twin carries that slope forwards, and leaves no edges
 
     def twin_kinds(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
         own = kinds[:-1] if self.is_slope else kinds
@@ -108,9 +109,11 @@ def emit_gradient(
             abandon()
             context.call_conv.return_user_exc(builder, requests.Failed)
 
-    _reserve(builder, header, chosen.end)
+    _reserve(builder, header, chosen.end, chosen.end if wanted.has_tangents else INTEGER(0))
     leave_on_fault()
     words = chosen.begin(header)
+    if wanted.has_tangents:
+        slot_sweeps.seed_tangents(context, builder, header, direction)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
 
     for kind, value in zip(exposed_kinds + held_kinds, exposed_values + held, strict=True):
@@ -134,7 +137,10 @@ def emit_gradient(
     with cgutils.if_unlikely(builder, is_stray):
         header[Field.FAULT], header[Field.LINE] = _STRAY, 0
     value = builder.bitcast(bits, DOUBLE)
-    if wanted.is_slope:
+    if wanted.has_tangents:
+        parts = [builder.load(builder.gep(header.array(Field.PARTIAL, DOUBLE), [node])), value]
+        chosen.free(gradients=True)
+    elif wanted.is_slope:
         parts = [slot_sweeps.slope(context, builder, header, node, chosen.end, direction), value]
         leave_on_fault()
         chosen.free(gradients=True)
@@ -161,8 +167,14 @@ def _any_set(builder: Any, header: Header, *fields: int) -> Any:
     return cgutils.is_not_null(builder, flags)
 
 
-def _reserve(builder: Any, header: Header, end: Any) -> None:
-    with cgutils.if_unlikely(builder, builder.icmp_signed(">", end, header[Field.NODE_LIMIT])):
-        marks.call(builder, opaque.GROW, VOID, header.pointer, builder.sub(end, INTEGER(1)), 0)
-        with builder.if_then(builder.icmp_signed(">", end, header[Field.NODE_LIMIT])):
+def _reserve(builder: Any, header: Header, end: Any, edges: Any) -> None:
+    def lacks_room() -> Any:
+        return builder.or_(
+            builder.icmp_signed(">", end, header[Field.NODE_LIMIT]),
+            builder.icmp_signed(">", edges, header[Field.EDGE_LIMIT]),
+        )
+
+    with cgutils.if_unlikely(builder, lacks_room()):
+        marks.call(builder, opaque.GROW, VOID, header.pointer, builder.sub(end, INTEGER(1)), edges)
+        with builder.if_then(lacks_room()):
             header[Field.FAULT] = faults.FAILED

@@ -113,7 +113,9 @@ def _call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     gradient, *kinds = signature.args
     wanted, twin = gradient.plan(tuple(kinds))
     if context.target_name == marks.TARGET:  # the twin's IR joins the caller's, to be recorded
-        (text, callee), notes = twin.taped.nestable(), twin.taped.notes
+        forwards = twin.taped.with_tangents() if wanted.is_slope else None
+        wanted = wanted._replace(has_tangents=bool(forwards))
+        (text, callee), notes = forwards or twin.taped.nestable(), twin.taped.notes
         context.active_code_library.notes.update(notes)
         context.active_code_library.notes.inner_twins[callee] = text
     else:

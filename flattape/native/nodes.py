@@ -104,7 +104,7 @@ class Adjoints:
     def _compute(self, name: str) -> None:
         for user, partial in self._tree.uses.get(name, ()):
             above, slope = self._known[user], self._partial(user, partial)
-            if user in self._unchecked or not (_is_ordinary(above) or _is_ordinary(slope)):
+            if user in self._unchecked or not (is_ordinary(above) or is_ordinary(slope)):
                 self._unchecked.add(name)
             term = self._product(above, slope)
             self._known[name] = self._sum(self._known[name], term) if name in self._known else term
@@ -120,7 +120,7 @@ class Adjoints:
     def _product(self, a: Factor, b: Factor) -> Factor:
         if a == 1.0 or b == 1.0:
             return b if a == 1.0 else a
-        if _is_ordinary(a) and _is_ordinary(b):
+        if is_ordinary(a) and is_ordinary(b):
             return float(a) * float(b)
         op = BY_NAME["multiply" if self._on_nan else "chain"]
         return self._out.printer.apply(op, [_ir(a), _ir(b)])
@@ -131,7 +131,7 @@ class Adjoints:
         return self._out.printer.apply(BY_NAME["add"], [_ir(a), _ir(b)])
 
 
-def _is_ordinary(factor: Factor) -> bool:
+def is_ordinary(factor: Factor) -> bool:
     return isinstance(factor, float) and 0.0 < abs(factor) < math.inf
 
 

@@ -61,7 +61,8 @@ class PureLoop:
         name, active = str(instruction.result), self.expressions.active
         if name in self.expressions.trees:
             return Tree(self.expressions, name).leaves
-        return [x for x in instruction.operands if x in active] if is_choice(instruction) else []
+        is_chosen = is_choice(instruction) and name in active
+        return [x for x in instruction.operands if x in active] if is_chosen else []
 
     def _unchanging(self) -> set[str]:
         found: set[str] = set()

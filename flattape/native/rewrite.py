@@ -35,7 +35,9 @@ _NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT, SIZE}
 _rewrites = count()  # twins of several rewrites can meet in one module
 
 
-def rewrite(module: Module, entry: str, index_bytes: int, is_last: bool) -> tuple[str, str]:
+def rewrite(
+    module: Module, entry: str, index_bytes: int, is_last: bool, kind: "type[Body] | None" = None
+) -> tuple[str, str]:
     """The module's text with a twin in place of `entry`, and that twin's name."""
     twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".taped{next(_rewrites)}"
     wanted, pending = {entry, INDIRECT}, [entry]
@@ -57,9 +59,8 @@ def rewrite(module: Module, entry: str, index_bytes: int, is_last: bool) -> tupl
         parts.append(function.source)
         if name in wanted:
             out = TwinWriter(index_bytes, make_room)
-            parts.append(
-                _Twin(function, twinned, suffix, out, is_last).text(asks_python and name == entry)
-            )
+            body = (kind or Body)(function, twinned, suffix, out, is_last, name == entry)
+            parts.append(body.text(asks_python))
     return "\n".join(parts), entry + suffix
 
 
@@ -79,16 +80,29 @@ def _needing_twins(module: Module) -> set[str]:
     return found
 
 
-class _Twin:
+class Body:
+    """Writes one function's twin."""
+
     def __init__(
-        self, function: Function, twinned: set[str], suffix: str, out: TwinWriter, is_last: bool
+        self,
+        function: Function,
+        twinned: set[str],
+        suffix: str,
+        out: TwinWriter,
+        is_last: bool,
+        is_entry: bool,
     ) -> None:
         self._function, self._twinned, self._suffix = function, twinned, suffix
         self._expressions = Expressions(function, twinned)
-        self._out, self._is_last = out, is_last
+        self._out, self._is_last, self._is_entry = out, is_last, is_entry
         self._helpers: list[str] = []
         self._borrows = only_borrows(function, self._expressions)
         self._quick_loops: dict[str, QuickLoop] = {}  # by the block before each
+        self._repeats: dict[str, Repeats] = {}  # by their tree's root
+        self._find_loops()
+
+    def _find_loops(self) -> None:
+        function, out, is_last = self._function, self._out, self._is_last
         for loop in pure_loops(function, self._expressions):
             # A further rewrite could not take vectors apart.
             width = min((1, VECTOR) if is_last else (1,), key=loop.products)
@@ -108,7 +122,7 @@ class _Twin:
             loop.allocate()
         for repeats in self._repeats.values():
             repeats.allocate()
-        if asks_python:  # which may add blocks, and would then sweep the tape
+        if asks_python and self._is_entry:  # which may add blocks, and would then sweep the tape
             out.write_header(Field.REPEATS, "0")
         for parameter in function.parameters:
             self._open(parameter.name)
@@ -178,8 +192,7 @@ class _Twin:
             self._emit(instruction, out.bytes_in_use())
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
-            if name in self._expressions.trees and name not in self._expressions.optional:
-                self._record(name, "true")
+            self._differentiate(name or "")
         elif is_choice(instruction):
             self._select(instruction)
         elif instruction.callee in self._twinned:
@@ -198,6 +211,10 @@ class _Twin:
                 out.publish()
             self._emit(instruction, text)
             self._open(name)
+
+    def _differentiate(self, name: str) -> None:
+        if name in self._expressions.trees and name not in self._expressions.optional:
+            self._record(name, "true")
 
     def _record(self, root: str, is_wanted: str) -> None:
         tree = nodes.Tree(self._expressions, root)

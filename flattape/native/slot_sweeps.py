@@ -62,6 +62,17 @@ def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direc
     return _call(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
 
 
+def seed_tangents(context: Any, builder: Any, header: Header, direction: Typed) -> None:
+    """For a twin that carries them itself, and keeps each node's in `partial`."""
+    header[Field.EDGES] = header[Field.NODES]
+    tangents, entries = (
+        header.array(Field.PARTIAL, DOUBLE),
+        context.make_helper(builder, *direction),
+    )
+    builder.store(DOUBLE(0.0), tangents)
+    cgutils.memcpy(builder, builder.gep(tangents, [INTEGER(1)]), entries.data, entries.nitems)
+
+
 def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
     """Python does the reverse sweep of a tape that has blocks, or that is for a GPU."""
     reply = cgutils.alloca_once_value(builder, INTEGER(0))

@@ -17,6 +17,7 @@ from flattape.native import (
     opaque,
     rewrite,
     substitutes,  # noqa: F401 (they register their overloads)
+    tangents,
     target,
 )
 from flattape.native.convention import forwarder
@@ -35,6 +36,7 @@ class Taped(NamedTuple):
     written: frozenset[int]  # the arguments in which handles may be left
     notes: Notes
     nestable: Callable[[], tuple[str, str]]  # a text and an entry that can be rewritten again
+    with_tangents: Callable[[], tuple[str, str] | None]  # the same, for the inner level of `hvp`
 
 
 def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sources) -> Taped:
@@ -58,10 +60,13 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
         if level == 0:
             written = _written_arguments(functions.functions[entry], kinds)
         rewritten = partial(rewrite.rewrite, functions, entry, width)
+        forwards = cache(partial(tangents.with_tangents, functions, entry, width))
         text, entry = rewritten(level == len(widths) - 1)
         notes.inner_twins.clear()
     return_type = copies.with_functions(target.original_of, compiled.signature.return_type)
-    return Taped(text, entry, return_type, written, notes, cache(partial(rewritten, False)))
+    return Taped(
+        text, entry, return_type, written, notes, cache(partial(rewritten, False)), forwards
+    )
 
 
 def _linked(library: Any, root: str, is_watched: bool) -> str:

@@ -163,15 +163,18 @@ class TwinWriter(Writer):
     def is_handle(self, word: str) -> str:
         return self.value(f"icmp ult i64 {self.offset(word)}, {self.get(Field.NODES)}")
 
-    def open(self, word: str, value: str, node: str) -> None:
-        """Define `value` and `node` from `word`."""
+    def open(self, word: str, value: str, node: str, tangent: str = "") -> None:
+        """Define `value` and `node` from `word`, and any `tangent` that `partial` holds for it."""
         offset = self.offset(word)
         is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
         before, done = self.block, self.fresh()
         self.leave_if(is_plain, done, rarely=False)
         self.assume_node(offset)
         stored, looked = self.load_at(self.get(Field.VALUES), offset, "double"), self.block
+        beside = tangent and self.load_at(self.get(Field.PARTIAL), offset, "double")
         self.go_on(done)
+        if tangent:
+            self.do(f"{tangent} = phi double [{beside}, {looked}], [0.0, {before}]")
         self.do(f"{value} = phi double [{stored}, {looked}], [{word}, {before}]")
         self.do(f"{node} = phi i64 [{offset}, {looked}], [0, {before}]")
 

@@ -67,7 +67,7 @@ ROWS = [
     Op("reciprocal", np.reciprocal, ["-out * out"], ONE, cuda="1 / x"),
     # The product of the chain rule, in which zero wins over inf and NaN.
     Op("chain", _chain, ["y", "x"], TWO,
-       formula="0 if x * y != x * y and (x == 0 or y == 0) else x * y"),
+       formula="0 if x == 0 or y == 0 else x * y"),
 
     # Powers and roots
     Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
