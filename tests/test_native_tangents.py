@@ -70,13 +70,13 @@ def test_a_full_tape_is_an_error_and_the_next_call_works():
 
 def test_a_carried_value_that_only_steers_gets_no_nodes():
     @njit
-    def f(x, out):
-        drift = 0.0
+    def f(x):
+        drift, out = 0.0, np.zeros(len(x))
         for i in range(len(x)):
             drift = 0.5 * drift + x[i] * x[i]
             out[i] = x[i] if drift > 0.6 else 0.0
         return out[-1]
 
     with ft.Tape() as tape:
-        f(tape.var(np.ones(9)), np.zeros(9))
+        f(tape.var(np.ones(9)))
     assert tape.n_edges == 0
