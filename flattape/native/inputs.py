@@ -1,5 +1,6 @@
 """The arguments of a compiled gradient: onto the tape, back to the caller, and their adjoints."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from flattape.native.slots import Header
 from flattape.tape.storage import Field
 
 _REAL = types.Float | types.Integer | types.Boolean
+_HUGE_FROM = 2**22  # bytes
 
 
 def leaves_of(kind: Any) -> Iterator[Any]:
@@ -52,6 +54,15 @@ def gradient_type(kind: Any) -> Any:
     return _mapped(of_leaf, kind)
 
 
+def _ask_for_huge_pages(builder: Any, data: Any, size: Any) -> None:
+    """As NumPy does and Numba does not. Page faults would take half of a large gradient's time."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with cgutils.if_unlikely(builder, builder.icmp_signed(">=", size, INTEGER(_HUGE_FROM))):
+            page = builder.and_(builder.ptrtoint(data, INTEGER), INTEGER(-mmap.PAGESIZE))
+            advice = cgutils.int32_t(mmap.MADV_HUGEPAGE)
+            marks.call(builder, "madvise", cgutils.int32_t, page, size, advice)
+
+
 class _Leaf:
     """A number or an array, whose entries are consecutive nodes in C order."""
 
@@ -73,7 +84,9 @@ class _Leaf:
             builder, context.make_helper(builder, self.kind, self.value).shape
         )
         dense = types.Array(kind.dtype, kind.ndim, "F" if kind.layout == "F" else "C")
-        return _empty_nd_impl(context, builder, dense, shape)._getvalue()
+        array = _empty_nd_impl(context, builder, dense, shape)
+        _ask_for_huge_pages(builder, array.data, builder.mul(array.nitems, array.itemsize))
+        return array._getvalue()
 
     def entries(self) -> Iterator[tuple[Any, Any, Any, Any]]:
         """One loop: each node, with the addresses of its original, its word and its adjoint."""
