@@ -22,7 +22,7 @@ from flattape.device import device_named  # noqa: E402
 from flattape.tape.schedule import schedule_of  # noqa: E402
 from flattape.transforms.device_sweep import LIMITS, ResidentTape  # noqa: E402
 from flattape_kernels.cpu import plain_sweep  # noqa: E402
-from gpu_plans import plans  # noqa: E402
+from gpu_plans import break_even, plans  # noqa: E402
 from measure import best_time, peer, print_table, print_targets, progress  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
@@ -52,6 +52,8 @@ def tapes(is_smoke):
     yield "wide", layered(30, 167_000 // shrink)
     yield "wide, scattered", layered(30, 167_000 // shrink, is_scattered=True)
     yield "deep", layered(100_000 // shrink, 10)
+    for width in () if is_smoke else (100, 500, 2500, 10_000):
+        yield f"{2 * width:,} edges a level", layered(300, width)
     for name in () if is_smoke else TAPED:
         yield name, recorded(*WORKLOADS[name])
 
@@ -136,7 +138,7 @@ def main(arguments=None):
     status = run_device_tests() if device and runs_tests else 0
 
     rows, costs, gains, budget = [], [], [], 0.01 if is_smoke else 0.5
-    count = 3 if is_smoke else 3 + len(TAPED)
+    count = 3 if is_smoke else 7 + len(TAPED)
     for name, tape in progress(tapes(is_smoke), "tapes", count):
         n_levels, cpu, scheduling, gpu = timings(device, *tape, budget)
         sizes = f"{len(tape[1]):,}", f"{n_levels:,}"
@@ -149,6 +151,8 @@ def main(arguments=None):
     cpu, gpu = pullback_times(device, 167 if is_smoke else 167_000, budget)
     print_table("A wide pullback", ["CPU (ms)", "GPU (ms)"], [[1e3 * cpu, gpu and 1e3 * gpu]])
     gains += plans(device, is_smoke, budget)
+    if device is not None:
+        break_even(is_smoke, budget / 5)
     print_targets(costs, "at most")
     if gains:
         print_targets(gains)

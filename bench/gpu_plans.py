@@ -122,3 +122,19 @@ def plans(device, is_smoke, budget):
     header = ["case", "CPU", "GPU, first call", "GPU, CuPy", "GPU, NumPy", "JAX", "PyTorch"]
     print_table("Gradients by plans (ms); the peers' arrays stay on the GPU", header, rows)
     return targets
+
+
+def break_even(is_smoke, budget):
+    """The wide function and the lanes at smaller sizes, from NumPy's arrays to NumPy's."""
+    rows, draw = [], partial(np.random.default_rng(0).uniform, 0.5, 1.0)
+    for size in progress([10] if is_smoke else [100, 1000, 3000, 10_000, 100_000], "sizes"):
+        rows.append([f"{size:,}"])
+        for f, n_steps, x in ((field, 15, draw(size)), (pendulum, 100, draw((size, 4)))):
+            for device in ("cpu", "cuda"):
+                gradient = with_flattape(f, 2 if is_smoke else n_steps, f is pendulum, device)
+                gradient(x)
+                pair = x, 1.001 * x
+                seconds = best_time(lambda g=gradient, p=pair: list(map(g, p)), budget=budget) / 2
+                rows[-1].append(1e3 * seconds)
+    header = ["entries or lanes", "wide, CPU", "wide, GPU", "lanes, CPU", "lanes, GPU"]
+    print_table("Smaller plans (ms)", header, rows)
