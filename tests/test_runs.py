@@ -95,3 +95,26 @@ def test_a_triangular_solve_for_many_right_sides(lower, unit, trans):
 
     wanted = scipy.linalg.solve_triangular(a, weights, 1 - trans, **options)
     close(ft.grad(f)(b), wanted, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.sin(x.T) * x.T - 2.0",
+        "x.T * (x * x).T[0] + x[0].T[:, :1, None]",
+        "x[0].T * x[1].reshape(4, 3) + x[1].T * np.arange(3.0)",
+        "np.sum(x.T**2) + np.mean(x[1].T) + np.sum(x[1:]) * np.mean(x[:, 1])",
+        "np.exp(x.T).ravel('K') + np.exp(x.T).ravel()",
+    ],
+)
+def test_runs_in_fortrans_order(all_noted, text):
+    check_function(eval(f"lambda x: {text}"), RNG.uniform(0.5, 1.0, (2, 3, 4)))
+
+
+def test_a_transposed_run_has_the_plain_calls_layout_and_sum():
+    def f(x):
+        y = np.exp(x.T)
+        return np.sum(y), (y.strides, y.base is None, np.mean(y))
+
+    x = RNG.normal(size=(37, 101))
+    assert ft.value_and_grad(f, has_aux=True)(x)[0] == f(x)

@@ -23,7 +23,7 @@ from flattape.eager.operands import (
     shape_of,
     words_of,
 )
-from flattape.eager.runs import is_plain_run, sum_of_run
+from flattape.eager.runs import as_run, sum_of_run
 from flattape.eager.traced import Traced
 from flattape.ops.table import BY_NAME
 
@@ -182,16 +182,16 @@ def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @rule(np.sum)
 def _sum(a: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not is_plain_run(a):
+    if args or kwargs or (run := as_run(a)) is None:
         return _reduce(np.add.reduce, _sum_slopes, a, *args, **kwargs)
-    return sum_of_run(a)
+    return sum_of_run(run)
 
 
 @rule(np.mean)
 def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not is_plain_run(a):
+    if args or kwargs or (run := as_run(a)) is None:
         return _reduce(np.mean, _mean_slopes, a, *args, **kwargs)
-    return sum_of_run(a, a.size)
+    return sum_of_run(run, run.size)
 
 
 _prod = rule(np.prod)(partial(_reduce, np.multiply.reduce, _prod_slopes))

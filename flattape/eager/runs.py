@@ -61,7 +61,7 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
                 return _apply_repeating(op, plan, recording, operands)
             start = operand.start or start_of_words(operand.words, recording)
             if not start:
-                return None
+                return _apply_transposed(op, recording, shape, operands)
             operand = tape_values[start : start + count]
         elif kind is np.ndarray:
             if operand.dtype is not _FLOAT64 or operand.shape != shape or not operand.flags.carray:
@@ -82,6 +82,25 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
     if y_start:
         columns += y_start, count, 1, _slopes(plan.y_slopes, values, out)
     return _with_edges(recording, shape, count, columns, plan.scale)
+
+
+def _apply_transposed(op: Op, recording: Recording, shape: tuple[int, ...], operands: Any) -> Any:
+    """The same for runs in Fortran's order, in which LAPACK's results come."""
+    flipped = [
+        (_transposed_run(x) if x.shape == shape else None) if type(x) is Array else x
+        for x in operands
+    ]
+    is_fit = all(type(x) in (Array, float, np.float64) for x in flipped)
+    # `debug_nans` names an entry by its place in the operands.
+    if not is_fit or recording.settings.debug_nans:
+        return None
+    result = apply_to_runs(op, recording, shape[::-1], flipped)
+    return None if result is None else Array(recording, result.words.T)
+
+
+def _transposed_run(a: Array) -> Array | None:
+    start = 0 if a.start or not a.words.flags.fnc else start_of_words(a.words.T, a.recording)
+    return Array(a.recording, None, start, a.shape[::-1]) if start else None
 
 
 def _with_edges(
@@ -164,8 +183,14 @@ def _repeats(own: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return math.prod(shape[end:]) if end else 1
 
 
-def is_plain_run(a: Any) -> bool:
-    return type(a) is Array and a.start != 0 and a.recording.outer is None and 0 not in a.shape
+def as_run(a: Any) -> Array | None:
+    """The entries of `a` in the order of their memory, if they are a run that is not nested."""
+    if type(a) is not Array or a.recording.outer is not None or 0 in a.shape:
+        return None
+    if a.start:
+        return a
+    start = start_of_words(a.words, a.recording)
+    return Array(a.recording, None, start, a.shape) if start else _transposed_run(a)
 
 
 def sum_of_run(run: Array, divisor: int = 1) -> Var:
