@@ -44,7 +44,7 @@ def term(rng, atoms, depth):
         return rng.choice(atoms)
     a, b = (term(rng, atoms, rng.randrange(depth)) for _ in "ab")
     forms = ["({} + {})", "({} - {})", "({} * {})", "({} * {})", "({} / (1.0 + {} ** 2))"]
-    forms += ["abs({} - 0.1)", "math.sqrt(2.0 + {} ** 2)", "{} * (1.5 if {} > 0.2 else 0.5)"]
+    forms += ["abs({} - 0.1)", "math.sqrt(2.0 + {} ** 2)", "({} * (1.5 if {} > 0.2 else 0.5))"]
     return rng.choice(forms).format(a, b)
 
 

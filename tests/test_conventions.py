@@ -72,6 +72,13 @@ def test_a_zero_adjoint_still_has_curvature(jit):
 
 
 @both_recorders
+def test_a_zero_that_wins_keeps_its_own_slope(jit):
+    f = jit(lambda x: np.sqrt(x[0]) * x[1])
+    close(ft.hvp(f)(np.zeros(2), np.array([1.0, 0.0])), [0.0, INF])
+    close(ft.hessian(f)(np.zeros(2)), [[0.0, INF], [INF, 0.0]])
+
+
+@both_recorders
 def test_infinite_curvature_stays(jit):
     assert ft.grad(ft.grad(jit(lambda x: x**1.5)))(0.0) == INF
     assert ft.grad(ft.grad(jit(lambda x: np.sqrt(x))))(0.0) == -INF

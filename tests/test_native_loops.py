@@ -183,6 +183,18 @@ def test_a_sum_that_data_ends_reads_no_further():
     close(ft.grad(f)(np.array([3.0, -1.0]), np.array([0, 1, *[2**40] * 9])), [6.0, 0.0])
 
 
+def test_a_sum_that_an_error_ends_follows_no_further_index():
+    @njit
+    def f(x, places, counts):
+        total = 0.0
+        for i in range(len(x)):
+            total += 1.0 / x[i] * counts[places[i]]
+        return total
+
+    with pytest.raises(ZeroDivisionError):
+        ft.grad(f)(1.0 - np.arange(8.0), np.array([0, *[2**40] * 7]), np.arange(2))
+
+
 def test_a_stencil_that_reads_what_it_writes():
     @njit
     def smooth(target, source):
@@ -243,6 +255,15 @@ def test_settings_that_outlive_their_block(shim):
     with ft.config(device="cuda"):
         context = contextvars.copy_context()
     close(context.run(njit(lambda x: gradient(x)), x), ft.grad(f.py_func)(x), atol=1e-12)
+
+
+@njit("f8(f8[::1], i8)")
+def product_from(x, i):
+    return 1.0 if i == len(x) else x[i] * product_from(x, i + 1)
+
+
+def test_a_recursion_with_a_signature():
+    close(ft.grad(product_from)(np.array([2.0, 3.0]), 0), [3.0, 2.0])
 
 
 def test_a_recursion_leaves_the_counts_of_references_as_they_were():

@@ -30,6 +30,8 @@ def difference(sources: Sources) -> str | None:
             for theirs in _globals_in(getattr(compiled.type_annotation, "blocks", {}).values()):
                 candidates = readers[theirs.loc.filename, theirs.loc.line]
                 ours = [values[theirs.name] for values in candidates if theirs.name in values]
+                # With a signature, a recursive function is compiled before its name is bound.
+                ours = [] if theirs.value is ir.UNDEFINED else ours
                 if ours and not any(_same(theirs.value, value) for value in ours):
                     name = function.py_func.__name__
                     return f"{name} was compiled with {theirs.name} = {theirs.value!r}"

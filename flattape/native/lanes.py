@@ -92,7 +92,9 @@ class Lanes:
             return self._values.get(name) or self._outer(name)
         if name in self._loop.carried:
             return "poison"  # no partial of a sum reads it
-        return self.joined([self._scalar(name, lane) for lane in range(WIDTH)], "i1")
+        return self.joined(
+            [self._scalar(name, lane) for lane in range(WIDTH)], "i1"
+        )  # a test of integers
 
     def wide(self, name: str, kind: str = "double") -> str:
         return name if name in self._vectors else self.marked(self._out.spread(name, kind, WIDTH))

@@ -89,14 +89,22 @@ class StraightLoop:
             and all(map(self._can_widen, self.wide))
         )
 
+    def _may_test_late(self, branch: Instruction) -> bool:
+        """All lanes are loaded before a double is tested, so no address may depend on that test.
+
+        That holds for Numba's own rare errors, in a counted loop that loads no indices.
+        """
+        has_indices = any(i.opcode == "load" for i in self.scalar)
+        return "!prof" in branch.text and bool(self.counter()) and not has_indices
+
     def _can_widen(self, i: Instruction) -> bool:
         if i.result in self.carried:
             return i.opcode in ("fadd", "fsub")
         if not self.carried.isdisjoint(i.uses()):
             return False
         match i.opcode:
-            case "br":  # later lanes are loaded by then, so it must be one of Numba's own errors
-                return "!prof" in i.text
+            case "br":
+                return self._may_test_late(i)
             case "load" | "store":
                 return i.text.startswith(f"{i.opcode} double") and bool(address_of(i))
             case "call":
