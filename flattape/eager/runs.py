@@ -34,8 +34,8 @@ def _plan(op: Op) -> _Plan | None:
     if type(op.numpy) is not np.ufunc or None in op.trees:
         return None
     match op.trees:  # the kernel scales, which spares a square its array of slopes
-        case [ast.BinOp(ast.Constant(int(scale)), ast.Mult(), ast.Name("x"))]:
-            return _Plan(lambda x, out: x, None, float(scale))
+        case [ast.BinOp(ast.Constant(float(scale)), ast.Mult(), ast.Name("x"))]:
+            return _Plan(lambda x, out: x, None, scale)
     slopes: list[Any] = []
     for tree, function in zip(op.trees, numpy_partials(op), strict=True):
         if isinstance(tree, ast.Constant):

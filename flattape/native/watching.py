@@ -16,7 +16,7 @@ from flattape.native.expressions import as_step
 from flattape.tape.storage import Field
 from flattape.tape.suspects import Suspect
 from flattape_kernels.cpu.non_finite import first_suspect
-from flattape_kernels.cpu.replay.arithmetic import floats, integers, short_integers
+from flattape_kernels.cpu.pointers import floats, integers, short_integers
 
 _COMPUTES = re.compile(r"^  (%.* = (?:f(?:add|sub|mul|div|rem)|call) double .*)$", re.M)
 _VALUES, _FIRST_EDGE, _EXPR_INDEX, _PARTIAL, _NODES, _EDGES = map(int, list(Field)[:6])

@@ -127,9 +127,10 @@ def reverse(
         magnitude = float64(adjoints[node]).view(uint64) << ONE
         if magnitude - ONE < ORDINARY_BELOW:
             adjoint = adjoints[node]
-            # Recorded runs line up with the node's first edge.
-            rest = edge - (edge - stop) % FOUR if edge >= stop + LONG else stop
-            while edge > rest:
+            # Recorded runs line up with the first edge. Bounded, this loop is unrolled whole.
+            for _ in range(FOUR):
+                if (edge - stop) % FOUR == 0:
+                    break
                 edge -= ONE
                 adjoints[expr_index[edge]] += partial[edge] * adjoint
             if edge > stop:

@@ -6,7 +6,6 @@ from numpy import ndarray
 
 from flattape_kernels.cpu import bare
 from flattape_kernels.cpu.pointers import call_c, floats, integers
-from flattape_kernels.cpu.pointers import short_integers as short_integers
 from flattape_kernels.cpu.replay import graph as g
 
 
