@@ -103,6 +103,7 @@ def of_order(order, function):
 
 
 EXACT = {
+    "float_power": mp.power,
     "add": lambda x, y: x + y,
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,

@@ -55,6 +55,10 @@ def _softmax_weight(a: str, b: str, scale: str) -> str:
 
 
 # fmt: off
+_POWER = Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
+            [Interval(0.0, 1e3), Interval(-30.0, 30.0)], operator.pow, [math.pow],
+            [*_intrinsic("pow"), "ft.pow"], cuda="exact_power")
+
 ROWS = [
     # Arithmetic
     Op("add", np.add, ["1", "1"], TWO, operator.add, llvm=["fadd"], cuda="x + y"),
@@ -70,9 +74,8 @@ ROWS = [
        formula="0 if x == 0 or y == 0 else x * y"),
 
     # Powers and roots
-    Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
-       [Interval(0.0, 1e3), Interval(-30.0, 30.0)], operator.pow, [np.float_power, math.pow],
-       [*_intrinsic("pow"), "ft.pow"], cuda="exact_power"),
+    _POWER,
+    _POWER.computed_by("float_power", np.float_power, cuda="exact_power"),
     Op("square", np.square, ["2 * x"], ONE, cuda="x * x"),
     # Adding 0 turns the root of -0.0 into +0.0.
     Op("sqrt", np.sqrt, ["0.5 / (out + 0)"], [POSITIVE], math.sqrt, llvm=_intrinsic("sqrt")),
