@@ -420,6 +420,41 @@ def test_a_full_device_gives_an_error_and_the_next_call_works(shim):
         same(ft.grad(np.sum)(wave(1500)), np.ones(1500))
 
 
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("cupy", ["device"], indirect=True)
+def test_cupys_own_pool_runs_full(cupy):
+    def scattering(x, at):
+        return np.sum(np.sin(x[at]))
+
+    pool, xs = cupy.get_default_memory_pool(), wave(20_000 * 20).reshape(-1, 20)
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + (8 << 20))
+    try:
+        check_lanes(ft.grad(stencil), xs)
+        check_lanes(ft.grad(scattering), xs[:4000], np.arange(400_000).reshape(-1, 100) ** 2 % 19)
+        large = np.zeros(pool.get_limit() // 8)
+        for f in (cuda(np.sin), ft.grad(lambda x: np.sum(np.sin(x)))):
+            with ft.config(device="cuda"), pytest.raises(ft.TapeMemoryError, match="has no room"):
+                f(large)
+        check(cupy, np.sin, (xs[0],))
+    finally:
+        pool.set_limit(0)
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("cupy", ["device"], indirect=True)
+def test_threads_with_streams_of_their_own(cupy):
+    plain, points = ft.grad(stencil), [k * wave(200_000) / 16 for k in range(16)]
+    gradient = cuda(plain)
+
+    def on_a_stream(x):
+        with cupy.cuda.Stream(non_blocking=True), ft.config(device="cuda"):
+            return [gradient(x), gradient(cupy.asarray(x / 2) * 2).get(), plain(x)]
+
+    with ThreadPoolExecutor(4) as pool:
+        same(list(pool.map(on_a_stream, points)), [[plain(x)] * 3 for x in points])
+
+
 def test_a_deep_and_narrow_plan_warns_once(shim):
     def chain(x):
         for _ in range(150):
