@@ -72,10 +72,10 @@ def test_a_zero_adjoint_still_has_curvature(jit):
 
 
 @both_recorders
-def test_a_zero_that_wins_keeps_its_own_slope(jit):
-    f = jit(lambda x: np.sqrt(x[0]) * x[1])
-    close(ft.hvp(f)(np.zeros(2), np.array([1.0, 0.0])), [0.0, INF])
-    close(ft.hessian(f)(np.zeros(2)), [[0.0, INF], [INF, 0.0]])
+def test_the_tip_of_a_cone_has_no_curvature(jit):
+    f, v = jit(lambda x: np.sum(x * x) + np.std(x) + np.sqrt(np.sum(x * x))), np.arange(4.0)
+    close(ft.hvp(f)(np.zeros(4), v), 2.0 * v)
+    close(ft.hessian(f)(np.zeros(4)), 2.0 * np.eye(4))
 
 
 @both_recorders

@@ -421,13 +421,13 @@ def test_stale_handles_are_just_nans():
         close(transform(f)(X, stale.copy()), [-1.5, 0.5, 0, 0])
 
 
-def test_a_twin_has_no_vector_or_target_instructions():
+def test_a_nestable_twin_has_no_vector_or_target_instructions():
     """Its IR is that of any platform, in which no instruction hides the moves of words."""
     from flattape.native.twin import Twin
 
     f = njit(lambda x: np.sum(x[::2] * x[1::2]))
     f(X)
-    text = Twin(f, f.signatures[0], (4,)).taped.text
+    text = Twin(f, f.signatures[0], (4,)).taped.nestable()[0]
     assert "fmul double" in text
     assert not any(mark in text for mark in ("x double>", "llvm.x86.avx", "llvm.aarch64.neon"))
 

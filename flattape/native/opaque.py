@@ -9,6 +9,7 @@ A plain `bitcast` of a double moves a word. The user's own casts, which read bit
 
 import re
 from collections import ChainMap
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
@@ -33,7 +34,13 @@ WATCHED = 0  # after the index widths of a twin's levels: it is for `debug_nans`
 
 # Its result is x, plus z times any change in y. That is not a function, so not a row of the table.
 WITH_SLOPE = Op("with_slope", lambda x, y, z: x, ["1", "z", "0"], [REALS] * 3)
-RULES = ChainMap(BY_NAME, {WITH_SLOPE.name: WITH_SLOPE})
+# `chain` as a recorded sweep has it: where zero has won over inf or NaN, the result is a constant.
+SWEPT_CHAIN = replace(
+    BY_NAME["chain"],
+    name="swept_chain",
+    partials=[f"{other} if x * y == x * y else out" for other in "yx"],
+)
+RULES = ChainMap(BY_NAME, {op.name: op for op in (WITH_SLOPE, SWEPT_CHAIN)})
 
 _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 

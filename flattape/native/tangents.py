@@ -10,7 +10,7 @@ import ast
 from flattape.native.expressions import Step
 from flattape.native.ir import Instruction, Module, constant
 from flattape.native.nodes import is_ordinary
-from flattape.native.opaque import REQUEST
+from flattape.native.opaque import REQUEST, SWEPT_CHAIN
 from flattape.native.rewrite import Body, rewrite
 from flattape.native.writer import end_of
 from flattape.ops.llvm_printer import DETACH
@@ -101,8 +101,8 @@ class _TangentBody(Body):
             partial = ast.Constant(ast.literal_eval(partial))
         names = dict(zip(step.op.operands, map(self._value, step.operands), strict=True))
         slope = printer.expression(partial, names | {"out": str(step.instruction.result)})
-        product = "multiply" if is_ordinary(constant(slope) or 0.0) else "chain"
-        return printer.apply(BY_NAME[product], [slope, tangent])
+        product = BY_NAME["multiply"] if is_ordinary(constant(slope) or 0.0) else SWEPT_CHAIN
+        return printer.apply(product, [slope, tangent])
 
     def _select(self, select: Instruction) -> None:
         super()._select(select)

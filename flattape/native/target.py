@@ -26,10 +26,9 @@ from numba.experimental.jitclass.base import JitClassType
 from numba.extending import models, register_model
 from numba.np.ufunc.ufunc_base import UfuncBase
 
-from flattape.native import attach, detaching, formulas, hazards, lowering, marks
+from flattape.native import attach, detaching, hazards, lowering, marks
 from flattape.native.marks import TARGET
 from flattape.native.notes import Notes
-from flattape_kernels.cpu import sweeps
 
 
 class Private(CPU):
@@ -263,12 +262,6 @@ def private_jit(*, locals: Any = None, **options: Any) -> Callable[[Any], Dispat
 
 
 copies: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_chain_row = formulas.formula("chain(x, y)", "xy")
-
-
-def _chain(a: float, b: float) -> float:
-    """For the sweeps' own, whose constant 0 would lose the derivative of a factor that is 0."""
-    return _chain_row((a, b))
 
 
 @private_value.register(registry.CPUDispatcher)
@@ -276,8 +269,7 @@ def private_copy(original: Any) -> Any:
     if not isinstance(original, registry.CPUDispatcher):
         return original
     if original not in copies:
-        source = _chain if original is sweeps.chain else original.py_func
-        copy = private_jit(locals=original.locals, **original.targetoptions)(source)
+        copy = private_jit(locals=original.locals, **original.targetoptions)(original.py_func)
         copies[original], copy.original = copy, ref(original)
         if not original._can_compile:  # it has explicit signatures, which convert its arguments
             try:
