@@ -13,7 +13,7 @@ from numba import njit
 import flattape as ft
 import workloads
 from flattape import threads
-from measure import best_time, peer, print_table, print_targets, progress
+from measure import best_time, in_turns, peer, print_table, print_targets, progress
 
 close = partial(np.testing.assert_allclose, rtol=1e-9)
 
@@ -44,11 +44,11 @@ def likelihood(best, lengths):
         def loop(shards=shards):
             return sum(of_one(shard, p) for shard in shards)
 
-        wanted, times = loop(), [best(loop)]
-        for count in (1, 2):
-            with ThreadPoolExecutor(count) as pool:
-                close(gradient(p, garch, shards, pool), wanted)
-                times.append(best(gradient, p, garch, shards, pool))
+        with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(2) as two:
+            for pool in (one, two):
+                close(gradient(p, garch, shards, pool), loop())
+            calls = [(gradient, p, garch, shards, pool) for pool in (one, two)]
+            times = in_turns(best, (loop,), *calls)
         rows.append([f"{length:,}", *(1e3 * t for t in times), min(times[:2]) / times[2]])
     header = ["points in each", "a loop (ms)", "1 thread (ms)", "2 threads (ms)", "speed-up"]
     print_table("The gradient of a GARCH likelihood of 16 series", header, rows)
@@ -105,7 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="small sizes, to see that it runs")
     smoke = parser.parse_args().smoke
-    best = partial(best_time, budget=0.01 if smoke else 2.0)
+    best = partial(best_time, budget=0.01 if smoke else 1.0)
     least = likelihood(best, [1000] if smoke else [1000, 30_000, 300_000])
     lanes(best, 30 if smoke else 1000)
     cases = [(4, 1000, 10), (4, 1_000_000, 10), (100, 1000, 10), (100, 1000, 1000)]

@@ -17,7 +17,7 @@ from scipy import special
 import flattape as ft
 import networks
 import workloads
-from measure import best_time, peer, print_table, print_targets, progress, timed
+from measure import best_time, in_turns, peer, print_table, print_targets, progress, timed
 
 close = partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)
 
@@ -60,13 +60,13 @@ def scalar_loops(best, smoke):
         ft.jit(eager)(x, *args)  # loads the kernels
         firsts = [timed(replayed := ft.jit(eager), x, *args)[1] for _ in range(2)]
         close(replayed(x, *args)[1], wanted)
-        slow, fast = best(eager, x, *args), best(replayed, x, *args)
-        theirs = build = None
+        slow, calls, build = best(eager, x, *args), [(replayed, x, *args)], None
         if casadi:
             evaluate, build = with_casadi(casadi, compiled, x, args)
             close(evaluate(), wanted)
-            theirs = 1e6 * best(evaluate)
-        rows.append([name, 1e6 * slow, 1e6 * fast, theirs, min(firsts), build, min(firsts) / slow])
+            calls.append((evaluate,))
+        fast, theirs, *_ = *(1e6 * seconds for seconds in in_turns(best, *calls)), None
+        rows.append([name, 1e6 * slow, fast, theirs, min(firsts), build, min(firsts) / slow])
     header = ["workload", "eager (us)", "replay (us)", "CasADi (us)", "first call (s)"]
     print_table("Scalar loops", [*header, "CasADi's build (s)", "first / eager"], rows)
     least = [("loops: eager / replay", geometric_mean(r[1] / r[2] for r in rows), 50)]

@@ -48,7 +48,7 @@ def _pushed_as_a_run(
     return types.boolean(expr_index, partial, adjoints, edge, adjoint), emit
 
 
-@bare(fastmath={"contract"}, inline="always")
+@bare(fastmath={"contract"}, forceinline=True)
 def _push_four(
     expr_index: ndarray, partial: ndarray, adjoints: ndarray, edge: uint64, adjoint: float
 ) -> None:
@@ -57,7 +57,7 @@ def _push_four(
             adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
 
 
-@bare(fastmath={"contract"}, inline="always")
+@bare(fastmath={"contract"}, forceinline=True)
 def _push_fours(
     expr_index: ndarray,
     partial: ndarray,
