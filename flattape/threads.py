@@ -1,13 +1,23 @@
-"""The one pool of threads. It has as many as Numba would use, and starts them when first needed."""
+"""The one pool of threads. It has as many as Numba would use, and starts them when first needed.
+
+It is no `ThreadPoolExecutor`: Ctrl-C can leave one of that class's locks held, and every later call
+then hangs. Here the threads share only locks and queues that are written in C.
+"""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Lock, Thread
 from typing import Any
 
 from numba import config
+
+Finished = tuple[int, Callable[[], Any]]  # a job's number, and what returns or raises as it did
 
 # Work that has been shared out is not shared out again: it could wait for its own thread.
 is_shared_out = ContextVar("flattape_is_shared_out", default=False)
@@ -18,19 +28,62 @@ def count() -> int:
 
 
 @cache
-def pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(config.NUMBA_NUM_THREADS, thread_name_prefix="flattape")
+def _inbox() -> SimpleQueue[Callable[[], None]]:
+    def serve() -> None:
+        while True:
+            inbox.get()()
+
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+    for number in range(config.NUMBA_NUM_THREADS):
+        Thread(target=serve, name=f"flattape_{number}", daemon=True).start()
+    return inbox
+
+
+class Batch:
+    """Jobs for the pool. Call `start` inside a `try` whose `finally` calls `stop`."""
+
+    def __init__(self, jobs: Sequence[Callable[[], Any]]) -> None:
+        self._waiting, self._count = deque(enumerate(jobs)), len(jobs)
+        self._finished: SimpleQueue[Finished] = SimpleQueue()
+        self._shifts = [Lock() for _ in jobs[: config.NUMBA_NUM_THREADS]]  # held while working
+
+    def start(self) -> Iterator[Finished]:
+        for shift in self._shifts:
+            _inbox().put(partial(self._work, shift))
+        return (self._finished.get() for _ in range(self._count))
+
+    def stop(self) -> None:
+        """Drop the jobs that have not begun, and wait for the others."""
+        self._waiting.clear()
+        for shift in self._shifts:
+            with shift:
+                pass
+
+    def _work(self, shift: Any) -> None:
+        with shift, suppress(IndexError):
+            while True:
+                self._run(*self._waiting.popleft())
+
+    def _run(self, number: int, job: Callable[[], Any]) -> None:
+        outcome: Future[Any] = Future()
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+        self._finished.put((number, outcome.result))
+        del outcome  # an error's traceback has this frame, and would be in a cycle
 
 
 def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """This thread takes the first item. Whatever happens, none is running when this ends."""
     if len(items) == 1:
         return [function(items[0])]
-    futures = [pool().submit(function, item) for item in items[1:]]
+    batch = Batch([partial(function, item) for item in items[1:]])
     try:
-        return [*map(function, items[:1]), *(future.result() for future in futures)]
+        others = batch.start()
+        return [*map(function, items[:1]), *(result() for _, result in sorted(others))]
     finally:
-        wait([future for future in futures if not future.cancel()])
+        batch.stop()
 
 
 def spans(whole: range) -> list[range]:
@@ -41,4 +94,4 @@ def spans(whole: range) -> list[range]:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_inbox.cache_clear)  # a child has none of the threads

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 from numba import njit
 
 import flattape as ft
+from flattape import threads
 from flattape.eager.borrowed import loans
 from flattape.lifting.hooks import watcher
 from flattape.native import requests
@@ -206,6 +208,22 @@ def test_other_threads_can_still_trace():
         interrupted(call, moment)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(g.cache.lock.acquire, blocking=False).result()
+
+
+def test_the_threads_stop_working_and_stay_usable():
+    running = set()
+
+    def square(item):
+        running.add(item)
+        time.sleep(0.002 * item)
+        running.remove(item)
+        return item * item
+
+    call = partial(threads.each, square, range(3))
+    for moment in moments_of(call, 1000)[0]:
+        interrupted(call, moment)
+        assert running <= {0}  # the caller's own item
+        assert call() == [0, 1, 4]
 
 
 def stops_early(x, work, caught):

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +13,7 @@ from numba import njit
 
 import flattape as ft
 from flattape.eager.borrowed import loans
-from flattape.native import requests
+from flattape.native import gradient_door, requests
 from flattape.tape.words import tags_in_use
 from stress import finish, rosenbrock, rosenbrock_gradient, rosenbrock_loop, start
 from support import close, same
@@ -162,6 +163,18 @@ def race(jobs, rounds):
 
 def test_python_functions():
     race(python_jobs(), 2)
+
+
+def test_a_first_compiled_product_in_several_threads(monkeypatch):
+    def slowly(function):  # so that all arrive before the first is done
+        time.sleep(0.2)
+        return njit(function)
+
+    monkeypatch.setattr(gradient_door, "njit", slowly)
+    product, x = ft.hvp(njit(lambda x: x[0] ** 2 * x[1])), np.array([2.0, 3.0])
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(product, [x] * 4, [x] * 4):
+            same(found, np.array([24.0, 8.0]))
 
 
 def race_from_cold():

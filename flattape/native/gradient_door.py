@@ -6,6 +6,7 @@ from typing import Any
 
 from numba import njit
 from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
 
 from flattape.native import call, door, inputs, slots
 from flattape.native.convention import forwarder
@@ -112,6 +113,7 @@ def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
     return (gradient, head[1]) if wanted.has_aux else gradient
 
 
+@global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
 def _find_product(twins: Any, doors: door.Doors, kinds: Any, args: Any) -> Any:
     twin = _served_twin(twins, _FIRST, kinds[:-1], args[:-1])
     if twin.kinds != kinds[:-1]:

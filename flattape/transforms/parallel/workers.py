@@ -22,7 +22,7 @@ from flattape.transforms.parallel.sharing import fail_as_racing, global_draws, u
 from flattape.transforms.results import summary
 
 Job = Callable[[Any], Any]  # of a shard
-Finished = Generator[tuple[int, Callable[[], Any]]]  # shards' numbers, and what gives each result
+Finished = Generator[threads.Finished]
 
 
 class _Caller(NamedTuple):
@@ -51,16 +51,18 @@ class Workers:
         self, task: Callable[..., Any], call: ShardCall, samples: Sequence[Any], *arrays: Any
     ) -> Generator[Any]:
         """`task(call, shard, sample, *arrays)` for each, in order. Closing cancels the rest."""
-        is_serial = self._executor is None and (threads.count() == 1 or len(self.shards) == 1)
-        executor = self._executor or threads.pool()
-        may_race = isinstance(executor, futures.ThreadPoolExecutor) and not is_serial
+        executor = self._executor
+        on_pool = executor is None and threads.count() > 1 and len(self.shards) != 1
+        may_race = on_pool or isinstance(executor, futures.ThreadPoolExecutor)
         caller = _Caller(
             options_in_force(), np.geterr(), user_line(), may_race and not is_compiled(call.f)
         )
         jobs: list[Job] = [partial(_run, caller, task, call, sample, arrays) for sample in samples]
         if self.is_on_cluster:
-            finished = _by_dask(self._executor, jobs, self.shards)
-        elif is_serial:
+            finished = _by_dask(executor, jobs, self.shards)
+        elif on_pool:
+            finished = _by_threads(jobs, self.shards)
+        elif executor is None:
             finished = ((i, partial(job, self.shards[i])) for i, job in enumerate(jobs))
         else:
             finished = _by_executor(executor, jobs, self.shards)
@@ -128,6 +130,14 @@ def _run(
         return found
 
     return Context().run(run)
+
+
+def _by_threads(jobs: list[Job], shards: list[Any]) -> Finished:
+    batch = threads.Batch(list(map(partial, jobs, shards)))
+    try:
+        yield from batch.start()
+    finally:
+        batch.stop()
 
 
 def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Finished:
