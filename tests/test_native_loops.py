@@ -170,6 +170,22 @@ def test_one_odd_entry_in_any_lane_of_a_wide_sum():
             agrees_with_eager(f, 2.0 + workloads.wave(13), place, is_only_active)
 
 
+def test_a_wide_sum_over_nodes_that_lie_as_its_words_do_or_otherwise():
+    @njit
+    def f(x, order, places):
+        y, total = x[order], 0.0
+        for i in places:
+            total += y[i] * y[i] * y[len(y) - 1 - i]
+        for i in range(len(y) // 3):
+            total += y[3 * i] * y[len(y) - 1 - 2 * i]
+        return total
+
+    rng, straight = np.random.default_rng(0), np.arange(30)
+    for order in (straight, 29 - straight, straight // 2, rng.permutation(30)):
+        for places in (straight, 29 - straight, 0 * straight, rng.integers(30, size=41)):
+            agrees_with_eager(f, workloads.wave(30), order, places)
+
+
 def test_a_sum_that_data_ends_reads_no_further():
     @njit
     def f(x, places):

@@ -140,17 +140,20 @@ class Inputs:
         context, builder, tag = self._context, self._builder, header[Field.TAG]
         values = header.array(Field.VALUES, DOUBLE)
 
-        def add_node(leaf: _Leaf, node: Any, number: Any) -> Any:
+        def add_node(leaf: _Leaf, node: Any, number: Any) -> None:
             number = context.cast(builder, number, _dtype(leaf.kind), types.float64)
             builder.store(number, builder.gep(values, [node]))
-            return builder.add(tag, node)
 
         for leaf in self._all():
             if not leaf.is_array:
-                leaf.words = builder.bitcast(add_node(leaf, leaf.first, leaf.value), DOUBLE)
-            for node, original, word, _ in leaf.entries() if leaf.is_array else ():
-                number = context.unpack_value(builder, leaf.kind.dtype, original, 1)
-                builder.store(add_node(leaf, node, number), word)
+                add_node(leaf, leaf.first, leaf.value)
+                leaf.words = builder.bitcast(builder.add(tag, leaf.first), DOUBLE)
+                continue
+            # In one loop, LLVM would put each vector of handles together lane by lane.
+            for node, original, _, _ in leaf.entries():
+                add_node(leaf, node, context.unpack_value(builder, leaf.kind.dtype, original, 1))
+            for node, _, word, _ in leaf.entries():
+                builder.store(builder.add(tag, node), word)
         first_edge = header.array(Field.FIRST_EDGE, cgutils.int32_t)
         cgutils.memset(
             builder, first_edge, builder.mul(builder.add(self.end, INTEGER(1)), INTEGER(4)), 0

@@ -10,10 +10,10 @@ from flattape.native.ir import Instruction, parse_instruction
 from flattape.native.straight_loops import BRANCH, LOGIC, VECTOR_CALLS, StraightLoop, address_of
 from flattape.native.writer import TwinWriter, type_of
 from flattape.ops.llvm_printer import COMPARE, DETACH, RULE, LlvmPrinter
+from flattape.tape.words import MAX_NODES
 
 WIDTH = 4
 DOUBLES, INTEGERS, TRUTHS = (type_of(kind, WIDTH) for kind in ("double", "i64", "i1"))
-_STEPS = f"<{', '.join(f'i64 {lane}' for lane in range(WIDTH))}>"
 
 
 class Lanes:
@@ -53,9 +53,12 @@ class Lanes:
             starts = {str(i.result): self._scalar(loop.following(i), lane) for i in counters}
         return starts
 
+    def places(self, access: Instruction) -> list[str]:
+        return [self._scalar(address_of(access), lane) for lane in range(WIDTH)]
+
     def run_of(self, access: Instruction, otherwise: str) -> str:
         """The first lane's address. Goes `otherwise` unless the others follow on from it."""
-        out, places = self._out, [self._scalar(address_of(access), lane) for lane in range(WIDTH)]
+        out, places = self._out, self.places(access)
         for lane, place in enumerate(places):
             wanted = out.value(f"getelementptr double, ptr {places[0]}, i64 {lane}")
             out.leave_if(out.value(f"icmp ne ptr {place}, {wanted}"), otherwise, rarely=False)
@@ -99,8 +102,9 @@ class Lanes:
     def wide(self, name: str, kind: str = "double") -> str:
         return name if name in self._vectors else self.marked(self._out.spread(name, kind, WIDTH))
 
-    def counted_from(self, first: str) -> str:
-        return self._vector(f"add {INTEGERS} {self.wide(first, 'i64')}, {_STEPS}")
+    def first_in_all(self, integers: str) -> str:
+        pair = f"{INTEGERS} {integers}, {INTEGERS} poison"
+        return self._vector(f"shufflevector {pair}, <{WIDTH} x i32> zeroinitializer")
 
     def leave_if(self, truths: str, target: str, rarely: bool = True) -> None:
         """If it holds in any lane."""
@@ -109,14 +113,18 @@ class Lanes:
         bits = out.value(f"bitcast {TRUTHS} {truths} to i{WIDTH}")
         out.leave_if(out.value(f"icmp ne i{WIDTH} {bits}, 0"), target, rarely)
 
-    def offsets(self, words: str) -> str:
-        """The nodes of those words that are handles."""
+    def bits(self, words: str) -> str:
         bits = self._out.value(f"bitcast {DOUBLES} {words} to {INTEGERS}")
-        bits = self._out.value(f"freeze {INTEGERS} {bits}")
-        return self._vector(f"sub {INTEGERS} {bits}, {self.wide('%tag', 'i64')}")
+        return self._vector(f"freeze {INTEGERS} {bits}")  # the words may be uninitialised
 
-    def compared(self, predicate: str, left: str, right: str) -> str:
-        return self._vector(f"icmp {predicate} {INTEGERS} {left}, {self.wide(right, 'i64')}")
+    def leave_unless_plain(self, bits: str, target: str) -> None:
+        """It looks at the tag alone, as most CPUs compare unsigned vectors slowly."""
+        tags = self.integers("and", bits, str(-MAX_NODES))
+        self.leave_if(self.integers("icmp eq", tags, "%tag"), target)
+
+    def integers(self, operation: str, left: str, right: str) -> str:
+        left, right = (self.wide(x, "i64") for x in (left, right))
+        return self._vector(f"{operation} {INTEGERS} {left}, {right}")
 
     def _scalar(self, name: str, lane: int) -> str:
         if name in self._values:

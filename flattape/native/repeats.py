@@ -30,12 +30,12 @@ class Repeats:
         self._unchanging = [leaf for leaf in tree.leaves if leaf not in defined]
         self._straight = StraightLoop(loop, expressions)
         self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
-        self._onward = f"{self.header}.onward"
+        self._onward, self._handles = f"{self.header}.onward", f"{tree.root}.handles"
         self._is_wide = self._straight.is_fit and _is_elementwise(self._straight, tree)
 
     def allocate(self) -> None:
         self._out.do(*(f"{slot} = alloca i64" for slot in self._lags.values()))
-        self._out.do(f"{self._is_warm} = alloca i1")
+        self._out.do(f"{self._is_warm} = alloca i1", f"{self._handles} = alloca {INTEGERS}")
 
     def begin(self, node_of: Callable[[str], str]) -> None:
         """Before the loop. No lag is negative, so a mask of ones rules out all repeats."""
@@ -65,6 +65,11 @@ class Repeats:
             is_far = out.value(f"icmp uge i64 {out.value(f'sub i64 {lag}, 1')}, {WIDTH - 1}")
             is_warm = out.value(f"and i1 {is_warm}, {is_far}")
         out.do(f"store i1 {is_warm}, ptr {self._is_warm}")
+        if self._is_wide:  # those of the next nodes, which are quicker counted on than made anew
+            handle = out.spread(out.value(f"add i64 {node}, %tag"), "i64", WIDTH)
+            steps = ", ".join(f"i64 {lane + 1}" for lane in range(WIDTH))
+            handles = out.value(f"add {INTEGERS} {handle}, <{steps}>")
+            out.do(f"store {INTEGERS} {handles}, ptr {self._handles}")
         out.do(f"br label {target}")
         out.begin(anew)
         for slot, lag in lags.items():
@@ -81,17 +86,18 @@ class Repeats:
         out, loop, singly, tried = self._out, self._straight, self._out.fresh(), self._out.fresh()
         out.do(f"br i1 {out.value(f'load i1, ptr {self._is_warm}')}, label {tried}, label {singly}")
         out.begin(tried)
-        lanes, node = Lanes(loop, out, value, singly), out.get(Field.NODES)
+        lanes = Lanes(loop, out, value, singly)
         onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
         out.leave_unless_room(WIDTH, singly)
         target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), singly)
-        lanes.compute(lambda load: self._values_behind(lanes, load, target, singly))
+        handles = lanes.marked(out.value(f"load {INTEGERS}, ptr {self._handles}"))
+        values = self._leaves(lanes, target, handles, singly)
+        lanes.compute(lambda load: values[str(load.result)])
         out.count_nodes_without_edges(WIDTH)
         out.close_node(lanes.value(self.root), WIDTH)
-        handles = out.value(
-            f"add {INTEGERS} {lanes.counted_from(node)}, {lanes.wide('%tag', 'i64')}"
-        )
         out.do(f"store {INTEGERS} {handles}, ptr {target}, align 1")
+        following = lanes.integers("add", handles, str(WIDTH))
+        out.do(f"store {INTEGERS} {following}, ptr {self._handles}")
         out.go_on(self._onward)
         for phi in loop.phis:
             out.do(f"{phi.result}.onward = freeze {phi.type} {onward[str(phi.result)]}")
@@ -99,30 +105,37 @@ class Repeats:
         out.begin(singly)
         out.do(f"store i1 false, ptr {self._is_warm}")
 
-    def _values_behind(self, lanes: Lanes, load: Instruction, target: str, singly: str) -> str:
-        """Those of a leaf, whose lag must be the last iteration's in every lane."""
-        out, plain, done = self._out, self._out.fresh(), self._out.fresh()
-        source, node = lanes.run_of(load, singly), out.get(Field.NODES)
-        writes, reads = (out.value(f"ptrtoint ptr {x} to i64") for x in (target, source))
-        ahead = out.value(f"sub i64 {out.value(f'sub i64 {writes}, {reads}')}, 1")
+    def _leaves(self, lanes: Lanes, target: str, handles: str, singly: str) -> dict[str, str]:
+        """Their values. The lag of each must be the last iteration's in every lane."""
+        out, values, nearest = self._out, {}, "-1"
+        changes = lanes.marked("zeroinitializer")
+        for load in (i for i in self._straight.wide if i.opcode == "load"):
+            source, plain, done = lanes.run_of(load, singly), out.fresh(), out.fresh()
+            writes, reads = (out.value(f"ptrtoint ptr {x} to i64") for x in (target, source))
+            ahead = out.value(f"sub i64 {out.value(f'sub i64 {writes}, {reads}')}, 1")
+            nearest = out.value(f"call i64 @llvm.umin.i64(i64 {nearest}, i64 {ahead})")
+            words = out.value(f"load {DOUBLES}, ptr {source}, align 1")
+            lag = out.value(f"load i64, ptr {self._lags[str(load.result)]}")
+            bits = lanes.bits(words)
+            out.leave_if(out.value(f"icmp eq i64 {lag}, 0"), plain)
+            change = lanes.integers("xor", lanes.integers("sub", handles, bits), lag)
+            changed = lanes.integers("or", changes, change)
+            first = out.value(f"sub i64 {out.get(Field.NODES)}, {lag}")
+            behind, active = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
+            out.do(f"br label {done}")
+            out.begin(plain)
+            lanes.leave_unless_plain(bits, singly)
+            passive = out.block
+            out.go_on(done)
+            values[str(load.result)] = out.value(
+                f"phi {DOUBLES} [{behind}, {active}], [{words}, {passive}]"
+            )
+            changes = out.value(f"phi {INTEGERS} [{changed}, {active}], [{changes}, {passive}]")
+            lanes.marked(changes)
         # No lane may read what an earlier one writes.
-        out.leave_if(out.value(f"icmp ult i64 {ahead}, {8 * WIDTH - 1}"), singly)
-        words = out.value(f"load {DOUBLES}, ptr {source}, align 1")
-        nodes, lag = (
-            lanes.offsets(words),
-            out.value(f"load i64, ptr {self._lags[str(load.result)]}"),
-        )
-        out.leave_if(out.value(f"icmp eq i64 {lag}, 0"), plain, rarely=False)
-        wanted = out.value(f"sub {INTEGERS} {lanes.counted_from(node)}, {lanes.wide(lag, 'i64')}")
-        lanes.leave_if(lanes.compared("ne", nodes, lanes.marked(wanted)), singly)
-        first = out.value(f"sub i64 {node}, {lag}")
-        values, looked = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
-        out.do(f"br label {done}")
-        out.begin(plain)
-        lanes.leave_if(lanes.compared("ult", nodes, node), singly)
-        choices = f"[{values}, {looked}], [{words}, {out.block}]"
-        out.go_on(done)
-        return out.value(f"phi {DOUBLES} {choices}")
+        out.leave_if(out.value(f"icmp ult i64 {nearest}, {8 * WIDTH - 1}"), singly)
+        lanes.leave_if(lanes.integers("icmp ne", changes, "0"), singly)
+        return values
 
 
 def _is_elementwise(loop: StraightLoop, tree: Tree) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flattape.native import nodes
-from flattape.native.ir import Instruction
 from flattape.native.lanes import DOUBLES, WIDTH, Lanes
 from flattape.native.pure_loops import PureLoop
 from flattape.native.straight_loops import StraightLoop
+from flattape.native.wide_loads import WideLoads
 from flattape.native.writer import TwinWriter
 from flattape.tape.storage import Field
 
@@ -24,46 +24,6 @@ class Progress(NamedTuple):
     slopes: dict[str, str]  # of the terms so far, in each seed
     has_terms: str
     has_ended: str
-
-
-class _Loads:
-    """Each load's words must be all active or all passive. They may lie anywhere."""
-
-    def __init__(self, lanes: Lanes, out: TwinWriter, fallback: str) -> None:
-        self._lanes, self._out, self._fallback = lanes, out, fallback
-        self.nodes: dict[str, str] = {}
-        self.is_passive: dict[str, str] = {}
-
-    def _words(self, load: Instruction) -> str:
-        lanes, out, apart, done = self._lanes, self._out, self._out.fresh(), self._out.fresh()
-        words = out.value(f"load {DOUBLES}, ptr {lanes.run_of(load, apart)}, align 1")
-        together = out.block
-        out.do(f"br label {done}")
-        out.begin(apart)
-        gathered = lanes.joined([lanes.in_lane(load, lane) for lane in range(WIDTH)])
-        out.go_on(done)
-        return out.value(f"phi {DOUBLES} [{words}, {together}], [{gathered}, {apart}]")
-
-    def values_of(self, load: Instruction) -> str:
-        lanes, out, name, words = self._lanes, self._out, str(load.result), self._words(load)
-        plain, scattered, done = out.fresh(), out.fresh(), out.fresh()
-        values, count = out.get(Field.VALUES), out.get(Field.NODES)
-        nodes = self.nodes[name] = lanes.offsets(words)
-        first, *others = (out.offset(lanes.lane(words, lane)) for lane in range(WIDTH))
-        self.is_passive[name] = out.value(f"icmp uge i64 {first}, {count}")
-        out.leave_if(self.is_passive[name], plain, rarely=False)
-        lanes.leave_if(lanes.compared("uge", nodes, count), self._fallback)
-        lanes.leave_if(lanes.compared("ne", nodes, lanes.counted_from(first)), scattered, False)
-        choices = [f"[{out.load_at(values, first, 'double', WIDTH)}, {out.block}]"]
-        out.do(f"br label {done}")
-        out.begin(scattered)
-        gathered = lanes.joined([out.load_at(values, x, "double") for x in (first, *others)])
-        out.do(f"br label {done}")
-        out.begin(plain)
-        lanes.leave_if(lanes.compared("ult", nodes, count), self._fallback)
-        choices += [f"[{gathered}, {scattered}]", f"[{words}, {out.block}]"]
-        out.go_on(done)
-        return out.value(f"phi {DOUBLES} {', '.join(choices)}")
 
 
 class WideSum:
@@ -124,7 +84,7 @@ class WideSum:
         then = lanes.count({x: now[x] for x in now if x in self._loop.defined}, bool(self.end))
         end = out.value(f"add i64 {cursor}, {WIDTH * len(self._streamed)}")
         out.leave_if(out.value(f"icmp sgt i64 {end}, {limit}"), done)
-        loads = _Loads(lanes, out, done)
+        loads = WideLoads(lanes, out, done)
         lanes.compute(loads.values_of)
         adjoints = nodes.Adjoints(self._tree, lanes, lanes.value, on_nan=done)
         adjoints.compute_shared()
