@@ -7,17 +7,18 @@ then hangs. Here the threads share only locks and queues that are written in C.
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
 
 from numba import config
 
-Finished = tuple[int, Callable[[], Any]]  # a job's number, and what returns or raises as it did
+Finished = tuple[
+    int, Callable[[], Any]
+]  # a job's number, and a call that returns or raises its outcome
 
 # Work that has been shared out is not shared out again: it could wait for its own thread.
 is_shared_out = ContextVar("flattape_is_shared_out", default=False)
@@ -27,16 +28,27 @@ def count() -> int:
     return 1 if is_shared_out.get() else int(config.NUMBA_NUM_THREADS)
 
 
-@cache
-def _inbox() -> SimpleQueue[Callable[[], None]]:
-    def serve() -> None:
-        while True:
-            inbox.get()()
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
 
-    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-    for number in range(config.NUMBA_NUM_THREADS):
-        Thread(target=serve, name=f"flattape_{number}", daemon=True).start()
-    return inbox
+    def reset(self) -> None:
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._starting, self._started = Lock(), 0
+
+    def submit(self, work: Callable[[], None]) -> None:
+        with self._starting:
+            while self._started < config.NUMBA_NUM_THREADS:
+                Thread(target=self._serve, name=f"flattape_{self._started}", daemon=True).start()
+                self._started += 1
+        self._inbox.put(work)
+
+    def _serve(self) -> None:
+        while True:
+            self._inbox.get()()
+
+
+_pool = _Pool()
 
 
 class Batch:
@@ -49,7 +61,7 @@ class Batch:
 
     def start(self) -> Iterator[Finished]:
         for shift in self._shifts:
-            _inbox().put(partial(self._work, shift))
+            _pool.submit(partial(self._work, shift))
         return (self._finished.get() for _ in range(self._count))
 
     def stop(self) -> None:
@@ -65,13 +77,14 @@ class Batch:
                 self._run(*self._waiting.popleft())
 
     def _run(self, number: int, job: Callable[[], Any]) -> None:
-        outcome: Future[Any] = Future()
         try:
-            outcome.set_result(job())
+            self._finished.put((number, [job()].pop))
         except BaseException as error:
-            outcome.set_exception(error)
-        self._finished.put((number, outcome.result))
-        del outcome  # an error's traceback has this frame, and would be in a cycle
+            self._finished.put((number, partial(_raise, [error])))
+
+
+def _raise(errors: list[BaseException]) -> None:
+    raise errors.pop()  # a frame that kept it would be in a cycle with its traceback
 
 
 def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -81,7 +94,7 @@ def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     batch = Batch([partial(function, item) for item in items[1:]])
     try:
         others = batch.start()
-        return [*map(function, items[:1]), *(result() for _, result in sorted(others))]
+        return [function(item) for item in items[:1]] + [result() for _, result in sorted(others)]
     finally:
         batch.stop()
 
@@ -94,4 +107,4 @@ def spans(whole: range) -> list[range]:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_inbox.cache_clear)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_pool.reset)  # a child has none of the threads

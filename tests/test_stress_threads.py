@@ -12,6 +12,7 @@ import pytest
 from numba import njit
 
 import flattape as ft
+from flattape import threads
 from flattape.eager.borrowed import loans
 from flattape.native import gradient_door, requests
 from flattape.tape.words import tags_in_use
@@ -175,6 +176,38 @@ def test_a_first_compiled_product_in_several_threads(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(product, [x] * 4, [x] * 4):
             same(found, np.array([24.0, 8.0]))
+
+
+def start_the_pool_from_all_at_once():
+    together = threading.Barrier(THREADS)
+
+    def first_call(_):
+        together.wait()
+        return threads.each(abs, [-1, -2, -3])
+
+    with ThreadPoolExecutor(THREADS) as callers:
+        assert [*callers.map(first_call, range(THREADS))] == [[1, 2, 3]] * THREADS
+    assert sum(x.name.startswith("flattape_") for x in threading.enumerate()) == 2
+
+
+def test_first_calls_at_once_start_one_pool():
+    finish(start(start_the_pool_from_all_at_once, NUMBA_NUM_THREADS="2"))
+
+
+class EmptyError(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [EmptyError, StopIteration])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_the_pool_loses_no_error(kind, failing):
+    def job(item):
+        if item == failing:
+            raise kind
+
+    with pytest.raises(kind):
+        threads.each(job, [0, 1, 2])
 
 
 def race_from_cold():

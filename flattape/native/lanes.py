@@ -118,7 +118,7 @@ class Lanes:
         return self._vector(f"freeze {INTEGERS} {bits}")  # the words may be uninitialised
 
     def leave_unless_plain(self, bits: str, target: str) -> None:
-        """It looks at the tag alone, as most CPUs compare unsigned vectors slowly."""
+        """Tags are multiples of `MAX_NODES`, and a mask is quicker than an unsigned comparison."""
         tags = self.integers("and", bits, str(-MAX_NODES))
         self.leave_if(self.integers("icmp eq", tags, "%tag"), target)
 

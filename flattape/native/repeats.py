@@ -65,7 +65,9 @@ class Repeats:
             is_far = out.value(f"icmp uge i64 {out.value(f'sub i64 {lag}, 1')}, {WIDTH - 1}")
             is_warm = out.value(f"and i1 {is_warm}, {is_far}")
         out.do(f"store i1 {is_warm}, ptr {self._is_warm}")
-        if self._is_wide:  # those of the next nodes, which are quicker counted on than made anew
+        if (
+            self._is_wide
+        ):  # the next nodes' handles: adding to them is quicker than making them anew
             handle = out.spread(out.value(f"add i64 {node}, %tag"), "i64", WIDTH)
             steps = ", ".join(f"i64 {lane + 1}" for lane in range(WIDTH))
             handles = out.value(f"add {INTEGERS} {handle}, <{steps}>")
@@ -120,6 +122,7 @@ class Repeats:
             out.leave_if(out.value(f"icmp eq i64 {lag}, 0"), plain)
             change = lanes.integers("xor", lanes.integers("sub", handles, bits), lag)
             changed = lanes.integers("or", changes, change)
+            # These nodes exist whatever the words are: a warm lag is at least WIDTH.
             first = out.value(f"sub i64 {out.get(Field.NODES)}, {lag}")
             behind, active = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
             out.do(f"br label {done}")

@@ -1,6 +1,6 @@
 """Loading a word for each lane, and opening them: they must be all active or all passive.
 
-The words may lie anywhere. Their nodes mostly lie as they do, which spares a lookup for each lane.
+The words may lie anywhere. Mostly their nodes are spaced alike, so one node gives all four.
 """
 
 from typing import NamedTuple
@@ -67,7 +67,7 @@ class WideLoads:
         return ways
 
     def _values_from(self, first: str, steps: list[str]) -> str:
-        """The outermost two of those nodes must exist. LLVM mostly knows which they are."""
+        """Falls back unless the outermost two nodes exist. LLVM mostly knows which they are."""
         out = self._out
         for extreme in ("smin", "smax"):
             furthest = "0"

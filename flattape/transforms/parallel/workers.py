@@ -22,7 +22,7 @@ from flattape.transforms.parallel.sharing import fail_as_racing, global_draws, u
 from flattape.transforms.results import summary
 
 Job = Callable[[Any], Any]  # of a shard
-Finished = Generator[threads.Finished]
+Outcomes = Generator[threads.Finished]
 
 
 class _Caller(NamedTuple):
@@ -132,7 +132,7 @@ def _run(
     return Context().run(run)
 
 
-def _by_threads(jobs: list[Job], shards: list[Any]) -> Finished:
+def _by_threads(jobs: list[Job], shards: list[Any]) -> Outcomes:
     batch = threads.Batch(list(map(partial, jobs, shards)))
     try:
         yield from batch.start()
@@ -140,7 +140,7 @@ def _by_threads(jobs: list[Job], shards: list[Any]) -> Finished:
         batch.stop()
 
 
-def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Finished:
+def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Outcomes:
     pending = {}
     try:
         for number, job in enumerate(jobs):
@@ -153,7 +153,7 @@ def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Finished:
             futures.wait(running)
 
 
-def _by_dask(client: Any, jobs: list[Job], shards: Any) -> Finished:
+def _by_dask(client: Any, jobs: list[Job], shards: Any) -> Outcomes:
     def on_workers(part: Any) -> Any:
         return client.compute(part) if _is_lazy(part) and not _is_dask(part, "Future") else part
 
