@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from numpy import float64, ndarray, uint64
 
 from flattape_kernels.cpu import bare
-from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, chain
+from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, TWO, chain
 
 LONG, STRIDE, TILE = uint64(8), uint64(16), uint64(256)
 
@@ -119,14 +119,30 @@ def reverse(
     """
     node = uint64(last)
     edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
+    adjoint = adjoints[node]
     while edge > end:
         stop = uint64(first_edge[node])
         if stop == edge and may_repeat:
             node = _push_repeats(first_edge, expr_index, partial, adjoints, node)
-            stop = uint64(first_edge[node])
-        magnitude = float64(adjoints[node]).view(uint64) << ONE
-        if magnitude - ONE < ORDINARY_BELOW:
-            adjoint = adjoints[node]
+            stop, adjoint = uint64(first_edge[node]), adjoints[node]
+        node -= ONE
+        magnitude = float64(adjoint).view(uint64) << ONE
+        if magnitude - ONE >= ORDINARY_BELOW:
+            while magnitude and edge > stop:
+                edge -= ONE
+                adjoints[expr_index[edge]] += chain(partial[edge], adjoint)
+        elif edge - stop == TWO:
+            left, right = uint64(expr_index[stop]), uint64(expr_index[stop + ONE])
+            adjoints[right] = of_right = adjoints[right] + partial[stop + ONE] * adjoint
+            adjoints[left] = of_left = adjoints[left] + partial[stop] * adjoint
+            # In scalar code the next node is often an operand. Loading it would wait for the store.
+            if left == node:
+                edge, adjoint = stop, of_left
+                continue
+            if right == node:
+                edge, adjoint = stop, of_right
+                continue
+        else:
             # Recorded runs line up with the first edge. Bounded, this loop is unrolled whole.
             for _ in range(FOUR):
                 if (edge - stop) % FOUR == 0:
@@ -135,10 +151,4 @@ def reverse(
                 adjoints[expr_index[edge]] += partial[edge] * adjoint
             if edge > stop:
                 _push_fours(expr_index, partial, adjoints, stop, edge, adjoint)
-        elif magnitude:
-            adjoint = adjoints[node]
-            while edge > stop:
-                edge -= ONE
-                adjoints[expr_index[edge]] += chain(partial[edge], adjoint)
-        edge = stop
-        node -= ONE
+        edge, adjoint = stop, adjoints[node]
