@@ -5,6 +5,7 @@ Every peer is first checked to give the same gradient. Run it on an idle machine
 
 import argparse
 import gc
+import os
 import platform
 import subprocess
 import sys
@@ -96,7 +97,9 @@ class Nodes(list):
 
 def start_up_times(time):
     def python(code):
-        subprocess.run([sys.executable, "-c", code], check=True)
+        # The peers have their bytecode from pip, where an editable install has to write its own.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        subprocess.run([sys.executable, "-c", code], check=True, env=environment)
 
     first = (
         "import numpy, flattape; flattape.grad(lambda x: numpy.sum(x * x) * x[0])(numpy.ones(3))"

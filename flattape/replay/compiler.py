@@ -11,7 +11,7 @@ from flattape.replay.columns import by_columns
 from flattape.replay.graph import Graph
 from flattape.replay.plan import Plan
 from flattape.replay.refusal import Unreplayable
-from flattape.replay.rows import NAMES, RECIPE_STEPS, RECIPES
+from flattape.replay.rows import NAMES, recipes
 from flattape_kernels.cpu.replay import adjoint
 from flattape_kernels.cpu.replay import graph as g
 
@@ -69,7 +69,7 @@ class Compiler:
         self.log.append(PassSizes("pruning", len(graph.nodes), kept[0], len(graph.edges), kept[1]))
         inputs = graph.inputs()
         wanted = np.array([(inputs.get(i, 0), size) for i, size in sizes.items()], np.int64)
-        rules = RECIPES, RECIPE_STEPS, *_pullbacks(graph, is_active)
+        rules = recipes().table, recipes().steps, *_pullbacks(graph, is_active)
         tables, lacking = adjoint.with_adjoints(
             graph.nodes, graph.edges, is_active, *rules, np.array(seeds), wanted.reshape(-1, 2)
         )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.replay.rows import FIXED_CONSTANTS
+from flattape.replay.rows import recipes
 from flattape_kernels.cpu.replay import graph as g
 
 Run = tuple[int, int]  # a word, and the number of floats from there on
@@ -19,7 +19,7 @@ class Store:
         self.size = 0
         self.calls: list[Any] = []
         self.lock = threading.RLock()  # held by whoever derives a graph from a finished one
-        self.append(np.array(FIXED_CONSTANTS))
+        self.append(recipes().constants)
 
     def append(self, values: np.ndarray) -> int:
         start, self.size = self.size, self.size + values.size

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flattape.replay.graph import Graph
-from flattape.replay.rows import RECIPES
+from flattape.replay.rows import recipes
 from flattape_kernels.cpu.replay import adjoint, passes
 from flattape_kernels.cpu.replay import graph as g
 
@@ -59,7 +59,7 @@ def needs_derivative(graph: Graph, wanted: list[int]) -> np.ndarray:
     """For each node, whether it lies on a smooth path from one of these inputs to an output."""
     is_wanted = np.zeros(max([*graph.inputs(), *wanted], default=0) + 1, bool)
     is_wanted[wanted] = True
-    return adjoint.needs_derivative(graph.nodes, graph.edges, RECIPES, is_wanted)
+    return adjoint.needs_derivative(graph.nodes, graph.edges, recipes().table, is_wanted)
 
 
 SIMPLIFICATIONS: list[Pass] = [

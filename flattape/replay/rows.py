@@ -2,7 +2,8 @@
 
 import ast
 import ctypes
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +33,6 @@ _COMPARISONS = {
     ast.Gt: "less",
     ast.GtE: "less_equal",
 }
-FIXED_CONSTANTS = [0.0, 1.0]  # with which every pool begins
 
 
 class _UfuncFields(ctypes.Structure):
@@ -59,16 +59,17 @@ def _inner_loop(op: Op) -> tuple[int, int, int]:
 
 
 class _Recipe:
-    def __init__(self, tree: ast.expr) -> None:
+    def __init__(self, tree: ast.expr, constants: list[float]) -> None:
+        self._constants = constants
         self.steps: list[tuple[int, ...]] = []
         self.result = self._register(tree)
 
     def _register(self, tree: ast.expr) -> int:
         match tree:
             case ast.Constant(float(number)):
-                if repr(number) not in map(repr, FIXED_CONSTANTS):
-                    FIXED_CONSTANTS.append(number)
-                return ~list(map(repr, FIXED_CONSTANTS)).index(repr(number))
+                if repr(number) not in map(repr, self._constants):
+                    self._constants.append(number)
+                return ~list(map(repr, self._constants)).index(repr(number))
             case ast.Name(name):
                 return 1 + (*OPERANDS, "out").index(name)
             case ast.UnaryOp(ast.USub(), operand):
@@ -96,22 +97,29 @@ class _Recipe:
         return FIRST_STEP + self.steps.index(step)
 
 
-def _recipes() -> tuple[np.ndarray, np.ndarray]:
+class Recipes(NamedTuple):
+    table: np.ndarray
+    steps: np.ndarray
+    constants: np.ndarray  # with which every pool begins
+
+
+@cache
+def recipes() -> Recipes:
+    """Made on first use, since parsing every partial would slow the import down."""
     trees: dict[int, Any] = {code: op.trees for code, op in ROWS.items()}
     for name, texts in _OWN_PARTIALS.items():
         trees[CODES[name]] = [text and parse(text) for text in texts]
-    recipes = np.full((len(NAMES), 3, 3), NO_PARTIAL)
+    table, constants = np.full((len(NAMES), 3, 3), NO_PARTIAL), [0.0, 1.0]
     steps: list[tuple[int, ...]] = []
     for code, partials in trees.items():
         for side, tree in enumerate(partials):
             if tree is not None:
-                recipe = _Recipe(tree)
-                recipes[code, side] = len(steps), len(steps) + len(recipe.steps), recipe.result
+                recipe = _Recipe(tree, constants)
+                table[code, side] = len(steps), len(steps) + len(recipe.steps), recipe.result
                 steps += recipe.steps
     for code, op in ROWS.items():
-        recipes[code, list(op.without_rule), 0] = NO_RULE
-    return recipes, np.array(steps)
+        table[code, list(op.without_rule), 0] = NO_RULE
+    return Recipes(table, np.array(steps), np.array(constants))
 
 
-RECIPES, RECIPE_STEPS = _recipes()
 LOOPS = np.array([_inner_loop(ROWS[code]) if code in ROWS else (0, 0, 0) for code in sorted(NAMES)])
