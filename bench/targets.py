@@ -1,6 +1,6 @@
 """Every benchmark in turn, and then all their targets, each marked as met or missed.
 
-It takes most of an hour. Run it on an idle machine.
+It takes half an hour or more. Run it on an idle machine.
 """
 
 import argparse
