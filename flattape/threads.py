@@ -16,9 +16,8 @@ from typing import Any
 
 from numba import config
 
-Finished = tuple[
-    int, Callable[[], Any]
-]  # a job's number, and a call that returns or raises its outcome
+# A job's number, and a call that returns or raises its outcome, once.
+Finished = tuple[int, Callable[[], Any]]
 
 # Work that has been shared out is not shared out again: it could wait for its own thread.
 is_shared_out = ContextVar("flattape_is_shared_out", default=False)
@@ -94,6 +93,7 @@ def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     batch = Batch([partial(function, item) for item in items[1:]])
     try:
         others = batch.start()
+        # Not `map` or a generator: they would not pass a job's StopIteration on.
         return [function(item) for item in items[:1]] + [result() for _, result in sorted(others)]
     finally:
         batch.stop()

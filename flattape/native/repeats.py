@@ -65,9 +65,8 @@ class Repeats:
             is_far = out.value(f"icmp uge i64 {out.value(f'sub i64 {lag}, 1')}, {WIDTH - 1}")
             is_warm = out.value(f"and i1 {is_warm}, {is_far}")
         out.do(f"store i1 {is_warm}, ptr {self._is_warm}")
-        if (
-            self._is_wide
-        ):  # the next nodes' handles: adding to them is quicker than making them anew
+        if self._is_wide:
+            # The next nodes' handles: adding to them is quicker than making them anew.
             handle = out.spread(out.value(f"add i64 {node}, %tag"), "i64", WIDTH)
             steps = ", ".join(f"i64 {lane + 1}" for lane in range(WIDTH))
             handles = out.value(f"add {INTEGERS} {handle}, <{steps}>")
