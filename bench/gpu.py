@@ -119,7 +119,7 @@ def run_device_tests():
     paths = filter(None, [*SOURCES, os.environ.get("PYTHONPATH")])
     variables = {"FLATTAPE_TEST_LEVELS": "device", "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "-m", "on_gpu"]
-    command += ["tests/test_cuda.py", "tests/test_cuda_plans.py"]
+    command += ["tests/transforms/test_cuda.py", "tests/replay/test_cuda_plans.py"]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
 
 

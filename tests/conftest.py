@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def shim(monkeypatch):
-    return import_module("cuda_shim.levels").install_shim(monkeypatch)
+    return import_module("tests.support.cuda_shim.levels").install_shim(monkeypatch)
 
 
 @pytest.fixture(params=["shim", pytest.param("device", marks=pytest.mark.on_gpu)])
@@ -39,5 +39,5 @@ def cupy(request):
     if request.param == "shim":
         return request.getfixturevalue("shim")
     is_present = find_spec("cupy") and import_module("cupy").is_available()
-    import_module("cuda_shim.levels").need("device", is_present, "CuPy and a GPU")
+    import_module("tests.support.cuda_shim.levels").need("device", is_present, "CuPy and a GPU")
     return import_module("cupy")

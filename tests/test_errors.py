@@ -16,7 +16,7 @@ import scipy.special
 from numba import njit
 
 import flattape as ft
-from support import both_recorders, check_function, close
+from tests.support.checks import both_recorders, check_function, close
 
 X = np.array([1.0, 2.0])
 

@@ -1,0 +1,1 @@
+"""Tests of `check_grad`, `debug_nans` and `explain`."""

@@ -1,0 +1,1 @@
+"""Tests of the eager rules for NumPy's and SciPy's functions."""

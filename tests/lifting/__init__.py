@@ -1,0 +1,1 @@
+"""Tests of unchanged Python, libraries and pandas data under the bytecode rewrite."""

@@ -1,0 +1,1 @@
+"""Tests of native recording: `@njit` code, its loops, its refusals and its cache."""

@@ -1,0 +1,1 @@
+"""Tests that run whole programs, which cut across the packages."""

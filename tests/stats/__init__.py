@@ -1,0 +1,1 @@
+"""Tests of the fused log-densities, in Python and in compiled code."""

@@ -1,0 +1,1 @@
+"""Tests under strain: limits, leaks, interrupts, threads and processes."""

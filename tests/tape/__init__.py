@@ -1,0 +1,1 @@
+"""Tests of the tape's memory, its segments and its plain sweep."""
