@@ -27,7 +27,6 @@ from numba.np.ufunc.ufunc_base import UfuncBase
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 from numba.stencils.stencil import StencilFunc
 
-import flattape_kernels
 from flattape.errors import is_installed
 from flattape.native import machine
 from flattape.native.reads import is_pure, is_stable, reads_of
@@ -269,8 +268,8 @@ def stamp(filename: str) -> tuple[int, int] | None:
 def _platform() -> str:
     """The versions, the processor, and flattape's own source."""
     own = hashlib.sha256()
-    for package in (Path(__file__).parents[1], Path(flattape_kernels.__file__).parent):
-        for path in sorted(package.rglob("*.py")):
+    for package in ("flattape", "flattape_kernels"):
+        for path in sorted(Path(sys.modules[package].__path__[0]).rglob("*.py")):
             own.update(path.read_bytes())
     versions = [module.__version__ for module in (numba, llvmlite, np, scipy)]
     return repr((sys.version, versions, machine.codegen().magic_tuple(), own.hexdigest()))

@@ -61,7 +61,7 @@ _IMPURE_MODULES = ("scipy.io", "scipy.datasets", "numpy.testing", "numpy.ma", "s
 _INTERNAL = (
     "flattape.replay",
     "flattape.lifting",
-    "flattape.transforms.sym",
+    "flattape.transforms.symbolic",
     "flattape.eager.duck",
 )
 _SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)

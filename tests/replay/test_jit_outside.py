@@ -239,7 +239,7 @@ def cached_helper():
 
 @case
 def silent_logger():
-    logger = logging.getLogger("flattape.tests.silent")
+    logger = logging.getLogger("tests.silent")
     return lambda x: logger.debug("at %s", x) or SCALE * x, lambda: setattr(this, "SCALE", 1.0)
 
 
