@@ -20,7 +20,7 @@ import numpy as np  # noqa: E402
 import flattape as ft  # noqa: E402
 from flattape.device import device_named  # noqa: E402
 from flattape.tape.schedule import schedule_of  # noqa: E402
-from flattape.transforms.device_sweep import LIMITS, ResidentTape  # noqa: E402
+from flattape.transforms.sweep.device_sweep import LIMITS, ResidentTape  # noqa: E402
 from flattape_kernels.cpu import plain_sweep  # noqa: E402
 from gpu_plans import break_even, plans  # noqa: E402
 from measure import best_time, peer, print_table, print_targets, progress  # noqa: E402

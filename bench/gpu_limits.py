@@ -9,9 +9,9 @@ from scipy import special
 
 import flattape as ft
 from flattape.device import device_named
-from flattape.replay.cuda import plan
+from flattape.replay.plans.cuda import plan
 from flattape.tape.schedule import schedule_of
-from flattape.transforms.device_sweep import LIMITS, ResidentTape
+from flattape.transforms.sweep.device_sweep import LIMITS, ResidentTape
 from gpu import describe_machine, layered
 from gpu_plans import field, in_a_loop, pendulum
 from measure import best_time, print_table, progress

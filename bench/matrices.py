@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 import flattape as ft
-from flattape import lifting
+from flattape.lifting.hooks.calls import call
 from measure import best_time, peak_bytes, print_table, progress
 
 MEGABYTE = 1e6
@@ -146,7 +146,7 @@ def torch_gradient(f, parameters, data):
 def tape_bytes(f, parameters, data):
     """The size of the tape when `f` returns. Its parameters are the tape's inputs."""
     with ft.Tape() as tape:
-        lifting.call(f, *map(tape.var, parameters), *data)  # as a transform calls it
+        call(f, *map(tape.var, parameters), *data)  # as a transform calls it
         return tape.nbytes
 
 

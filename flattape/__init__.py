@@ -1,8 +1,13 @@
 """Exact derivatives of Python, NumPy and Numba code, on a flat tape."""
 
-from flattape import interop, stats
+from flattape import (
+    interop,
+    stats,
+    wiring,  # noqa: F401 (it fills the tables of rules)
+)
 from flattape.config import config
-from flattape.debug import check_grad, explain
+from flattape.debug.checking import check_grad
+from flattape.debug.explaining import explain
 from flattape.errors import (
     ArgnumsError,
     ArgumentError,
@@ -26,16 +31,16 @@ from flattape.errors import (
     TapeMismatchError,
     VersionError,
 )
-from flattape.transforms import symbolic  # noqa: F401 (it registers the transforms for traces)
-from flattape.transforms.checkpoints import checkpoint, checkpointed_loop
-from flattape.transforms.custom import custom_vjp
+from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
+from flattape.transforms.custom.decorator import custom_vjp
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
 from flattape.transforms.jitted import jit
 from flattape.transforms.mapped import vmap
-from flattape.transforms.parallel import parallel_sum
-from flattape.transforms.solvers import odeint, root
+from flattape.transforms.parallel.api import parallel_sum
+from flattape.transforms.solvers.odes import odeint
+from flattape.transforms.solvers.roots import root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
 

@@ -13,11 +13,14 @@ from pathlib import Path
 import pytest
 
 import flattape as ft
-from flattape.eager import dispatch
-from flattape.lifting import calls, for_methods, hooks
-from flattape.native import requests
-from flattape.replay import callees, symbol
-from flattape.replay.substitutes.table import SUBSTITUTES
+from flattape.eager.values import dispatch
+from flattape.lifting.bytecode import tables
+from flattape.lifting.hooks import calls
+from flattape.lifting.substitutes import for_methods
+from flattape.native.runtime import requests
+from flattape.replay.capture import callees
+from flattape.replay.capture.substitutes.table import SUBSTITUTES
+from flattape.replay.symbols import symbol
 
 PACKAGE = Path(ft.__file__).parent
 TABLES = {
@@ -25,8 +28,8 @@ TABLES = {
     "choosers by callable": calls.BY_CALLABLE,
     "choosers by type": calls.BY_KIND,
     "choosers by owner": for_methods.BY_OWNER,
-    "hooks": hooks.HOOKS,
-    "shortcuts": hooks.SHORTCUTS,
+    "hooks": tables.HOOKS,
+    "shortcuts": tables.SHORTCUTS,
     "symbolic rules": symbol.RULES,
     "symbolic substitutes": SUBSTITUTES,
     "symbolic transforms": callees.TRANSFORMS,

@@ -11,11 +11,11 @@ import numpy as np
 import optree
 
 from flattape.errors import ArgumentError, GradientCheckError, describe
-from flattape.transforms.argnums import FIRST
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.leaves import Layout
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function, check_callable, name_of
 from flattape.transforms.jacobians import matrix_of
-from flattape.transforms.leaves import Layout
-from flattape.transforms.linearize import linearize
-from flattape.transforms.user_code import Function, check_callable, name_of
 
 _EPSILON = np.finfo(float).eps
 _SHRINK = 6.3  # from one step to the next; a whole number could keep in step with a period

@@ -9,19 +9,20 @@ import numpy as np
 from flattape.debug.explanation import Explanation, Work
 from flattape.debug.graphviz import Drawing
 from flattape.device import Device
-from flattape.lifting.recipes import recipe_of
+from flattape.introspect.recipes import recipe_of
 from flattape.replay.cache import Note, Path, PlanCache
-from flattape.replay.graph import Graph
-from flattape.replay.rows import NAMES
-from flattape.replay.steps import run_steps
+from flattape.replay.graph.graph import Graph
+from flattape.replay.graph.op_codes import NAMES
+from flattape.replay.plans.steps import run_steps
 from flattape.tape.recording import Recording
-from flattape.transforms import axes, sweeps
-from flattape.transforms.argnums import Argnums
+from flattape.transforms.batches import axes
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function, check_callable, name_of
 from flattape.transforms.derivatives import grad, value_and_grad
 from flattape.transforms.jitted import Jitted, is_compiled_within
-from flattape.transforms.linearize import linearize
 from flattape.transforms.mapped import Mapped
-from flattape.transforms.user_code import Function, check_callable, name_of
+from flattape.transforms.sweep import sweeps
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import machine
 

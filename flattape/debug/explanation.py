@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flattape.debug.graphviz import Drawing
-from flattape.replay.compiler import PassSizes
+from flattape.replay.plans.compiler import PassSizes
 
 _MOST_ROWS = 16
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager import borrowed
-from flattape.eager.array import Array
-from flattape.eager.callers import called_by_lifted_code
-from flattape.eager.dispatch import rule
-from flattape.eager.operands import deliver, innermost, traced_within, words_of
-from flattape.eager.traced import NUMBA_UFUNC
-from flattape.eager.var import Var, scalar_from_word
+from flattape.eager.values import borrowed
+from flattape.eager.values.array import Array
+from flattape.eager.values.callers import called_by_lifted_code
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import deliver, innermost, traced_within, words_of
+from flattape.eager.values.traced import NUMBA_UFUNC
+from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
-from flattape.native import call as native
-from flattape.native import intercept
-from flattape.native.leftovers import Restorer, rebuilt
-from flattape.native.run import Owners, touched
+from flattape.native.calls import call as native
+from flattape.native.calls import intercept
+from flattape.native.calls.restore_handles import Restorer, rebuilt
+from flattape.native.calls.run import Owners, touched
 from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
 from flattape.tape.words import pieces

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.blocks import as_values
-from flattape.eager.operands import words_of
-from flattape.native import requests
-from flattape.native.routines import Routine, arrays_at
+from flattape.eager.blocks.blocks import as_values
+from flattape.eager.values.operands import words_of
+from flattape.native.runtime import requests
+from flattape.native.runtime.routines import Routine, arrays_at
 from flattape.tape.recording import Recording
 
 # Those whose options, which come as further operands, or results differ from NumPy's.

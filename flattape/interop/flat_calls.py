@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.operands import plain
+from flattape.eager.values.operands import plain
 from flattape.errors import NotRepeatableError, OutputTypeError, VersionError, describe
-from flattape.lifting import call_lifted, traced_views
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.lifting.hooks.views import traced_views
+from flattape.transforms.closures.skeletons import agree, sample_of
+from flattape.transforms.core.leaves import real_leaf
+from flattape.transforms.core.user_code import Function, fail, name_of
 from flattape.transforms.derivatives import vjp
-from flattape.transforms.frames import agree, sample_of
-from flattape.transforms.leaves import real_leaf
-from flattape.transforms.user_code import Function, fail, name_of
 
 Flat = Callable[..., list[Any]]
 _MOST_REMEMBERED = 10_000  # calls

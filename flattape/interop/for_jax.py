@@ -17,8 +17,8 @@ from flattape.interop.flat_calls import (
     pullback_of,
     replaced,
 )
-from flattape.lifting import call_lifted
-from flattape.transforms.user_code import Function, check_callable, fail, name_of
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.transforms.core.user_code import Function, check_callable, fail, name_of
 
 
 def to_jax(f: Function, result_like: Any = None) -> Function:

@@ -7,13 +7,13 @@ import numpy as np
 
 from flattape.errors import ArgumentError, describe
 from flattape.interop.points import Points
-from flattape.lifting import call_lifted
-from flattape.transforms import non_finite
-from flattape.transforms.argnums import FIRST
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, value_and_grad
 from flattape.transforms.jacobians import hessian, matrix_of
-from flattape.transforms.linearize import linearize
-from flattape.transforms.user_code import Function, check_callable
+from flattape.transforms.sweep import non_finite
 
 _FIRST_ORDER = ("bfgs", "cg", "l-bfgs-b", "slsqp", "tnc")
 _SECOND_ORDER = {

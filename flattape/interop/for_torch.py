@@ -20,9 +20,9 @@ from flattape.interop.flat_calls import (
     repeated,
     replaced,
 )
-from flattape.lifting import call_lifted
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import jvp as pushed_forward
-from flattape.transforms.user_code import Function, check_callable
 
 
 def to_torch(f: Function) -> Function:

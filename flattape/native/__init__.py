@@ -21,7 +21,7 @@ This is the only package that touches Numba's internals.
 from flattape.native.versions import check_numba
 
 try:
-    from flattape.native import call  # noqa: F401
+    from flattape.native.calls import call  # noqa: F401
 except (ImportError, AttributeError):  # another release may lack the internals
     check_numba()
     raise

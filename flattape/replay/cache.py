@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from flattape.config import current_settings
 from flattape.device import Device, device_named, is_device_error
-from flattape.eager.operands import holds_traced
+from flattape.eager.values.operands import holds_traced
 from flattape.errors import ReplayWarning, describe
-from flattape.replay.compiler import Compiler, Options
+from flattape.replay.capture.tracing import Enter, Traced, Tracing
+from flattape.replay.plans.compiler import Compiler, Options
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
-from flattape.replay.tracing import Enter, Traced, Tracing
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flattape.device import Device, is_on_device
-from flattape.eager.kind import Call, Kind
-from flattape.eager.operands import holds_traced, plain, shape_of
-from flattape.replay import passes
-from flattape.replay.compiler import UNSEEDED, Compiler
-from flattape.replay.cuda.plan import DevicePlan
-from flattape.replay.graph import Graph
-from flattape.replay.plan import Plan
-from flattape.replay.trace import Trace, check_room
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.values.operands import holds_traced, plain, shape_of
+from flattape.replay.graph import passes
+from flattape.replay.graph.graph import Graph
+from flattape.replay.plans.compiler import UNSEEDED, Compiler
+from flattape.replay.plans.cuda.plan import DevicePlan
+from flattape.replay.plans.plan import Plan
+from flattape.replay.symbols.trace import Trace, check_room
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
 

@@ -5,7 +5,7 @@ import traceback
 from types import FrameType
 
 from flattape.errors import user_line
-from flattape.lifting.hooks import watcher
+from flattape.lifting.bytecode.tables import watcher
 
 Line = tuple[str, int]
 OUT_OF_DOMAIN = "An operation failed, or left its domain."

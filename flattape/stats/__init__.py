@@ -5,7 +5,6 @@ Outside a transform these are plain functions that return a float. `formulas` de
 univariate densities in the language of the op table, and `node` records any density.
 """
 
-from flattape.stats import compiled  # noqa: F401 (it registers them with Numba)
 from flattape.stats.multivariate_normal import multivariate_normal_logpdf
 from flattape.stats.simplex import categorical_logit_logpmf, dirichlet_logpdf
 from flattape.stats.univariate import (

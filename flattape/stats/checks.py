@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flattape.eager.operands import as_real, holds_traced, real_array
+from flattape.eager.values.operands import as_real, holds_traced, real_array
 from flattape.errors import ArgumentError, describe
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse

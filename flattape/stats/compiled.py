@@ -5,9 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from flattape.native.densities import Invalid, broadcasts, compile_as, compile_univariate, refusal
-from flattape.native.detaching import without_derivative as values_of
-from flattape.native.formulas import formula
+from flattape.native.api.densities import (
+    Invalid,
+    broadcasts,
+    compile_as,
+    compile_univariate,
+    refusal,
+)
+from flattape.native.api.formulas import formula
+from flattape.native.frontend.detaching import without_derivative as values_of
 from flattape.ops.op import CONSTANTS
 from flattape.stats import formulas, simplex, univariate
 from flattape.stats.multivariate_normal import SYMMETRY_TOLERANCE, multivariate_normal_logpdf

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from flattape.eager.dispatch import dispatch
-from flattape.eager.operands import innermost, plain, shape_of
-from flattape.eager.watching import outside_support
+from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.nan_checks import outside_support
+from flattape.eager.values.operands import innermost, plain, shape_of
 from flattape.ops.op import CONSTANTS
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import FINITE, NUMBER, POSITIVE

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.operands import append_nodes, innermost, open_operand, shape_of, words_of
-from flattape.eager.stacks import unbroadcast
+from flattape.eager.blocks.stacks import unbroadcast
+from flattape.eager.values.operands import append_nodes, innermost, open_operand, shape_of, words_of
 
 # Takes the arguments' values and the positions of the active ones, and gives a partial for each of
 # those, in its shape. Under nesting the values are traced, so it must use calls that have rules.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from flattape.eager.elementwise import TRACED_ROWS, require_passive
-from flattape.eager.operands import plain, shape_of
-from flattape.eager.softmax import below_peak
+from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
+from flattape.eager.special.softmax import below_peak
+from flattape.eager.values.operands import plain, shape_of
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
 from flattape.stats.node import record

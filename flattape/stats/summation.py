@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.elementwise import TRACED_ROWS, require_passive
-from flattape.eager.operands import innermost, plain, shape_of
-from flattape.eager.watching import outside_support
+from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
+from flattape.eager.values.nan_checks import outside_support
+from flattape.eager.values.operands import innermost, plain, shape_of
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
 from flattape.ops.python_printer import NUMPY_ROWS

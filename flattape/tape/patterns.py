@@ -11,8 +11,8 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from flattape.errors import TapeMemoryError, describe
-from flattape.tape.blocks import all_to_all
 from flattape.tape.recording import Recording
+from flattape.tape.segments.blocks import all_to_all
 from flattape_kernels.cpu import patterns
 
 _BYTES_PER_ENTRY = 24  # the result's index and value, and the transpose that colouring takes

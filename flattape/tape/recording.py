@@ -23,9 +23,9 @@ from flattape.errors import (
     describe,
 )
 from flattape.tape import words
-from flattape.tape.blocks import Block, Constants
 from flattape.tape.memory import available_bytes
-from flattape.tape.runs import Run
+from flattape.tape.segments.blocks import Block, Constants
+from flattape.tape.segments.runs import Run
 from flattape.tape.storage import FREE_MEMORY, Lease
 from flattape_kernels.cpu.append import append_staged
 from flattape_kernels.cpu.words import open_words

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from flattape.errors import InputTypeError, describe
-from flattape.lifting.recipes import Recipe, recipes
-from flattape.native.gradient_type import compile_as_transform
-from flattape.transforms import non_finite, sweeps
-from flattape.transforms.argnums import all_of
+from flattape.introspect.recipes import Recipe, recipes
+from flattape.native.api.gradient_type import compile_as_transform
+from flattape.transforms.core.argnums import all_of
+from flattape.transforms.core.linearize import linearize, transformed
+from flattape.transforms.core.results import Linearization
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.jitted import Jitted
-from flattape.transforms.linearize import linearize, transformed
-from flattape.transforms.results import Linearization
+from flattape.transforms.sweep import non_finite, sweeps
 from flattape.transforms.transformed import Transformed
-from flattape.transforms.user_code import Function, check_callable
 
 
 def derived(function: Function, transform: Function, f: Function, **options: Any) -> Function:

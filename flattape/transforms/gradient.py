@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 
 from flattape.config import DEFAULTS, current_settings
-from flattape.eager.operands import holds_traced
+from flattape.eager.values.operands import holds_traced
 from flattape.errors import NonScalarOutputError, describe
-from flattape.native import call as native
-from flattape.native import requests
-from flattape.native.gradient import Wanted
-from flattape.native.gradient_door import Declined, GradientDoors
-from flattape.native.gradient_type import type_of_gradient
-from flattape.native.twin import plain_versions
+from flattape.native.api.gradient import Wanted
+from flattape.native.api.gradient_entry import Declined, GradientDoors
+from flattape.native.api.gradient_type import type_of_gradient
+from flattape.native.calls import call as native
+from flattape.native.runtime import requests
+from flattape.native.twins.twin import plain_versions
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.tape.storage import Field
 from flattape.tape.words import tags_in_use
-from flattape.transforms import non_finite, sweeps
-from flattape.transforms.argnums import Argnums
-from flattape.transforms.inputs import FIRST_INPUT
-from flattape.transforms.linearize import linearize
-from flattape.transforms.results import Linearization, summary
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.inputs import FIRST_INPUT
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.results import Linearization, summary
+from flattape.transforms.sweep import non_finite, sweeps
 
 Function = Callable[..., Any]
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import wrap
-from flattape.eager.products import product
-from flattape.native import call as native
-from flattape.native.gradient_door import ProductDoors
-from flattape.transforms import sweeps
-from flattape.transforms.argnums import FIRST
+from flattape.eager.rules.products import product
+from flattape.eager.values.array import wrap
+from flattape.native.api.gradient_entry import ProductDoors
+from flattape.native.calls import call as native
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.inputs import FIRST_INPUT
+from flattape.transforms.core.linearize import linearize, transformed
 from flattape.transforms.derivatives import Function, derived, grad
 from flattape.transforms.gradient import scalar_node, through_doors
-from flattape.transforms.inputs import FIRST_INPUT
-from flattape.transforms.linearize import linearize, transformed
+from flattape.transforms.sweep import sweeps
 
 
 def hvp(f: Function) -> Function:

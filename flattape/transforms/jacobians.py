@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from flattape.transforms import lanes, non_finite, sweeps
-from flattape.transforms.argnums import Argnums
-from flattape.transforms.crossing import has_pushforwards
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.leaves import Slot, unflatten
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.results import Linearization
+from flattape.transforms.core.user_code import check_callable
 from flattape.transforms.derivatives import Function, derived, grad
-from flattape.transforms.leaves import Slot, unflatten
-from flattape.transforms.linearize import linearize
-from flattape.transforms.results import Linearization
-from flattape.transforms.user_code import check_callable
+from flattape.transforms.sweep import directions, non_finite, sweeps
+from flattape.transforms.sweep.block_step import has_pushforwards
 
 
 def jacobian(
@@ -64,7 +64,7 @@ def hessian(
 
 def matrix_of(linear: Linearization, sparse: bool = False) -> Any:
     if sparse:
-        from flattape.transforms.sparse import sparse_matrix  # scipy.sparse loads slowly
+        from flattape.transforms.sweep.sparse import sparse_matrix  # scipy.sparse loads slowly
     non_finite.check_value(linear)
     matrix = sparse_matrix(linear) if sparse else dense_matrix(linear)
     non_finite.check_matrix(linear, matrix)
@@ -75,7 +75,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     """Words of the outer level, a row for each output, by whichever sweep needs fewer lanes."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     matrix = np.zeros((len(nodes), linear.inputs.size))
-    inputs = lanes.input_nodes(linear)
+    inputs = directions.input_nodes(linear)
     rows = np.flatnonzero(nodes)
     is_forward = len(inputs) < len(rows) and has_pushforwards(recording)
     if recording.outer is not None and is_forward:  # lanes are not recorded
@@ -85,11 +85,11 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
         for i in rows:
             matrix[i] = sweeps.gradient(recording, recording.outer, int(nodes[i]))[inputs]
     elif is_forward:
-        for start, tangents in lanes.swept(linear, True, np.arange(len(inputs))):
+        for start, tangents in directions.swept(linear, True, np.arange(len(inputs))):
             matrix[:, start : start + tangents.shape[1]] = tangents[nodes]
     else:
         colours = np.full(len(nodes), -1)
         colours[rows] = np.arange(len(rows))
-        for start, adjoints in lanes.swept(linear, False, colours):
+        for start, adjoints in directions.swept(linear, False, colours):
             matrix[rows[start : start + adjoints.shape[1]]] = adjoints[inputs].T
     return matrix

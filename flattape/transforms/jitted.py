@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from flattape import lifting
 from flattape.config import current_settings
 from flattape.device import device_named, is_cupy_loaded, warn_once
-from flattape.eager.borrowed import loans
+from flattape.eager.values.borrowed import loans
 from flattape.errors import ArgumentError, describe
-from flattape.lifting.hooks import watcher
-from flattape.lifting.recipes import Recipe, recipe_of, recipes
-from flattape.native import call as native
+from flattape.introspect.recipes import Recipe, recipe_of, recipes
+from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.hooks.calls import call, call_lifted
+from flattape.native.calls import call as native
 from flattape.replay.cache import NO_RESULT, PlanCache
-from flattape.replay.compiler import BATCHING, Options
-from flattape.replay.tracing import Enter
+from flattape.replay.capture.tracing import Enter
+from flattape.replay.plans.compiler import BATCHING, Options
 from flattape.tape.recording import running
-from flattape.transforms.host_copies import on_host
+from flattape.transforms.batches.host_copies import on_host
+from flattape.transforms.core.user_code import Function, check_callable, code_of, name_of
 from flattape.transforms.transformed import MadeByRecipe
-from flattape.transforms.user_code import Function, check_callable, code_of, name_of
 
 
 def jit(
@@ -116,14 +116,14 @@ class Jitted(Replayed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if watcher.get() is not None:
-            return lifting.call(self, *args, **kwargs)
+            return call(self, *args, **kwargs)
         if self._is_compiled or not can_replay():
             if is_cupy_loaded():
                 return self.afresh(self.function, *args, **kwargs)
-            return lifting.call_lifted(self.function, *args, **kwargs)
+            return call_lifted(self.function, *args, **kwargs)
         result = self.cache.call(args, kwargs)[0]
         return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result
 
 
 def _enter(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return lifting.call(function, *args, **kwargs)
+    return call(function, *args, **kwargs)

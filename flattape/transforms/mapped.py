@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape import lifting
 from flattape.device import cuda_device, is_on_device
-from flattape.eager.operands import plain
+from flattape.eager.values.operands import plain
 from flattape.errors import ArgumentError, describe
-from flattape.lifting.hooks import watcher
-from flattape.lifting.recipes import Recipe, recipes
+from flattape.introspect.recipes import Recipe, recipes
+from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
-from flattape.replay.compiler import Options
-from flattape.replay.forms import NUMBERS, form_of, is_exact
+from flattape.replay.plans.compiler import Options
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
-from flattape.transforms import axes
-from flattape.transforms.axes import Arguments
-from flattape.transforms.compiled_lanes import in_compiled_code
-from flattape.transforms.host_copies import holds_device_arrays, to_device, to_host
+from flattape.replay.symbols.forms import NUMBERS, form_of, is_exact
+from flattape.transforms.batches import axes
+from flattape.transforms.batches.axes import Arguments
+from flattape.transforms.batches.compiled_lanes import in_compiled_code
+from flattape.transforms.batches.host_copies import holds_device_arrays, to_device, to_host
+from flattape.transforms.batches.planned_lanes import run_lanes
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.jitted import Jitted, Replayed, can_replay, is_compiled_within
-from flattape.transforms.planned_lanes import run_lanes
-from flattape.transforms.user_code import Function, check_callable
 
 _FEW_LANES, _MOST_RARE_PATHS = 16, 4  # after so many paths with few lanes, the rest go one by one
 _MOST_ASKS, _MOST_MISFITS = 32, 8
@@ -49,7 +49,7 @@ class Mapped(Replayed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if watcher.get() is not None:
-            return lifting.call(self, *args, **kwargs)
+            return call(self, *args, **kwargs)
         given = axes.split(self.in_axes, args, kwargs)
         stays = holds_device_arrays((args, kwargs))
         if not given.count:
@@ -70,7 +70,7 @@ class Mapped(Replayed):
     def _one_by_one(self, lanes: Any, *parts: Any) -> Any:
         given = Arguments(*parts)
         calls = (given.of_lane([array[lane] for array in given.mapped]) for lane in lanes)
-        results = [lifting.call_lifted(self.function, *args, **kwargs) for args, kwargs in calls]
+        results = [call_lifted(self.function, *args, **kwargs) for args, kwargs in calls]
         return axes.stacked(results)
 
     def _without_lanes(self, given: Arguments) -> Any:
@@ -113,13 +113,13 @@ class Mapped(Replayed):
             return bool(is_done.any())
 
         def take_new(lane: int, path: Path, tracing: Any) -> bool | None:
-            call, runs = example(), not (path.traced.obstacle or path.program.has_calls)
+            lane_call, runs = example(), not (path.traced.obstacle or path.program.has_calls)
             if runs and not take(path, path.traced.inputs):
                 if not (stays or cache.device_for(path)) or len(misfits) == _MOST_MISFITS:
                     raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
                 misfits.append(lane)
                 return True
-            cache.keep(path, *call, is_retrace=len(groups) == 1)
+            cache.keep(path, *lane_call, is_retrace=len(groups) == 1)
             return runs or None
 
         can_trace = can_replay() and all(map(_fits_a_plan, given.mapped))
@@ -166,7 +166,7 @@ def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             leaf.memory.is_frozen = True  # type: ignore[attr-defined]
     args, kwargs = Arguments((), shared, layout).of_lane(leaves)
-    return lifting.call(function, *args, **kwargs)
+    return call(function, *args, **kwargs)
 
 
 def _merged(lanes: tuple[np.ndarray, ...], results: Any) -> Any:

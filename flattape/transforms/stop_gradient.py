@@ -4,10 +4,10 @@ from typing import Any
 
 import optree
 
-from flattape.eager.operands import hides_traced, plain
-from flattape.eager.traced import Traced
+from flattape.eager.values.operands import hides_traced, plain
+from flattape.eager.values.traced import Traced
 from flattape.errors import InputTypeError, describe
-from flattape.native.detaching import compile_as_stop_gradient
+from flattape.native.frontend.detaching import compile_as_stop_gradient
 from flattape.tape.recording import refused
 
 

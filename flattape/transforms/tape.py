@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from flattape.config import settings_with
-from flattape.eager.array import Array
-from flattape.eager.borrowed import give_back
-from flattape.eager.operands import shape_of
-from flattape.eager.traced import Traced
-from flattape.eager.var import Var
-from flattape.eager.watching import new_recording
+from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import give_back
+from flattape.eager.values.nan_checks import new_recording
+from flattape.eager.values.operands import shape_of
+from flattape.eager.values.traced import Traced
+from flattape.eager.values.var import Var
 from flattape.errors import (
     FlattapeError,
     NonScalarOutputError,
@@ -23,10 +23,10 @@ from flattape.errors import (
 )
 from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
-from flattape.transforms import non_finite, sweeps
-from flattape.transforms.inputs import add_input
-from flattape.transforms.leaves import real_leaf
-from flattape.transforms.results import summary
+from flattape.transforms.core.inputs import add_input
+from flattape.transforms.core.leaves import real_leaf
+from flattape.transforms.core.results import summary
+from flattape.transforms.sweep import non_finite, sweeps
 
 
 def _end(recording: Recording) -> None:

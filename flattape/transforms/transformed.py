@@ -9,8 +9,8 @@ from importlib import import_module
 from types import MethodType
 from typing import Any, NamedTuple
 
-from flattape.lifting import calls
-from flattape.lifting.recipes import recipe_of, recipes
+from flattape.introspect.recipes import recipe_of, recipes
+from flattape.lifting.hooks import calls
 
 
 class _Definition(NamedTuple):

@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy import linalg as nl
 
 import flattape as ft
-from flattape.eager import edges
+from flattape.eager.blocks import edges
 from tests.support.checks import check_function, close, directional
 
 RNG = np.random.default_rng(3)

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing.overrides import get_overridable_numpy_array_functions
 
 import flattape as ft
-from flattape.eager.refusals import FILES, REFUSED
+from flattape.eager.rules.refusals import FILES, REFUSED
 from flattape.ops.table import BY_FUNCTION
 from tests.support import numpy_cases as cases
 from tests.support.checks import by_differences, check_function, close

@@ -9,7 +9,7 @@ import scipy.stats
 from scipy import special
 
 import flattape as ft
-from flattape.eager.dispatch import dispatch
+from flattape.eager.values.dispatch import dispatch
 from flattape.ops.table import OPS
 from tests.support.checks import check_function, close
 

@@ -26,8 +26,8 @@ import scipy.stats
 from numba import njit
 
 import flattape as ft
-from flattape.eager.borrowed import loans
-from flattape.lifting import opcodes, rewrite
+from flattape.eager.values.borrowed import loans
+from flattape.lifting.bytecode import opcodes, rewrite
 from tests.support.checks import by_differences, check_function, close
 
 X = np.array([0.7, -1.3, 2.1])

@@ -12,7 +12,8 @@ from numba.experimental import jitclass
 from numba.extending import overload
 
 import flattape as ft
-from flattape.native import cache, taping, twin
+from flattape.native.cache import disk
+from flattape.native.twins import build, twin
 
 HELPER = """
 import os
@@ -48,7 +49,7 @@ try:
     g(np.ones(1), True)
 except ft.LostDerivativeError as error:
     assert "np.float32(x[0])" in str(error)
-print(json.dumps([gradient[0], "flattape.native.taping" in sys.modules]))
+print(json.dumps([gradient[0], "flattape.native.twins.build" in sys.modules]))
 """
 
 
@@ -108,8 +109,8 @@ def test_a_callee_that_numba_loads_from_its_own_cache(start, tmp_path):
 @pytest.fixture
 def compiles(monkeypatch):
     """Gives the gradient of a new dispatcher for `f` at 1, and whether that was compiled."""
-    calls, taped = [], taping.taped
-    monkeypatch.setattr(taping, "taped", lambda *args: calls.append(1) or taped(*args))
+    calls, taped = [], build.taped
+    monkeypatch.setattr(build, "taped", lambda *args: calls.append(1) or taped(*args))
 
     def run(f):
         calls.clear()
@@ -190,7 +191,7 @@ def test_what_cannot_be_fingerprinted_is_not_cached(folder, compiles, monkeypatc
 def test_a_rule_or_a_version_changes_the_key(folder, compiles, monkeypatch):
     from dataclasses import replace
 
-    from flattape.native import sources
+    from flattape.native.cache import sources
     from flattape.ops.table import BY_NAME
 
     assert [compiles(times(2.0))[1] for _ in range(2)] == [True, False]
@@ -235,15 +236,15 @@ def test_the_size_is_bounded_and_other_files_are_left(folder, monkeypatch):
     (folder / "notes.txt").write_bytes(bytes(9000))
     monkeypatch.setenv("FLATTAPE_CACHE_BYTES", "3500")
     for age, key in enumerate("abcde"):
-        cache.write(key, [], bytes(1000))
+        disk.write(key, [], bytes(1000))
         os.utime(folder / f"flattape-{key}", (age, age))
-        assert cache.read("a", []) == bytes(1000)  # which keeps it recent
+        assert disk.read("a", []) == bytes(1000)  # which keeps it recent
     assert sorted(path.name[-1] for path in folder.iterdir()) == ["a", "d", "e", "t"]
     monkeypatch.setenv("FLATTAPE_CACHE_BYTES", "0")
-    assert cache.read("a", []) is None
+    assert disk.read("a", []) is None
     monkeypatch.setenv("FLATTAPE_CACHE_BYTES", "plenty")
     with pytest.raises(ft.ArgumentError, match="FLATTAPE_CACHE_BYTES"):
-        cache.read("a", [])
+        disk.read("a", [])
 
 
 def test_a_function_and_its_twins_can_be_collected(folder):

@@ -11,7 +11,7 @@ from numba import njit, prange
 from numba.core.errors import NumbaWarning, TypingError
 
 import flattape as ft
-from flattape.native import slots
+from flattape.native.runtime import slots
 from tests.support.checks import by_differences, close
 
 X = np.array([0.5, -1.5, 2.0, 0.8])

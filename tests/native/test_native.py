@@ -9,8 +9,8 @@ from numba import njit, prange, typed
 from numba.core.errors import TypingError
 
 import flattape as ft
-from flattape.transforms.argnums import Argnums
-from flattape.transforms.linearize import linearize
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.linearize import linearize
 from tests.support.checks import by_differences, check_function, close, directional
 from workloads import WORKLOADS
 

@@ -423,7 +423,7 @@ def test_stale_handles_are_just_nans():
 
 def test_a_nestable_twin_has_no_vector_or_target_instructions():
     """Its IR is that of any platform, in which no instruction hides the moves of words."""
-    from flattape.native.twin import Twin
+    from flattape.native.twins.twin import Twin
 
     f = njit(lambda x: np.sum(x[::2] * x[1::2]))
     f(X)

@@ -15,9 +15,9 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 import flattape as ft
-from flattape.eager.dispatch import RULES
-from flattape.eager.elementwise import apply
-from flattape.native import marks
+from flattape.eager.rules.elementwise import apply
+from flattape.eager.values.dispatch import RULES
+from flattape.native.llvm import emitting
 from flattape.ops import elementary
 from flattape.ops.table import BY_NAME, OPS
 from tests.support.checks import close
@@ -77,7 +77,7 @@ def compiled_rows(ops):
             result = cgutils.alloca_once_value(builder, args[1])
             for i, op in enumerate(ops):
                 with builder.if_then(builder.icmp_signed("==", args[0], args[0].type(i))):
-                    attached = marks.attach(builder, op, args[1], parts[: len(op.operands)])
+                    attached = emitting.attach(builder, op, args[1], parts[: len(op.operands)])
                     builder.store(attached, result)
             return builder.load(result)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numba import njit
 
 import flattape as ft
-from flattape.eager.dispatch import RULES
+from flattape.eager.values.dispatch import RULES
 from flattape_kernels.cpu import plain_sweep, sweeps
 from tests.support.checks import close, directional
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import flattape as ft
-from flattape.replay.columns import FEWEST_ROWS, WIDEST
+from flattape.replay.graph.columns import FEWEST_ROWS, WIDEST
 from tests.support.checks import check_replays
 
 RNG = np.random.default_rng(0)

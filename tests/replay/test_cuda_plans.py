@@ -21,11 +21,11 @@ import flattape as ft
 from flattape.device import is_on_device
 from flattape.ops import cuda_printer
 from flattape.ops.table import OPS
-from flattape.replay.cuda import plan
-from flattape.replay.cuda.launches import Limits, launches
-from flattape.replay.operands import as_operand, elementwise
-from flattape.replay.rows import CODES
-from flattape.replay.substitutes import SUBSTITUTES
+from flattape.replay.capture.substitutes.table import SUBSTITUTES
+from flattape.replay.graph.op_codes import CODES
+from flattape.replay.plans.cuda import plan
+from flattape.replay.plans.cuda.launches import Limits, launches
+from flattape.replay.symbols.operands import as_operand, elementwise
 from tests.programs.test_random_programs import build, programs, seeds
 from tests.support.checks import check_replays, same
 from tests.support.cuda_shim.levels import SMALL_ARGUMENTS, install_shim

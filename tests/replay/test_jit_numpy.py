@@ -8,11 +8,11 @@ import pytest
 from scipy import special
 
 import flattape as ft
-from flattape.eager.elementwise import TRACED_ROWS
+from flattape.eager.rules.elementwise import TRACED_ROWS
 from flattape.ops.table import OPS
-from flattape.replay.operands import as_operand, elementwise
-from flattape.replay.rows import CODES
-from flattape.replay.substitutes import SUBSTITUTES
+from flattape.replay.capture.substitutes.table import SUBSTITUTES
+from flattape.replay.graph.op_codes import CODES
+from flattape.replay.symbols.operands import as_operand, elementwise
 from tests.eager.test_numpy_coverage import parametrize
 from tests.ops.test_conventions import CASES as CONVENTIONS
 from tests.ops.test_op_table import ordinary_point

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 
 import flattape as ft
 import networks
-from flattape import lifting
-from flattape.replay import batching, passes
-from flattape.replay.compiler import BATCHING, Compiler
-from flattape.replay.plan import Plan
-from flattape.replay.trace import Trace
-from flattape.replay.tracing import Tracing
+from flattape.lifting.hooks.calls import call
+from flattape.replay.capture.tracing import Tracing
+from flattape.replay.graph import batching, passes
+from flattape.replay.plans.compiler import BATCHING, Compiler
+from flattape.replay.plans.plan import Plan
+from flattape.replay.symbols.trace import Trace
 from flattape_kernels.cpu.replay import graph as g
 from tests.programs.test_random_programs import build, programs, seeds
 from tests.support.checks import check_replays, same
@@ -22,7 +22,7 @@ SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e308, 5e-324
 def traced(f, *args):
     """The graph without any pass, and its inputs."""
     tracing = Tracing(Compiler(False, "off"), args, {})
-    found = tracing.run(f, lambda f, args, kwargs: lifting.call(f, *args))
+    found = tracing.run(f, lambda f, args, kwargs: call(f, *args))
     return found.graph, found.inputs
 
 

@@ -12,9 +12,9 @@ from numba import njit
 
 import flattape as ft
 from flattape import threads
-from flattape.eager.borrowed import loans
-from flattape.lifting.hooks import watcher
-from flattape.native import requests
+from flattape.eager.values.borrowed import loans
+from flattape.lifting.bytecode.tables import watcher
+from flattape.native.runtime import requests
 from flattape.tape.recording import running
 from flattape.tape.storage import Storage
 from flattape.tape.words import tags_in_use

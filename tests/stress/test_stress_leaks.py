@@ -11,8 +11,8 @@ import pytest
 from numba import njit
 
 import flattape as ft
-from flattape.eager.borrowed import loans
-from flattape.native import requests, slots
+from flattape.eager.values.borrowed import loans
+from flattape.native.runtime import requests, slots
 from flattape.tape.words import tags_in_use
 from tests.support.stress import X, compiled_rosenbrock, finish, rosenbrock, rosenbrock_loop, start
 

@@ -35,7 +35,7 @@ def differentiate(seed):
         with ft.config(index_dtype=width):
             close(transform(f)(X), exact if transform is ft.hessian else rosenbrock_gradient(X))
     close(ft.grad(compiled_rosenbrock)(X), rosenbrock_gradient(X))
-    print("compiled" if "flattape.native.taping" in sys.modules else "loaded")
+    print("compiled" if "flattape.native.twins.build" in sys.modules else "loaded")
 
 
 @pytest.mark.long

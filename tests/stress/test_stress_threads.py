@@ -13,8 +13,9 @@ from numba import njit
 
 import flattape as ft
 from flattape import threads
-from flattape.eager.borrowed import loans
-from flattape.native import gradient_door, requests
+from flattape.eager.values.borrowed import loans
+from flattape.native.api import gradient_entry
+from flattape.native.runtime import requests
 from flattape.tape.words import tags_in_use
 from tests.support.checks import close, same
 from tests.support.stress import finish, rosenbrock, rosenbrock_gradient, rosenbrock_loop, start
@@ -171,7 +172,7 @@ def test_a_first_compiled_product_in_several_threads(monkeypatch):
         time.sleep(0.2)
         return njit(function)
 
-    monkeypatch.setattr(gradient_door, "njit", slowly)
+    monkeypatch.setattr(gradient_entry, "njit", slowly)
     product, x = ft.hvp(njit(lambda x: x[0] ** 2 * x[1])), np.array([2.0, 3.0])
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(product, [x] * 4, [x] * 4):

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import flattape as ft
-from flattape.eager import runs
+from flattape.eager.rules import runs
 from tests.support.checks import check_function, close
 
 RNG = np.random.default_rng(0)

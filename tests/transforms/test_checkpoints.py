@@ -17,7 +17,7 @@ from numba.extending import register_jitable
 from numba.typed import List
 
 import flattape as ft
-from flattape.transforms.checkpoints import replay
+from flattape.transforms.checkpoints import loop_tree
 from tests.support.checks import both_recorders, check_function, close
 
 X = np.array([0.3, -0.8, 0.5, 1.1])
@@ -33,8 +33,8 @@ def plain_loop(step, state, n, *args):
 @pytest.fixture
 def short_tapes(monkeypatch):
     """A few steps on each tape, and trees several levels deep."""
-    monkeypatch.setattr(replay, "PYTHON_BYTES", 1000)
-    monkeypatch.setattr(replay, "COMPILED_BYTES", 1000)
+    monkeypatch.setattr(loop_tree, "PYTHON_BYTES", 1000)
+    monkeypatch.setattr(loop_tree, "COMPILED_BYTES", 1000)
 
 
 def check_same(program, with_checkpoints, without, x=X):
@@ -394,7 +394,7 @@ def peak_bytes(f, *args):
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_memory_grows_as_the_logarithm(order, monkeypatch):
-    monkeypatch.setattr(replay, "COMPILED_BYTES", 1 << 17)
+    monkeypatch.setattr(loop_tree, "COMPILED_BYTES", 1 << 17)
     x = np.linspace(0.1, 1.0, 100)
 
     def f(x, n):

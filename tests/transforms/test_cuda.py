@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import flattape as ft
 from flattape.device import device_named
-from flattape.replay.cuda.source import replay_source
+from flattape.replay.plans.cuda.source import replay_source
 from flattape.tape.schedule import Limits, schedule_of
-from flattape.transforms import device_sweep
+from flattape.transforms.sweep import device_sweep
 from flattape_kernels import cuda
 from flattape_kernels.cpu import sweeps
 from tests.support.checks import close, same

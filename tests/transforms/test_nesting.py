@@ -9,7 +9,7 @@ from numba import njit
 
 import flattape as ft
 from flattape.tape import storage, words
-from flattape.transforms import lanes
+from flattape.transforms.sweep import directions
 from tests.support.checks import both_recorders, close, directional
 from workloads import WORKLOADS, wave
 
@@ -119,8 +119,8 @@ def test_an_inner_sweep_leaves_the_outer_adjoints_alone():
 
 
 def test_a_hessian_is_recorded_once_and_swept_in_lanes(monkeypatch):
-    calls, sweeps, reverse = [], [], lanes._reverse
-    monkeypatch.setattr(lanes, "_reverse", lambda *args: sweeps.append(reverse(*args)))
+    calls, sweeps, reverse = [], [], directions._reverse
+    monkeypatch.setattr(directions, "_reverse", lambda *args: sweeps.append(reverse(*args)))
     hessian = ft.hessian(lambda x: calls.append(None) or np.sum(x) ** 2)(np.ones(70))
     assert (len(calls), len(sweeps)) == (1, 3) and (hessian == 2.0).all()
 

@@ -16,7 +16,8 @@ from numba import njit
 
 import flattape as ft
 from flattape import threads
-from flattape.transforms import compiled_lanes, lanes, planned_lanes
+from flattape.transforms.batches import compiled_lanes, planned_lanes
+from flattape.transforms.sweep import directions
 from tests.support import sharded
 from tests.support.checks import close, same
 from tests.support.sharded import POINT, by_hand, compiled, draws, in_python, total
@@ -350,7 +351,7 @@ def teams(monkeypatch):
     monkeypatch.setattr(
         threads, "each", lambda f, items: sizes.append(len(items)) or each(f, items)
     )
-    for module in (lanes, planned_lanes, compiled_lanes):
+    for module in (directions, planned_lanes, compiled_lanes):
         monkeypatch.setattr(module, "_THREADS_FROM", -1)
     return sizes
 

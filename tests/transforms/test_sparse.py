@@ -8,20 +8,20 @@ from numba import njit
 from scipy import sparse
 
 import flattape as ft
-from flattape.transforms import lanes
+from flattape.transforms.sweep import directions
 from tests.support.checks import both_recorders, close
 from workloads import rosenbrock, wave
 
 
 @pytest.fixture
 def lanes_used(monkeypatch):
-    counts, swept = [], lanes.swept
+    counts, swept = [], directions.swept
 
     def counting(linear, is_forward, colours):
         counts.append(colours.max(initial=-1) + 1)
         return swept(linear, is_forward, colours)
 
-    monkeypatch.setattr(lanes, "swept", counting)
+    monkeypatch.setattr(directions, "swept", counting)
     return counts
 
 

@@ -4,33 +4,5 @@ The plain function computes the value, so errors, warnings and layouts are its o
 allowed to overwrite an operand, which may be a view of the tape. The derivative is a `Kind`, or a
 composition of kinds that `with_value` gives the plain function's value.
 
-Start with `flattape.eager.kind`, then `solve`.
+Start with `flattape.eager.blocks.block_op`, then `solve`.
 """
-
-from flattape.eager.linalg import (
-    banded,
-    cholesky,
-    determinant,
-    eigh,
-    exponential,
-    least_squares,
-    lu,
-    norm,
-    qr,
-    solve,
-    svd,
-)
-
-__all__ = [
-    "banded",
-    "cholesky",
-    "determinant",
-    "eigh",
-    "exponential",
-    "least_squares",
-    "lu",
-    "norm",
-    "qr",
-    "solve",
-    "svd",
-]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import Solve
-from flattape.eager.operands import as_real, plain
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain
 
 
 def _matrix_rows(ab: Any, above: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
 from flattape.eager.linalg.common import at_least_2d
 from flattape.eager.linalg.entries import LOWER, Symmetric, diagonal_of, triangle, with_diagonal
 from flattape.eager.linalg.solve import Solve, triangular_solve
-from flattape.eager.operands import as_real
-from flattape.eager.products import product
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real
 
 _LARGEST_WHOLE = 128
 

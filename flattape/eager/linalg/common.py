@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flattape.eager.elementwise import apply
-from flattape.eager.operands import append_nodes, as_real
-from flattape.eager.var import Var
+from flattape.eager.rules.elementwise import apply
+from flattape.eager.values.operands import append_nodes, as_real
+from flattape.eager.values.var import Var
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.ops.table import BY_NAME
 from flattape.tape.recording import Recording, refused

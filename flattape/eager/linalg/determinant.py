@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.edges import are_few
-from flattape.eager.kind import Call, Kind, Operands
+from flattape.eager.blocks.block_op import Call, Kind, Operands
+from flattape.eager.blocks.edges import are_few
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
-from flattape.eager.operands import append_nodes, plain
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import append_nodes, plain
 from flattape.tape.recording import Recording
 
 # `det * inv` and its derivatives lose about as many digits as the condition number has.

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
-from flattape.eager.linalg import ties
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.stacks import is_seeded
+from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.cholesky import cholesky
 from flattape.eager.linalg.common import refuse_option, total
 from flattape.eager.linalg.entries import Symmetric, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
-from flattape.eager.operands import as_real, plain, with_value
-from flattape.eager.products import product
-from flattape.eager.stacks import is_seeded
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain, with_value
 
 
 class _Eigh(Kind):
@@ -29,28 +29,30 @@ class _Eigh(Kind):
     def compute(self, a: Any) -> Any:
         result = super().compute(a)
         with np.errstate(all="ignore"):
-            self.watches_reads = bool(ties.tied(result[0]).any())
+            self.watches_reads = bool(degenerate.tied(result[0]).any())
         return result
 
     def pullback(self, call: Call, of_values: Any, of_vectors: Any) -> Sequence[Any]:
         values, vectors = call.results
         if self.watches_reads:
             used = of_values is not None and is_seeded(of_values)
-            seeded, read = ties.seeded_columns(of_vectors), call.is_read[1].any(axis=-2)
-            ties.check_unneeded(ties.tied(plain(values)), seeded, used, read)
+            seeded, read = degenerate.seeded_columns(of_vectors), call.is_read[1].any(axis=-2)
+            degenerate.check_unneeded(degenerate.tied(plain(values)), seeded, used, read)
         scaled = None if of_values is None else vectors * of_values[..., None, :]
         turned = None
         if of_vectors is not None:
-            turned = product(vectors, ties.inverse_gaps(values) * product(vectors.mT, of_vectors))
+            turned = product(
+                vectors, degenerate.inverse_gaps(values) * product(vectors.mT, of_vectors)
+            )
         return [self._entries.collect(product(total(scaled, turned), vectors.mT))]
 
     def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
         values, vectors = call.results
         inner = product(vectors.mT, product(self._entries.expand(da), vectors))
-        d_vectors = product(vectors, ties.inverse_gaps(values) * inner)
+        d_vectors = product(vectors, degenerate.inverse_gaps(values) * inner)
         if self.watches_reads:
-            is_tied = ties.tied(plain(values))
-            ties.check_unneeded(is_tied, False, call.is_read[0], call.is_read[1].any(axis=-2))
+            is_tied = degenerate.tied(plain(values))
+            degenerate.check_unneeded(is_tied, False, call.is_read[0], call.is_read[1].any(axis=-2))
             d_vectors = np.where(is_tied[..., None, :], np.nan, d_vectors)
         return diagonal_of(inner), d_vectors
 

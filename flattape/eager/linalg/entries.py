@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.operands import words_of
+from flattape.eager.values.operands import words_of
 
 _LARGEST_CACHED_MASK = 64
 

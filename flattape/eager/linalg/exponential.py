@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
-from flattape.eager.operands import as_real, plain
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain
 
 
 def _as_if_full(a: np.ndarray) -> np.ndarray:

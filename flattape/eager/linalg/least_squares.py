@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
 from flattape.eager.linalg.common import EPSILON, refuse_option
 from flattape.eager.linalg.entries import Symmetric
 from flattape.eager.linalg.qr import has_dependent_columns, qr
 from flattape.eager.linalg.solve import triangular_solve
 from flattape.eager.linalg.svd import svd, svdvals
-from flattape.eager.operands import as_real, innermost, plain, with_value
-from flattape.eager.products import product
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, innermost, plain, with_value
 
 
 class _PseudoInverse(Kind):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
 from flattape.eager.linalg.common import no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
-from flattape.eager.operands import as_real, plain, with_value
-from flattape.eager.products import product
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain, with_value
 
 
 def _row_order(pivots: np.ndarray) -> np.ndarray:

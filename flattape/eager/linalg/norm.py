@@ -8,11 +8,18 @@ import numpy as np
 import scipy.linalg
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flattape.eager.dispatch import rule
 from flattape.eager.linalg.common import append_as, refuse_option
 from flattape.eager.linalg.svd import svdvals
-from flattape.eager.operands import as_real, innermost, open_operand, plain, shape_of, with_value
-from flattape.eager.traced import Traced
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import (
+    as_real,
+    innermost,
+    open_operand,
+    plain,
+    shape_of,
+    with_value,
+)
+from flattape.eager.values.traced import Traced
 
 Axes = tuple[int, ...]
 _SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg.common import EPSILON, no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, Symmetric, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
-from flattape.eager.operands import as_real, plain
-from flattape.eager.products import product
-from flattape.eager.stacks import is_seeded
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain
 
 
 def has_dependent_columns(q: Any, square: Any) -> np.ndarray:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.edges import are_few, solution_with_edges
-from flattape.eager.kind import Call, Kind, Operands
+from flattape.eager.blocks.block_op import Call, Kind, Operands
+from flattape.eager.blocks.edges import are_few, solution_with_edges
 from flattape.eager.linalg.common import at_least_2d, refuse_option
 from flattape.eager.linalg.entries import DIAGONAL, EVERY, Entries, assumed
-from flattape.eager.linalg.solvers import Factored, Triangular
-from flattape.eager.operands import as_real, plain, shape_of, with_value
-from flattape.eager.products import product
+from flattape.eager.linalg.plain_solves import Factored, Triangular
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain, shape_of, with_value
 from flattape.tape.recording import Recording
 
 # From this size on, a second factorisation would show, and rounding varies with threads anyway.

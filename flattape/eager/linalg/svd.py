@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.dispatch import rule
-from flattape.eager.kind import Call, Kind
-from flattape.eager.linalg import ties
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.stacks import is_seeded
+from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.common import no_derivative, total
 from flattape.eager.linalg.entries import EVERY, Entries, Symmetric, diagonal_of
-from flattape.eager.operands import as_real, plain, with_value
-from flattape.eager.products import product
-from flattape.eager.stacks import is_seeded
+from flattape.eager.rules.products import product
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real, plain, with_value
 
 
 def _is_degenerate(values: np.ndarray) -> np.ndarray:
     """A zero singular value is tied with its negative."""
-    return ties.tied(values) | (values <= ties.resolution(values))
+    return degenerate.tied(values) | (values <= degenerate.resolution(values))
 
 
 def _inverses(values: Any) -> tuple[Any, Any]:
     """`1 / (s[i] + s[j])` and `1 / s[j]`, with 0 where the values are zero."""
-    zero, row = ties.resolution(plain(values))[..., None], values[..., None, :]
+    zero, row = degenerate.resolution(plain(values))[..., None], values[..., None, :]
     sums = row + values[..., :, None]
     return 1.0 / np.where(sums <= zero, np.inf, sums), 1.0 / np.where(row <= zero, np.inf, row)
 
@@ -56,7 +56,9 @@ class _Svd(Kind):
         u_read, s_read, v_read = self._as_tall(*call.is_read)
         read = u_read[..., : s_read.shape[-1]].any(axis=-2) | v_read.any(axis=-2)
         is_tied = _is_degenerate(plain(call.results[1]))
-        ties.check_unneeded(is_tied, seeded, s_read if values_used is None else values_used, read)
+        degenerate.check_unneeded(
+            is_tied, seeded, s_read if values_used is None else values_used, read
+        )
         return is_tied
 
     def pullback(self, call: Call, *cotangents: Any) -> Sequence[Any]:
@@ -65,7 +67,7 @@ class _Svd(Kind):
         count = s.shape[-1]
         u, of_u = full[..., :count], None if of_full is None else of_full[..., :count]
         if self.watches_reads:
-            seeded = ties.seeded_columns(of_u) | ties.seeded_columns(of_v)
+            seeded = degenerate.seeded_columns(of_u) | degenerate.seeded_columns(of_v)
             self._check_ties(call, seeded, of_s is not None and is_seeded(of_s))
         terms = [] if of_s is None else [u * of_s[..., None, :]]  # each still lacks `@ v.T`
         if of_u is not None or of_v is not None:
@@ -74,13 +76,15 @@ class _Svd(Kind):
             left = zero if of_u is None else product(u.mT, of_u)
             right = zero if of_v is None else product(v.mT, of_v)
             together, apart = left + right, left - right
-            inner = (together - together.mT) * ties.inverse_gaps(s) + (apart - apart.mT) * over_sums
+            inner = (together - together.mT) * degenerate.inverse_gaps(s) + (
+                apart - apart.mT
+            ) * over_sums
             terms.append(product(u, 0.5 * inner))
             if of_u is not None and u.shape[-2] > count:
                 terms.append((of_u - product(u, left)) * over_values)
                 of_rest, rest = of_full[..., count:], full[..., count:]
                 if is_seeded(of_rest).any():
-                    if (ties.seeded_columns(of_rest) & _is_arbitrary(rest, s)).any():
+                    if (degenerate.seeded_columns(of_rest) & _is_arbitrary(rest, s)).any():
                         fix = "Pass full_matrices=False."
                         no_derivative("a basis of a null space from a full SVD", fix)
                     terms.append(-product(rest, product(of_rest.mT, u) * over_values))
@@ -93,7 +97,7 @@ class _Svd(Kind):
         u, rest = full[..., :count], full[..., count:]
         moved = product(da.mT if self._is_wide else da, v)
         inner, (over_sums, over_values) = product(u.mT, moved), _inverses(s)
-        together = 0.5 * (inner + inner.mT) * ties.inverse_gaps(s)
+        together = 0.5 * (inner + inner.mT) * degenerate.inverse_gaps(s)
         apart = 0.5 * (inner - inner.mT) * over_sums
         du, dv = product(u, together + apart), product(v, together - apart)
         if u.shape[-2] > count:
@@ -112,7 +116,7 @@ class _Svd(Kind):
 def _is_arbitrary(rest: Any, s: Any) -> np.ndarray:
     """For each member of the stack, whether its null space has more than one dimension."""
     values = plain(s)
-    return (values[..., -1:] <= ties.resolution(values)) | (rest.shape[-1] > 1)
+    return (values[..., -1:] <= degenerate.resolution(values)) | (rest.shape[-1] > 1)
 
 
 def _values_only(compute: Callable[..., Any], a: Any, entries: Entries = EVERY) -> Any:

@@ -3,7 +3,3 @@
 A call is a loop of one step. `first_run` finds a loop's result, and what else it writes to.
 `replay` is the loop as a tree of `recomputed` blocks, which a sweep opens one at a time.
 """
-
-from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
-
-__all__ = ["checkpoint", "checkpointed_loop"]

@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.eager.array import Array, wrap
-from flattape.eager.blocks import as_values
-from flattape.eager.operands import words_of
+from flattape.eager.blocks.blocks import as_values
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.operands import words_of
 from flattape.errors import ArgumentError, describe
-from flattape.lifting import call_lifted
-from flattape.lifting.recipes import Recipe, recipes
-from flattape.native import loops, requests
+from flattape.introspect.recipes import Recipe, recipes
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.native.api import checkpointed_loop as compiled_loop
+from flattape.native.runtime import requests
 from flattape.tape.recording import Recording
 from flattape.tape.words import tags_in_use
-from flattape.transforms.captures import Captures
 from flattape.transforms.checkpoints.first_run import FirstRun
 from flattape.transforms.checkpoints.steps import run_steps
+from flattape.transforms.closures.captures import Captures
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.transformed import Transformed
-from flattape.transforms.user_code import Function, check_callable
 
 
 def checkpoint(f: Function) -> Function:
@@ -74,7 +75,7 @@ def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) 
         return wrap(levels[0], word) if type(word) is float else word
 
     with np.errstate(all="ignore"):  # compiled code never warns
-        call = loops.calls[question[0]]
+        call = compiled_loop.calls[question[0]]
         n, step, state, *args = call.arguments(question[1], as_traced)
         result = checkpointed_loop(step, state, n, *args)
         call.give(question[2], list(map(words_of, optree.tree_leaves(result, none_is_leaf=True))))
@@ -82,4 +83,4 @@ def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) 
 
 
 requests.handlers[requests.Kind.LOOP] = _record_for_compiled_code
-loops.compile_as_loop(checkpointed_loop)
+compiled_loop.compile_as_loop(checkpointed_loop)

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.operands import innermost
-from flattape.native import steppers
-from flattape.native.call import is_compiled
-from flattape.tape.blocks import RECORD_BYTES
-from flattape.transforms.argnums import all_of
-from flattape.transforms.captures import Captures
+from flattape.eager.values.operands import innermost
+from flattape.native.api import steppers
+from flattape.native.calls.call import is_compiled
+from flattape.tape.segments.blocks import RECORD_BYTES
 from flattape.transforms.checkpoints.handing_back import hand_back
+from flattape.transforms.checkpoints.loop_tree import FILL, Replay, fingerprint
 from flattape.transforms.checkpoints.recomputed import Recomputed
-from flattape.transforms.checkpoints.replay import FILL, Replay, fingerprint
+from flattape.transforms.checkpoints.step_writes import Watch, check_no_other_array
 from flattape.transforms.checkpoints.steps import run_steps
-from flattape.transforms.checkpoints.watch import Watch, check_no_other_array
-from flattape.transforms.frames import Frame, split
-from flattape.transforms.linearize import linearize
+from flattape.transforms.closures.captures import Captures
+from flattape.transforms.closures.skeletons import Frame, split
+from flattape.transforms.core.argnums import all_of
+from flattape.transforms.core.linearize import linearize
 
 _SAMPLE = 16  # steps that are measured
 _ALL_TRACED = "Every float in a checkpointed loop's state is traced: see stop_gradient."

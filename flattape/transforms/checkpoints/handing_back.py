@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import Array
-from flattape.eager.operands import store, words_of
-from flattape.lifting.objects import ObjectGraph, parts_of, refill
-from flattape.transforms.captures import Captures
-from flattape.transforms.frames import is_movable
-from flattape.transforms.geometry import moved, overlapping
+from flattape.eager.values.array import Array
+from flattape.eager.values.operands import store, words_of
+from flattape.introspect.objects import ObjectGraph, parts_of, refill
+from flattape.transforms.closures.captures import Captures
+from flattape.transforms.closures.skeletons import is_movable
+from flattape.transforms.closures.strided_copies import moved, overlapping
 
 
 def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: set[int]) -> Any:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.kind import Call, Kind
-from flattape.eager.operands import plain
-from flattape.transforms import lanes
-from flattape.transforms.argnums import all_of
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.values.operands import plain
+from flattape.transforms.core.argnums import all_of
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.results import Linearization
 from flattape.transforms.derivatives import pulled_back, pushed_forward
-from flattape.transforms.linearize import linearize
-from flattape.transforms.results import Linearization
+from flattape.transforms.sweep import directions
 
 Flat = Callable[..., tuple[Any, ...]]  # from flat arrays, plain or traced, to a tuple of them
 
@@ -73,5 +73,5 @@ class Recomputed(RunAgain):
 def swept(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> Any:
     """For a function of flat arrays. The seeds may have lanes."""
     if seeds[0].ndim == 2:
-        return lanes.carried(linear, is_forward, seeds)
+        return directions.carried(linear, is_forward, seeds)
     return (pushed_forward if is_forward else pulled_back)(linear, seeds)

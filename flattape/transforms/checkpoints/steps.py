@@ -3,14 +3,13 @@
 import sys
 from typing import Any
 
-from flattape import lifting
-from flattape.eager.operands import words_of
-from flattape.lifting import call_lifted
-from flattape.native import steppers
-from flattape.native.call import is_compiled
-from flattape.native.leftovers import rebuilt
+from flattape.eager.values.operands import words_of
+from flattape.lifting.hooks.calls import call, call_lifted
+from flattape.native.api import steppers
+from flattape.native.calls.call import is_compiled
+from flattape.native.calls.restore_handles import rebuilt
 from flattape.tape.recording import running
-from flattape.transforms.user_code import Function
+from flattape.transforms.core.user_code import Function
 
 
 def run_steps(
@@ -24,7 +23,7 @@ def run_steps(
         if recording is None:
             state = step(i, state, *args)
             continue
-        state = lifting.call(step, i, state, *args)
+        state = call(step, i, state, *args)
         if recording.bytes_in_use() > limit:
             return state, i + 1
     return state, last

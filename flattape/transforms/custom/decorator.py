@@ -8,10 +8,8 @@ from types import MethodType
 from typing import Any
 
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
-from flattape.lifting import call_lifted
-from flattape.transforms.custom.rule import CustomRule
-from flattape.transforms.transformed import reduced
-from flattape.transforms.user_code import (
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.transforms.core.user_code import (
     Function,
     any_active,
     captured,
@@ -20,6 +18,8 @@ from flattape.transforms.user_code import (
     fail,
     name_of,
 )
+from flattape.transforms.custom.rule import CustomRule
+from flattape.transforms.transformed import reduced
 
 
 class custom_vjp:

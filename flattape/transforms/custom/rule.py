@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape import lifting
-from flattape.eager.blocks import append_block, kept, open_for_block
-from flattape.eager.operands import innermost, shape_of
-from flattape.eager.traced import Traced
+from flattape.eager.blocks.blocks import append_block, kept, open_for_block
+from flattape.eager.values.operands import innermost, shape_of
+from flattape.eager.values.traced import Traced
 from flattape.errors import (
     ON_PURPOSE,
     ArgumentError,
@@ -21,15 +20,15 @@ from flattape.errors import (
     OutputTypeError,
     describe,
 )
-from flattape.lifting import call_lifted
-from flattape.lifting.objects import ObjectGraph
-from flattape.tape.blocks import Block
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.lifting.hooks.views import traced_views
 from flattape.tape.recording import Recording, refused
-from flattape.transforms.custom.writes import Writes
-from flattape.transforms.leaves import real_leaf
-from flattape.transforms.results import summary
-from flattape.transforms.snapshots import Snapshot
-from flattape.transforms.user_code import (
+from flattape.tape.segments.blocks import Block
+from flattape.transforms.closures.snapshots import Snapshot
+from flattape.transforms.core.leaves import real_leaf
+from flattape.transforms.core.results import summary
+from flattape.transforms.core.user_code import (
     Function,
     any_active,
     captured,
@@ -38,6 +37,7 @@ from flattape.transforms.user_code import (
     name_of,
     own,
 )
+from flattape.transforms.custom.writes import Writes
 
 
 class CustomRule:
@@ -76,7 +76,7 @@ class CustomRule:
             cause = f"The fwd rule of {self._name} must return a pair, not {summary(pair)}."
             fail(OutputTypeError, cause, "Return (result, residuals).", self._fwd)
         self._check_captures(recording, pair)
-        self._saved = _kept(recording, lifting.traced_views([*fixed, pair[1]]))
+        self._saved = _kept(recording, traced_views([*fixed, pair[1]]))
         leaves, self._result = optree.tree_flatten(pair[0])
         values = [self._result_leaf(leaf) for leaf in leaves]
         self._result_shapes = [shape_of(value) if _is_real(value) else None for value in values]

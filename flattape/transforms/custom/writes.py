@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from flattape import lifting
-from flattape.eager.blocks import append_block
-from flattape.eager.operands import plain, store, words_of
+from flattape.eager.blocks.blocks import append_block
+from flattape.eager.values.operands import plain, store, words_of
 from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
-from flattape.tape.blocks import Block, Place
+from flattape.lifting.hooks.views import traced_views
 from flattape.tape.recording import Recording
-from flattape.transforms.user_code import Function, fail, own
+from flattape.tape.segments.blocks import Block, Place
+from flattape.transforms.core.user_code import Function, fail, own
 
 
 class Writes:
@@ -44,7 +44,7 @@ class Writes:
             if _bytes_of(given) == before:
                 continue
             self._check_apart(i)
-            value = lifting.traced_views(given)
+            value = traced_views(given)
             if not is_differentiable or argument.dtype.kind != "f":
                 argument[...] = plain(value)
             elif same := [k for k, x in enumerate(returned) if words_of(x) is words_of(given)]:

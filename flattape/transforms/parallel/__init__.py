@@ -3,7 +3,3 @@
 `shard_call` is the user's function as one of a flat array, `tasks` are its derivatives, `workers`
 add those up over the shards, and `api` puts the totals on the caller's tape.
 """
-
-from flattape.transforms.parallel.api import parallel_sum
-
-__all__ = ["parallel_sum"]

@@ -10,18 +10,19 @@ import numpy as np
 import optree
 
 from flattape.config import current_settings
-from flattape.eager.kind import Call, Kind
-from flattape.eager.operands import append_nodes, holds_traced, open_operand, plain, words_of
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.values.operands import append_nodes, holds_traced, open_operand, plain, words_of
 from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
-from flattape.lifting import call_lifted, traced_views
-from flattape.lifting.reach import hides_handles
+from flattape.introspect.search import hides_handles
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.checkpoints.recomputed import RunAgain
-from flattape.transforms.frames import sample_of
+from flattape.transforms.closures.skeletons import sample_of
+from flattape.transforms.core.results import summary
+from flattape.transforms.core.user_code import Function, check_callable, fail, name_of
 from flattape.transforms.parallel import tasks
 from flattape.transforms.parallel.shard_call import ShardCall, taken_apart
 from flattape.transforms.parallel.workers import Workers, in_shard
-from flattape.transforms.results import summary
-from flattape.transforms.user_code import Function, check_callable, fail, name_of
 
 
 def parallel_sum(f: Function, shards: Iterable[Any], *params: Any, executor: Any = None) -> Any:

@@ -6,9 +6,9 @@ import numpy as np
 import optree
 
 from flattape.config import DEFAULTS, current_settings
-from flattape.native.call import is_compiled
-from flattape.native.gradient import Wanted
-from flattape.native.gradient_door import Declined, GradientDoors
+from flattape.native.api.gradient import Wanted
+from flattape.native.api.gradient_entry import Declined, GradientDoors
+from flattape.native.calls.call import is_compiled
 from flattape.transforms.parallel.shard_call import Hole, ShardCall
 from flattape.transforms.parallel.sharing import unwritten
 

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from flattape import lifting
-from flattape.eager.array import Array, wrap
-from flattape.eager.layout import in_order_of
-from flattape.eager.operands import innermost, words_of
-from flattape.eager.traced import Traced
-from flattape.lifting.objects import ObjectGraph
-from flattape.native.nogil import call_without_gil
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.layout import in_order_of
+from flattape.eager.values.operands import innermost, words_of
+from flattape.eager.values.traced import Traced
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.lifting.hooks.views import traced_views
+from flattape.native.calls.nogil import call_without_gil
 from flattape.tape.recording import Recording, running
+from flattape.transforms.closures.snapshots import Snapshot
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.parallel.sharing import unwritten
 from flattape.transforms.parallel.shipping import Shipped
-from flattape.transforms.snapshots import Snapshot
-from flattape.transforms.user_code import Function
 
 
 class Hole:
@@ -78,7 +79,7 @@ class ShardCall:
         leaves = {id(hole): hole.filled(x) for hole in holes}
         f, params = graph.rebuilt(leaves)
         with unwritten(f, [leaf.words for leaf in leaves.values() if type(leaf) is Array]):
-            return lifting.call_lifted(f, shard, *params)
+            return call_lifted(f, shard, *params)
 
     def kept(self, recording: Recording) -> Callable[[], "ShardCall"]:
         """A function that gives this call as it is now, whatever the caller changes later."""
@@ -95,7 +96,7 @@ def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any]:
     graph = ObjectGraph((f, params))
     traced, size = {}, 0
     for key, leaf in graph.leaves.items():
-        view = lifting.traced_views(leaf) if running.get() else leaf
+        view = traced_views(leaf) if running.get() else leaf
         if isinstance(view, Traced) and view.recording.flush_at:
             traced[key] = view
     active = {key: view for key, view in traced.items() if view.is_active()}

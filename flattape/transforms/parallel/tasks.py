@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.array import wrap
-from flattape.eager.operands import plain
+from flattape.eager.values.array import wrap
+from flattape.eager.values.operands import plain
 from flattape.errors import NotRepeatableError
-from flattape.transforms.argnums import FIRST, all_of
 from flattape.transforms.checkpoints.recomputed import swept
-from flattape.transforms.frames import agree, sample_of
+from flattape.transforms.closures.skeletons import agree, sample_of
+from flattape.transforms.core.argnums import FIRST, all_of
+from flattape.transforms.core.leaves import Layout, Slot
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import fail, name_of
 from flattape.transforms.jacobians import matrix_of
-from flattape.transforms.leaves import Layout, Slot
-from flattape.transforms.linearize import linearize
 from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall
-from flattape.transforms.user_code import fail, name_of
 
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
 _ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])

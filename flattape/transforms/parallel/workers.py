@@ -16,10 +16,10 @@ import optree
 from flattape import threads
 from flattape.config import config, options_in_force
 from flattape.errors import ArgumentError, InputTypeError, describe, on_behalf_of, user_line
-from flattape.native.call import is_compiled
+from flattape.native.calls.call import is_compiled
+from flattape.transforms.core.results import summary
 from flattape.transforms.parallel.shard_call import ShardCall
 from flattape.transforms.parallel.sharing import fail_as_racing, global_draws, unwritten
-from flattape.transforms.results import summary
 
 Job = Callable[[Any], Any]  # of a shard
 Outcomes = Generator[threads.Finished]

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.array import wrap
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
 from flattape.eager.linalg.common import times
-from flattape.eager.operands import as_real, holds_traced, innermost, plain, words_of
-from flattape.eager.products import product
+from flattape.eager.rules.products import product
+from flattape.eager.values.array import wrap
+from flattape.eager.values.operands import as_real, holds_traced, innermost, plain, words_of
 from flattape.errors import ArgumentError, describe
-from flattape.transforms.leaves import real_leaf
+from flattape.transforms.core.leaves import real_leaf
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.solvers.sensitivities import with_sensitivities
 from flattape.transforms.solvers.stepping import METHODS, Stepping
 from flattape.transforms.solvers.system import Equations, System, check_method, tolerance
-from flattape.transforms.user_code import Function, check_callable
 
 _MOST_FORCED = 1000  # steps
 

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from flattape.eager.kind import Call, Kind
+from flattape.eager.blocks.block_op import Call, Kind
 from flattape.eager.linalg.common import EPSILON
-from flattape.eager.operands import holds_traced, plain
-from flattape.eager.products import product
+from flattape.eager.rules.products import product
+from flattape.eager.values.operands import holds_traced, plain
 from flattape.errors import SolverError, describe
-from flattape.transforms.argnums import FIRST
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, pushed_forward
-from flattape.transforms.linearize import linearize
 from flattape.transforms.solvers.system import System, check_method, jacobian_of, tolerance
-from flattape.transforms.user_code import Function, check_callable
 
 _WITH_JACOBIAN = ("hybr", "lm")
 _WITHOUT = ("broyden1", "broyden2", "anderson", "krylov", "df-sane")

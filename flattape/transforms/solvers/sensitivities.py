@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import wrap
-from flattape.eager.operands import innermost, words_of
-from flattape.eager.products import product
-from flattape.native.call import is_compiled
-from flattape.native.wrappers import wrapper_of
-from flattape.transforms import sweeps
-from flattape.transforms.argnums import FIRST
-from flattape.transforms.crossing import has_pushforwards
+from flattape.eager.rules.products import product
+from flattape.eager.values.array import wrap
+from flattape.eager.values.operands import innermost, words_of
+from flattape.native.calls.call import is_compiled
+from flattape.native.twins.wrappers import wrapper_of
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.leaves import flatten
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.derivatives import value_and_grad
 from flattape.transforms.jacobians import dense_matrix
-from flattape.transforms.leaves import flatten
-from flattape.transforms.linearize import linearize
 from flattape.transforms.solvers.system import Equations, System
-from flattape.transforms.user_code import Function
+from flattape.transforms.sweep import sweeps
+from flattape.transforms.sweep.block_step import has_pushforwards
 
 _MOST_ROWS = 24  # so many compiled gradients cost about as much as one recording from Python
 

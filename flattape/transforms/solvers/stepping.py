@@ -7,9 +7,9 @@ import numpy as np
 import scipy
 
 from flattape.errors import FlattapeError, SolverError, describe
-from flattape.transforms.frames import agree
+from flattape.transforms.closures.skeletons import agree
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.solvers.system import Equations, System, jacobian_of
-from flattape.transforms.user_code import Function
 
 METHODS = ("LSODA", "BDF", "Radau", "RK45", "RK23", "DOP853")
 _IMPLICIT = METHODS[:3]

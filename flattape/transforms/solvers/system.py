@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.array import Array, wrap
-from flattape.eager.operands import as_real, innermost, plain, words_of
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.operands import as_real, innermost, plain, words_of
 from flattape.errors import (
     ArgumentError,
     LostDerivativeError,
@@ -15,14 +15,14 @@ from flattape.errors import (
     OutputTypeError,
     describe,
 )
-from flattape.lifting import call_lifted
-from flattape.lifting.objects import ObjectGraph
-from flattape.transforms.argnums import FIRST
-from flattape.transforms.captures import Captures, holds_active
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.transforms.closures.captures import Captures, holds_active
+from flattape.transforms.core.argnums import FIRST
+from flattape.transforms.core.leaves import Layout, flatten, real_leaf, slot_for, unflatten
+from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.user_code import Function, fail, is_active, name_of
 from flattape.transforms.jacobians import dense_matrix
-from flattape.transforms.leaves import Layout, flatten, real_leaf, slot_for, unflatten
-from flattape.transforms.linearize import linearize
-from flattape.transforms.user_code import Function, fail, is_active, name_of
 
 # Takes the flat values of the parameters. Its result takes the flat unknowns, and any time.
 Equations = Callable[[Any], Function]

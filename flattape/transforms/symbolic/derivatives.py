@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.lifting import call
-from flattape.lifting.hooks import watcher
-from flattape.replay.callees import as_user_code
-from flattape.replay.compiler import SEEDED_WITH_ONE, UNSEEDED
-from flattape.replay.forms import FLOAT64, Form, form_of
-from flattape.replay.operands import as_operand, run_of, symbol_at
+from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.hooks.calls import call
+from flattape.replay.capture.callees import as_user_code
+from flattape.replay.plans.compiler import SEEDED_WITH_ONE, UNSEEDED
 from flattape.replay.program import Program
 from flattape.replay.refusal import Unreplayable
-from flattape.replay.symbol import Symbol
-from flattape.replay.tensor import from_words
-from flattape.transforms.argnums import FIRST, Argnums, all_of
+from flattape.replay.symbols.forms import FLOAT64, Form, form_of
+from flattape.replay.symbols.operands import as_operand, run_of, symbol_at
+from flattape.replay.symbols.symbol import Symbol
+from flattape.replay.symbols.tensor import from_words
+from flattape.transforms.core.argnums import FIRST, Argnums, all_of
 from flattape.transforms.derivatives import jvp as eager_jvp
 from flattape.transforms.jitted import is_compiled_within
 from flattape.transforms.symbolic.section import Section

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.lifting import call
-from flattape.lifting.hooks import watcher
-from flattape.lifting.objects import ObjectGraph
-from flattape.replay.forms import FLOAT64, form_of, forms_of
-from flattape.replay.kinds import GENERATORS
-from flattape.replay.operands import as_operand, as_tensor, run_of
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.hooks.calls import call
 from flattape.replay.refusal import Unreplayable, traced_line
-from flattape.replay.tensor import from_words, next_serial
-from flattape.replay.ufuncs import require_none
-from flattape.transforms import axes
-from flattape.transforms.axes import Arguments
+from flattape.replay.rules.ufuncs import require_none
+from flattape.replay.symbols.classify import GENERATORS
+from flattape.replay.symbols.forms import FLOAT64, form_of, forms_of
+from flattape.replay.symbols.operands import as_operand, as_tensor, run_of
+from flattape.replay.symbols.tensor import from_words, next_serial
+from flattape.transforms.batches import axes
+from flattape.transforms.batches.axes import Arguments
 from flattape.transforms.symbolic.section import Section
 
 _MOST_PATHS = 16

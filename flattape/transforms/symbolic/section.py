@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from flattape.replay.forms import Form
-from flattape.replay.operands import current_trace, run_of, symbol_at
 from flattape.replay.program import Program
 from flattape.replay.refusal import Unreplayable
-from flattape.replay.tensor import Tensor, laid_out_like
+from flattape.replay.symbols.forms import Form
+from flattape.replay.symbols.operands import current_trace, run_of, symbol_at
+from flattape.replay.symbols.tensor import Tensor, laid_out_like
 from flattape_kernels.cpu.replay import graph as g
 
 

@@ -1,0 +1,61 @@
+"""Stacks of matrices: the leading axes over which a matrix operation loops and broadcasts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.operands import words_of
+
+
+def stack_of(shapes: Sequence[tuple[int, ...]], cores: Sequence[int]) -> tuple[int, ...]:
+    stacks = [shape[:-core] for shape, core in zip(shapes, cores, strict=True) if len(shape) > core]
+    return np.broadcast_shapes(*stacks) if stacks else ()
+
+
+def is_seeded(derivative: Any) -> np.ndarray:
+    """Which entries are not plain zeros. A traced zero counts, as its word is a NaN."""
+    return np.asarray(words_of(derivative)) != 0
+
+
+class Members:
+    """The members of a stack that a sweep has reached.
+
+    The others are left out of the work, so that a NaN or a singular matrix among them does no harm.
+    """
+
+    def __init__(self, stack: tuple[int, ...], seeds: Sequence[Any]) -> None:
+        self._live = np.zeros(stack, bool)
+        for seed in seeds:
+            if seed is not None:
+                self._live |= is_seeded(seed).reshape(*stack, -1).any(axis=-1)
+        self._is_all = self._live.all()
+
+    def pick(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays if self._is_all else [None if x is None else x[self._live] for x in arrays]
+
+    def put_back(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return arrays if self._is_all else [None if x is None else self._spread(x) for x in arrays]
+
+    def sum_to(self, arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        """Undo the broadcasting of operands of these shapes."""
+        return [
+            x if x is None or x.shape == shape else unbroadcast(x, shape)
+            for x, shape in zip(arrays, shapes, strict=True)
+        ]
+
+    def _spread(self, picked: Any) -> Any:
+        whole = np.zeros_like(picked, shape=self._live.shape + picked.shape[1:])
+        whole[self._live] = picked
+        return whole
+
+
+def broadcast_axes(full: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of `full` along which an array of `shape` is repeated."""
+    padded = (1,) * (len(full) - len(shape)) + shape
+    return tuple(i for i, size in enumerate(full) if size != padded[i])
+
+
+def unbroadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    """`array`, summed back to a `shape` that broadcasts to its own."""
+    return np.reshape(np.sum(array, broadcast_axes(array.shape, shape)), shape)

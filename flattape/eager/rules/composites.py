@@ -1,0 +1,145 @@
+"""NumPy functions written in terms of others, which therefore need no derivative rule."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.rules.reductions import given
+from flattape.eager.values.array import wrap
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import (
+    as_real,
+    deliver,
+    innermost,
+    plain,
+    require_float64,
+    shape_of,
+)
+
+
+def _constant(a: Any, value: Any) -> Any:
+    """A result with no derivative, in which traced values can still be stored."""
+    return wrap(innermost([a]), value)
+
+
+@rule(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Any:
+    low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
+    result = as_real(a)
+    # On a bound, `a` keeps the whole slope: code clips what rounding may have pushed outside.
+    for bound, is_beyond in ((low, np.less), (high, np.greater)):
+        if bound is not None:
+            bound = as_real(bound)
+            result = np.where(is_beyond(result, bound) | np.isnan(bound), bound, result)
+    if out is not None or bounds or low is high is None:
+        return np.positive(result, out, **bounds)
+    return result if shape_of(result) else result[()]
+
+
+@rule(np.round, np.around)
+def around(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    return deliver(_constant(a, np.round(plain(a), decimals)), out)
+
+
+@rule(np.nan_to_num)
+def nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+    result = as_real(x)
+    largest = np.finfo(np.float64).max
+    chosen = dict(zip(("nan", "posinf", "neginf"), args, strict=False)) | kwargs
+    for name, test, default in (
+        ("nan", np.isnan, 0.0),
+        ("posinf", np.isposinf, largest),
+        ("neginf", np.isneginf, -largest),
+    ):
+        result = np.where(test(x), default if chosen.get(name) is None else chosen[name], result)
+    return deliver(result, None if copy else x) if shape_of(x) else result[()]
+
+
+rule(np.fix)(lambda x, out=None: np.trunc(x, out=out))
+rule(np.real, np.real_if_close)(lambda val, tol=None: val)
+rule(np.imag)(lambda val: _constant(val, np.imag(val.plain())))
+rule(np.angle)(lambda z, deg=False: _constant(z, np.angle(z.plain(), deg)))
+rule(np.astype)(lambda x, dtype, copy=True: x.astype(dtype, copy=copy))
+rule(np.vdot)(lambda a, b: np.dot(np.ravel(as_real(a)), np.ravel(as_real(b))))
+
+
+@rule(np.outer)
+def outer(a: Any, b: Any, out: Any = None) -> Any:
+    return deliver(np.multiply.outer(np.ravel(as_real(a)), np.ravel(as_real(b))), out)
+
+
+@rule(np.inner)
+def inner(a: Any, b: Any) -> Any:
+    b = as_real(b)
+    return np.dot(a, np.swapaxes(b, -1, -2) if len(shape_of(b)) > 1 and np.ndim(a) else b)
+
+
+@rule(np.trace)
+def trace(
+    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
+) -> Any:
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype, out)
+
+
+@rule(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n <= 0 or not np.ndim(a):
+        np.diff(plain(a), n, axis)  # NumPy's own checks
+        return a
+    edge = list(np.shape(a))
+    edge[axis] = 1
+    parts = [as_real(part) for part in (prepend, a, append) if part is not None]
+    a = np.concatenate([x if shape_of(x) else np.broadcast_to(x, edge) for x in parts], axis)
+    before = (slice(None),) * (axis % a.ndim)
+    for _ in range(n):
+        a = a[(*before, slice(1, None))] - a[(*before, slice(-1))]
+    return a
+
+
+def _cumulative(
+    scan: Any, first: float, x: Any, axis: Any = None, include_initial: bool = False, **options: Any
+) -> Any:
+    if axis is None and np.ndim(x) > 1:
+        raise ValueError("For arrays which have more than one dimension axis is required.")
+    out = options.pop("out", None)
+    result = scan(np.atleast_1d(x), axis, **options)
+    return deliver(np.insert(result, 0, first, axis) if include_initial else result, out)
+
+
+rule(np.cumulative_sum)(partial(_cumulative, np.cumsum, 0.0))
+rule(np.cumulative_prod)(partial(_cumulative, np.cumprod, 1.0))
+
+
+@rule(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float | None = None,
+) -> Any:
+    require_float64([a, out, mean], dtype)
+    keepdims, where = given(keepdims, False), given(where, True)
+    mean, correction = given(mean, None), given(correction, None)
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else mean
+    squares = np.sum(np.square(np.subtract(a, centre)), axis, keepdims=keepdims, where=where)
+    if where is True:
+        count: Any = np.size(a) // max(math.prod(shape_of(squares)), 1)
+    else:
+        count = np.sum(np.broadcast_to(where, np.shape(a)), axis, keepdims=keepdims)
+    freedom = np.maximum(count - (ddof if correction is None else correction), 0)
+    return deliver(squares / freedom, out)
+
+
+@rule(np.std)
+def std(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kw: Any) -> Any:
+    return deliver(np.sqrt(var(a, axis, dtype, None, *args, **kw)), out)

@@ -1,0 +1,98 @@
+"""Functions whose results have no derivative, and the refusal of those that have no rule."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.rules.refusals import REFUSED
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import (
+    deliver,
+    hides_traced,
+    holds_traced,
+    innermost,
+    plain,
+    shape_of,
+    traced_within,
+    words_of,
+)
+from flattape.eager.values.traced import Traced
+from flattape.errors import NoRuleError, describe
+from flattape.tape.recording import refused
+
+_OF_VALUES = (
+    "all allclose any argmax argmin argpartition argsort argwhere array_equal array_equiv "
+    "array2string array_repr array_str count_nonzero digitize equal flatnonzero greater "
+    "greater_equal isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal less "
+    "less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero "
+    "not_equal searchsorted signbit min_scalar_type einsum_path"
+)
+_OF_SHAPE_AND_TYPE = (
+    "can_cast common_type diag_indices_from iscomplexobj isrealobj ndim result_type shape size "
+    "tril_indices_from triu_indices_from"
+)
+
+
+def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if holds_traced(kwargs.get("out")) and "where" not in kwargs:
+        out = kwargs.pop("out")
+        return deliver(_of_values(function, *args, **kwargs), out)
+    for target in traced_within([kwargs.get("out")]):
+        target.lack_rule(f"the out argument of {_name_of(function)}", "Assign the result instead.")
+    innermost(traced_within(args))  # values of unrelated tapes must not meet here either
+    return function(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
+
+
+def _of_shape_and_type(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def stand_in(x: Any) -> Any:
+        return np.broadcast_to(0.0, shape_of(x)) if isinstance(x, Traced) else x
+
+    return function(*map(stand_in, args), **{name: stand_in(x) for name, x in kwargs.items()})
+
+
+for _names, _rule in ((_OF_VALUES, _of_values), (_OF_SHAPE_AND_TYPE, _of_shape_and_type)):
+    for _name in _names.split():
+        _function = getattr(np, _name)
+        rule(_function)(partial(_rule, _function))
+        if type(_function) is np.ufunc:
+            for _method in ("accumulate", "outer", "reduce", "reduceat"):
+                rule((_function, _method))(partial(_rule, getattr(_function, _method)))
+
+
+rule(np.linalg.matrix_rank)(partial(_of_values, np.linalg.matrix_rank))
+
+
+def _of_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map(words_of, args), **kwargs)
+
+
+for _function in (np.shares_memory, np.may_share_memory):
+    rule(_function)(partial(_of_memory, _function))
+
+
+def without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run on read-only values if nothing is active; otherwise refuse."""
+    found = list(traced_within([args, list(kwargs.values())]))
+    if not found and hides_traced([args, kwargs]):  # NumPy saw it in an unusual sequence
+        cause = f"A traced value reached {_name_of(function)}, which has no derivative rule."
+        raise refused(NoRuleError(describe(cause, "Pass traced values in lists or arrays.")))
+    for traced in found:
+        if traced.is_active() or getattr(function, "__name__", "") == "at":
+            traced.lack_rule(_name_of(function), REFUSED.get(function, ""))
+    return function(*_read_only(args), **{name: _read_only(x) for name, x in kwargs.items()})
+
+
+def _read_only(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_read_only, value))
+    return np.asarray(value) if isinstance(value, Traced) else value
+
+
+def _name_of(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    if type(owner) is np.ufunc:
+        return f"{_name_of(owner)}.{function.__name__}"
+    module = getattr(function, "__module__", None)
+    return f"{module}.{function.__name__}" if module else function.__name__

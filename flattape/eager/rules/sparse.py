@@ -1,0 +1,73 @@
+"""A passive `scipy.sparse` matrix times a traced vector or matrix, on either side."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.blocks import zero_wins
+from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.values.operands import as_real, innermost, real_array
+from flattape.errors import InputTypeError
+from flattape.tape.recording import refused
+from flattape.tape.segments.blocks import Link
+
+
+def is_sparse(operand: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
+    return sparse is not None and sparse.issparse(operand)
+
+
+class _SparseProduct(Kind):
+    cores, unneeded = None, (0,)
+
+    def __init__(self, compute: Any, matrix: Any, is_left: bool) -> None:
+        super().__init__(compute or self._carefully)
+        self._matrix, self._is_left = matrix, is_left
+
+    def _carefully(self, x: np.ndarray) -> Any:
+        return zero_wins.matmul(*((self._matrix, x) if self._is_left else (x, self._matrix)))
+
+    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+        return [_SparseProduct(None, self._matrix.T, self._is_left)(cotangent)]
+
+    def pushforward(self, call: Call, tangent: Any) -> Sequence[Any]:
+        return [_SparseProduct(None, self._matrix, self._is_left)(tangent)]
+
+    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link]:
+        if self._is_left:
+            return [entry_links(self._matrix, operands[0], result)]
+        return [entry_links(self._matrix.T, operands[0].T, result.T)]
+
+
+def entry_links(matrix: Any, operand: np.ndarray, result: np.ndarray) -> Link:
+    """Between the nodes of `result = matrix @ operand`: one for each term that is not zero."""
+    rows, columns = matrix.nonzero()
+    return Link(result[rows].reshape(-1, 1), operand[columns].reshape(-1, 1))
+
+
+def sparse_product(a: Any, b: Any) -> Any:
+    is_left = is_sparse(a)
+    matrix, x = (a, as_real(b)) if is_left else (b, as_real(a))
+    recording = innermost([x])
+    if recording is None:
+        return a @ b
+    if matrix.ndim != 2 or x.ndim > 2:
+        x.lack_rule(
+            f"a product of a {matrix.ndim}-D sparse array and a {x.ndim}-D array",
+            "Make the sparse operand a matrix, and the other a vector or a matrix.",
+        )
+    rows = matrix if matrix.format in ("csr", "csc") else matrix.tocsr()
+    try:
+        entries = real_array(rows.data, "A sparse operand of a traced value")
+    except InputTypeError as error:
+        raise refused(error) from None
+    recording.check_live()
+    parts = tuple(map(recording.keep, (entries, rows.indices, rows.indptr)))
+    kind = _SparseProduct(
+        lambda x: np.asarray(matrix @ x if is_left else x @ matrix, np.float64),
+        type(rows)(parts, shape=rows.shape),
+        is_left,
+    )
+    return kind(x)

@@ -1,0 +1,41 @@
+"""The private ufuncs behind `pdf`, `pmf`, `cdf` and `sf` of three of `scipy.stats`' families."""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from flattape.eager.rules.elementwise import TRACED_ROWS, as_ufunc
+from flattape.eager.special.special import Function, restated
+from flattape.eager.values.dispatch import rule
+from flattape.eager.values.operands import as_real
+from flattape.ops.call_printer import as_function
+from flattape.ops.incomplete import beta_density
+from flattape.ops.op import parse
+
+_FORMULAS = {
+    "_beta_pdf": ("x a b", beta_density("a", "b", "x", "1 - x")),
+    "_binom_pmf": ("k n p", f"{beta_density('k + 1', 'n - k + 1', 'p', '1 - p')} / (n + 1)"),
+    "_binom_cdf": ("k n p", "betaincc(k + 1, n - k, p) if k < n else 1"),
+    "_binom_sf": ("k n p", "betainc(k + 1, n - k, p) if k < n else 0"),
+    "_nbinom_pmf": ("k n p", f"{beta_density('n', 'k + 1', 'p', '1 - p')} * p / (n + k)"),
+    "_nbinom_cdf": ("k n p", "betainc(n, k + 1, p)"),
+    "_nbinom_sf": ("k n p", "betaincc(n, k + 1, p)"),
+}
+
+
+@cache
+def _printed(name: str) -> Function:
+    parameters, formula = _FORMULAS[name]
+    function = as_function(parse(formula), parameters.split(), TRACED_ROWS)
+    return lambda *operands: function(*np.broadcast_arrays(*map(as_real, operands)))
+
+
+def _behind_distribution(ufunc: Any, *operands: Any) -> Any:
+    return restated(ufunc, _printed(ufunc.__name__), *operands)
+
+
+for _name in _FORMULAS.keys() & vars(special._ufuncs):
+    _ufunc = getattr(special._ufuncs, _name)
+    rule(_ufunc)(as_ufunc(partial(_behind_distribution, _ufunc)))

@@ -1,0 +1,173 @@
+"""Plain arrays into which lifted code has stored traced values.
+
+A recording borrows such an array's memory: handles stand in it until the recording ends, when
+their values take their place. Views therefore work as they always do. The price is that this
+memory must reach no code but ours, which is what the hooks of lifted code see to.
+
+Loans are keyed by the array that owns the memory, and end when that array is collected.
+"""
+
+import gc
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+
+from flattape.eager.values.callers import called_by_lifted_code
+from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
+from flattape.tape.recording import STAGE_WIDTH, Recording
+from flattape.tape.words import TAG_MASK, pieces
+
+# Owners through which Python code cannot read the memory behind NumPy's back.
+_SEALED_OWNERS = ("NoneType", "_MemInfo", "PyCapsule", "bytes")
+
+
+class Loan(NamedTuple):
+    array: Callable[[], np.ndarray | None]
+    recording: Recording  # the innermost whose handles it may hold
+
+
+loans: dict[int, Loan] = {}
+# Sets of types that need no hook. They include ndarray exactly while there is no loan.
+sets_with_ndarray: list[set[type]] = []
+_lock = threading.RLock()  # a loan can end, by garbage collection, while this is held
+
+
+def _root(array: np.ndarray) -> tuple[np.ndarray, Any]:
+    """The last array behind a view, and what owns its memory if it does not itself."""
+    owner: Any = array.base
+    while owner is not None:
+        if isinstance(owner, np.ndarray):
+            array, owner = owner, owner.base
+        elif type(owner) is memoryview:
+            owner = owner.obj
+        elif type(owner).__name__ == "DummyArray":  # from as_strided
+            owner = owner.base
+        else:
+            break
+    return array, owner
+
+
+def borrower(array: np.ndarray) -> Recording | None:
+    """The recording whose handles `array` may hold."""
+    loan = loans.get(id(array))
+    if loan is None and array.base is not None:
+        root, owner = _root(array)
+        loan = loans.get(id(root))
+        if loan is None and owner is not None:
+            for other in loans.copy().values():
+                memory = other.array()
+                if memory is not None and np.may_share_memory(memory, array):
+                    return other.recording
+    return loan and loan.recording
+
+
+def can_borrow(array: np.ndarray) -> bool:
+    root, owner = _root(array)
+    return root.dtype == np.float64 and type(owner).__name__ in _SEALED_OWNERS
+
+
+def borrow(array: np.ndarray, recording: Recording) -> Recording:
+    """Let `array` hold the handles of `recording`. Returns the innermost that it now may."""
+    root, owner = _root(array)
+    if not can_borrow(array):
+        what = f"an array of {root.dtype}" if owner is None else f"a {type(owner).__name__}"
+        cause = f"A traced value cannot be stored in memory that belongs to {what}."
+        fix = f"Store it in an ordinary float64 array, such as a copy.\n{ON_PURPOSE}"
+        raise recording.refuse(LostDerivativeError(describe(cause, fix)))
+    recording.check_live()
+    key = id(root)
+    with _lock:
+        if known := loans.get(key):
+            loans[key] = known._replace(recording=known.recording.meet(recording))
+        else:
+            # Memory with another owner can outlive the array, so then the loan keeps it.
+            get = ref(root, lambda _: _end(key)) if owner is None else lambda: root
+            for types in sets_with_ndarray:  # first, in case of an interrupt
+                types.discard(np.ndarray)
+            loans[key] = Loan(get, recording)
+        return loans[key].recording
+
+
+def _end(key: int) -> None:
+    with _lock:
+        loans.pop(key, None)
+        if not loans:
+            for types in sets_with_ndarray:
+                types.add(np.ndarray)
+
+
+def _arrays_of(recording: Recording) -> list[np.ndarray]:
+    found = [loan.array() for loan in loans.copy().values() if loan.recording is recording]
+    return [array for array in found if array is not None]
+
+
+def _restore(array: np.ndarray, recording: Recording) -> None:
+    was_writeable = array.flags.writeable  # the user may have made it read-only since
+    try:
+        array.flags.writeable = True
+        for piece in pieces(array):
+            _restore_piece(piece, recording)
+    finally:
+        array.flags.writeable = was_writeable
+
+
+def _restore_piece(array: np.ndarray, recording: Recording) -> None:
+    """This must work after any error, so it reads the stage and does not flush it."""
+    nodes = np.asarray(array.view(np.int64) - recording.tag)
+    is_handle = (nodes > 0) & (nodes < recording.n_nodes)
+    nodes = nodes[is_handle]
+    is_staged = nodes >= recording.n_flushed
+    values = recording.storage.values[np.where(is_staged, 0, nodes)]
+    staged = [recording.stage[STAGE_WIDTH * i] for i in nodes[is_staged] - recording.n_flushed]
+    values[is_staged] = [getattr(value, "word", value) for value in staged]
+    array[is_handle] = values
+
+
+def give_back(recording: Recording) -> None:
+    """Replace the handles of `recording` with their values, which may be outer handles."""
+    for array in _arrays_of(recording):
+        _restore(array, recording)
+        key = id(array)
+        if recording.outer is None:
+            _end(key)
+        else:
+            loans[key] = loans[key]._replace(recording=recording.outer)
+
+
+def check_none_escapes(recording: Recording, before: set[int]) -> None:
+    """On the way back to code that is not lifted, no loan but those in `before` may remain."""
+
+    def new_arrays() -> list[np.ndarray]:
+        arrays = [array for level in recording.levels() for array in _arrays_of(level)]
+        return [array for array in arrays if id(array) not in before]
+
+    if called_by_lifted_code() or not new_arrays():
+        return
+    gc.collect()
+    for array in new_arrays():
+        for level in recording.levels():
+            _restore(array, level)
+        _end(id(array))
+        cause = "Traced values were stored in a plain array that unlifted code can see."
+        fix = "Make that array with np.zeros_like(x), or call this from a transform's function."
+        recording.refuse(LostDerivativeError(describe(cause, fix)))
+    if recording.refusal is not None:
+        raise recording.refusal
+
+
+def borrows_other_than(recording: Recording, arrays: Iterable[np.ndarray]) -> bool:
+    known = {id(_root(array)[0]) for array in arrays}
+    return any(id(array) not in known for array in _arrays_of(recording))
+
+
+def check_no_stray_handle(recording: Recording, values: Any) -> None:
+    if type(values) is float and values == values:
+        return
+    bits = np.asarray(values, np.float64).view(np.int64)
+    if (bits & TAG_MASK == recording.tag).any():
+        cause = "The result is NaN because code that was not lifted read an array of traced values."
+        fix = "Look for an iterator or a pointer to that array, or for unfilled np.empty entries."
+        raise LostDerivativeError(describe(cause, fix))

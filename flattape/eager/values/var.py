@@ -1,0 +1,329 @@
+"""`Var`, the traced scalar. Its arithmetic is printed from the op table as straight-line Python.
+
+A `Var` keeps its value as the plain call would have it, a `float` or an `np.float64`, so that
+division by zero, overflow and comparisons behave the same.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from numbers import Number
+from sys import _getframe
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.traced import LABELLED, Traced, has_labels
+from flattape.native.calls.intercept import TYPEOF, class_for_numba
+from flattape.ops.op import Op, is_trivial
+from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
+from flattape.ops.table import BY_NAME
+from flattape.tape.recording import STAGE_WIDTH, Recording
+from flattape.tape.words import from_bits, to_bits
+
+
+class Var(Traced):
+    """A traced float64: a value and the node that holds it."""
+
+    __slots__ = ("node", "primal")
+    node: int
+    # Under nesting, possibly a Var of an outer recording. It is not called `value`, because code
+    # that unwraps quantities by that name would silently drop the derivative.
+    primal: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        kind = self.primal.__class__
+        return class_for_numba(kind) if _getframe(1).f_code is TYPEOF else kind
+
+    @property
+    def word(self) -> float:
+        return from_bits(self.recording.tag + self.node)
+
+    def plain(self) -> Any:
+        if not self.recording.flush_at:
+            self.recording.check_live()
+        return self.primal.plain() if type(self.primal) is Var else self.primal
+
+    def is_active(self) -> bool:
+        return True
+
+    def copy(self, order: Any = "C") -> "Var":
+        return self
+
+    def item(self, *index: Any) -> "Var":
+        """The same node, standing for a Python float."""
+        primal = self.primal
+        primal = primal.item() if type(primal) is Var else float(primal)
+        return make_var(self.recording, self.node, primal)
+
+    tolist = item
+    base = None
+
+    def is_integer(self) -> bool:
+        return self.plain().is_integer()
+
+    def __floor__(self) -> int:
+        return math.floor(self.plain())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self.plain())
+
+    def __trunc__(self) -> int:
+        return math.trunc(self.plain())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.plain(), digits)
+
+    def __hash__(self) -> NoReturn:
+        self.lose(
+            "A traced value cannot be a key: equal values may have different derivatives.",
+            "Do not cache on it, or keep it in a set or as the key of a dict.",
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        """As for a NumPy scalar: `[()]`, `[...]` and `[None]`."""
+        return dispatch(np.reshape, (self, (1,)), {}).reshape(())[key]
+
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        number = self.primal
+        while type(number) is Var:
+            number = number.primal
+        return f"Var({float(number)!r}{'' if self.recording.flush_at else ', tape ended'})"
+
+
+def make_var(recording: Recording, node: int, value: Any) -> Var:
+    var = Var()
+    var.recording, var.node, var.primal = recording, node, value
+    return var
+
+
+def scalar_from_word(recording: Recording | None, word: float) -> Any:
+    """The `Var` that a word of `recording` stands for, at whatever level, or the plain number."""
+    if word != word:
+        bits = to_bits(word)
+        while recording is not None:
+            node = bits - recording.tag
+            if 0 < node < recording.n_nodes:
+                return var_at(recording, node)
+            recording = recording.outer
+    return np.float64(word)
+
+
+def var_at(recording: Recording, node: int) -> Var:
+    staged = node - recording.n_flushed
+    if staged >= 0:
+        value = recording.stage[STAGE_WIDTH * staged]
+        return make_var(recording, node, np.float64(value) if type(value) is float else value)
+    value = recording.storage.values[node]
+    if recording.outer is not None:
+        value = scalar_from_word(recording.outer, value)
+    return make_var(recording, node, value)
+
+
+def stage_node(recording: Recording, value: Any, edges: list[tuple[int, Any]]) -> Var:
+    """Append a node with one or two edges. The printed methods do the same, inline."""
+    if recording.n_nodes >= recording.flush_at:
+        recording.flush()
+    var = make_var(recording, recording.n_nodes, value)
+    second = edges[1] if len(edges) == 2 else (0, 0.0)
+    recording.n_nodes += 1
+    recording.stage += (value, *edges[0], *second)
+    return var
+
+
+_METHOD = """
+def method(self{parameter}):
+    recording = self.recording
+    {mine} = self.primal
+{branches}
+    if recording.n_nodes >= recording.flush_at:
+        recording.flush()
+    result = Var()
+    result.recording = recording
+    result.primal = out
+    result.node = node = recording.n_nodes
+    recording.n_nodes = node + 1
+    recording.stage += entry
+    return result
+"""
+_UNARY = """\
+    if {usable}:
+{alone}
+    else:
+        return general(self)"""
+_BINARY = """\
+    kind = type(other)
+    if kind is Var and other.recording is recording and {usable}:
+        {theirs} = other.primal
+{both}
+    elif (kind is float or kind is int or kind is float64) and {usable}:
+        {theirs} = other
+{alone}
+    else:
+        return general({operands})"""
+
+
+def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
+    """Source that sets `out` and `entry`. `owners` says which Var each active operand came from."""
+    trees = dict(zip(op.operands, op.trees, strict=True))
+    edges = {name: tree for name in owners if (tree := trees[name]) is not None}
+    lines = [f"out = {value}"]
+    if not edges:
+        lines += ["recording.check_live()", "return out"]
+    partials = [float_source(tree) for tree in edges.values()]
+    result = "out"
+    if not all(map(is_trivial, edges.values())):
+        # Python's floats are faster than NumPy's and never warn; they raise instead.
+        inputs, names, result = [*op.operands, "out"], [f"d{name}" for name in edges], "value"
+        lines += ["value = out", "if type(out) is complex:", "    not_real(self)"]
+        lines += [f"{name} = float({name})" for name in inputs]
+        lines += ["try:", *(f"    {n} = {p}" for n, p in zip(names, partials, strict=True))]
+        lines += ["except (ArithmeticError, ValueError):"]
+        lines += [f"    d{n} = careful({op.operands.index(n)}, {', '.join(inputs)})" for n in edges]
+        lines += ["out = value"]
+        partials = names
+    pairs = [
+        f"{owners[name]}.node, {partial}" for name, partial in zip(edges, partials, strict=True)
+    ]
+    lines.append(f"entry = ({', '.join([result, *pairs, '0, 0.0'][:3])})")
+    return "\n".join(" " * 8 + line for line in lines)
+
+
+def not_real(var: Var) -> NoReturn:
+    var.lack_rule("a power with a complex result", "Keep the base of a fractional power positive.")
+
+
+def _print_method(
+    op: Op, value: str, general: Callable[..., Any], reflected: bool = False
+) -> Callable[..., Any]:
+    """`op` with `self` as x, or as y if `reflected`. Unusual operands go to `general`."""
+    mine, theirs = ("y", "x") if reflected else ("x", "y")
+    # Bare names and constants work for the values of an outer level too.
+    usable = "True" if all(map(is_trivial, op.trees)) else "recording.outer is None"
+    binary = len(op.operands) == 2
+    branches = (_BINARY if binary else _UNARY).format(
+        usable=usable,
+        theirs=theirs,
+        alone=_branch(op, value, {mine: "self"}),
+        both=binary and _branch(op, value, {mine: "self", theirs: "other"}),
+        operands="other, self" if reflected else "self, other",
+    )
+
+    def careful(which: int, *inputs: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(numpy_partials(op)[which](*inputs))  # type: ignore[misc]
+
+    names: dict[str, Any] = dict(
+        FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy
+    )
+    names.update(general=general, careful=careful, not_real=not_real)
+    source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
+    exec(compile(source, f"<flattape {op.name}>", "exec"), names)
+    return names["method"]
+
+
+_OPERATORS = {
+    "add": ("add", "x + y"),
+    "sub": ("subtract", "x - y"),
+    "mul": ("multiply", "x * y"),
+    "truediv": ("divide", "x / y"),
+    "pow": ("power", "x ** y"),
+    "mod": ("remainder", "x % y"),
+    "floordiv": ("floor_divide", "x // y"),
+    "neg": ("negative", "-x"),
+    "pos": ("positive", "+x"),
+    "abs": ("absolute", "abs(x)"),
+}
+COMPARISONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+OPERATOR_UFUNCS = {name: BY_NAME[row].numpy for name, (row, _) in _OPERATORS.items()}
+
+
+def through_ufunc(ufunc: Any) -> Callable[..., Any]:
+    """An operator that calls `ufunc`, unless an ndarray would leave it to the other operand."""
+
+    def call(*operands: Any) -> Any:
+        for operand in operands:
+            if type(operand) not in usual_operands:
+                if takes_over_operators(operand):
+                    return NotImplemented
+                if has_labels(operand):
+                    return dispatch(LABELLED, (ufunc, *operands), {})
+        return dispatch(ufunc, operands, {})
+
+    return call
+
+
+usual_operands: set[type] = {Var, float, int, np.float64, np.ndarray}
+
+
+def takes_over_operators(operand: Any) -> bool:
+    if hasattr(type(operand), "__array_ufunc__"):
+        return operand.__array_ufunc__ is None
+    return getattr(operand, "__array_priority__", 0) > 0
+
+
+def _var_operator(op: Op) -> Callable[..., Any]:
+    """The slow path of one of Var's operators."""
+    with_arrays = through_ufunc(op.numpy)
+
+    def call(*operands: Any) -> Any:
+        if all(type(x) in (Var, float, int, bool) for x in operands):
+            return dispatch(op.python, operands, {})
+        for x in operands:
+            if not (hasattr(x, "__array__") or isinstance(x, Number | list | tuple | range)):
+                return NotImplemented  # it may have an operator for numbers
+        return with_arrays(*operands)
+
+    return call
+
+
+@cache
+def python_rule(op: Op, function: Callable[..., float], general: Any) -> Callable[..., Any]:
+    """The fast path of a call to one of `math`'s functions, with a `Var` first."""
+    method = _print_method(op, f"python({', '.join(op.operands)})", general)
+    method.__globals__["python"] = function
+    return method
+
+
+@cache
+def scalar_rule(op: Op, general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    """The fast path of a NumPy call on scalars, which gives NumPy's value and type."""
+    symbol = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}.get(op.name)
+    value = f"float64(x) {symbol} y" if symbol else f"numpy({', '.join(op.operands)})"
+    return _print_method(op, value, lambda *operands: general(op, operands), reflected)
+
+
+def _comparison(name: str) -> Callable[[Var, Any], Any]:
+    compare, general = getattr(operator, name), through_ufunc(COMPARISONS[name])
+
+    def method(self: Var, other: Any) -> Any:
+        kind, recording = type(other), self.recording
+        if recording.flush_at:
+            if kind is float or kind is int or kind is np.float64:
+                return compare(self.primal, other)
+            if kind is Var and other.recording is recording:
+                return compare(self.primal, other.primal)
+        return NotImplemented if other is None or kind is str else general(self, other)
+
+    return method
+
+
+for _name, (_row, _value) in _OPERATORS.items():
+    _op, _general = BY_NAME[_row], _var_operator(BY_NAME[_row])
+    setattr(Var, f"__{_name}__", _print_method(_op, _value, _general))
+    if len(_op.operands) == 2:
+        setattr(Var, f"__r{_name}__", _print_method(_op, _value, _general, reflected=True))
+for _name in COMPARISONS:
+    setattr(Var, f"__{_name}__", _comparison(_name))

@@ -1,0 +1,274 @@
+"""Searching what a call could get at through its arguments, closures and globals."""
+
+import dis
+import gc
+import random
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, GeneratorType, GetSetDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import borrower, loans
+from flattape.eager.values.traced import Traced
+from flattape.eager.values.var import Var
+from flattape.errors import LostDerivativeError, describe
+from flattape.lifting.bytecode.tables import PASSIVE
+from flattape.native.cache.reads import with_nested
+from flattape.native.cache.sources import LARGEST_FROZEN
+from flattape.native.calls import containers
+from flattape.native.calls.call import Dispatcher
+from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module
+from flattape.tape.recording import Recording, refused, running
+
+LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
+_GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
+LEAVES |= _GENERATORS
+# How many objects to visit. A traced value that is missed only ever causes an error, so that
+# search may be short. A borrowed array that is missed causes a wrong number.
+_GLANCE, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
+
+
+@lru_cache(maxsize=4096)
+def _names(code: CodeType) -> frozenset[str]:
+    nested = [_names(constant) for constant in code.co_consts if type(constant) is CodeType]
+    return frozenset(code.co_names).union(*nested)
+
+
+def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) -> list[Any]:
+    """The globals that code with these names can read, also as attributes of modules."""
+    found = []
+    for value in [namespace[name] for name in names if name in namespace]:
+        if not issubclass(type(value), ModuleType):
+            found.append(value)
+        elif id(value) not in seen and may_keep_arrays(origin_of_module(value.__name__)):
+            seen.add(id(value))
+            found += _named_in(vars(value), names, seen)
+    return found
+
+
+def _parts(item: Any) -> list[Any]:
+    kind = type(item)
+    if kind is FunctionType:
+        if item.__code__ in safe_code:
+            return []
+        origin = origin_of(item)
+        parts = [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        if may_keep_arrays(origin):
+            parts += [vars(item), *_named_in(item.__globals__, _names(item.__code__), set())]
+        return parts
+    if issubclass(kind, type):
+        keeps = may_keep_arrays(origin_of_module(item.__module__))
+        return [*vars(item).values(), *item.__bases__] if keeps else []
+    if issubclass(kind, ModuleType):
+        is_users = origin_of_module(item.__name__) is Origin.USER
+        return list(vars(item).values()) if is_users else []
+    if issubclass(kind, np.ndarray):
+        entries: Any = np.asarray(item).ravel() if item.dtype.hasobject else ()
+        is_text = len(entries) > _GLANCE and type(entries[0]) is type(entries[-1]) is str
+        return ([] if is_text else list(entries)) + gc.get_referents(item)
+    # The garbage collector does not see these references.
+    if kind is ContextVar:
+        return [item.get(None)]
+    if kind is np.flatiter:
+        return [item.base]
+    if kind is np.nditer:
+        return [] if _has_ended(item) else list(item.operands)
+    if kind is np.broadcast:
+        return list(item.iters)
+    if issubclass(kind, weakref.ref):
+        return [item()]
+    if kind in weakref.ProxyTypes:
+        return [item.__repr__.__self__]
+    if kind is GeneratorType and item.gi_code in safe_code:
+        return []
+    if kind is Dispatcher:
+        return _live_globals(item)
+    if kind is FrameType or str(kind.__module__).startswith("numba.core"):  # it froze its globals
+        return []
+    if hasattr(kind, "__reduce_cython__") or hasattr(kind, "__pyx_vtable__"):
+        return gc.get_referents(item) + _cython_fields(item)
+    return gc.get_referents(item)
+
+
+def _live_globals(function: Any) -> list[Any]:
+    """Numba freezes the globals that it has compiled with, but not large or strided arrays."""
+    parts = _parts(function.py_func)
+    parts += [cell.cell_contents for cell in function.py_func.__closure__ or ()]
+
+    def is_live(x: Any) -> bool:
+        is_array = type(x) is np.ndarray
+        return type(x) is Dispatcher or (
+            is_array and (x.nbytes > LARGEST_FROZEN or not x.flags.forc)
+        )
+
+    return list(filter(is_live, parts)) if function.overloads else parts
+
+
+def _cython_fields(item: Any) -> list[Any]:
+    """Typed memoryviews are hidden from the garbage collector, but may be attributes."""
+    if type(item).__name__ in ("memoryview", "_memoryviewslice"):
+        return [item.base]
+    fields = []
+    for base in type(item).__mro__:
+        for field in (
+            vars(base).values() if may_keep_arrays(origin_of_module(base.__module__)) else ()
+        ):
+            if type(field) is GetSetDescriptorType:
+                with suppress(Exception):  # it has not been set
+                    fields.append(field.__get__(item))
+    return fields
+
+
+safe_code: set[CodeType] = set()  # our generators and callbacks, which hand out no handle
+
+
+def _has_ended(iterator: np.nditer) -> bool:
+    try:
+        return not iterator.operands
+    except ValueError:
+        return True
+
+
+def _holds_handles(array: np.ndarray) -> bool:
+    recording = borrower(array)
+    if recording is None or recording.thread != threading.get_ident():
+        return False
+    return array.dtype != np.float64 or Array(recording, np.asarray(array)).is_active()
+
+
+def _hides_borrowed(container: Any) -> bool:
+    lenders = {loan.recording for loan in loans.copy().values()}
+    own = [x for x in lenders if x.thread == threading.get_ident()]
+    return any(containers.holds_handles(container, level) for x in own for level in x.levels())
+
+
+def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None:
+    """Whether borrowed memory, or a traced value if wanted, is found; None if the limit is hit."""
+    level, seen = list(roots), {}
+    while level:
+        following: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind in LEAVES or id(item) in seen:
+                continue
+            if kind is Var or kind is Array:
+                if wants_traced:
+                    return True
+                continue
+            if loans and issubclass(kind, np.ndarray) and _holds_handles(item):
+                return True
+            if loans and containers.is_container(item) and _hides_borrowed(item):
+                return True
+            seen[id(item)] = item
+            if len(seen) > limit:
+                return None
+            is_long = kind in (list, tuple) and len(item) > limit and limit < _BEFORE_REFUSING
+            if is_long and loans:
+                return None
+            parts = [*item[:limit], item[-1]] if is_long else _parts(item)
+            if len(parts) < 16 or not LEAVES.issuperset(map(type, parts)):
+                following += parts
+        level = following
+    return False
+
+
+class Glance(NamedTuple):
+    generators: list[Any]  # of random numbers
+    names: list[tuple[dict[str, Any], str]]  # globals that the user's functions only read
+    words: set[str]  # the attributes and strings that they mention
+    stored: list[tuple[dict[str, Any], str]]  # the globals that they write
+    functions: list[FunctionType]
+
+
+def glance(root: Any) -> Glance:
+    """What is within easy reach."""
+    items, seen = [root], {id(root)}
+    for item in items:
+        if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _GLANCE:
+            continue
+        for part in (item if type(item) in (list, tuple) else _parts(item))[:_GLANCE]:
+            if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
+                seen.add(id(part))
+                items.append(part)
+    functions = [x for x in items if type(x) is FunctionType and origin_of(x) is Origin.USER]
+    uses = [(f.__globals__, _uses(f.__code__)) for f in functions]
+    stored = {name for _, use in uses for name in use["STORE_GLOBAL"]}
+    return Glance(
+        [item for item in items if type(item) in _GENERATORS],
+        [(namespace, name) for namespace, use in uses for name in use["LOAD_GLOBAL"] - stored],
+        {word for _, use in uses for word in use["LOAD_ATTR"] | use["LOAD_CONST"]},
+        [(namespace, name) for namespace, use in uses for name in use["STORE_GLOBAL"]],
+        functions,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _uses(code: CodeType) -> dict[str, set[str]]:
+    """The names and strings in it, by the instruction that has them."""
+    uses = defaultdict(set)
+    for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
+        if type(step.argval) is str:
+            uses[step.opname].add(step.argval)
+    return uses
+
+
+def are_plain_data(items: Iterable[Any]) -> bool:
+    """Whether all are numbers, text, or arrays of them that are not borrowed: the usual case."""
+    for item in items:
+        kind = type(item)
+        if kind is np.ndarray:
+            if item.dtype.hasobject or (loans and borrower(item)):
+                return False
+        elif kind not in LEAVES:
+            return False
+    return True
+
+
+def is_closed_off(function: Any) -> bool:
+    """Whether it is a library's, and can reach nothing but its arguments."""
+    is_bare = type(function) is FunctionType and function.__closure__ is None
+    return is_bare and not may_keep_arrays(origin_of(function))
+
+
+def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a library's function might meet a traced value."""
+    if are_plain_data(args) and is_closed_off(function):
+        return False
+    if loans:
+        return _search((*args, function), True, _BEFORE_LIFTING) is not False
+    return bool(_search((*args, function), True, _GLANCE))
+
+
+def hides_handles(*items: Any) -> bool:
+    return bool(loans) and _search(items, False, _BEFORE_REFUSING) is not False
+
+
+def check_nothing_hidden(what: Any, *items: Any) -> None:
+    """Refuse to hand `items` to `what`, which is not lifted, if it could find handles in them."""
+    if running.get() is not None and hides_handles(*items):
+        cause = (
+            f"{name_of(what)} cannot be lifted, and could read a plain array that holds traced "
+            "values through an object, a closure or a global."
+        )
+        fix = (
+            "Hand it only what it needs, and use stop_gradient(array) for values alone; or build "
+            "that array in one step, with np.array or np.stack."
+        )
+        raise refused(LostDerivativeError(describe(cause, fix)))
+
+
+def name_of(function: Any) -> str:
+    if type(function) is str:
+        return function
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if type(name) is not str:
+        return f"a {type(function).__name__}"
+    return name.rpartition(".")[2] if name.startswith("pybind11") else name

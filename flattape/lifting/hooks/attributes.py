@@ -1,0 +1,210 @@
+"""Hooks for attributes and `with`, which lift properties, descriptors and special methods."""
+
+import functools
+import types
+import weakref
+from collections import namedtuple
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.borrowed import loans
+from flattape.eager.values.var import Var
+from flattape.introspect.search import check_nothing_hidden
+from flattape.lifting.bytecode.tables import PASSIVE, Types, attribute_site, hook, learned
+from flattape.lifting.hooks.calls import always, call, lookup, python_method
+from flattape.lifting.hooks.items import set_item
+from flattape.origins import Origin, origin_of_module
+
+_IMMUTABLE_TYPE = 1 << 8
+# Descriptors that only fetch or bind.
+_INERT = {
+    *(types.FunctionType, staticmethod, classmethod, types.MethodType, functools.partial),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
+    type(vars(namedtuple("Pair", "a"))["a"]),
+    type(functools.cache(abs)),
+    type(np.sum),
+}
+# Likewise, from Cython, pybind11 and nanobind, which make these types afresh in each module.
+_BINDERS = ("cython_function_or_method", "fused_cython_function", "instancemethod", "nb_method")
+_PLAIN_IN_A_CLASS = _INERT | PASSIVE.types
+_READERS = ("__getattribute__", "__getattr__")
+__tracebackhide__ = True
+
+
+def runs_code(found: Any, method: str) -> bool:
+    kind = type(found)
+    return kind not in _INERT and kind.__name__ not in _BINDERS and lookup(kind, method) is not None
+
+
+def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, ...]) -> bool:
+    is_ours = origin_of_module(kind.__module__) is Origin.OURS
+    if not is_ours and (
+        kind is super
+        or (method == "__get__" and issubclass(kind, type))
+        or kind in weakref.ProxyTypes
+        or runs_code(lookup(kind, site.name), method)
+        or any(python_method(kind, name) for name in overrides)
+    ):
+        return False
+    site.types.add(kind)
+    site.first = kind
+    if not is_ours and not kind.__flags__ & _IMMUTABLE_TYPE:
+        learned.append((site, kind))
+    return True
+
+
+@hook
+def get_attribute(owner: Any, site: Types) -> Any:
+    kind, name = type(owner), site.name
+    if getter := site.getters.get(kind):
+        return call(getter, owner)
+    if kind is type and type(lookup(owner, name)) in _PLAIN_IN_A_CLASS:
+        return getattr(owner, name)
+    if kind in site.types or _learn_if_inert(site, kind, "__get__", _READERS):
+        return getattr(owner, name)
+    found = lookup(kind, name)
+    if type(found) is property and not any(python_method(kind, reader) for reader in _READERS):
+        site.getters[kind] = found.fget
+        learned.append((site, kind))
+    if kind is super:
+        return _through_super(owner, name)
+    try:
+        if method := python_method(kind, "__getattribute__"):
+            return call(method, owner, name)
+        return get_without_override(owner, name, lookup(kind, "__getattribute__"))
+    except AttributeError:
+        if not (method := python_method(kind, "__getattr__")):
+            raise
+    return call(method, owner, name)
+
+
+def get_without_override(owner: Any, name: str, plain: Any = object.__getattribute__) -> Any:
+    if type(owner) in weakref.ProxyTypes:
+        return get_attribute(owner.__repr__.__self__, attribute_site(name, False))
+    found = lookup(type(owner), name)
+    if runs_code(found, "__get__"):
+        takes_precedence = lookup(type(found), "__set__") or lookup(type(found), "__delete__")
+        if takes_precedence or name not in _own_attributes(owner, plain):
+            return _describe(found, owner)
+    if issubclass(type(owner), type):
+        found = lookup(owner, name)
+        if getter := python_method(type(found), "__get__"):
+            return call(getter, found, None, owner)
+    return plain(owner, name)
+
+
+def _own_attributes(owner: Any, plain: Any) -> Any:
+    try:
+        return plain(owner, "__dict__")
+    except AttributeError:
+        return ()
+
+
+def _describe(descriptor: Any, owner: Any) -> Any:
+    getter = lookup(type(descriptor), "__get__")
+    if getter is property.__get__ and descriptor.fget is not None:
+        return call(descriptor.fget, owner)
+    if type(getter) is types.FunctionType:
+        return call(getter, descriptor, owner, type(owner))
+    check_nothing_hidden(descriptor, descriptor, owner)
+    return getter(descriptor, owner, type(owner))
+
+
+def _through_super(proxy: Any, name: str) -> Any:
+    instance, order = proxy.__self__, getattr(proxy.__self_class__, "__mro__", ())
+    if order and instance is not proxy.__self_class__:
+        later = order[order.index(proxy.__thisclass__) + 1 :]
+        found = next((vars(base)[name] for base in later if name in vars(base)), None)
+        if runs_code(found, "__get__"):
+            return _describe(found, instance)
+    return getattr(proxy, name)
+
+
+@hook
+def set_attribute(value: Any, owner: Any, site: Types) -> None:
+    kind, name = type(owner), site.name
+    if kind is np.ndarray and name == "flat":
+        set_item(call(np.resize, value, owner.shape), owner, ...)
+    elif issubclass(kind, np.ndarray) and name in ("real", "imag"):
+        set_item(value, getattr(owner, name), ...)
+    elif kind in site.types or _learn_if_inert(site, kind, "__set__", ("__setattr__",)):
+        setattr(owner, name, value)
+    elif method := python_method(kind, "__setattr__"):
+        call(method, owner, name, value)
+    else:
+        set_without_override(owner, name, value, setattr)
+
+
+def set_without_override(
+    owner: Any, name: str, value: Any, plain: Any = object.__setattr__
+) -> None:
+    found = lookup(type(owner), name)
+    if runs_code(found, "__set__"):
+        setter = lookup(type(found), "__set__")
+        if setter is property.__set__ and found.fset is not None:
+            call(found.fset, owner, value)
+            return
+        if type(setter) is types.FunctionType:
+            call(setter, found, owner, value)
+            return
+        check_nothing_hidden(found, found, owner, value)
+    plain(owner, name, value)
+
+
+@always(getattr)
+def _getattr(owner: Any, name: Any, /, *default: Any) -> Any:
+    if type(name) is not str or len(default) > 1:
+        return getattr(owner, name, *default)
+    try:
+        if type(owner) is Var and not hasattr(owner.__class__, name):
+            return getattr(owner.plain(), name)  # a float has less than a Var
+        return get_attribute(owner, attribute_site(name, False))
+    except AttributeError:
+        if not default:
+            raise
+    return default[0]
+
+
+@always(hasattr)
+def _hasattr(owner: Any, name: Any, /) -> bool:
+    return _getattr(owner, name, _hasattr) is not _hasattr
+
+
+@always(setattr)
+def _setattr(owner: Any, name: Any, value: Any, /) -> None:
+    if type(name) is not str:
+        setattr(owner, name, value)
+    else:
+        set_attribute(value, owner, attribute_site(name, True))
+
+
+class _Manager:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        return call(lookup(type(self._manager), "__enter__"), self._manager)
+
+    def __exit__(self, *outcome: Any) -> Any:
+        return call(lookup(type(self._manager), "__exit__"), self._manager, *outcome)
+
+
+@hook
+def manager(value: Any) -> Any:
+    """What a `with` statement uses in place of `value`."""
+    kind = type(value)
+    is_python = python_method(kind, "__enter__") and python_method(kind, "__exit__")
+    if not is_python or origin_of_module(kind.__module__) is Origin.SEALED:
+        return value
+    return _Manager(value)
+
+
+@hook
+def check_subject(subject: Any) -> None:
+    """A class pattern reads attributes, and cannot have them lifted."""
+    if loans:
+        found = [value for base in type(subject).__mro__ for value in vars(base).values()]
+        if any(runs_code(value, "__get__") for value in found):
+            check_nothing_hidden("A class pattern", subject)

@@ -1,0 +1,121 @@
+"""Calling what cannot be lifted: compiled code, pandas, and most of the standard library."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import borrow, loans
+from flattape.eager.values.callers import is_lifted
+from flattape.eager.values.operands import plain, traced_within
+from flattape.eager.values.traced import COMPILED_CODE
+from flattape.errors import FlattapeError, LostDerivativeError
+from flattape.introspect.search import (
+    LEAVES,
+    are_plain_data,
+    check_nothing_hidden,
+    name_of,
+    safe_code,
+)
+from flattape.lifting.hooks.views import carries_traced, plain_views, traced_view, traced_views
+
+__tracebackhide__ = True
+
+
+def guarded(function: Any, args: tuple[Any, ...]) -> Any:
+    """The chooser for such code."""
+    if not are_plain_data(args) and (
+        loans or carries_traced(args) or any(map(_is_lifted_generator, args))
+    ):
+        return partial(_call_guarded, function)
+    if loans and not _is_closed(function):
+        check_nothing_hidden(function, function)
+    return function
+
+
+def _is_closed(function: Any) -> bool:
+    """Whether it is compiled, and bound to nothing that could hold an array."""
+    if type(function) is BuiltinFunctionType:
+        return type(function.__self__) in LEAVES or type(function.__self__) is ModuleType
+    return type(function).__name__ == "cython_function_or_method" and not function.__closure__
+
+
+def _is_lifted_generator(value: Any) -> bool:
+    return type(value) is GeneratorType and is_lifted(value.gi_code)
+
+
+def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
+    for item in generator:
+        item = traced_views(item, tuple)
+        check_nothing_hidden("The consumer of a generator", item)
+        yield item
+
+
+safe_code.add(_viewing.__code__)
+
+
+def _package_of(function: Any) -> str:
+    if type(function).__name__ == "fortran":  # it claims to be built in
+        return "f2py"
+    owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
+    for source in (function, owner, type(owner or function)):
+        if type(module := getattr(source, "__module__", None)) is str:
+            return module.partition(".")[0]
+    return ""
+
+
+def _handed(argument: Any, is_numeric: bool) -> Any:
+    """Lists are not copied, because the callee may mean to change them."""
+    if _is_lifted_generator(argument):
+        return _viewing(argument)
+    argument = traced_views(argument, tuple)
+    if is_numeric and type(argument) is Array and not argument.is_active():
+        borrow(argument.words, argument.recording)  # the callee may keep a view of it
+        return argument.words
+    return argument
+
+
+def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    package = _package_of(function)
+    if package == "optree":  # it only takes containers apart and puts them together
+        return function(*args, **kwargs)
+    if package == "pandas" and getattr(function, "__name__", "").startswith("is_"):
+        return function(*plain(traced_views(args)), **kwargs)  # a question about types
+    # The standard library uses a value through its special methods, which raise if they must.
+    is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
+    is_numeric &= package == "pandas" or type(function) is not FunctionType
+    args = tuple([_handed(argument, is_numeric) for argument in args])
+    kwargs = {name: _handed(argument, is_numeric) for name, argument in kwargs.items()}
+    check_nothing_hidden(function, function, args, kwargs)
+    try:
+        return plain_views(function(*args, **kwargs))
+    except Exception as error:
+        if not is_numeric or (isinstance(error, FlattapeError) and not _is_conversion(error)):
+            raise
+        for traced in traced_within([args, list(kwargs.values())]):
+            if traced.is_active():
+                if _is_conversion(traced.recording.refusal):
+                    traced.recording.refusal = None  # this one names the callee
+                name = name_of(function)
+                if package in _OTHER_ARRAYS:
+                    traced.lack_rule(f"{_OTHER_ARRAYS[package]}'s {name}", _USE_NUMPY)
+                traced.lack_rule(name, PANDAS if package == "pandas" else COMPILED_CODE)
+        raise
+
+
+PANDAS = "pandas objects can only hold passive data: compute with .to_numpy() instead."
+_OTHER_ARRAYS = {"jax": "JAX", "jaxlib": "JAX", "torch": "PyTorch"}
+_USE_NUMPY = "Write this step with NumPy, or give it a rule with custom_vjp."
+
+
+def _is_conversion(error: BaseException | None) -> bool:
+    return isinstance(error, LostDerivativeError) and str(error).startswith("Converting")
+
+
+def operand(value: Any, what: Any) -> Any:
+    """`value`, fit to be handed to an operator that is not lifted."""
+    value = traced_view(value)
+    check_nothing_hidden(what, value)
+    return value

@@ -1,0 +1,148 @@
+"""Hooks for operators. Those of the user's classes are found as Python finds them, and lifted."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.borrowed import loans
+from flattape.eager.values.operands import SEQUENCES, as_real
+from flattape.eager.values.traced import Traced
+from flattape.eager.values.var import takes_over_operators
+from flattape.introspect.search import are_plain_data, check_nothing_hidden
+from flattape.lifting.bytecode.opcodes import BINARY_NAMES
+from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook
+from flattape.lifting.hooks.calls import always, call, lookup, python_method
+from flattape.lifting.hooks.foreign import operand
+from flattape.lifting.hooks.items import CONTAINERS, delete_item, get_item, iterable, set_item
+from flattape.lifting.hooks.printing import printed
+from flattape.lifting.hooks.views import carries_traced, plain_views, traced_view, traced_views
+
+_MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_ARRAYS = (np.ndarray, np.generic, Traced)
+_SEQUENCE_METHODS = ("__add__", "__iadd__", "__mul__", "__imul__", "__rmul__")
+__tracebackhide__ = True
+
+
+def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    is_comparison = name in _MIRRORS
+    is_in_place = name in BINARY_NAMES[len(BINARY_NAMES) // 2 :]
+    base = name[is_in_place:]
+    own = (f"__{name}__", f"__{base}__")[not is_in_place :]
+    reflected = f"__{_MIRRORS[name]}__" if is_comparison else f"__r{base}__"
+
+    def run(a: Any, b: Any) -> Any:
+        if are_plain_data((a, b)):
+            return plain(a, b)
+        left, right = type(a), type(b)
+        if (
+            python_method(left, own[0])
+            or python_method(left, own[-1])
+            or python_method(right, reflected)
+            or (name == "ne" and python_method(left, "__eq__"))
+        ):
+            attempts = [(a, method, b) for method in own]
+            if is_comparison or right is not left:
+                overrides = is_comparison or lookup(right, reflected) is not lookup(left, reflected)
+                goes_first = right is not left and issubclass(right, left) and overrides
+                attempts.insert(len(own) - goes_first, (b, reflected, a))
+            for attempt in attempts:
+                if (result := _attempt(*attempt)) is not NotImplemented:
+                    return result
+            if name in ("eq", "ne"):
+                return (a is b) == (name == "eq")
+            return plain(a, b)  # a sequence's operator, or Python's own error
+        if base == "mod" and issubclass(left, str | bytes):
+            return printed(plain, a, b)
+        if issubclass(left, _ARRAYS) or issubclass(right, _ARRAYS):
+            return plain_views(plain(_beside_array(a, b), _beside_array(b, a)))
+        if issubclass(left, CONTAINERS) and not is_comparison:
+            return plain(a, iterable(b) if name == "iadd" and not isinstance(a, tuple) else b)
+        return plain(operand(a, "An operator"), operand(b, "An operator"))
+
+    return run
+
+
+def _beside_array(value: Any, other: Any) -> Any:
+    """NumPy would convert a list itself, and fail on the traced values in it."""
+    if isinstance(value, SEQUENCES) and carries_traced(value) and isinstance(other, np.ndarray):
+        return as_real(traced_views(value))
+    return operand(value, "An array's operator") if loans else value
+
+
+def _attempt(this: Any, name: str, other: Any) -> Any:
+    kind = type(this)
+    if method := python_method(kind, name):
+        return call(method, this, other)
+    method = lookup(kind, name)
+    if method is object.__ne__:
+        equal = _attempt(this, "__eq__", other)
+        return equal if equal is NotImplemented else not truth(equal)
+    if method is None or method is vars(object).get(name):
+        return NotImplemented
+    if issubclass(kind, _ARRAYS):
+        is_array_like = hasattr(other, "__array__") or (
+            python_method(type(other), "__len__") and python_method(type(other), "__getitem__")
+        )
+        defers = takes_over_operators(other) or not (isinstance(this, np.ndarray) or is_array_like)
+        if defers and python_method(type(other), name.replace("__", "__r", 1)):
+            return NotImplemented
+        if not defers:
+            other = operand(other, "An array's operator")
+        return plain_views(getattr(traced_view(this), name)(other))
+    if issubclass(kind, (*SEQUENCES, str, bytes)) and name in _SEQUENCE_METHODS:
+        return NotImplemented  # Python tries these last
+    if kind in PASSIVE.types and kind is not str:
+        return method(this, other)
+    return call(method, this, other)
+
+
+def unary(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`plain`, which works by calling the special method `name` of its first argument."""
+
+    def run(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if method := python_method(type(value), name):
+            return call(method, value, *args, *kwargs.values())
+        return plain_views(plain(operand(value, plain), *args, **kwargs))
+
+    return run
+
+
+@hook
+def truth(value: Any) -> bool:
+    kind = type(value)
+    name = "__bool__" if lookup(kind, "__bool__") else "__len__"
+    method = python_method(kind, name)
+    return bool(call(method, value) if method else traced_view(value))
+
+
+@hook
+def is_in(item: Any, container: Any) -> bool:
+    kind = type(container)
+    if method := python_method(kind, "__contains__"):
+        return truth(call(method, container, item))
+    if issubclass(kind, SEQUENCES) or lookup(kind, "__contains__") is None:
+        if type(item) in PASSIVE.types and not loans and issubclass(kind, SEQUENCES):
+            return item in container
+        return any(x is item or truth(HOOKS["eq"](x, item)) for x in iterable(container))
+    if not issubclass(kind, CONTAINERS):
+        container = traced_view(container)
+        check_nothing_hidden("The operator in", container)
+    return traced_view(item) in container
+
+
+for _name in [*BINARY_NAMES, *_MIRRORS]:
+    _plain = getattr(operator, f"__{_name}__")
+    HOOKS[_name] = always(_plain)(_binary(_name, _plain))
+for _name in ("neg", "pos", "invert", "abs"):
+    _plain = getattr(operator, _name)
+    HOOKS[_name] = always(_plain)(unary(f"__{_name}__", _plain))
+always(divmod)(_binary("divmod", divmod))
+always(operator.truth)(truth)
+always(operator.not_)(lambda value: not truth(value))
+always(operator.contains)(lambda container, item: is_in(item, container))
+always(operator.getitem)(get_item)
+always(operator.setitem)(lambda container, key, value: set_item(value, container, key))
+always(operator.delitem)(delete_item)
+always(operator.call)(call)

@@ -1,0 +1,93 @@
+"""Going between borrowed plain arrays and the traced arrays through which they are used."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.array import Array, Flat
+from flattape.eager.values.borrowed import borrower, loans
+from flattape.eager.values.operands import SEQUENCES, array_behind
+from flattape.eager.values.var import Var, scalar_from_word
+from flattape.lifting.bytecode.tables import PASSIVE
+from flattape.native.calls.restore_handles import rebuilt
+
+_PASSIVE = PASSIVE.types
+MAX_DEPTH = 64  # that of an array; deeper lists contain themselves
+
+
+def is_plain_array(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray)  # isinstance would believe an Array
+
+
+def carries_traced(items: Iterable[Any], depth: int = 0) -> bool:
+    """Whether any is traced or borrowed, or is a sequence of which some entry is."""
+    for item in items:
+        kind = type(item)
+        if kind in _PASSIVE:
+            continue
+        if kind is Var or kind is Array or kind in array_behind:
+            return True
+        if kind is np.flatiter:
+            kind, item = np.ndarray, item.base
+        if issubclass(kind, np.ndarray):
+            if loans and borrower(item):
+                return True
+            item = item.ravel().tolist() if kind is np.ndarray and item.dtype.kind == "O" else ()
+        elif not issubclass(kind, SEQUENCES):
+            continue
+        if depth < MAX_DEPTH and not _PASSIVE.issuperset(map(type, item)):  # noqa: SIM102
+            if carries_traced(item, depth + 1):
+                return True
+    return False
+
+
+def traced_view(value: Any) -> Any:
+    """A borrowed array as a traced one with the same memory; anything else as it is."""
+    if type(value) is np.flatiter and loans and borrower(value.base):
+        return Flat(traced_view(value.base))
+    if not loans or not is_plain_array(value) or (recording := borrower(value)) is None:
+        return value
+    if type(value) is not np.ndarray or value.dtype != np.float64:
+        kind = value.dtype if type(value) is np.ndarray else type(value).__name__
+        Array(recording, np.empty(0)).lack_rule(f"a view of its memory as {kind}")
+    return Array(recording, value)
+
+
+def traced_views(value: Any, containers: Any = (list, tuple, dict), depth: int = 0) -> Any:
+    """`traced_view` within containers, which are copied only if that changes them."""
+    if not loans or not issubclass(type(value), containers) or depth > MAX_DEPTH:
+        return traced_view(value)
+    old = list(value.values()) if isinstance(value, dict) else value
+    if _PASSIVE.issuperset(map(type, old)):
+        return value
+    new = [traced_views(item, containers, depth + 1) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, dict):
+        value = value.copy()
+        value.update(zip(list(value), new, strict=True))
+        return value
+    return rebuilt(value, new)
+
+
+def plain_views(result: Any) -> Any:
+    """Undo `traced_view`, so that an array stays itself and its views outlive the recording."""
+    if not loans:
+        return result
+    if type(result) is Array and not result.start and borrower(result.words):
+        return result.words
+    if type(result) in (tuple, list) and Array in map(type, result):
+        items = [plain_views(item) for item in result]
+        if any(a is not b for a, b in zip(result, items, strict=True)):
+            return type(result)(items)
+    return result
+
+
+def entry_of(array: np.ndarray, word: Any) -> Any:
+    """What a NaN that was read from `array` stands for."""
+    recording = borrower(array) if loans else None
+    if recording is None:
+        return word
+    recording.check_live()
+    return scalar_from_word(recording, word)

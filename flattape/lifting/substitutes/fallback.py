@@ -1,0 +1,111 @@
+"""NumPy functions that have no rule: their own Python code is lifted.
+
+The private names of NumPy that this needs are all here.
+"""
+
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numpy._core import umath
+from numpy._core._multiarray_umath import _array_converter
+from numpy.lib import _nanfunctions_impl
+
+from flattape.eager.rules.no_derivative import without_rule
+from flattape.eager.rules.refusals import REFUSED
+from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import borrower, check_none_escapes, loans
+from flattape.eager.values.callers import called_by_lifted_code
+from flattape.eager.values.dispatch import NO_RULE, RULES, rule
+from flattape.eager.values.operands import (
+    as_real,
+    deliver,
+    innermost,
+    plain,
+    shape_of,
+    traced_within,
+)
+from flattape.introspect.search import check_nothing_hidden
+from flattape.lifting.bytecode.lifted import twin_of
+from flattape.lifting.hooks.calls import call, when_traced
+from flattape.lifting.hooks.views import carries_traced, traced_views
+
+__tracebackhide__ = True
+
+
+def python_implementation(function: Any) -> FunctionType | None:
+    found = getattr(function, "_implementation", function)
+    return found if type(found) is FunctionType and function not in REFUSED else None
+
+
+@rule(NO_RULE)
+def _lift_or_refuse(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    implementation = python_implementation(function)
+    twin = implementation and twin_of(implementation)
+    if not twin:
+        check_nothing_hidden(function, args, kwargs)
+        return without_rule(function, *args, **kwargs)
+    recording = innermost(traced_within([args, list(kwargs.values())]))
+    before = set(loans)
+    try:
+        result = traced_views(call(twin, *args, **kwargs))
+        return _owned(result, before, kwargs.get("out"))
+    finally:
+        result = None  # it would keep NumPy's work arrays alive
+        if recording is not None and loans:
+            check_none_escapes(recording, before)
+
+
+def _owned(result: Any, before: set[int], out: Any) -> Any:
+    """`result`, in memory that is not one of NumPy's borrowed work arrays."""
+    if type(result) in (tuple, list):
+        return type(result)(_owned(part, before, out) for part in result)
+    if isinstance(result, tuple):
+        return type(result)(*(_owned(part, before, out) for part in result))
+    if type(result) is not Array or result.start or not borrower(result.words):
+        return result
+    words = result.words
+    is_users = id(words if words.base is None else words.base) in before or words is out
+    return result if is_users and called_by_lifted_code() else result.copy("K")
+
+
+class _ArrayConverter:
+    """Stands in for NumPy's helper that converts arguments, and wraps results as they were."""
+
+    def __init__(self, *operands: Any) -> None:
+        self._plain = _array_converter(*plain(operands))
+        self._operands = operands
+        self.scalar_input = self._plain.scalar_input
+
+    def __len__(self) -> int:
+        return len(self._operands)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.as_arrays(pyscalars="convert")[index]
+
+    def as_arrays(self, **options: Any) -> tuple[Any, ...]:
+        arrays = self._plain.as_arrays(**options)
+        return tuple(
+            np.reshape(as_real(operand), np.shape(array))[...]
+            if carries_traced([operand])
+            else array
+            for operand, array in zip(self._operands, arrays, strict=True)
+        )
+
+    def result_type(self, *args: Any, **options: Any) -> Any:
+        return self._plain.result_type(*args, **options)
+
+    def wrap(self, array: Any, to_scalar: bool | None = None) -> Any:
+        wants_scalar = all(self.scalar_input) if to_scalar is None else to_scalar
+        return array[()] if wants_scalar and not shape_of(array) else array
+
+
+def _nanmedian_of_rows(a: Any, axis: int, out: Any = None, overwrite_input: bool = False) -> Any:
+    """NumPy's shortcut for short rows goes through a masked array."""
+    rows = call(np.apply_along_axis, _nanfunctions_impl._nanmedian1d, axis, a)
+    return deliver(traced_views(rows), out)
+
+
+when_traced(_array_converter)(_ArrayConverter)
+when_traced(_nanfunctions_impl._nanmedian_small)(_nanmedian_of_rows)
+rule(umath.clip)(lambda a, low, high, out=(None,), **kw: RULES[np.clip](a, low, high, out[0], **kw))

@@ -1,0 +1,125 @@
+"""The functions of `math` and `statistics`, of traced values. Values and errors are their own."""
+
+import math
+import operator
+import statistics
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.rules.elementwise import apply
+from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.var import Var, python_rule
+from flattape.lifting.bytecode.tables import PASSIVE, SHORTCUTS
+from flattape.lifting.hooks.calls import BY_CALLABLE, always, lifted
+from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.items import iterable
+from flattape.lifting.hooks.operators import unary
+from flattape.lifting.substitutes.for_builtins import as_float
+from flattape.ops.op import Op
+from flattape.ops.table import BY_FUNCTION, BY_NAME
+
+Derivation = Callable[..., Any]  # computes a function with traced operations, perhaps less exactly
+_PASSIVE = PASSIVE.types
+__tracebackhide__ = True
+
+
+def _number(value: Any) -> Any:
+    """An argument as `math` would convert it. What it cannot is left for it to reject."""
+    is_ready = type(value) in _PASSIVE or not hasattr(value, "__float__")
+    return value if is_ready else as_float(value) if _may_be_traced(value) else value
+
+
+def _may_be_traced(value: Any) -> bool:
+    return type(value).__module__ not in ("fractions", "decimal")
+
+
+def _derived(function: Any, derivation: Derivation, *args: Any) -> Any:
+    exact = function(*plain(args))
+    with np.errstate(all="ignore"):
+        result = derivation(*args)
+    if type(exact) is tuple:
+        return with_value(result, exact[0]), exact[1]
+    return with_value(result, exact)
+
+
+def _of_numbers(function: Any, derivation: Derivation | None, *args: Any, **kwargs: Any) -> Any:
+    numbers = [_number(argument) for argument in args]
+    if derivation is None or Var not in map(type, numbers):
+        return function(*plain(numbers), **{name: plain(x) for name, x in kwargs.items()})
+    return _derived(function, derivation, *numbers)
+
+
+def _register(function: Any, derivation: Derivation | None, row: Op | None = None) -> None:
+    """With no `derivation`, the result is constant between jumps."""
+    general = partial(_of_numbers, function, derivation)
+
+    def choose(function: Any, args: tuple[Any, ...]) -> Any:
+        if row and len(args) == len(row.operands) and type(args[0]) is Var:
+            return general if args[0].recording.outer else python_rule(row, function, general)
+        return function if _PASSIVE.issuperset(map(type, args)) else general
+
+    BY_CALLABLE[function] = choose
+
+
+def _log(x: Any, *base: Any) -> Any:
+    logs: list[Any] = [np.log(x) if type(x) is Var else math.log(x) for x in (x, *base)]
+    return np.divide(*logs) if base else logs[0]
+
+
+_DERIVATIONS: dict[str, Derivation] = {
+    "log": _log,
+    "hypot": lambda *sides: reduce(np.hypot, sides, 0.0),
+    "modf": partial(apply, BY_NAME["fraction"]),
+    "frexp": partial(apply, BY_NAME["mantissa"]),
+    "fma": lambda x, y, z: x * y + z,
+    "fmax": np.fmax,
+    "fmin": np.fmin,
+}
+_STEPS = "isclose isfinite isinf isnan isnormal issubnormal signbit ulp"
+
+for _name, _function in vars(math).items():
+    if not callable(_function) or _name.startswith("_"):
+        continue
+    SHORTCUTS[_name] = SHORTCUTS.get(_name, (_function, PASSIVE))
+    _row = BY_FUNCTION.get(_function)
+    if _name in ("ceil", "floor", "trunc"):
+        always(_function)(unary(f"__{_name}__", _function))
+    elif _name in _STEPS.split():
+        _register(_function, None)
+    elif _name in _DERIVATIONS or _row:
+        _register(_function, _DERIVATIONS.get(_name) or partial(apply, _row), _row)  # type: ignore[arg-type]
+
+
+def _of_sequences(function: Any, derivation: Derivation, *sequences: Any) -> Any:
+    lists = [[_number(item) for item in iterable(sequence)] for sequence in sequences]
+    if not any(Var in map(type, items) for items in lists):
+        return function(*lists)
+    return _derived(function, lambda *lists: derivation(*map(as_real, lists)), *lists)
+
+
+always(math.fsum)(partial(_of_sequences, math.fsum, np.sum))
+always(math.dist)(partial(_of_sequences, math.dist, lambda p, q: np.hypot.reduce(p - q, initial=0)))
+if hasattr(math, "sumprod"):
+    always(math.sumprod)(partial(_of_sequences, math.sumprod, np.dot))
+always(math.prod)(lambda items, /, *, start=1: reduce(lifted(operator.mul), iterable(items), start))
+
+# These work in exact fractions, which a traced value cannot give.
+_STATISTICS: dict[Any, Derivation] = {
+    statistics.mean: np.mean,
+    statistics.pvariance: np.var,
+    statistics.pstdev: np.std,
+    statistics.variance: partial(np.var, ddof=1),
+    statistics.stdev: partial(np.std, ddof=1),
+}
+
+
+def _for_statistic(function: Any, args: tuple[Any, ...]) -> Any:
+    if len(args) != 1:
+        return guarded(function, args)
+    return lambda data: _of_sequences(function, _STATISTICS[function], data)
+
+
+BY_CALLABLE.update(dict.fromkeys(_STATISTICS, _for_statistic))

@@ -1,0 +1,30 @@
+"""Products of SciPy's sparse matrices with traced values."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.operands import as_real
+from flattape.eager.values.traced import Traced
+from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views
+from flattape.lifting.hooks.views import carries_traced
+
+
+def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
+    """`@`, `*` and `dot` all end up in this private method."""
+    if function.__name__ == "_matmul_dispatch" and carries_traced(args[1:]):
+        return partial(on_traced_views, _product)
+    return None
+
+
+def _product(matrix: Any, other: Any) -> Any:
+    other = as_real(other)
+    if isinstance(other, Traced) and not other.shape:
+        other.lack_rule("a sparse matrix's entries", "Scale the product instead: s * (A @ x).")
+    return dispatch(np.matmul, (matrix, other), {})
+
+
+BY_MODULE.update(dict.fromkeys(("scipy.sparse._base", "scipy.sparse._coo"), _for_method))

@@ -1,0 +1,46 @@
+"""`np.vectorize` and `np.frompyfunc`, with their functions lifted."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.values.operands import plain, shape_of
+from flattape.introspect.search import needs_lifting
+from flattape.lifting.hooks.calls import BY_KIND, always, call, lifted
+from flattape.lifting.hooks.views import traced_view, traced_views
+
+__tracebackhide__ = True
+
+
+def _call_vectorized(self: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's way goes through a cached ufunc of objects, which would not be lifted."""
+    given: dict[Any, Any] = traced_views(dict(enumerate(args)) | kwargs)
+    keys = [key for key in given if key not in self.excluded]
+    arrays = np.broadcast_arrays(*[traced_view(call(np.asarray, given[key])) for key in keys])
+    results = []
+    for index in np.ndindex(arrays[0].shape):
+        given.update({key: x.item(*index) for key, x in zip(keys, arrays, strict=True)})
+        named = {key: given[key] for key in kwargs}
+        results.append(call(self.pyfunc, *[given[i] for i in range(len(args))], **named))
+    is_several = isinstance(results[0], tuple)
+    columns = list(zip(*results, strict=True)) if is_several else [results]
+    kinds = self.otypes or [np.asarray(plain(column[0])).dtype for column in columns]
+    outputs = [
+        call(np.array, list(column), kind).reshape(arrays[0].shape)
+        for column, kind in zip(columns, kinds, strict=True)
+    ]
+    return tuple(outputs) if is_several else outputs[0]
+
+
+def _for_vectorized(function: np.vectorize, args: tuple[Any, ...]) -> Any:
+    if not needs_lifting(function, args):
+        return function
+    is_empty = not args or any(0 in shape_of(argument) for argument in args)
+    if function.signature is not None or is_empty:
+        return partial(call, np.vectorize.__call__, function)
+    return partial(_call_vectorized, function)
+
+
+BY_KIND[np.vectorize] = _for_vectorized
+always(np.frompyfunc)(lambda func, /, *args, **kw: np.frompyfunc(lifted(func), *args, **kw))

@@ -1,0 +1,99 @@
+"""Library code that takes a shortcut at a common special point, and would lose a slope there."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import polyutils
+
+from flattape.eager.values.callers import caller
+from flattape.eager.values.dispatch import NO_RULE, RULES, rule
+from flattape.eager.values.operands import as_real, plain, traced_within, with_value
+from flattape.eager.values.traced import Traced
+from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views, when_traced
+from flattape.lifting.hooks.views import carries_traced, traced_views
+
+
+def _is_needed(coefficients: Any) -> np.ndarray:
+    """A coefficient that is zero still has a derivative."""
+    return np.array([c != 0 or isinstance(c, Traced) for c in as_real(coefficients)], bool)
+
+
+@when_traced(polyutils.trimseq)
+def _trimseq(seq: Any) -> Any:
+    return seq[: max(len(np.trim_zeros(_is_needed(seq), "b")), 1)]
+
+
+@rule(np.trim_zeros)
+def _trim_zeros(filt: Any, trim: str = "fb", **options: Any) -> Any:
+    if caller().f_code.co_qualname == "poly1d.__init__":
+        return filt[len(filt) - len(np.trim_zeros(_is_needed(filt), "f")) :]
+    return RULES[NO_RULE](np.trim_zeros, filt, trim, **options)
+
+
+@rule(np.gradient)
+def _gradient(f: Any, *spacings: Any, **options: Any) -> Any:
+    """Evenly spaced coordinates would be reduced to one step, so they are made a little uneven."""
+    grids = [as_real(x) if carries_traced([x]) else x for x in spacings]
+    is_even = [
+        isinstance(x, Traced) and x.size > 2 and not np.diff(plain(x), 2).any() for x in grids
+    ]
+    if not any(is_even):
+        return RULES[NO_RULE](np.gradient, f, *spacings, **options)
+    for i in np.flatnonzero(is_even):
+        nudge = np.zeros(len(grids[i]))
+        nudge[-1] = 2 * np.spacing(np.abs(plain(grids[i])).max())
+        grids[i] = grids[i] + nudge
+    exact = np.gradient(plain(f), *plain(spacings), **options)
+    near = RULES[NO_RULE](np.gradient, f, *grids, **options)
+    return tuple(map(with_value, near, exact)) if type(near) is tuple else with_value(near, exact)
+
+
+def _for_covariance(function: FunctionType, args: tuple[Any, ...]) -> Any:
+    if function.__qualname__ == "_PSD.__init__" and carries_traced(args):
+        return partial(on_traced_views, partial(_whiten_by_cholesky, function))
+    return None
+
+
+def _whiten_by_cholesky(original: Any, self: Any, M: Any, *args: Any, **kwargs: Any) -> None:
+    """SciPy's densities whiten with eigenvectors, which have no derivative at `v * np.eye(n)`."""
+    matrix = as_real(M)
+    original(self, plain(matrix), *args, **kwargs)
+    if self.rank < len(matrix):
+        matrix.lack_rule("a singular covariance", "Add a small multiple of the identity.")
+    factor = np.linalg.cholesky(matrix if kwargs.get("lower", True) else matrix.T)
+    self._M, self.U = matrix, np.linalg.inv(factor).T
+    self.log_pdet = with_value(2 * np.sum(np.log(np.diag(factor))), self.log_pdet)
+
+
+BY_MODULE["scipy.stats._multivariate"] = _for_covariance
+
+
+# By the start of a function's name: where its parameters begin among its arguments, and the values
+# at which it switches to a formula that does not have them.
+_SWITCHES = {
+    **dict.fromkeys(("skewnorm_gen._", "genpareto_gen._", "genextreme_gen._"), (slice(2, 3), [0])),
+    "kappa4_gen._": (slice(2, 4), [0]),
+    "_yeojohnson_transform": (slice(1, 2), [0, 2]),
+    "yeojohnson_llf": (slice(1), [0, 2]),
+    "boxcox_llf": (slice(1), [0]),
+}
+_DENSITIES = ("pdf", "cdf", "sf", "ppf")
+
+
+def _for_switch(function: FunctionType, args: tuple[Any, ...]) -> None:
+    name = function.__qualname__
+    for start, (positions, values) in _SWITCHES.items():
+        if name == start or (name.startswith(start) and name.endswith(_DENSITIES)):
+            for parameter in traced_within(traced_views(args[positions])):
+                at_switch = np.ravel(parameter)[np.isin(np.ravel(plain(parameter)), values)]
+                if at_switch.is_active():
+                    parameter.lack_rule(
+                        f"the special case of {name} for the parameter {plain(at_switch)[0]:g}",
+                        "Start a little away from that value.",
+                    )
+
+
+for _module in ("_continuous_distns", "_morestats"):
+    BY_MODULE[f"scipy.stats.{_module}"] = _for_switch

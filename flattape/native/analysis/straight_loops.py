@@ -1,0 +1,117 @@
+"""Which loops can run several iterations side by side, and which of their parts go in vectors."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flattape.native.analysis.expressions import Expressions, is_choice
+from flattape.native.analysis.inner_loops import Loop
+from flattape.native.llvm.ir import Instruction
+from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
+
+# These are rounded alike in vectors, and cheap.
+VECTOR_CALLS = {
+    x: name for name in ("fabs", "sqrt", "copysign") for x in (name, f"llvm.{name}.f64")
+}
+LOGIC = re.compile(r"(and|or|xor) i1 (\S+), (\S+)")
+BRANCH = re.compile(r"br i1 ([^ ,]+), label ([^ ,]+)")
+_MOST_INSTRUCTIONS = 150
+
+
+class Counter(NamedTuple):
+    tested: str
+    bound: str
+    rises: bool
+
+
+def address_of(access: Instruction) -> str:
+    match = re.search(r", ptr ([%@][^ ,]+)(, align \d+)?$", access.text)
+    return match[1] if match else ""
+
+
+class StraightLoop:
+    """One whose branches all leave it. `carried` names a sum that is added up lane by lane."""
+
+    def __init__(self, loop: Loop, expressions: Expressions, carried: Sequence[str] = ()) -> None:
+        self._expressions, self.carried = expressions, set(carried)
+        self.header, self.latch = loop.blocks[0].label, loop.blocks[-1].label
+        self.labels, self.defined = {x.label for x in loop.blocks}, loop.instructions()
+        body = [i for block in loop.blocks for i in block.instructions if i.callee != "llvm.assume"]
+        self.phis = [i for i in loop.blocks[0].instructions if i.opcode == "phi"]
+        self.body = body[len(self.phis) :]
+        self.scalar: list[Instruction] = []  # all that reads no double of the loop's
+        self.wide: list[Instruction] = []
+        names: set[str | None] = set()
+        for i in self.body:
+            is_comparison = (i.callee or "").startswith(COMPARE)
+            if i.type == "double" or i.opcode == "store" or is_comparison or names & {*i.uses()}:
+                names.add(i.result)
+                self.wide.append(i)
+            else:
+                self.scalar.append(i)
+        self.is_fit = len(body) <= _MOST_INSTRUCTIONS and self._is_fit()
+
+    def following(self, phi: Instruction) -> str:
+        return phi.operands[phi.sources.index(self.latch)]
+
+    def counter(self) -> Counter | None:
+        """What the last branch tests, if that is a count by ones towards a fixed bound."""
+        branch = BRANCH.match(self.body[-1].text)
+        test = self.defined.get(branch[1]) if branch else None
+        match = test and re.fullmatch(r"icmp (?:samesign )?(\w+) i64 (\S+), (\S+)", test.text)
+        if not (branch and match):
+            return None
+        predicate, count, bound = match.groups()
+        if bound in self.defined:
+            predicate, count, bound = predicate.translate(str.maketrans("lg", "gl")), bound, count
+        for phi in self.phis if bound not in self.defined else ():
+            following = self.defined.get(self.following(phi))
+            step = following and re.fullmatch(
+                rf"add [nusw ]*i64 {phi.result}, (-?1)", following.text
+            )
+            if step and count in (phi.result, self.following(phi)):
+                rises = step[1] == "1"
+                going_on = ("ne", "slt", "ult") if rises else ("ne", "sgt", "ugt")
+                if predicate in (going_on if branch[2] in self.labels else ("eq",)):
+                    return Counter(count, bound, rises)
+        return None
+
+    def _is_fit(self) -> bool:
+        branches = [i for i in self.body if i.opcode in ("br", "switch")]
+        return (
+            all(i.opcode == "br" and len(self.labels & {*i.uses()}) == 1 for i in branches)
+            and all(i.type != "double" or i.result in self.carried for i in self.phis)
+            and all(i.opcode != "phi" and self.carried.isdisjoint(i.uses()) for i in self.scalar)
+            and all(
+                self.following(i) not in {x.result for x in self.wide} - self.carried
+                for i in self.phis
+            )
+            and all(map(self._can_widen, self.wide))
+        )
+
+    def _may_test_late(self, branch: Instruction) -> bool:
+        """All lanes are loaded before a double is tested, so no address may depend on that test.
+
+        That holds for Numba's own rare errors, in a counted loop that loads no indices.
+        """
+        has_indices = any(i.opcode == "load" for i in self.scalar)
+        return "!prof" in branch.text and bool(self.counter()) and not has_indices
+
+    def _can_widen(self, i: Instruction) -> bool:
+        if i.result in self.carried:
+            return i.opcode in ("fadd", "fsub")
+        if not self.carried.isdisjoint(i.uses()):
+            return False
+        match i.opcode:
+            case "br":
+                return self._may_test_late(i)
+            case "load" | "store":
+                return i.text.startswith(f"{i.opcode} double") and bool(address_of(i))
+            case "call":
+                is_mark = (i.callee or "").startswith((COMPARE, DETACH, RULE))
+                return is_mark or i.callee in VECTOR_CALLS
+            case "sitofp" | "uitofp":
+                return i.type == "double" and not any({x.result for x in self.wide} & {*i.uses()})
+            case "select":
+                return is_choice(i) and i.result not in self._expressions.active
+        return (i.opcode in ARITHMETIC and i.type == "double") or bool(LOGIC.fullmatch(i.text))

@@ -1,0 +1,184 @@
+"""A whole gradient as compiled code: take a slot, record, restore the arguments, and sweep.
+
+The same code is the door of a call from Python and the body of a call from another `@njit`
+function. In the private target it is recorded in turn, like any other code.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numba.core import cgutils, types
+
+from flattape.errors import ArgumentError
+from flattape.native.api import slot_sweeps
+from flattape.native.llvm import emitting, faults, markers
+from flattape.native.llvm.convention import call_twin, release_arguments
+from flattape.native.llvm.emitting import DOUBLE, INTEGER, VOID
+from flattape.native.llvm.notes import RANDOM
+from flattape.native.runtime import inputs, requests, restoring, slots
+from flattape.native.runtime.slots import Header
+from flattape.native.twins.twin import Twin
+from flattape.tape.storage import Field
+from flattape.tape.words import TAG_MASK
+
+_SHARED = faults.code(
+    faults.Reason(
+        ArgumentError,
+        "The function wrote to an array that two of its arguments share.",
+        "Pass a copy for one of them.",
+    )
+)
+_STRAY = faults.lost(
+    "The result is NaN because code that was not recorded read an array of traced values.",
+    "Look for a raw address of that array.",
+)
+
+
+class Wanted(NamedTuple):
+    """What the transform was asked for."""
+
+    positions: tuple[int, ...]
+    is_single: bool  # whether `argnums` was one number
+    has_aux: bool
+    with_value: bool
+    is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
+    has_tangents: bool = False  # the twin carries that slope forwards, and leaves no edges
+
+    def twin_kinds(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
+        own = kinds[:-1] if self.is_slope else kinds
+        return tuple(inputs.words_type(x) if i in self.positions else x for i, x in enumerate(own))
+
+    def accepts(self, returned: Any) -> bool:
+        if self.has_aux and not (isinstance(returned, types.BaseTuple) and len(returned) == 2):
+            return False
+        number = returned[0] if self.has_aux else returned
+        return isinstance(number, types.Float | types.Integer | types.Boolean)
+
+    def arranged(self, value: Any, aux: Any, gradients: list[Any], pack: Any) -> Any:
+        """The result, whether of types or of values."""
+        gradient = gradients[0] if self.is_single else pack(gradients)
+        if self.with_value:
+            return pack([pack([value, aux]) if self.has_aux else value, gradient])
+        return pack([gradient, aux]) if self.has_aux else gradient
+
+    def result_type(self, kinds: Sequence[Any], returned: Any) -> Any:
+        if self.is_slope:
+            return types.UniTuple(types.float64, 2)
+        gradients = [inputs.gradient_type(kinds[i]) for i in self.positions]
+        aux = returned[1] if self.has_aux else None
+        return self.arranged(types.float64, aux, gradients, types.BaseTuple.from_types)
+
+
+def emit_gradient(
+    wanted: Wanted,
+    twin: Twin,
+    callee: str | int,
+    kinds: Sequence[Any],
+    context: Any,
+    builder: Any,
+    args: Sequence[Any],
+) -> Any:
+    """`callee` is the twin's symbol or address. The code must be a function of its own."""
+    given = kinds, args
+    if wanted.is_slope:
+        direction, kinds, args = (kinds[-1], args[-1]), kinds[:-1], args[:-1]
+    chosen = inputs.Inputs(context, builder, kinds, args, wanted.positions)
+    exposed = sorted(twin.written - set(wanted.positions))
+    exposed_kinds, exposed_values = [kinds[i] for i in exposed], [args[i] for i in exposed]
+    held_kinds = restoring.held_types(exposed_kinds)
+    held = restoring.hold(context, builder, exposed_kinds, exposed_values)
+    is_nested = context.target_name == emitting.TARGET
+    owner = emitting.call(builder, markers.HEADER, INTEGER) if is_nested else INTEGER(1)
+    header = slots.acquire(builder, owner, may_repeat=not (is_nested or wanted.is_slope))
+
+    def finish() -> None:
+        with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
+            emitting.call(builder, markers.FINISH, VOID, header.pointer, twin.name_code)
+        slots.release(builder, header)
+        chosen.free(gradients=False)
+        for kind, items in zip(held_kinds, held, strict=True):
+            context.nrt.decref(builder, kind, items)
+
+    def abandon() -> None:
+        if twin.effects <= {RANDOM} and not restoring.can_keep_arrays(kinds):
+            chosen.drop_leaked_references()
+        finish()
+        chosen.free(gradients=True)
+        release_arguments(context, builder, *given)
+
+    def leave_on_fault() -> None:
+        with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT)):
+            abandon()
+            context.call_conv.return_user_exc(builder, requests.Failed)
+
+    _reserve(builder, header, chosen.end, chosen.end if wanted.has_tangents else INTEGER(0))
+    leave_on_fault()
+    words = chosen.begin(header)
+    if wanted.has_tangents:
+        slot_sweeps.seed_tangents(context, builder, header, direction)
+    status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
+
+    for kind, value in zip(exposed_kinds + held_kinds, exposed_values + held, strict=True):
+        restoring.restored(context, builder, header, kind, value)
+    with cgutils.if_unlikely(builder, chosen.write_back(header, twin.written)):
+        header[Field.FAULT], header[Field.LINE] = _SHARED, 0
+    leave_on_fault()
+    with cgutils.if_unlikely(builder, status.is_error):
+        abandon()
+        context.call_conv.return_status_propagate(builder, status)
+        builder.unreachable()  # it is only reached inside `try`
+
+    number, kind, aux = result, twin.return_type, None
+    if wanted.has_aux:
+        number, aux = cgutils.unpack_tuple(builder, result, 2)
+        kind, aux = kind[0], restoring.restored(context, builder, header, kind[1], aux)[0]
+    word = cgutils.alloca_once_value(builder, context.cast(builder, number, kind, types.float64))
+    bits = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
+    bits, node = restoring.open_bits(builder, header, bits)
+    is_stray = builder.icmp_unsigned("==", builder.and_(bits, INTEGER(TAG_MASK)), header[Field.TAG])
+    with cgutils.if_unlikely(builder, is_stray):
+        header[Field.FAULT], header[Field.LINE] = _STRAY, 0
+    value = builder.bitcast(bits, DOUBLE)
+    if wanted.has_tangents:
+        parts = [builder.load(builder.gep(header.array(Field.PARTIAL, DOUBLE), [node])), value]
+        chosen.free(gradients=True)
+    elif wanted.is_slope:
+        parts = [slot_sweeps.slope(context, builder, header, node, chosen.end, direction), value]
+        leave_on_fault()
+        chosen.free(gradients=True)
+    else:
+        slot_sweeps.reverse(context, builder, header, node, chosen.end)
+        leave_on_fault()
+        gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
+        parts = wanted.arranged(value, aux, gradients, list)
+    finish()
+    return _as_tuples(context, builder, wanted.result_type(kinds, twin.return_type), parts)
+
+
+def _as_tuples(context: Any, builder: Any, kind: Any, parts: Any) -> Any:
+    if not isinstance(parts, list):
+        return parts
+    members = [_as_tuples(context, builder, *pair) for pair in zip(kind, parts, strict=True)]
+    return context.make_tuple(builder, kind, members)
+
+
+def _any_set(builder: Any, header: Header, *fields: int) -> Any:
+    flags = INTEGER(0)
+    for field in fields:
+        flags = builder.or_(flags, header[field])
+    return cgutils.is_not_null(builder, flags)
+
+
+def _reserve(builder: Any, header: Header, end: Any, edges: Any) -> None:
+    def lacks_room() -> Any:
+        return builder.or_(
+            builder.icmp_signed(">", end, header[Field.NODE_LIMIT]),
+            builder.icmp_signed(">", edges, header[Field.EDGE_LIMIT]),
+        )
+
+    with cgutils.if_unlikely(builder, lacks_room()):
+        emitting.call(
+            builder, markers.GROW, VOID, header.pointer, builder.sub(end, INTEGER(1)), edges
+        )
+        with builder.if_then(lacks_room()):
+            header[Field.FAULT] = faults.FAILED

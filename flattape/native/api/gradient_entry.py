@@ -1,0 +1,144 @@
+"""Calling a compiled gradient from Python, which costs little more than any `@njit` call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numba import njit
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from flattape.native.api.gradient import Wanted, emit_gradient
+from flattape.native.api.gradient_type import GradientType
+from flattape.native.calls import call
+from flattape.native.calls.intercept import TRACED
+from flattape.native.llvm.convention import forwarder
+from flattape.native.runtime import inputs, slots
+from flattape.native.twins import entry_points
+from flattape.native.twins.globals_audit import Audit
+from flattape.native.twins.twin import Twin, twins_of
+
+_FIRST = Wanted((0,), is_single=True, has_aux=False, with_value=False)
+
+
+class GradientDoors(dict[int, entry_points.Doors]):
+    """By the number of arguments. They raise `Declined` for calls that they cannot serve.
+
+    They hold for as long as `twins.overloads` are the function's. Then call `refresh`.
+    """
+
+    def __init__(self, function: Any, wanted: Callable[[int], Wanted]) -> None:
+        self._function, self._wanted = function, wanted
+        self.refresh()
+
+    def refresh(self) -> None:
+        twins = twins_of(self._function)
+        if twins is not getattr(self, "twins", None):
+            self.clear()
+        self.twins = twins
+
+    def __missing__(self, count: int) -> entry_points.Doors:
+        wanted = self._wanted(count)
+        key = wanted, count  # a new `grad(f)` finds the doors of the last
+        if key not in self.twins.doors:
+            call.check_signatures(self._function, wanted.positions)
+            call.check_count(self._function, count)
+            self.twins.doors[key] = entry_points.Doors(count, partial(_find, self.twins, wanted))
+        return self.setdefault(count, self.twins.doors[key])
+
+
+class ProductDoors(GradientDoors):
+    """For `hvp`. They take the arguments and a flat vector, and return the product and the value.
+
+    The product is the compiled gradient of a compiled slope.
+    """
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function, lambda count: _FIRST)
+
+    def __missing__(self, count: int) -> entry_points.Doors:
+        call.check_signatures(self._function, _FIRST.positions)
+        call.check_count(self._function, count - 1)
+        doors = entry_points.Doors(count, partial(_find_product, self.twins))
+        return self.setdefault(count, self.twins.doors.setdefault((ProductDoors, count), doors))
+
+
+class Declined(Exception):
+    """Nothing has run."""
+
+
+def _is_dense_float64(leaf: Any) -> bool:
+    is_dense = isinstance(leaf, types.Array) and leaf.layout != "A" and leaf.aligned
+    return (leaf.dtype if is_dense else leaf) == types.float64
+
+
+def _is_typed(kind: Any) -> bool:
+    return not {types.pyobject, TRACED} & set(inputs.leaves_of(kind))
+
+
+def _served_twin(twins: Any, wanted: Wanted, kinds: Any, args: Any) -> Twin:
+    leaves = [leaf for i in wanted.positions for leaf in inputs.leaves_of(kinds[i])]
+    if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, kinds))):
+        raise Declined
+    twin = twins.get(kinds, (slots.INDEX_BYTES,), args)
+    if not wanted.accepts(twin.return_type):
+        raise Declined
+    return twin
+
+
+def _find(twins: Any, wanted: Wanted, doors: entry_points.Doors, kinds: Any, args: Any) -> Any:
+    twin = _served_twin(twins, wanted, kinds, args)
+    if not twin.is_audited:
+        return partial(_audited, twin, wanted)
+    if twin.kinds == kinds:  # not so with literals, which the dispatcher cannot tell apart
+        doors.add(kinds, _door(twin, wanted))
+    return _door(twin, wanted)
+
+
+def _door(twin: Twin, wanted: Wanted) -> Any:
+    if wanted not in twin.doors:
+        signature = wanted.result_type(twin.kinds, twin.return_type)(*twin.kinds)
+        emit = partial(emit_gradient, wanted, twin, entry_points.TWIN, twin.kinds)
+        twin.doors[wanted] = entry_points.make_door(
+            signature, emit, twin.sources, wanted, twin.address
+        )
+    return twin.doors[wanted]
+
+
+def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
+    audit = Audit(twin)
+    if not audit.try_plain_call(args, lambda values: values):
+        twin.is_audited = True
+        return _door(twin, wanted)(*args)
+    head, gradient = _door(twin, wanted._replace(with_value=True))(*args)
+    audit.judge(head, lambda values: values)
+    if wanted.with_value:
+        return head, gradient
+    return (gradient, head[1]) if wanted.has_aux else gradient
+
+
+@global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
+def _find_product(twins: Any, doors: entry_points.Doors, kinds: Any, args: Any) -> Any:
+    twin = _served_twin(twins, _FIRST, kinds[:-1], args[:-1])
+    if twin.kinds != kinds[:-1]:
+        raise Declined
+    if ProductDoors not in twin.doors:
+        wanted = _FIRST._replace(is_slope=True)
+        kind = GradientType(types.Dispatcher(twin.function()), wanted[1:], lambda *_: wanted)
+        slope = forwarder(kind.stand_in, len(kinds))
+        slope.__name__ = twin.name
+        twin.doors[ProductDoors] = njit(slope)
+    outer = twins_of(twin.doors[ProductDoors]).get(kinds, (slots.INDEX_BYTES,))
+    product = _door(outer, _FIRST._replace(has_aux=True))
+    if not twin.is_audited:
+        return partial(_audited_product, twin, product)
+    doors.add(kinds, product)
+    return product
+
+
+def _audited_product(twin: Twin, product: Any, *args: Any) -> Any:
+    audit = Audit(twin)
+    audit.try_plain_call(args[:-1], lambda values: values)
+    result = product(*args)
+    audit.judge(result[1], lambda values: values)
+    return result

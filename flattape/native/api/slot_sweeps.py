@@ -1,0 +1,117 @@
+"""Sweeping a slot's tape in compiled code.
+
+Derivatives take the place of the values, which are in the cache and no longer needed. The inputs
+are the nodes before `end`, and `node` is the output.
+"""
+
+from functools import cache
+from typing import Any
+
+from numba.core import cgutils, types
+
+from flattape.native.cache.sources import Sources
+from flattape.native.llvm import emitting, faults, machine
+from flattape.native.llvm.convention import call_twin
+from flattape.native.llvm.emitting import DOUBLE, INTEGER
+from flattape.native.runtime import requests, slots
+from flattape.native.runtime.slots import Header
+from flattape.native.twins import entry_points
+from flattape.tape.storage import Field
+from flattape_kernels.cpu import plain_sweep, sweeps
+
+Typed = tuple[Any, Any]  # a Numba type and a value of it
+_PLAIN, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
+
+
+def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
+    with builder.if_then(builder.not_(_swept_by_python(builder, header, node, end))):
+        adjoints = header.array(Field.VALUES, DOUBLE)
+        cgutils.memset(builder, adjoints, builder.mul(header[Field.NODES], INTEGER(8)), 0)
+        builder.store(DOUBLE(1.0), builder.gep(adjoints, [node]))
+        if context.target_name == emitting.TARGET:
+            bits = _array_at(
+                context, builder, types.uint64, header[Field.VALUES], header[Field.NODES]
+            )
+            rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
+            _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+        else:
+            _provide_plain()
+            address = builder.ptrtoint(header.pointer, INTEGER)
+            call_twin(context, builder, _PLAIN, [], _SIGNATURE, [address, node])
+
+
+def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
+    header, span = Header.at(builder, args[0]), ((types.int64, INTEGER(0)), (types.int64, args[1]))
+    arrays = _arrays(context, builder, header)
+    may_repeat = types.boolean, cgutils.is_not_null(builder, header[Field.REPEATS])
+    return _call(context, builder, plain_sweep.reverse, *arrays, *span, may_repeat)
+
+
+@cache
+def _provide_plain() -> None:
+    """All gradients share it: a copy in each would take a third of their time to compile."""
+    sources = Sources(plain_sweep.reverse, ())
+    code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, _PLAIN, for_python=False)
+    machine.add_symbol(_PLAIN, machine.load(code))
+
+
+machine.providers[_PLAIN] = _provide_plain
+
+
+def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direction: Typed) -> Any:
+    is_swept = types.boolean, _swept_by_python(builder, header, node, end)
+    rest = direction, (types.int64, node), is_swept
+    return _call(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
+
+
+def seed_tangents(context: Any, builder: Any, header: Header, direction: Typed) -> None:
+    """For a twin that carries them itself, and keeps each node's in `partial`."""
+    header[Field.EDGES] = header[Field.NODES]
+    tangents, entries = (
+        header.array(Field.PARTIAL, DOUBLE),
+        context.make_helper(builder, *direction),
+    )
+    builder.store(DOUBLE(0.0), tangents)
+    cgutils.memcpy(builder, builder.gep(tangents, [INTEGER(1)]), entries.data, entries.nitems)
+
+
+def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
+    """Python does the reverse sweep of a tape that has blocks, or that is for a GPU."""
+    reply = cgutils.alloca_once_value(builder, INTEGER(0))
+    with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
+        builder.store(
+            requests.ask(builder, requests.Kind.SWEEP, [node, end], header.pointer), reply
+        )
+        with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
+            header[Field.FAULT] = faults.FAILED
+    return cgutils.is_not_null(builder, builder.load(reply))
+
+
+def _call(context: Any, builder: Any, kernel: Any, *arguments: Typed) -> Any:
+    kinds, values = zip(*arguments, strict=True)
+    kind = context.typing_context.resolve_value_type(kernel)
+    signature = kind.get_call_type(context.typing_context, kinds, {})
+    return context.get_function(kind, signature)(builder, values)
+
+
+def _arrays(context: Any, builder: Any, header: Header) -> list[Typed]:
+    nodes, edges = header[Field.NODES], header[Field.EDGES]
+    return [
+        _array_at(context, builder, dtype, header[field], length)
+        for dtype, field, length in (
+            (types.uint32, Field.FIRST_EDGE, builder.add(nodes, INTEGER(1))),
+            (types.uint32, Field.EXPR_INDEX, edges),
+            (types.float64, Field.PARTIAL, edges),
+            (types.float64, Field.VALUES, nodes),
+        )
+    ]
+
+
+def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any) -> Typed:
+    kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(
+        array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+    )
+    return kind, array._getvalue()

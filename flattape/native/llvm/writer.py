@@ -1,0 +1,256 @@
+"""Writing the body of a twin: fresh names and blocks, and access to the tape.
+
+`%H` is the address of the tape's header. A twin keeps the fields that it needs in local slots,
+which LLVM turns into registers, and exchanges them with the header around calls and returns.
+"""
+
+from itertools import count
+from typing import NamedTuple
+
+from flattape.native.llvm.faults import FAILED
+from flattape.native.llvm.ir import symbol
+from flattape.native.llvm.markers import GROW
+from flattape.ops.llvm_printer import LlvmPrinter
+from flattape.tape.storage import Field
+
+_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL)
+_CURSORS = (Field.NODES, Field.EDGES)
+_CACHED = (*_ADDRESSES, *_CURSORS)
+
+
+def _type_of(field: Field) -> str:
+    return "ptr" if field in _ADDRESSES else "i64"
+
+
+def type_of(kind: str, width: int) -> str:
+    return kind if width == 1 else f"<{width} x {kind}>"
+
+
+def end_of(label: str) -> str:
+    """Phis need a fixed name for the last of the parts that a block is cut into."""
+    return f"{label}.end"
+
+
+class Arrival(NamedTuple):
+    """One more choice for a phi."""
+
+    block: str
+    value: str
+    node: str
+
+
+class Writer:
+    def __init__(self, index_bytes: int) -> None:
+        self.index_bytes = index_bytes
+        self.lines: list[str] = []
+        self.block = ""
+        self.printer = LlvmPrinter(self.value)
+        self._numbers = count()
+
+    def fresh(self) -> str:
+        return f"%t{next(self._numbers)}"
+
+    def do(self, *lines: str) -> None:
+        self.lines += lines
+
+    def value(self, text: str) -> str:
+        name = self.fresh()
+        self.do(f"{name} = {text}")
+        return name
+
+    def begin(self, label: str) -> None:
+        self.block = label
+        self.do(f"{label[1:]}:")
+
+    def go_on(self, label: str) -> None:
+        self.do(f"br label {label}")
+        self.begin(label)
+
+    def leave_if(self, condition: str, target: str, rarely: bool = True) -> None:
+        """Branch to `target`, or else carry on in a new block."""
+        if rarely:
+            condition = self.value(f"call i1 @llvm.expect.i1(i1 {condition}, i1 false)")
+        onward = self.fresh()
+        self.do(f"br i1 {condition}, label {target}, label {onward}")
+        self.begin(onward)
+
+    def load_at(self, array: str, position: str, kind: str, width: int = 1) -> str:
+        address = self._element(array, position, kind)
+        return self.value(f"load {type_of(kind, width)}, ptr {address}, align 8")
+
+    def store_at(self, array: str, position: str, kind: str, value: str, width: int = 1) -> None:
+        address = self._element(array, position, kind)
+        alignment = 4 if kind == "i32" else 8
+        self.do(f"store {type_of(kind, width)} {value}, ptr {address}, align {alignment}")
+
+    def store_index_at(self, array: str, position: str, index: str, width: int = 1) -> None:
+        if self.index_bytes == 4:
+            index = self.value(f"trunc {type_of('i64', width)} {index} to {type_of('i32', width)}")
+        self.store_at(array, position, f"i{8 * self.index_bytes}", index, width)
+
+    def spread(self, scalar: str, kind: str, width: int) -> str:
+        if width == 1:
+            return scalar
+        vector, zeros = type_of(kind, width), f"<{width} x i32> zeroinitializer"
+        first = self.value(f"insertelement {vector} poison, {kind} {scalar}, i64 0")
+        return self.value(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+
+    def _element(self, array: str, position: str, kind: str) -> str:
+        return self.value(f"getelementptr {kind}, ptr {array}, i64 {position}")
+
+
+class TwinWriter(Writer):
+    """Each twin has the block `%abort`, which returns at once. Callers check the header's fault."""
+
+    def __init__(self, index_bytes: int, make_room_name: str) -> None:
+        super().__init__(index_bytes)
+        self.make_room_name = make_room_name
+
+    def enter(self) -> None:
+        self.begin("%entry")
+        self.do(*(f"%{field.name} = alloca {_type_of(field)}" for field in _CACHED))
+        self.do("%safe_edges = alloca i64")
+        self.do(f"%tag = add i64 0, {self.read_header(Field.TAG)}")
+        self.reload()
+
+    def get(self, field: Field) -> str:
+        return self.value(f"load {_type_of(field)}, ptr %{field.name}")
+
+    def set(self, field: Field, value: str) -> None:
+        self.do(f"store {_type_of(field)} {value}, ptr %{field.name}")
+
+    def read_header(self, field: Field) -> str:
+        return self.value(f"load {_type_of(field)}, ptr {self._element('%H', str(+field), 'i64')}")
+
+    def write_header(self, field: Field, value: str) -> None:
+        self.store_at("%H", str(+field), "i64", value)
+
+    def bytes_in_use(self) -> str:
+        """The text of an instruction."""
+        nodes = self.value(f"mul i64 {self.get(Field.NODES)}, {16 + self.index_bytes}")
+        edges = self.value(f"mul i64 {self.get(Field.EDGES)}, {8 + self.index_bytes}")
+        return f"add i64 {nodes}, {edges}"
+
+    def publish(self) -> None:
+        for field in _CURSORS:
+            self.write_header(field, self.get(field))
+
+    def reload(self) -> None:
+        for field in _CACHED:
+            self.set(field, self.read_header(field))
+        # Each node takes an edge at least, so one bound on the edges can stand for both limits.
+        nodes = self.value(f"sub i64 {self.read_header(Field.NODE_LIMIT)}, {self.get(Field.NODES)}")
+        edges = self.value(f"add i64 {self.get(Field.EDGES)}, {nodes}")
+        limit = self.read_header(Field.EDGE_LIMIT)
+        safe = self.value(f"call i64 @llvm.smin.i64(i64 {edges}, i64 {limit})")
+        self.do(f"store i64 {safe}, ptr %safe_edges")
+
+    def abort_if(self, condition: str, fault: str) -> None:
+        failed, onward = self.fresh(), self.fresh()
+        self.leave_if(condition, failed)
+        self.do(f"br label {onward}")
+        self.begin(failed)
+        self.write_header(Field.FAULT, fault)
+        self.publish()  # or the newest handles would not be recognised, and stay in the arguments
+        self.do("br label %abort")
+        self.begin(onward)
+
+    def offset(self, word: str) -> str:
+        bits = self.value(f"bitcast double {word} to i64")
+        bits = self.value(f"freeze i64 {bits}")  # the word may be uninitialised
+        return self.value(f"sub i64 {bits}, %tag")
+
+    def is_handle(self, word: str) -> str:
+        return self.value(f"icmp ult i64 {self.offset(word)}, {self.get(Field.NODES)}")
+
+    def open(self, word: str, value: str, node: str, tangent: str = "") -> None:
+        """Define `value` and `node` from `word`, and any `tangent` that `partial` holds for it."""
+        offset = self.offset(word)
+        is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
+        before, done = self.block, self.fresh()
+        self.leave_if(is_plain, done, rarely=False)
+        self.assume_node(offset)
+        stored, looked = self.load_at(self.get(Field.VALUES), offset, "double"), self.block
+        beside = tangent and self.load_at(self.get(Field.PARTIAL), offset, "double")
+        self.go_on(done)
+        if tangent:
+            self.do(f"{tangent} = phi double [{beside}, {looked}], [0.0, {before}]")
+        self.do(f"{value} = phi double [{stored}, {looked}], [{word}, {before}]")
+        self.do(f"{node} = phi i64 [{offset}, {looked}], [0, {before}]")
+
+    def assume_node(self, node: str) -> None:
+        self.do(f"call void @llvm.assume(i1 {self.value(f'icmp ne i64 {node}, 0')})")
+
+    def box(self, value: str, node: str) -> str:
+        """The word for a value and its node."""
+        is_active = self.value(f"icmp ne i64 {node}, 0")
+        handle = self.value(f"add i64 {node}, %tag")
+        number = self.value(f"bitcast double {value} to i64")
+        bits = self.value(f"select i1 {is_active}, i64 {handle}, i64 {number}")
+        return self.value(f"bitcast i64 {bits} to double")
+
+    def make_room(self, edges: int) -> None:
+        """Make sure that one more node with so many edges fits."""
+        check, done = self.fresh(), self.fresh()
+        self.leave_unless_room(edges, check)
+        self.do(f"br label {done}")
+        self.begin(check)
+        self.ask_for_room(str(edges))
+        self.go_on(done)
+
+    def leave_unless_room(self, count: int, target: str) -> None:
+        """For so many nodes and so many edges."""
+        needed = self.value(f"add i64 {self.get(Field.EDGES)}, {count}")
+        safe = self.value("load i64, ptr %safe_edges")
+        self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), target)
+
+    def ask_for_room(self, edges: str) -> None:
+        self.publish()
+        self.do(f"call void {symbol(self.make_room_name)}(ptr %H, i64 {edges})")
+        self.abort_on_fault()
+        self.reload()
+
+    def count_nodes_without_edges(self, count: int = 1) -> None:
+        safe = self.value(f"sub i64 {self.value('load i64, ptr %safe_edges')}, {count}")
+        self.do(f"store i64 {safe}, ptr %safe_edges")
+
+    def close_node(self, value: str, width: int = 1) -> str:
+        """A node for the edges that have been written since the last, and any more without."""
+        node, edges = self.get(Field.NODES), self.spread(self.get(Field.EDGES), "i64", width)
+        self.store_at(self.get(Field.VALUES), node, "double", value, width)
+        following = self.value(f"add i64 {node}, 1")
+        self.store_index_at(self.get(Field.FIRST_EDGE), following, edges, width)
+        self.set(Field.NODES, self.value(f"add i64 {node}, {width}"))
+        self.assume_node(node)
+        return node
+
+    def join_request(self, request: str) -> None:
+        """Add this level's header to those that a request lists."""
+        count = self.value(f"load i64, ptr {request}")
+        count = self.value(f"add i64 {count}, 1")
+        self.do(f"store i64 {count}, ptr {request}")
+        self.store_at(request, count, "ptr", "%H")
+
+    def abort_on_fault(self) -> None:
+        self.leave_if(self.value(f"icmp ne i64 {self.read_header(Field.FAULT)}, 0"), "%abort")
+
+
+def make_room_function(name: str, index_bytes: int) -> str:
+    """The cold part of `make_room`: it asks for room if the exact limits say so."""
+    out = TwinWriter(index_bytes, name)
+
+    def leave_if_room() -> None:
+        needed = out.value(f"add i64 {out.read_header(Field.EDGES)}, %edges")
+        edges_fit = out.value(f"icmp ule i64 {needed}, {out.read_header(Field.EDGE_LIMIT)}")
+        nodes, limit = out.read_header(Field.NODES), out.read_header(Field.NODE_LIMIT)
+        node_fits = out.value(f"icmp ult i64 {nodes}, {limit}")
+        out.leave_if(out.value(f"and i1 {edges_fit}, {node_fits}"), "%done", rarely=False)
+
+    out.begin("%entry")
+    leave_if_room()
+    out.do(f"call void @{GROW}(ptr %H, i64 1, i64 %edges)")
+    leave_if_room()
+    out.write_header(Field.FAULT, str(FAILED))
+    out.go_on("%done")
+    header = f"define internal void {symbol(name)}(ptr %H, i64 %edges) cold noinline {{"
+    return "\n".join([header, *out.lines, "ret void", "}"])

@@ -1,0 +1,165 @@
+"""Innermost loops that change no memory, and how their derivatives can stay in registers.
+
+What such a loop computes depends on a few *seeds*, the doubles that no iteration changes, and on
+the *data* that it loads. Each value carries its slopes in the seeds, and the data is expected to be
+passive. Only data that goes straight into one running sum may be active: it is *streamed*, as the
+edges of that sum's node.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from flattape.native.analysis.expressions import Expressions, is_choice, reads_values
+from flattape.native.analysis.inner_loops import Loop, innermost_loops, is_pure
+from flattape.native.llvm.ir import Block, Function, Instruction
+from flattape.native.rewrite.nodes import Tree
+
+VECTOR = 4  # slopes in one register
+_MOST_INSTRUCTIONS, _MOST_SEEDS = 1500, 32
+_PRODUCTS_PER_EDGE = 4  # what writing an edge and sweeping it cost
+
+
+class PureLoop:
+    def __init__(self, expressions: Expressions, loop: Loop) -> None:
+        self.expressions, self.entrance, self.blocks = expressions, loop.entrance, loop.blocks
+        self.loop = loop
+        self.defined, self.exits = loop.instructions(), self._exit_values(loop.exits)
+        self._inputs = {
+            name: inputs for name, i in self.defined.items() if (inputs := self._inputs_of(i))
+        }
+        self._users = defaultdict(set)
+        for name, inputs in self._inputs.items():
+            for operand in inputs:
+                self._users[operand].add(name)
+        words = self.defined.keys() & expressions.words
+        self.data = words - self._unchanging()
+        self.sum: set[str] = set()  # the running sum's phi, its one tree, and choices of those
+        self.streamed: set[str] = set()
+        self._find_stream()
+        carried = [x for x in self._inputs if x not in self.streamed]
+        operands = dict.fromkeys(x for name in carried for x in self._inputs[name])
+        self.seeds = [x for x in operands if x not in self.defined or x in words - self.data]
+        self.lanes: dict[str, set[int]] = {x: set() for x in self.sum}
+        for lane, seed in enumerate(self.seeds):
+            for name in self._downstream([seed]) - self.streamed:
+                self.lanes.setdefault(name, set()).add(lane)
+        active = self._on_the_way_to_roots()
+        self.trees = {x: Tree(expressions, x, active) for x in expressions.trees if x in carried}
+        self.trees = {root: tree for root, tree in self.trees.items() if root in self.lanes}
+
+    def _exit_values(self, exits: list[Block]) -> dict[tuple[str, str], dict[str, str]]:
+        """For each edge that leaves the loop, the phis at its end and what they get."""
+        found = {}
+        for block in self.blocks:
+            for target in (x for x in exits if x.label in block.successors()):
+                phis = [i for i in target.instructions if i.opcode == "phi"]
+                values = {str(i.result): i.operands[i.sources.index(block.label)] for i in phis}
+                found[block.label, target.label] = values
+        return found
+
+    def _inputs_of(self, instruction: Instruction) -> list[str]:
+        name, active = str(instruction.result), self.expressions.active
+        if name in self.expressions.trees:
+            return Tree(self.expressions, name).leaves
+        is_chosen = is_choice(instruction) and name in active
+        return [x for x in instruction.operands if x in active] if is_chosen else []
+
+    def _unchanging(self) -> set[str]:
+        found: set[str] = set()
+        for name, instruction in self.defined.items():
+            uses = [x for x in instruction.uses() if x in self.defined]
+            if instruction.opcode != "phi" and found.issuperset(uses):
+                found.add(name)
+        return found
+
+    def _downstream(self, names: Iterable[str]) -> set[str]:
+        found, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += self._users[name]
+        return found
+
+    def _on_the_way_to_roots(self) -> set[str]:
+        """What is active if all data but the streamed is passive, with the steps within trees."""
+        active = self.lanes.keys() | self.streamed
+        for name in self.defined.keys() & self.expressions.trees.keys():
+            for step in reversed(self.expressions.trees[name]):
+                if not active.isdisjoint(self.expressions.steps[step].differentiable_operands()):
+                    active.add(step)
+        return active
+
+    def _find_stream(self) -> None:
+        for phi in filter(is_choice, self.blocks[0].instructions):
+            family = self._downstream([str(phi.result)])
+            if phi.opcode == "phi" and (root := self._root_of_sum(str(phi.result), family)):
+                streamed = self._feeding_only(root, family)
+                # Where other data must be passive, this probably is too.
+                if streamed and streamed >= self.data:
+                    self.sum, self.streamed = family, streamed
+
+    def _root_of_sum(self, phi: str, family: set[str]) -> str | None:
+        """The one tree that adds to `phi`, if the edges so far then stay a part of every member."""
+        roots = [name for name in family if name in self.expressions.trees]
+        if len(roots) != 1 or family.intersection(self._inputs[roots[0]]) != {phi}:
+            return None
+        for name in family - {*roots}:
+            choice = self.defined[name]
+            others = [x for x in choice.operands if x not in family]
+            if len(others) > (name == phi) or any(x in self.defined for x in others):
+                return None
+        leaves_once = all(len(family & {*values.values()}) < 2 for values in self.exits.values())
+        return roots[0] if leaves_once and Tree(self.expressions, roots[0]).adds_to(phi) else None
+
+    def _feeding_only(self, root: str, family: set[str]) -> set[str]:
+        """The data, and choices among it, that no other tree reads."""
+        found = self._downstream(self.data) - family - self.expressions.trees.keys()
+        while unfit := {
+            name
+            for name in found
+            if not self._users[name] <= found | {root}
+            or any(x in self.defined and x not in found for x in self._inputs.get(name, ()))
+        }:
+            found -= unfit
+        return found if found.intersection(self._inputs[root]) else set()
+
+    def leaving(self) -> set[str]:
+        """The values with slopes that are used after the loop, each of which gets a node."""
+        values = {x for values in self.exits.values() for x in values.values()}
+        return values & self.lanes.keys() & self._inputs.keys()
+
+    def chunks(self, name: str, width: int) -> list[int]:
+        return sorted({lane // width for lane in self.lanes.get(name, ())})
+
+    def products(self, width: int) -> int:
+        """In an iteration. For a vector, the partial has to be broadcast too."""
+        leaves = [leaf for tree in self.trees.values() for leaf in tree.leaves]
+        return sum(len(self.chunks(x, width)) + (width > 1) for x in leaves if x in self.lanes)
+
+    def is_worthwhile(self, width: int) -> bool:
+        """The nodes that it leaves must not outweigh the edges of two iterations."""
+        edges = sum(len(tree.leaves) for tree in self.trees.values())
+        closing = sum(len(self.lanes[name]) for name in self.leaving())
+        is_cheap = self.products(width) <= _PRODUCTS_PER_EDGE * edges and closing <= 2 * edges
+        return bool(edges) and is_cheap and len(self.seeds) <= _MOST_SEEDS
+
+    def moves_a_carried_value(self) -> bool:
+        """As a word, which takes a node."""
+        steps = self.expressions.steps
+        return any(
+            name in self._inputs and name not in self.streamed
+            for block in self.blocks
+            for i in block.instructions
+            if not (i.result in steps or is_choice(i) or reads_values(i))
+            for name in i.uses()
+        )
+
+
+def pure_loops(function: Function, expressions: Expressions) -> Iterator[PureLoop]:
+    for loop in innermost_loops(function, expressions):
+        instructions = [i for block in loop.blocks for i in block.instructions]
+        is_small = len(instructions) <= _MOST_INSTRUCTIONS
+        if is_small and all(is_pure(i, expressions) for i in instructions):
+            found = PureLoop(expressions, loop)
+            if not found.moves_a_carried_value():
+                yield found

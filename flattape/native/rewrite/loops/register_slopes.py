@@ -1,0 +1,347 @@
+"""The quick copy of a pure loop, which carries slopes in registers and leaves a node at its end.
+
+If it meets active data that it cannot stream, or a slope that is not finite, it is given up. As it
+has changed nothing, the recorded loop then starts from the beginning.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from flattape.native.analysis.expressions import is_choice, reads_values
+from flattape.native.llvm.ir import Instruction
+from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, type_of
+from flattape.native.rewrite import nodes
+from flattape.native.rewrite.loops.pure_loops import PureLoop
+from flattape.native.rewrite.loops.wide_sums import WideSum
+from flattape.ops.llvm_printer import literal
+from flattape.tape.storage import Field
+
+_FLUSHED_FROM = 1e-150  # the size of a value beside which a subnormal slope is nothing
+
+
+class Slopes(NamedTuple):
+    chunks: dict[int, str]  # each of `width` lanes; a missing one is zero
+    mask: str = "0"  # a bit for each active seed that it has come from
+    cursor: str = ""  # for the running sum: the end of its edges
+
+
+class QuickLoop:
+    """`value` and `node` give the twin's own names, for what was defined before the loop."""
+
+    def __init__(
+        self,
+        loop: PureLoop,
+        out: TwinWriter,
+        value: Callable[[str], str],
+        node: Callable[[str], str],
+        width: int,
+        is_last: bool,
+    ) -> None:
+        self._loop, self._out, self._outer_value, self._outer_node = loop, out, value, node
+        self._width, self._is_last = width, is_last
+        self._type = type_of("double", width)
+        self._labels = {block.label for block in loop.blocks}
+        self._give_up, self.entry = end_of(loop.entrance), f"{loop.blocks[0].label}.enter"
+        self._slopes: dict[str, Slopes] = {}
+        self._unfinished: list[tuple[int, str, Instruction, Callable[[str], str]]] = []
+        self.arrivals: dict[str, list[Arrival]] = defaultdict(list)
+
+    def allocate(self) -> None:
+        """A seed that is loaded in the loop may never be reached, so its node is noted there."""
+        for seed in self._loop.seeds:
+            if seed in self._loop.defined:
+                self._out.do(f"{seed}.seen = alloca i64")
+
+    def write(self) -> None:
+        loop, out = self._loop, self._out
+        out.begin(self.entry)
+        any_node = "1" if loop.streamed else "0"
+        for seed in loop.seeds:
+            if seed in loop.defined:
+                out.do(f"store i64 0, ptr {seed}.seen")
+            else:
+                self._begin_seed(seed)
+            any_node = out.value(
+                f"or i64 {any_node}, {1 if seed in loop.defined else self._node(seed)}"
+            )
+        out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), self._give_up, rarely=False)
+        self._start, self._limit = out.get(Field.EDGES), out.read_header(Field.EDGE_LIMIT)
+        wide = WideSum.of(loop, out) if self._is_last else None
+        starts = self._begin_wide(wide) if wide else {}
+        out.go_on(end_of(self.entry))
+        out.do(f"br label {self._own(loop.blocks[0].label)}")
+        for block in loop.blocks:
+            self._block(block.label, block.instructions)
+        for line, head, phi, part in self._unfinished:
+            pairs = zip(phi.operands, phi.sources, strict=True)
+            ends = [
+                (part(x), self._own(at))
+                if at in self._labels
+                else (part(starts.get(str(phi.result), x)), self.entry)
+                for x, at in pairs
+            ]
+            out.lines[line] = head + ", ".join(f"[{x}, {end_of(at)}]" for x, at in ends)
+        for (source, target), values in loop.exits.items():
+            out.begin(_between(source, target))
+            self._leave(values, self._value)
+            out.do(f"br label {target}")
+
+    def _begin_wide(self, wide: WideSum) -> dict[str, str]:
+        """What the header's phis start from, after the terms that go in vectors."""
+        loop, out, kind = self._loop, self._out, self._type
+        done = wide.write(self._value, self._node, self._start, self._limit)
+        phi = loop.defined[wide.total]
+        first = self._of(phi.operands[phi.sources.index(loop.entrance)])
+        indices, mask = loop.chunks(wide.total, self._width), first.mask
+        chunks = {index: first.chunks.get(index, "zeroinitializer") for index in indices}
+        for seed, slope in done.slopes.items():
+            index, lane = divmod(loop.seeds.index(seed), self._width)
+            if self._width > 1:
+                slope = out.value(
+                    f"insertelement {kind} zeroinitializer, double {slope}, i64 {lane}"
+                )
+            chunks[index] = out.value(f"fadd {kind} {chunks[index]}, {slope}")
+            bit = out.value(f"select i1 {done.has_terms}, i64 {self._of(seed).mask}, i64 0")
+            mask = out.value(f"or i64 {mask}, {bit}")
+        total = done.phis[wide.total]
+        self._slopes[total] = Slopes(chunks, mask, done.cursor)
+        if wide.end:
+            (root,), onward = loop.trees, out.fresh()
+            out.leave_if(out.value(f"xor i1 {done.has_ended}, true"), onward, rarely=False)
+            self._slopes[root] = self._slopes[total]
+            self._leave(loop.exits[wide.end], lambda x: total if x == root else self._value(x))
+            out.do(f"br label {wide.end[1]}")
+            out.begin(onward)
+        return done.phis
+
+    def _own(self, name: str) -> str:
+        return f"{name}.quick" if name in self._loop.defined or name in self._labels else name
+
+    def _has_node(self, name: str) -> bool:
+        return name in self._loop.streamed or name in self._loop.seeds
+
+    def _value(self, name: str) -> str:
+        if name not in self._loop.defined:
+            return self._outer_value(name)
+        is_opened = name in self._loop.expressions.words and self._has_node(name)
+        return self._own(name) + ".value" * is_opened
+
+    def _node(self, name: str) -> str:
+        if name not in self._loop.defined:
+            return self._outer_node(name)
+        return f"{self._own(name)}.node" if self._has_node(name) else "0"
+
+    def _word(self, name: str) -> str:
+        expressions = self._loop.expressions
+        if name in expressions.words or name not in expressions.active:
+            return self._own(name)
+        return self._out.box(self._value(name), self._node(name))
+
+    def _block(self, label: str, instructions: list[Instruction]) -> None:
+        out, phis = self._out, [i for i in instructions if i.opcode == "phi"]
+        out.begin(self._own(label))
+        for phi in phis:
+            self._choose(phi)
+        for phi in phis if self._is_last and label == self._loop.blocks[0].label else ():
+            self._flush_decayed(phi)
+        for instruction in instructions[len(phis) : -1]:
+            self._instruction(instruction)
+        out.go_on(end_of(self._own(label)))
+        exits = {to: _between(label, to) for at, to in self._loop.exits if at == label}
+        out.do(instructions[-1].substituted(lambda x: exits.get(x) or self._own(x)))
+
+    def _instruction(self, instruction: Instruction) -> None:
+        loop, out, name = self._loop, self._out, instruction.result or ""
+        if is_choice(instruction):
+            self._choose(instruction)
+            return
+        on_values = name in loop.expressions.steps or reads_values(instruction)
+        text = instruction.substituted(self._value if on_values else self._word)
+        out.do(f"{self._own(name)} = {text}" if name else text)
+        if name in loop.trees:
+            self._differentiate(loop.trees[name])
+        elif name in loop.expressions.words and self._has_node(name):
+            out.open(self._own(name), self._value(name), self._node(name))
+            if name in loop.seeds:
+                out.do(f"store i64 {self._node(name)}, ptr {name}.seen")
+                self._begin_seed(name)
+        elif name in loop.expressions.words:
+            out.leave_if(out.is_handle(self._own(name)), self._give_up)
+
+    def _begin_seed(self, seed: str) -> None:
+        lane, out = self._loop.seeds.index(seed), self._out
+        unit = [1.0 * (i == lane % self._width) for i in range(self._width)]
+        is_active = out.value(f"icmp ne i64 {self._node(seed)}, 0")
+        mask = out.value(f"select i1 {is_active}, i64 {1 << lane}, i64 0")
+        self._slopes[seed] = Slopes({lane // self._width: self._constant(unit)}, mask)
+
+    def _constant(self, numbers: list[float]) -> str:
+        parts = ", ".join(f"double {literal(number)}" for number in numbers)
+        return literal(numbers[0]) if self._width == 1 else f"<{parts}>"
+
+    def _of(self, name: str) -> Slopes:
+        return self._slopes.get(name) or Slopes({})
+
+    def _choose(self, choice: Instruction) -> None:
+        """Each part of a value is chosen as the value is."""
+        name, loop, out = str(choice.result), self._loop, self._out
+
+        def chosen(kind: str, part: Callable[[str], str], result: str = "") -> str:
+            result = result or out.fresh()
+            if choice.opcode == "phi":
+                self._unfinished.append((len(out.lines), f"{result} = phi {kind} ", choice, part))
+                out.do("")
+            else:
+                condition = " ".join(map(self._own, choice.condition.split(" ")))
+                choices = ", ".join(f"{kind} {part(x)}" for x in choice.operands)
+                out.do(f"{result} = select {condition}, {choices}")
+            return result
+
+        def chunk(index: int) -> str:
+            return chosen(self._type, lambda x: self._of(x).chunks.get(index, "zeroinitializer"))
+
+        chosen(choice.type, self._value, self._own(name))
+        if name in loop.streamed:
+            chosen("i64", self._node, self._node(name))
+        elif name in loop.lanes:
+            self._slopes[name] = Slopes(
+                {index: chunk(index) for index in loop.chunks(name, self._width)},
+                chosen("i64", lambda x: self._of(x).mask),
+                chosen("i64", lambda x: self._of(x).cursor or self._start)
+                if name in loop.sum
+                else "",
+            )
+
+    def _flush_decayed(self, phi: Instruction) -> None:
+        """The slope in a forgotten first state would stay subnormal, which is slow on many CPUs."""
+        loop, out, name, kind = self._loop, self._out, str(phi.result), self._type
+        if name not in self._slopes or name in loop.sum:
+            return
+        firsts = [x for i in loop.blocks[0].instructions if i.opcode == "phi" for x in i.operands]
+        decaying = {loop.seeds.index(x) // self._width for x in firsts if x in loop.seeds}
+        for index in decaying & self._slopes[name].chunks.keys():
+            slope, size = self._slopes[name].chunks[index], self._size(self._own(name), "double")
+            is_large = out.value(f"fcmp ogt double {size}, {literal(_FLUSHED_FROM)}")
+            least = out.value(
+                f"select i1 {is_large}, double {literal(sys.float_info.min)}, double 0.0"
+            )
+            is_tiny = out.value(f"fcmp olt {kind} {self._size(slope, kind)}, {self._spread(least)}")
+            flushed = f"select {kind.replace('double', 'i1')} {is_tiny}, {kind} zeroinitializer"
+            self._slopes[name].chunks[index] = out.value(f"{flushed}, {kind} {slope}")
+
+    def _size(self, number: str, kind: str) -> str:
+        suffix = "f64" if kind == "double" else f"v{self._width}f64"
+        return self._out.value(f"call {kind} @llvm.fabs.{suffix}({kind} {number})")
+
+    def _spread(self, number: str) -> str:
+        return self._out.spread(number, "double", self._width)
+
+    def _differentiate(self, tree: nodes.Tree) -> None:
+        loop, out, kind = self._loop, self._out, self._type
+        adjoints = nodes.Adjoints(tree, out, self._value, on_nan=self._give_up)
+        adjoints.compute_shared(checks=tree.root in loop.sum)
+        chunks: dict[int, str] = {}
+        mask = cursor = ""
+        # Seeds first, so that what the last iteration gave is waited for as late as can be.
+        for leaf in sorted(
+            filter(self._slopes.get, tree.leaves), key=lambda x: x not in loop.seeds
+        ):
+            slopes, partial = self._slopes[leaf], self._spread(self._partial(adjoints, tree, leaf))
+            for index, chunk in slopes.chunks.items():
+                term = out.value(f"fmul contract {kind} {partial}, {chunk}")
+                if index in chunks:
+                    term = out.value(f"fadd contract {kind} {chunks[index]}, {term}")
+                chunks[index] = term
+            mask = out.value(f"or i64 {mask or 0}, {slopes.mask}")
+            cursor = cursor or slopes.cursor
+        if cursor:
+            # In the order of their loads, which is likely to be that of their nodes.
+            leaves = [x for x in loop.defined if x in loop.streamed and x in tree.leaves]
+            self._start_again_unless_it_fits(out.value(f"add i64 {cursor}, {len(leaves)}"))
+            place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), cursor
+            cursor = nodes.write_edges(out, leaves, adjoints, self._node, place)
+        self._slopes[tree.root] = Slopes(chunks, mask, cursor)
+
+    def _start_again_unless_it_fits(self, end: str) -> None:
+        """A call that came back into the loop would cost it its registers. Tapes grow by half."""
+        out, is_full, fits = self._out, self._out.fresh(), self._out.fresh()
+        out.leave_if(out.value(f"icmp sgt i64 {end}, {self._limit}"), is_full)
+        out.do(f"br label {fits}")
+        out.begin(is_full)
+        out.ask_for_room(out.value(f"sub i64 {end}, {self._start}"))
+        out.do(f"br label {self.entry}")
+        out.begin(fits)
+
+    def _partial(self, adjoints: nodes.Adjoints, tree: nodes.Tree, leaf: str) -> str:
+        """A passive exponent must not cost a logarithm, nor give its NaN."""
+        out = self._out
+        if leaf not in self._loop.seeds or not tree.is_costly(leaf):
+            return adjoints.of_leaf(leaf, checks=False)
+        before, done = out.block, out.fresh()
+        out.leave_if(out.value(f"icmp eq i64 {self._node(leaf)}, 0"), done, rarely=False)
+        partial, computed = adjoints.of_leaf(leaf, checks=False), out.block
+        out.go_on(done)
+        return out.value(f"phi double [{partial}, {computed}], [0.0, {before}]")
+
+    def _leave(self, values: dict[str, str], value: Callable[[str], str]) -> None:
+        loop, out = self._loop, self._out
+        # The running sum is first: its node must close the edges that are open.
+        names = sorted({*values.values()} & loop.leaving(), key=lambda x: (x not in loop.sum, x))
+        slopes = {name: self._by_lane(name) for name in names}
+        total = "0.0"
+        for slope in [slope for by_lane in slopes.values() for slope in by_lane.values()]:
+            total = out.value(f"fadd double {total}, {slope}")
+        if total != "0.0":
+            spoilt = out.value(f"fsub double {total}, {total}")
+            out.leave_if(out.printer.compare("uno", spoilt, spoilt), self._give_up)
+        made = {name: self._close(name, value(name), slopes[name]) for name in names}
+        for phi, name in values.items():
+            self.arrivals[phi].append(
+                Arrival(out.block, value(name), made.get(name) or self._node(name))
+            )
+
+    def _by_lane(self, name: str) -> dict[int, str]:
+        chunks, width = self._slopes[name].chunks, self._width
+        return {
+            lane: chunks[lane]
+            if width == 1
+            else self._out.value(
+                f"extractelement {self._type} {chunks[lane // width]}, i64 {lane % width}"
+            )
+            for lane in sorted(self._loop.lanes[name])
+        }
+
+    def _close(self, name: str, value: str, slopes: dict[int, str]) -> str:
+        """Its node, or 0."""
+        loop, out, (_, mask, cursor) = self._loop, self._out, self._slopes[name]
+        streamed = out.value(f"sub i64 {cursor}, {self._start}") if cursor else "0"
+        before, done = out.block, out.fresh()
+        is_passive = out.value(f"icmp eq i64 {out.value(f'or i64 {mask}, {streamed}')}, 0")
+        out.leave_if(is_passive, done, rarely=False)
+        if cursor:
+            out.set(Field.EDGES, cursor)
+        out.make_room(len(slopes))
+        if cursor:  # its edges may all lie before that check
+            out.count_nodes_without_edges()
+        edge = out.get(Field.EDGES)
+        for lane, slope in slopes.items():  # an edge that is not wanted is overwritten
+            seed = loop.seeds[lane]
+            node = (
+                out.value(f"load i64, ptr {seed}.seen")
+                if seed in loop.defined
+                else self._node(seed)
+            )
+            out.store_index_at(out.get(Field.EXPR_INDEX), edge, node)
+            out.store_at(out.get(Field.PARTIAL), edge, "double", slope)
+            is_wanted = out.value(f"and i64 {out.value(f'lshr i64 {mask}, {lane}')}, 1")
+            edge = out.value(f"add i64 {edge}, {is_wanted}")
+        out.set(Field.EDGES, edge)
+        node, closed = out.close_node(value), out.block
+        out.go_on(done)
+        return out.value(f"phi i64 [{node}, {closed}], [0, {before}]")
+
+
+def _between(source: str, target: str) -> str:
+    return f"{source}.to.{target[1:]}"

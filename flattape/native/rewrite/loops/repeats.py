@@ -1,0 +1,172 @@
+"""Linear loops over arrays, such as stencils, whose nodes repeat the last one's edges.
+
+A node that has the partials of the one before it, and operands that are each one node further on,
+gets no edges at all. Only a compiled gradient's own sweep reads a tape in that way, so only it sets
+the header's `REPEATS`.
+"""
+
+import ast
+from collections.abc import Callable, Iterator
+
+from flattape.native.analysis.expressions import Expressions
+from flattape.native.analysis.inner_loops import Loop, innermost_loops, is_pure
+from flattape.native.analysis.straight_loops import StraightLoop
+from flattape.native.llvm.ir import Function, Instruction
+from flattape.native.llvm.writer import Arrival, TwinWriter
+from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, Lanes
+from flattape.native.rewrite.nodes import Tree
+from flattape.tape.storage import Field
+
+_MOST_LEAVES = 12
+
+
+class Repeats:
+    """Keeps, for each leaf of a loop's only tree, how far behind the last node its own node lay."""
+
+    def __init__(self, out: TwinWriter, tree: Tree, loop: Loop, expressions: Expressions) -> None:
+        self._out, self.root, self.entrance = out, tree.root, loop.entrance
+        defined = loop.instructions().keys()
+        self._lags = {x: f"{tree.root}.lag{i}" for i, x in enumerate(tree.leaves) if x in defined}
+        self._unchanging = [leaf for leaf in tree.leaves if leaf not in defined]
+        self._straight = StraightLoop(loop, expressions)
+        self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
+        self._onward, self._handles = f"{self.header}.onward", f"{tree.root}.handles"
+        self._is_wide = self._straight.is_fit and _is_elementwise(self._straight, tree)
+
+    def allocate(self) -> None:
+        self._out.do(*(f"{slot} = alloca i64" for slot in self._lags.values()))
+        self._out.do(f"{self._is_warm} = alloca i1", f"{self._handles} = alloca {INTEGERS}")
+
+    def begin(self, node_of: Callable[[str], str]) -> None:
+        """Before the loop. No lag is negative, so a mask of ones rules out all repeats."""
+        out = self._out
+        out.do(*(f"store i64 -1, ptr {slot}" for slot in self._lags.values()))
+        out.do(f"store i1 false, ptr {self._is_warm}")
+        obstacles = out.value(f"xor i64 {out.read_header(Field.REPEATS)}, 1")
+        for leaf in self._unchanging:
+            obstacles = out.value(f"or i64 {obstacles}, {node_of(leaf)}")
+        out.do(f"{self.root}.ban = sext i1 {out.value(f'icmp ne i64 {obstacles}, 0')} to i64")
+
+    def leave_if_repeated(self, node_of: Callable[[str], str], target: str) -> None:
+        out, differs, repeated, node = self._out, "0", self._out.fresh(), self._out.get(Field.NODES)
+        lags = {}
+        for leaf, slot in self._lags.items():
+            is_active = out.value(f"icmp ne i64 {node_of(leaf)}, 0")
+            behind = out.value(f"sub i64 {node}, {node_of(leaf)}")
+            lags[slot] = out.value(f"select i1 {is_active}, i64 {behind}, i64 0")
+            change = out.value(f"xor i64 {lags[slot]}, {out.value(f'load i64, ptr {slot}')}")
+            differs = out.value(f"or i64 {differs}, {change}")
+        anew = out.fresh()
+        out.do(f"br i1 {out.value(f'icmp eq i64 {differs}, 0')}, label {repeated}, label {anew}")
+        out.begin(repeated)
+        out.count_nodes_without_edges()
+        is_warm = "true"
+        for lag in lags.values():  # the operands of all lanes must exist already
+            is_far = out.value(f"icmp uge i64 {out.value(f'sub i64 {lag}, 1')}, {WIDTH - 1}")
+            is_warm = out.value(f"and i1 {is_warm}, {is_far}")
+        out.do(f"store i1 {is_warm}, ptr {self._is_warm}")
+        if self._is_wide:
+            # The next nodes' handles: adding to them is quicker than making them anew.
+            handle = out.spread(out.value(f"add i64 {node}, %tag"), "i64", WIDTH)
+            steps = ", ".join(f"i64 {lane + 1}" for lane in range(WIDTH))
+            handles = out.value(f"add {INTEGERS} {handle}, <{steps}>")
+            out.do(f"store {INTEGERS} {handles}, ptr {self._handles}")
+        out.do(f"br label {target}")
+        out.begin(anew)
+        for slot, lag in lags.items():
+            out.do(f"store i64 {out.value(f'or i64 {lag}, {self.root}.ban')}, ptr {slot}")
+
+    def arrivals(self, phi: Instruction) -> list[Arrival]:
+        is_own = self._is_wide and phi in self._straight.phis
+        return [Arrival(self._onward, f"{phi.result}.onward", "0")] if is_own else []
+
+    def repeat_in_lanes(self, value: Callable[[str], str]) -> None:
+        """After the header's phis: once a node has repeated, try several iterations at once."""
+        if not self._is_wide:
+            return
+        out, loop, singly, tried = self._out, self._straight, self._out.fresh(), self._out.fresh()
+        out.do(f"br i1 {out.value(f'load i1, ptr {self._is_warm}')}, label {tried}, label {singly}")
+        out.begin(tried)
+        lanes = Lanes(loop, out, value, singly)
+        onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
+        out.leave_unless_room(WIDTH, singly)
+        target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), singly)
+        handles = lanes.marked(out.value(f"load {INTEGERS}, ptr {self._handles}"))
+        values = self._leaves(lanes, target, handles, singly)
+        lanes.compute(lambda load: values[str(load.result)])
+        out.count_nodes_without_edges(WIDTH)
+        out.close_node(lanes.value(self.root), WIDTH)
+        out.do(f"store {INTEGERS} {handles}, ptr {target}, align 1")
+        following = lanes.integers("add", handles, str(WIDTH))
+        out.do(f"store {INTEGERS} {following}, ptr {self._handles}")
+        out.go_on(self._onward)
+        for phi in loop.phis:
+            out.do(f"{phi.result}.onward = freeze {phi.type} {onward[str(phi.result)]}")
+        out.do(f"br label {self.header}")
+        out.begin(singly)
+        out.do(f"store i1 false, ptr {self._is_warm}")
+
+    def _leaves(self, lanes: Lanes, target: str, handles: str, singly: str) -> dict[str, str]:
+        """Their values. The lag of each must be the last iteration's in every lane."""
+        out, values, nearest = self._out, {}, "-1"
+        changes = lanes.marked("zeroinitializer")
+        for load in (i for i in self._straight.wide if i.opcode == "load"):
+            source, plain, done = lanes.run_of(load, singly), out.fresh(), out.fresh()
+            writes, reads = (out.value(f"ptrtoint ptr {x} to i64") for x in (target, source))
+            ahead = out.value(f"sub i64 {out.value(f'sub i64 {writes}, {reads}')}, 1")
+            nearest = out.value(f"call i64 @llvm.umin.i64(i64 {nearest}, i64 {ahead})")
+            words = out.value(f"load {DOUBLES}, ptr {source}, align 1")
+            lag = out.value(f"load i64, ptr {self._lags[str(load.result)]}")
+            bits = lanes.bits(words)
+            out.leave_if(out.value(f"icmp eq i64 {lag}, 0"), plain)
+            change = lanes.integers("xor", lanes.integers("sub", handles, bits), lag)
+            changed = lanes.integers("or", changes, change)
+            # These nodes exist whatever the words are: a warm lag is at least WIDTH.
+            first = out.value(f"sub i64 {out.get(Field.NODES)}, {lag}")
+            behind, active = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
+            out.do(f"br label {done}")
+            out.begin(plain)
+            lanes.leave_unless_plain(bits, singly)
+            passive = out.block
+            out.go_on(done)
+            values[str(load.result)] = out.value(
+                f"phi {DOUBLES} [{behind}, {active}], [{words}, {passive}]"
+            )
+            changes = out.value(f"phi {INTEGERS} [{changed}, {active}], [{changes}, {passive}]")
+            lanes.marked(changes)
+        # No lane may read what an earlier one writes.
+        out.leave_if(out.value(f"icmp ult i64 {nearest}, {8 * WIDTH - 1}"), singly)
+        lanes.leave_if(lanes.integers("icmp ne", changes, "0"), singly)
+        return values
+
+
+def _is_elementwise(loop: StraightLoop, tree: Tree) -> bool:
+    """Whether it reads the tree's leaves alone, and then writes its root alone."""
+    accesses = [i for i in loop.body if i.opcode in ("load", "store")]
+    is_last = bool(accesses) and accesses[-1].text.startswith(f"store double {tree.root},")
+    return is_last and all(i.result in tree.leaves for i in accesses[:-1])
+
+
+def linear_loops(function: Function, expressions: Expressions) -> Iterator[tuple[Tree, Loop]]:
+    for loop in innermost_loops(function, expressions):
+        defined = loop.instructions()
+        roots = defined.keys() & expressions.trees.keys()
+        others = [i for block in loop.blocks for i in block.instructions if i.opcode != "store"]
+        gathers = any(i.opcode == "load" and i.type in ("i32", "i64") for i in others)
+        if len(roots) == 1 and not gathers and all(is_pure(i, expressions) for i in others):
+            tree = Tree(expressions, roots.pop())
+            if len(tree.leaves) <= _MOST_LEAVES and _is_linear(tree, set(defined)):
+                yield tree, loop
+
+
+def _is_linear(tree: Tree, changing: set[str]) -> bool:
+    """Whether it has changing leaves, whose partials are made of values that do not change."""
+    leaves = changing.intersection(tree.leaves)
+    for name in (x for x in tree.uses if tree.leaves_below[x] & leaves):
+        for user, partial in tree.uses[name]:
+            step = tree.steps[user]
+            values = dict(zip(step.op.operands, step.operands, strict=True)) | {"out": user}
+            names = [x.id for x in ast.walk(partial) if isinstance(x, ast.Name)]
+            if not changing.isdisjoint(map(values.get, names)):
+                return False
+    return bool(leaves)

@@ -1,0 +1,300 @@
+"""The rewrite of a module into recording twins.
+
+A twin takes the address of a tape's header as a further first argument. In its registers a double
+that may be active is a value and a node, 0 if passive; in memory and across calls it is a word.
+Its output is fit to be optimised and rewritten again, for the level outside.
+"""
+
+from itertools import count
+
+from flattape.native.analysis.expressions import Expressions, is_choice, reads_values
+from flattape.native.analysis.refcounts import is_counting, only_borrows
+from flattape.native.llvm import faults
+from flattape.native.llvm.ir import Function, Instruction, Module, symbol, with_callee
+from flattape.native.llvm.markers import (
+    CHECK,
+    HEADER,
+    INDIRECT,
+    INSPECT,
+    LINE,
+    NOTE,
+    OUTER,
+    REFUSE,
+    REJECT,
+    REQUEST,
+    SIZE,
+)
+from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, make_room_function
+from flattape.native.rewrite import nodes
+from flattape.native.rewrite.loops.pure_loops import VECTOR, pure_loops
+from flattape.native.rewrite.loops.register_slopes import QuickLoop
+from flattape.native.rewrite.loops.repeats import Repeats, linear_loops
+from flattape.ops.llvm_printer import ARITHMETIC
+from flattape.tape.storage import Field
+
+_NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT, SIZE}
+_rewrites = count()  # twins of several rewrites can meet in one module
+
+
+def rewrite(
+    module: Module, entry: str, index_bytes: int, is_last: bool, kind: "type[Body] | None" = None
+) -> tuple[str, str]:
+    """The module's text with a twin in place of `entry`, and that twin's name."""
+    twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".taped{next(_rewrites)}"
+    wanted, pending = {entry, INDIRECT}, [entry]
+    while pending:
+        for instruction in module.functions[pending.pop()].instructions():
+            if instruction.callee in twinned - wanted:
+                wanted.add(instruction.callee)
+                pending.append(instruction.callee)
+    asks_python = any(
+        i.callee == REQUEST for x in wanted - {INDIRECT} for i in module.functions[x].instructions()
+    )
+    make_room = "ft.make_room" + suffix
+    parts = [module.preamble, make_room_function(make_room, index_bytes)]
+    if is_last and CHECK in module.preamble:
+        parts.append(f"declare i64 @{INSPECT}(ptr, i64, i64, double, double, double, double)")
+        parts.append(f"declare void @{NOTE}(ptr, i64, i64, i64, double, double, double)")
+    for name, function in module.functions.items():
+        # Originals stay for whatever takes their address; LLVM drops the rest.
+        parts.append(function.source)
+        if name in wanted:
+            out = TwinWriter(index_bytes, make_room)
+            body = (kind or Body)(function, twinned, suffix, out, is_last, name == entry)
+            parts.append(body.text(asks_python))
+    return "\n".join(parts), entry + suffix
+
+
+def _needing_twins(module: Module) -> set[str]:
+    """The functions that touch a double or may refuse, and their callers."""
+    callees = {
+        name: {instruction.callee for instruction in function.instructions()}
+        for name, function in module.functions.items()
+    }
+    found = {
+        name
+        for name, function in module.functions.items()
+        if "double" in function.source or callees[name] & _NEED_HEADER
+    }
+    while callers := {name for name in callees.keys() - found if callees[name] & found}:
+        found |= callers
+    return found
+
+
+class Body:
+    """Writes one function's twin."""
+
+    def __init__(
+        self,
+        function: Function,
+        twinned: set[str],
+        suffix: str,
+        out: TwinWriter,
+        is_last: bool,
+        is_entry: bool,
+    ) -> None:
+        self._function, self._twinned, self._suffix = function, twinned, suffix
+        self._expressions = Expressions(function, twinned)
+        self._out, self._is_last, self._is_entry = out, is_last, is_entry
+        self._helpers: list[str] = []
+        self._borrows = only_borrows(function, self._expressions)
+        self._quick_loops: dict[str, QuickLoop] = {}  # by the block before each
+        self._repeats: dict[str, Repeats] = {}  # by their tree's root
+        self._find_loops()
+
+    def _find_loops(self) -> None:
+        function, out, is_last = self._function, self._out, self._is_last
+        for loop in pure_loops(function, self._expressions):
+            # A further rewrite could not take vectors apart.
+            width = min((1, VECTOR) if is_last else (1,), key=loop.products)
+            if loop.is_worthwhile(width):
+                quick = QuickLoop(loop, out, self._value, self._node, width, is_last)
+                self._quick_loops[loop.entrance] = quick
+        linear = linear_loops(function, self._expressions) if is_last else ()
+        self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
+
+    def text(self, asks_python: bool) -> str:
+        function, out = self._function, self._out
+        out.enter()
+        # An alloca is only cheap, and only turned into registers, in the entry block.
+        allocas = [i for i in function.blocks[0].instructions if _is_fixed_alloca(i)]
+        out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
+        for loop in self._quick_loops.values():
+            loop.allocate()
+        for repeats in self._repeats.values():
+            repeats.allocate()
+        if asks_python and self._is_entry:  # which may add blocks, and would then sweep the tape
+            out.write_header(Field.REPEATS, "0")
+        for parameter in function.parameters:
+            self._open(parameter.name)
+        out.do(f"br label {function.blocks[0].label}")
+        for loop in self._quick_loops.values():
+            loop.write()
+        for block in function.blocks:
+            out.begin(block.label)
+            phis = [i for i in block.instructions if i.opcode == "phi"]
+            for phi in phis:
+                self._phi(phi)
+            for repeats in (x for x in self._repeats.values() if x.header == block.label):
+                repeats.repeat_in_lanes(self._value)
+            for instruction in block.instructions[len(phis) : -1]:
+                if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
+                    self._instruction(instruction)
+            for repeats in (x for x in self._repeats.values() if x.entrance == block.label):
+                repeats.begin(self._node)
+            quick = self._quick_loops.get(block.label)
+            out.do(f"br label {quick.entry if quick else end_of(block.label)}")
+            out.begin(end_of(block.label))
+            self._instruction(block.instructions[-1])
+        out.begin("%abort")
+        kind = function.return_type
+        out.do(
+            "ret void"
+            if kind == "void"
+            else f"ret {kind} {-1 if kind == 'i32' else 'zeroinitializer'}"
+        )
+
+        parameters = ", ".join(["ptr %H", *map(str, function.parameters)])
+        attributes = "cold noinline" if function.name.startswith(nodes.CAREFUL) else ""
+        header = (
+            f"define {kind} {symbol(function.name + self._suffix)}({parameters}) {attributes} {{"
+        )
+        return "\n".join([header, *out.lines, "}", *self._helpers])
+
+    def _value(self, name: str) -> str:
+        return f"{name}.value" if name in self._expressions.words else name
+
+    def _node(self, name: str) -> str:
+        return f"{name}.node" if name in self._expressions.active else "0"
+
+    def _word(self, name: str) -> str:
+        if name in self._expressions.words or name not in self._expressions.active:
+            return name
+        return self._out.box(name, self._node(name))
+
+    def _open(self, name: str | None) -> None:
+        if name in self._expressions.words:
+            self._out.open(name, self._value(name), self._node(name))
+
+    def _emit(self, instruction: Instruction, text: str) -> None:
+        self._out.do(f"{instruction.result} = {text}" if instruction.result else text)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        name, out = instruction.result, self._out
+        if "x double>" in instruction.text and _computes(instruction):
+            raise NotImplementedError(f"the vector instruction {instruction.opcode}")
+        if instruction.callee == OUTER:
+            out.do(f"{name} = freeze double {self._value(instruction.operands[0])}")
+        elif instruction.callee == HEADER:
+            out.do(f"{name} = ptrtoint ptr %H to i64")
+        elif instruction.callee == CHECK:
+            self._check(instruction)
+        elif instruction.callee == SIZE:
+            self._emit(instruction, out.bytes_in_use())
+        elif name in self._expressions.steps or reads_values(instruction):
+            self._emit(instruction, instruction.substituted(self._value))
+            self._differentiate(name or "")
+        elif is_choice(instruction):
+            self._select(instruction)
+        elif instruction.callee in self._twinned:
+            self._call_twin(instruction)
+        elif instruction.callee == REQUEST:
+            out.publish()
+            out.join_request(instruction.operands[0])
+            out.do(instruction.text)
+            out.reload()
+        elif instruction.opcode == "call":
+            if not (self._borrows and is_counting(instruction)):
+                self._call_other(instruction)
+        else:
+            text = instruction.substituted(self._word)
+            if instruction.opcode == "ret":
+                out.publish()
+            self._emit(instruction, text)
+            self._open(name)
+
+    def _differentiate(self, name: str) -> None:
+        if name in self._expressions.trees and name not in self._expressions.optional:
+            self._record(name, "true")
+
+    def _record(self, root: str, is_wanted: str) -> None:
+        tree = nodes.Tree(self._expressions, root)
+        careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{root[1:]}"
+        shortcut = self._repeats[root].leave_if_repeated if root in self._repeats else None
+        helper = nodes.record(
+            self._out, tree, self._value, self._node, careful, shortcut, is_wanted
+        )
+        self._helpers.append(helper)
+
+    def _select(self, select: Instruction) -> None:
+        out, name = self._out, str(select.result)
+        self._emit(select, select.substituted(self._value))
+        for operand, unless in zip(select.operands, ("false", "true"), strict=True):
+            if operand in self._expressions.optional:
+                condition = out.value(f"freeze {select.condition}")
+                self._record(operand, out.value(f"xor i1 {condition}, {unless}"))
+        if name in self._expressions.active:
+            choices = ", ".join(f"i64 {self._node(x)}" for x in select.operands)
+            out.do(f"{self._node(name)} = select {select.condition}, {choices}")
+
+    def _phi(self, phi: Instruction) -> None:
+        arrivals = [
+            Arrival(end_of(source), self._value(x), self._node(x))
+            for x, source in zip(phi.operands, phi.sources, strict=True)
+        ]
+        for loop in self._quick_loops.values():
+            arrivals += loop.arrivals.get(str(phi.result), ())
+        for repeats in self._repeats.values():
+            arrivals += repeats.arrivals(phi)
+        values_in = ", ".join(f"[{x.value}, {x.block}]" for x in arrivals)
+        self._emit(phi, f"phi {phi.type} {values_in}")
+        if phi.result in self._expressions.active:
+            nodes_in = ", ".join(f"[{x.node}, {x.block}]" for x in arrivals)
+            self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
+
+    def _check(self, call: Instruction) -> None:
+        """Only the outermost tape holds plain numbers."""
+        out, (name, result, *operands) = self._out, call.operands
+        if not self._is_last:
+            out.do(call.substituted(self._value))
+            return
+        node, done = f"i64 {self._node(result)}", out.fresh()
+        value, *others = [f"double {self._value(x)}" for x in (result, *operands)]
+        out.publish()
+        arguments = ", ".join([f"i64 {out.index_bytes}", node, value, *others])
+        found = out.value(f"call i64 @{INSPECT}(ptr %H, {arguments})")
+        out.leave_if(out.value(f"icmp eq i64 {found}, 0"), done, rarely=False)
+        out.do(f"call void @{NOTE}(ptr %H, i64 {found}, i64 {name}, {node}, {', '.join(others)})")
+        out.go_on(done)
+
+    def _call_twin(self, call: Instruction) -> None:
+        out = self._out
+        twin = INDIRECT if call.callee == INDIRECT else f"{call.callee}{self._suffix}"
+        text = with_callee(call.substituted(self._word), twin, "ptr %H")
+        out.publish()
+        self._emit(call, text)
+        out.abort_on_fault()
+        out.reload()
+        self._open(call.result)
+
+    def _call_other(self, call: Instruction) -> None:
+        """A mark, or code that is not recorded. Marks stay, for the level outside."""
+        out = self._out
+        if call.callee == LINE:
+            out.write_header(Field.LINE, call.operands[0])
+        elif call.callee == REJECT:
+            out.abort_if("true", call.operands[0])
+        for name in call.uses():
+            if name in self._expressions.active:
+                operation = f"the C function {call.callee}" if call.callee else "a function pointer"
+                fault = call.operands[0] if call.callee == REFUSE else faults.no_rule(operation)
+                out.abort_if(out.value(f"icmp ne i64 {self._node(name)}, 0"), str(fault))
+        self._emit(call, call.substituted(self._value))
+
+
+def _is_fixed_alloca(instruction: Instruction) -> bool:
+    return instruction.opcode == "alloca" and "%v" not in instruction.text
+
+
+def _computes(instruction: Instruction) -> bool:
+    return instruction.opcode in ARITHMETIC | {"call"} or reads_values(instruction)

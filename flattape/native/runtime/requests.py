@@ -1,0 +1,178 @@
+"""What compiled code asks of Python while it records: room, blocks, twins and errors.
+
+A request is an array of integers: a count, that many headers (innermost first), and from `_KIND` on
+the question. Each rewrite adds its own header, so a request knows all the levels around it.
+An exception cannot pass through compiled code, and waits here until its thread is back in Python.
+"""
+
+import ctypes
+import struct
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from threading import get_ident
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from flattape.native.llvm import emitting, faults, machine, markers
+from flattape.native.llvm.emitting import INTEGER, VOID
+from flattape.native.runtime import slots
+from flattape.tape import words
+from flattape.tape.recording import Recording
+from flattape.tape.storage import Field
+
+
+class Kind(IntEnum):
+    BLOCK = 0  # record a matrix operation
+    SWEEP = 1  # sweep a compiled gradient's tape, if it has blocks
+    TWIN = 2  # find the twin of a first-class function
+    LOOP = 3  # record a checkpointed loop
+
+
+# Each takes the levels and the question's integers, and returns the reply, which is not negative.
+handlers: dict[Kind, Callable[[list[Recording], Sequence[int]], int]] = {}
+recordings: dict[int, Recording] = {}  # those that compiled code is writing, by their header
+_errors: dict[int, BaseException] = {}  # by thread
+_tried: dict[int, BaseException] = {}
+
+_KIND, _REPLY, _LENGTH, _QUESTION = range(32, 36)
+# Plain integers index the header faster than members of an enum do.
+_NODES, _EDGES = int(Field.NODES), int(Field.EDGES)
+_write_fields = struct.Struct(f"{Field.INSPECTED + 1 - _NODES}q").pack_into
+
+
+def ask(builder: Any, kind: Kind, question: Sequence[Any], header: Any = None) -> Any:
+    """Emit a request, with `header` as its first level. The reply is negative if it failed."""
+    request = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, _QUESTION + len(question)))
+    request = builder.bitcast(request, INTEGER.as_pointer())
+    fields = {0: 0} if header is None else {0: 1, 1: builder.ptrtoint(header, INTEGER)}
+    fields |= {_KIND: kind, _REPLY: -1, _LENGTH: len(question)} | dict(
+        enumerate(question, _QUESTION)
+    )
+    for position, value in fields.items():
+        builder.store(emitting.as_value(value), builder.gep(request, [INTEGER(position)]))
+    emitting.call(builder, markers.REQUEST, VOID, request)
+    return builder.load(builder.gep(request, [INTEGER(_REPLY)]))
+
+
+def ask_or_give_up(builder: Any, kind: Kind, question: Sequence[Any]) -> Any:
+    """`ask`, from code that is being recorded."""
+    reply = ask(builder, kind, question)
+    with cgutils.if_unlikely(builder, cgutils.is_neg_int(builder, reply)):
+        emitting.reject(builder, faults.FAILED)
+    return reply
+
+
+def hand_over(level: Recording) -> None:
+    """Write the header, for compiled code to go on from there."""
+    level.flush()
+    cursors = level.n_nodes, level.n_edges, level.node_limit, level.edge_limit
+    _write_fields(level.storage.header, 8 * _NODES, *cursors, level.tag, level.n_nodes)
+
+
+def take_back(level: Recording) -> Recording:
+    header = level.storage.header
+    level.advance(header[_NODES], header[_EDGES])
+    return level
+
+
+def line_of(level: Recording) -> tuple[str, int] | None:
+    """The latest of the user's lines that compiled code has noted, if such code is writing."""
+    is_compiled = level.storage.header_address in recordings
+    return faults.meanings.get(level.storage.header[Field.LINE]) if is_compiled else None
+
+
+def error_of(level: Recording, function_name: str) -> BaseException:
+    """What the fault in the header stands for. Gradients that it cut short give up their slots."""
+    header = level.storage.header
+    _free_inside(level.storage.header_address)
+    if header[Field.FAULT] == faults.FAILED:
+        return _take_error()
+    return level.refuse(faults.error(header[Field.FAULT], header[Field.LINE], function_name))
+
+
+class Failed(Exception):
+    """Compiled code can only raise a class. Making this one gives the exception that waits."""
+
+    def __new__(cls, *args: Any) -> Any:
+        if args:  # Python 3.11 finds that the instance has another class, and tries again
+            return args[0]
+        if get_ident() in _errors:  # Numba makes one on trial first
+            _tried[get_ident()] = _take_error()
+            return _tried[get_ident()]
+        return _tried.pop(get_ident(), None) or _take_error()
+
+
+def _take_error() -> BaseException:
+    # Only an interrupt on a callback's very first instruction leaves no error behind.
+    return _errors.pop(get_ident(), None) or KeyboardInterrupt()
+
+
+def _free_inside(address: int) -> None:
+    for inner in slots.owned_by(address):
+        _free_inside(inner)
+        recordings.pop(inner, None)
+        slots.disown(inner, failed=True)
+        slots.free(inner)
+
+
+def _level_at(address: int) -> Recording:
+    if slots.awaits_adoption(address):
+        recordings[address] = slots.adopt(address)
+    return take_back(recordings[address])
+
+
+def _callback(symbol: str, count: int) -> Callable[[Any], Any]:
+    def define(function: Any) -> Any:
+        def guarded(*args: int) -> None:
+            try:
+                function(*args)
+            except BaseException as error:
+                _errors[get_ident()] = error
+
+        pointer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(guarded)
+        machine.add_symbol(symbol, ctypes.cast(pointer, ctypes.c_void_p).value)
+        return pointer
+
+    return define
+
+
+@_callback(markers.GROW, 3)
+def _grow(address: int, more_nodes: int, more_edges: int) -> None:
+    """Compiled code sees for itself whether it got the room."""
+    level = _level_at(address)
+    level.reserve(more_nodes, more_edges)
+    hand_over(level)
+
+
+@_callback(markers.REQUEST, 1)
+def _answer(address: int) -> None:
+    request = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+    levels = [_level_at(header) for header in request[1 : 1 + request[0]]]
+    for outer, inner in zip(levels[:0:-1], levels[-2::-1], strict=True):
+        inner.outer = outer
+        if inner.serial < outer.serial:  # it was adopted first
+            inner.serial = words.next_serial()
+    question = request[_QUESTION : _QUESTION + request[_LENGTH]]
+    try:
+        reply = handlers[request[_KIND]](levels, question)
+    finally:
+        for level in levels:
+            hand_over(level)
+    request[_REPLY] = reply
+
+
+@_callback(markers.FINISH, 2)
+def _finish(address: int, function_name: int) -> None:
+    """The end of a compiled gradient that has asked for something, or given up."""
+    level = _level_at(address)
+    failed = bool(level.storage.header[Field.FAULT])
+    if failed:
+        error = _errors[get_ident()] = error_of(level, faults.meanings[function_name])
+        if len(list(traceback.walk_stack(sys._getframe()))) == 2:  # only this and its guard
+            sys.excepthook(type(error), error, None)  # Numba's worker threads lose exceptions
+    recordings.pop(address).release()
+    slots.disown(address, failed)

@@ -1,0 +1,130 @@
+"""The tapes of compiled gradients, which take and return them without Python.
+
+A slot is a header in a table that all threads share. It has tags of its own, and no memory until
+its first request for room. Python makes a `Recording` of a slot only when asked for something.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils
+
+from flattape.config import current_settings, open_blocks
+from flattape.native.llvm import emitting, machine
+from flattape.native.llvm.emitting import INTEGER
+from flattape.tape import words
+from flattape.tape.recording import Recording
+from flattape.tape.storage import Field, Lease, Storage
+
+INDEX_BYTES = 4
+_COUNT, _WIDTH = 512, 32  # slots, and fields in each: neighbours share no cache line
+_TAGS_EACH = words.TAG_COUNT // _COUNT
+# Further fields. OWNER is 0 if the slot is free, the header of the tape outside if any, or else 1.
+OWNER, USES, ADOPTED = range(len(Field), len(Field) + 3)
+
+_table = np.zeros((_COUNT, _WIDTH), np.int64)
+_storages: dict[int, Storage] = {}
+_TABLE, _OPEN_BLOCKS = "flattape_slots", "flattape_open_blocks"
+machine.add_symbol(_TABLE, _table.ctypes.data)
+machine.add_symbol(_OPEN_BLOCKS, open_blocks.ctypes.data)
+
+
+class Header:
+    """Compiled access to a header's fields."""
+
+    def __init__(self, builder: Any, pointer: Any) -> None:
+        self._builder, self.pointer = builder, pointer
+
+    @classmethod
+    def at(cls, builder: Any, address: Any) -> "Header":
+        return cls(builder, builder.inttoptr(address, INTEGER.as_pointer()))
+
+    def address(self, field: int) -> Any:
+        return self._builder.gep(self.pointer, [INTEGER(int(field))])
+
+    def array(self, field: Field, element: Any) -> Any:
+        return self._builder.inttoptr(self[field], element.as_pointer())
+
+    def __getitem__(self, field: int) -> Any:
+        return self._builder.load(self.address(field))
+
+    def __setitem__(self, field: int, value: Any) -> None:
+        self._builder.store(emitting.as_value(value), self.address(field))
+
+
+def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
+    """Emit the search for a free slot, and the start of an empty tape in it."""
+    table = emitting.external_integer(builder, _TABLE)
+    before = builder.block
+    search, found = builder.append_basic_block("search"), builder.append_basic_block("found")
+    builder.branch(search)
+    builder.position_at_end(search)
+    index = builder.phi(INTEGER)
+    index.add_incoming(INTEGER(0), before)
+    index.add_incoming(builder.urem(builder.add(index, INTEGER(1)), INTEGER(_COUNT)), search)
+    header = Header(builder, builder.gep(table, [builder.mul(index, INTEGER(_WIDTH))]))
+    swap = builder.cmpxchg(header.address(OWNER), INTEGER(0), owner, "acquire", "monotonic")
+    builder.cbranch(builder.extract_value(swap, 1), found, search)
+
+    builder.position_at_end(found)
+    header[USES] = uses = builder.add(header[USES], INTEGER(1))
+    # A slot's first tag is left out: the very first is the signalling NaN of C++ and Fortran.
+    first = builder.add(builder.mul(index, INTEGER(_TAGS_EACH)), INTEGER(1))
+    turn = builder.urem(uses, INTEGER(_TAGS_EACH - 1))
+    offset = builder.shl(builder.add(first, turn), INTEGER(words.NODE_BITS))
+    header[Field.TAG] = builder.add(offset, INTEGER(words.FIRST_COMPILED_TAG))
+    header[Field.NODES] = 1
+    header[Field.EDGES] = header[Field.FAULT] = header[Field.LINE] = header[ADOPTED] = 0
+    header[Field.REPEATS] = int(may_repeat)
+    n_open = builder.load_atomic(emitting.external_integer(builder, _OPEN_BLOCKS), "monotonic", 8)
+    with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, n_open)):
+        # Python then works out the limits, and may sweep on a GPU.
+        header[Field.NODE_LIMIT] = header[Field.REPEATS] = 0
+    return header
+
+
+def release(builder: Any, header: Header) -> None:
+    builder.store_atomic(INTEGER(0), header.address(OWNER), "release", 8)
+
+
+def _index_of(address: int) -> int:
+    return (address - _table.ctypes.data) // _table.strides[0]
+
+
+def awaits_adoption(address: int) -> bool:
+    index = _index_of(address)
+    return 0 <= index < _COUNT and not _table[index, ADOPTED]
+
+
+def adopt(address: int) -> Recording:
+    index = _index_of(address)
+    header = _table[index]
+    if index not in _storages:
+        _storages[index] = Storage(INDEX_BYTES, header)
+    header[ADOPTED] = 1
+    settings = current_settings()._replace(index_bytes=INDEX_BYTES)
+    lease = Lease(INDEX_BYTES, [_storages[index]])
+    recording = Recording(settings, begun=(lease, int(header[Field.TAG])))
+    recording.runs_user_code = False
+    return recording
+
+
+def disown(address: int, failed: bool) -> None:
+    """Undo `adopt`. After a fault the memory goes too, in case a runaway loop took it."""
+    index = _index_of(address)
+    header = _table[index]
+    header[ADOPTED] = header[Field.NODE_LIMIT] = header[Field.EDGE_LIMIT] = 0
+    if failed:
+        _storages.pop(index, None)
+    elif storage := _storages.get(index):
+        header[Field.NODE_LIMIT] = storage.node_capacity
+        header[Field.EDGE_LIMIT] = storage.edge_capacity
+
+
+def owned_by(address: int) -> list[int]:
+    """The headers of the slots that were in use inside that tape when it gave up."""
+    return [_table[index].ctypes.data for index in np.flatnonzero(_table[:, OWNER] == address)]
+
+
+def free(address: int) -> None:
+    _table[_index_of(address), OWNER] = 0

@@ -1,0 +1,39 @@
+"""Small functions for Numba, printed with as many further arguments as a call has.
+
+With `*args` instead, Numba would turn the functions among them into first-class values.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from numba import njit
+
+from flattape.native.twins.twin import plain_versions
+
+
+def printed(parameters: str, body: str, count: int, **scope: Any) -> Any:
+    """In `body`, `{args}` stands for the further arguments, each after a comma."""
+    args = "".join(f", a{i}" for i in range(count))
+    lines = [f"def make({', '.join(scope)}):", f"  def function({parameters}{args}):"]
+    lines += [f"    {line}" for line in body.format(args=args).splitlines()]
+    names: dict[str, Any] = {"__name__": __name__}
+    exec("\n".join([*lines, "  return function"]), names)
+    return names["make"](**scope)
+
+
+def wrapper_of(f: Any, parameters: str, body: str, count: int, **scope: Any) -> Any:
+    """An `@njit` function whose `body` calls `f`. It is made anew if `f` has been recompiled."""
+    wrapper, seen = _wrapper(f, parameters, body, count, **scope)
+    current = {id(version): version for version in plain_versions(f)}
+    if not seen.keys() <= current.keys():
+        _wrapper.cache_clear()
+        return wrapper_of(f, parameters, body, count, **scope)
+    seen.update(current)
+    return wrapper
+
+
+@lru_cache(maxsize=32)
+def _wrapper(f: Any, parameters: str, body: str, count: int, **scope: Any) -> tuple[Any, Any]:
+    wrapper = printed(parameters, body, count, f=f, **scope)
+    wrapper.__name__ = f.__name__
+    return njit(wrapper, nogil=True), {}

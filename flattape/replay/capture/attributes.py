@@ -1,0 +1,171 @@
+"""Attributes, as traced code reads and writes them."""
+
+import logging
+import math
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flattape.lifting.bytecode.tables import Types
+from flattape.lifting.hooks import attributes
+from flattape.lifting.hooks.calls import call, lookup, python_method
+from flattape.origins import Origin, origin_of_module
+from flattape.replay.outside import reads
+from flattape.replay.outside.outside import Write
+from flattape.replay.outside.reads import MISSING
+from flattape.replay.outside.shadows import Foreign
+from flattape.replay.refusal import Unreplayable, traced_line
+from flattape.replay.rules.opaque_calls import as_constants
+from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_library_function, package_of
+from flattape.replay.symbols.deferred import Deferred
+from flattape.replay.symbols.forms import form_of
+from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.tensor import Tensor
+
+_FIXED_IN_NUMPY = {float, type, np.ufunc, type(np.sum), type(math.exp), type(None), ModuleType}
+_OF_TABLES = ("values", "shape", "size", "ndim", "dtype")
+__tracebackhide__ = True
+
+
+def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
+    kind, outside = type(owner), tracing.outside
+    if owner is np or owner is math:
+        if type(value := getattr(owner, name)) in _FIXED_IN_NUMPY:
+            return value
+    elif kind is Tensor or kind is Scalar:
+        if not hasattr(owner.__class__, name):
+            raise AttributeError(name)
+        if lookup(kind, name) is None:
+            raise Unreplayable(f"It uses .{name} of a traced value.")
+        return getattr(owner, name)
+    if kind is Foreign:
+        return _of_table(owner, name)
+    if kind is super:
+        return _through_super(tracing, owner, name)
+    if kind is Deferred:
+        return owner.attribute(name)
+    if isinstance(owner, Enum) and name in ("name", "value"):
+        return outside.adopt(getattr(owner, name))
+    if (write := outside.stored.get((id(owner), name))) is not None:
+        return write.value
+    if kind is ModuleType or issubclass(kind, type):
+        return _of_namespace(tracing, owner, name)
+    if kind.__module__ in ("builtins", "collections", "itertools") and not callable(owner):
+        return getattr(owner, name)
+    if python_method(kind, "__getattribute__"):
+        raise Unreplayable(f"It uses a {kind.__name__}, which has a __getattribute__.")
+    tracing.outside.guard_class(kind)
+    found = lookup(kind, name)
+    if attributes.runs_code(found, "__get__"):
+        has_own = name in getattr(owner, "__dict__", ()) and not lookup(type(found), "__set__")
+        if not has_own:
+            return _of_library_object(tracing, owner, attributes.get_without_override(owner, name))
+    if outside.knows(owner) and not isinstance(owner, tuple):
+        value = outside.read(reads.own_attribute, outside.register_of(owner), name)
+    elif found is None or name in getattr(owner, "__dict__", ()) or lookup(type(found), "__get__"):
+        value = _of_library_object(tracing, owner, reads.own_attribute(owner, name))
+    else:
+        value = _of_namespace(tracing, kind, name)
+    if value is not MISSING:
+        return value
+    if method := python_method(kind, "__getattr__"):
+        return call(method, owner, name)
+    raise AttributeError(name)
+
+
+def _of_library_object(tracing: Any, owner: Any, value: Any) -> Any:
+    """A write to an array that it holds would not reach it."""
+    if type(value) is np.ndarray and form_of(value) and is_from_numpy_or_scipy(type(owner)):
+        value = as_constants(tracing.trace, value.copy())
+    if type(value) is Tensor and is_from_numpy_or_scipy(type(owner)):
+        value.memory.is_frozen = True
+    return value
+
+
+def _through_super(tracing: Any, proxy: Any, name: str) -> Any:
+    order = getattr(proxy.__self_class__, "__mro__", ())
+    tracing.outside.guard_class(proxy.__self_class__ or object)
+    for base in order[order.index(proxy.__thisclass__) + 1 :] if order else ():
+        if name in vars(base):
+            if lookup(type(vars(base)[name]), "__get__") is None and name != "__new__":
+                return _of_namespace(tracing, base, name)
+            break
+    return attributes.get_attribute(proxy, Types(name=name))
+
+
+def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
+    """Of a module or a class."""
+    outside = tracing.outside
+    is_module = type(owner) is ModuleType
+    if origin_of_module(owner.__name__ if is_module else owner.__module__) is not Origin.USER:
+        value = getattr(owner, name)
+        if (
+            is_library_function(value)
+            or type(value) is ModuleType
+            or package_of(owner) == "builtins"
+        ):
+            return value
+    if is_module and name in vars(owner):
+        return outside.namespace(vars(owner))[name]
+    if is_library_function(owner):
+        return outside.adopt(getattr(owner, name))
+    value = outside.read(_attribute_or_missing, outside.register_of(owner), name)
+    if value is MISSING:
+        raise AttributeError(name)
+    return value
+
+
+def _attribute_or_missing(owner: Any, name: str) -> Any:
+    return getattr(owner, name, MISSING)
+
+
+def _of_table(table: Foreign, name: str) -> Any:
+    """The ways from pandas to an array, and a logger that is silent. A replay asks again."""
+    if issubclass(table.__class__, logging.Logger):
+        level = logging.getLevelNamesMapping().get(name.upper())
+        is_silent = level is not None and not table.part(_is_enabled, level)
+        return _do_nothing if is_silent else table.refuse()
+    if name == "to_numpy":
+        return lambda *args, **kwargs: table.part(_to_numpy, (args, kwargs))
+    if name not in _OF_TABLES and hasattr(table.__class__, name):
+        table.refuse()
+    return table.part(getattr, name)
+
+
+def _is_enabled(logger: logging.Logger, level: int) -> bool:
+    return logger.isEnabledFor(level)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _to_numpy(table: Any, arguments: Any) -> Any:
+    return table.to_numpy(*arguments[0], **arguments[1])
+
+
+def set_attribute(tracing: Any, owner: Any, name: str, value: Any, is_plain: bool = False) -> None:
+    kind, outside = type(owner), tracing.outside
+    if kind in (Tensor, Scalar, Foreign, Deferred) or is_from_numpy_or_scipy(kind):
+        raise Unreplayable(f"It sets .{name} of a {owner.__class__.__name__}.")
+    if not is_plain and (method := python_method(kind, "__setattr__")):
+        call(method, owner, name, value)
+    elif attributes.runs_code(lookup(kind, name), "__set__"):
+        attributes.set_without_override(owner, name, value)
+    elif kind is ModuleType:
+        outside.namespace(vars(owner))[name] = value
+    elif issubclass(kind, type):
+        raise Unreplayable(f"It changes the class {owner.__name__}.")
+    elif outside.knows(owner):
+        if not hasattr(owner, "__dict__") and lookup(kind, name) is None:
+            raise AttributeError(name)
+        real = outside.found[outside.register_of(owner)]
+        if real is not owner:
+            raise Unreplayable(f"It changes a {kind.__name__}, which is a pytree.")
+        outside.stored[id(owner), name] = Write(
+            object.__setattr__, owner, name, value, traced_line()
+        )
+    else:
+        object.__setattr__(owner, name, value)

@@ -1,0 +1,54 @@
+"""`copy` and `deepcopy`, as traced code calls them."""
+
+import copy
+from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from flattape.lifting.hooks.calls import call, python_method
+from flattape.replay.capture.substitutes.table import substitutes
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.symbols.classify import is_atom, is_python_object
+from flattape.replay.symbols.symbol import Symbol
+
+_COPYING = (
+    "__copy__",
+    "__deepcopy__",
+    "__reduce__",
+    "__reduce_ex__",
+    "__getstate__",
+    "__setstate__",
+)
+__tracebackhide__ = True
+
+
+def _copied(value: Any, of_part: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if isinstance(value, Symbol) or is_atom(value) or kind is FunctionType:
+        return copy.copy(value)
+    if kind is dict:
+        return {of_part(key): of_part(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(map(of_part, value))
+    has_own_way = any(python_method(kind, name) for name in (*_COPYING, "__new__"))
+    has_own_way |= bool(getattr(kind, "__slots__", ()))
+    if has_own_way or not is_python_object(kind) or kind.__module__.startswith("flattape"):
+        raise Unreplayable(f"It copies a {value.__class__.__name__}.")
+    new = object.__new__(kind) if kind is not SimpleNamespace else kind()
+    vars(new).update({name: of_part(x) for name, x in call(vars, value).items()})
+    return new
+
+
+substitutes(copy.copy)(lambda value, /: _copied(value, lambda part: part))
+
+
+@substitutes(copy.deepcopy)
+def _deepcopy(value: Any, /) -> Any:
+    copies: dict[int, Any] = {}
+
+    def of_part(part: Any) -> Any:
+        if id(part) not in copies:
+            copies[id(part)] = _copied(part, of_part)
+        return copies[id(part)]
+
+    return of_part(value)

@@ -1,0 +1,65 @@
+"""`math`, as traced code calls it."""
+
+import functools
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flattape.lifting.hooks.calls import call
+from flattape.lifting.hooks.items import iterable
+from flattape.ops.table import BY_FUNCTION
+from flattape.replay.capture.substitutes.for_builtins import to_float
+from flattape.replay.capture.substitutes.table import substitutes
+from flattape.replay.graph.op_codes import CODES
+from flattape.replay.symbols.classify import is_atom
+from flattape.replay.symbols.forms import FLOAT64
+from flattape.replay.symbols.operands import as_operand, elementwise, symbols_in
+from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.symbol import apply
+
+__tracebackhide__ = True
+
+
+def _of_numbers(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if all(map(is_atom, args)) and not kwargs:
+        return function(*args)
+    row = BY_FUNCTION.get(function)
+    if kwargs or row is None or len(args) != len(row.operands):
+        return apply(function, *args, **kwargs)
+    numbers = [as_operand(to_float(x)) for x in args]
+    if Scalar not in map(type, numbers):
+        return function(*numbers)
+    return elementwise(CODES[row.name], FLOAT64, *numbers).as_kind(float).finite()
+
+
+def _test(function: Any, ufunc: np.ufunc, x: Any, /) -> Any:
+    return ufunc(x).as_kind(bool) if type(x := to_float(x)) is Scalar else function(x)
+
+
+def _sum_exactly(items: Any, /) -> Any:
+    items = list(iterable(items))
+    return (
+        apply(math.fsum, items) if next(symbols_in(items), None) is not None else math.fsum(items)
+    )
+
+
+for _name, _function in vars(math).items():
+    if callable(_function) and _name[0] != "_" and _name not in ("floor", "ceil", "trunc", "prod"):
+        substitutes(_function)(partial(_of_numbers, _function))
+for _name in ("isnan", "isinf", "isfinite"):
+    substitutes(getattr(math, _name))(partial(_test, getattr(math, _name), getattr(np, _name)))
+substitutes(math.hypot)(
+    lambda *sides: (
+        functools.reduce(partial(_of_numbers, math.hypot), sides[1:], abs(to_float(sides[0])))
+        if len(sides) > 2 and Scalar in map(type, sides)
+        else _of_numbers(math.hypot, *sides)
+    )
+)
+substitutes(math.dist)(
+    lambda p, q, /: call(
+        math.hypot, *[to_float(x) - to_float(y) for x, y in zip(p, q, strict=True)]
+    )
+)
+substitutes(math.fsum)(_sum_exactly)

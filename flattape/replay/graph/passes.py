@@ -1,0 +1,71 @@
+"""The passes. Each takes a graph and returns one that gives the same outputs, bit for bit."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from flattape.replay.graph.graph import Graph
+from flattape.replay.graph.op_codes import recipes
+from flattape_kernels.cpu.replay import adjoint, passes
+from flattape_kernels.cpu.replay import graph as g
+
+Pass = Callable[[Graph], Graph]
+
+
+def dead_code(graph: Graph) -> Graph:
+    return compacted(graph.copy())
+
+
+def compacted(own: Graph) -> Graph:
+    """`dead_code` in place, for a graph that nothing else refers to."""
+    n_nodes, n_edges = passes.drop_dead_code(own.nodes, own.edges)
+    return Graph(own.nodes[:n_nodes], own.edges[:n_edges], own.store)
+
+
+def constant_folding(graph: Graph) -> Graph:
+    graph, store = graph.copy(), graph.store
+    store.append(passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size]))
+    return compacted(graph)
+
+
+def peepholes(graph: Graph) -> Graph:
+    graph = graph.copy()
+    passes.apply_peepholes(graph.nodes, graph.edges, graph.store.pool)
+    return compacted(graph)
+
+
+def common_subexpressions(graph: Graph) -> Graph:
+    graph = graph.copy()
+    passes.share_common(graph.nodes, graph.edges)
+    return compacted(graph)
+
+
+def fused_sums(graph: Graph) -> Graph:
+    return graph.with_tables(passes.with_fused_sums(graph.nodes, graph.edges))
+
+
+def no_markers(graph: Graph) -> Graph:
+    """For a graph that will not be differentiated: what only steers derivatives becomes a copy."""
+    nodes = graph.nodes
+    is_marker = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)
+    if not is_marker.any():
+        return graph
+    nodes, edges, store = graph.copy()
+    nodes[is_marker, g.CODE], nodes[is_marker, g.COUNT] = g.COPY, 1
+    return compacted(Graph(nodes, edges, store))
+
+
+def needs_derivative(graph: Graph, wanted: list[int]) -> np.ndarray:
+    """For each node, whether it lies on a smooth path from one of these inputs to an output."""
+    is_wanted = np.zeros(max([*graph.inputs(), *wanted], default=0) + 1, bool)
+    is_wanted[wanted] = True
+    return adjoint.needs_derivative(graph.nodes, graph.edges, recipes().table, is_wanted)
+
+
+SIMPLIFICATIONS: list[Pass] = [
+    dead_code,
+    constant_folding,
+    peepholes,
+    common_subexpressions,
+    fused_sums,
+]

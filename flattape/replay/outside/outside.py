@@ -1,0 +1,308 @@
+"""Everything that a traced function takes from outside itself, and all that it does to it.
+
+It gets symbols for arrays, copies of containers, and cells and globals of its own. What it stores
+in these or in an attribute is held back until the trace has succeeded, so a trace can be given up.
+"""
+
+import builtins
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from operator import getitem, is_
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from flattape.device import axis_order, is_on_device, template_of
+from flattape.eager.values.array import Array
+from flattape.eager.values.layout import with_gaps_of
+from flattape.eager.values.operands import plain
+from flattape.eager.values.var import Var
+from flattape.introspect.objects import parts_of
+from flattape.introspect.recipes import recipe_of
+from flattape.lifting.bytecode.jit_rewrite import Unread
+from flattape.native.calls.restore_handles import rebuilt
+from flattape.replay.outside import reads
+from flattape.replay.outside.ledger import Ledger
+from flattape.replay.outside.reads import MISSING, Getter
+from flattape.replay.outside.shadows import Foreign, Namespace
+from flattape.replay.refusal import Line, traced_line
+from flattape.replay.symbols.classify import (
+    GENERATORS,
+    is_atom,
+    is_library_function,
+    is_python_object,
+    package_of,
+)
+from flattape.replay.symbols.forms import NUMBERS, form_of, is_exact
+from flattape.replay.symbols.scalar import scalar
+from flattape.replay.symbols.tensor import Tensor, from_run, from_words, laid_out_like
+from flattape.replay.symbols.trace import Trace
+
+_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict), (list, deque)
+
+
+class Write(NamedTuple):
+    """`put(target, key, value)`, which is still to be done."""
+
+    put: Callable[[Any, Any, Any], None]
+    target: Any
+    key: Any
+    value: Any
+    line: Line | None
+
+
+class Outside(Ledger):
+    def __init__(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(args, kwargs)
+        self.stored: dict[tuple[int, str], Write] = {}  # attributes, by their owner's id and name
+        self.lines: dict[int, Line | None] = {}  # of the first write to each shadow, by its id
+        self.namespaces: dict[int, Namespace] = {}
+        self.containers: list[tuple[Any, Any, list[Any]]] = []  # each, its copy, and what that held
+        self.cells: list[tuple[CellType, CellType, list[Any], str]] = []
+        self.arrays: list[tuple[Any, Tensor]] = []
+        self.on_device: list[bool] = []  # for each CuPy array, whether it is in the arguments
+        self._trace = trace
+        self._done: dict[tuple[Any, ...], int] = {}
+
+    def arguments(self) -> tuple[Any, Any]:
+        return self.read(reads.itself, 0, None), self.read(reads.itself, 1, None)
+
+    def adopt(self, value: Any) -> Any:
+        return self.read(reads.constant, 0, value, id(value))
+
+    def owner_of(self, shadow: Any) -> list[Any]:
+        """The object whose `__dict__` it is, in a list, if there is one."""
+        _, parent, key, _, _ = self.reads[self._registers[id(shadow)]]
+        return [self.found[parent]] if type(key) is str and key == "__dict__" else []
+
+    def has_read(self, owner: Any, names: set[Any]) -> bool:
+        """Whether traced code has seen these parts of an object, or an array or container."""
+        if type(owner) is np.ndarray:
+            return any(
+                type(x) is np.ndarray and np.may_share_memory(x, owner) for x, _ in self.arrays
+            )
+        if id(owner) in self.namespaces:
+            return not names.isdisjoint(self.namespaces[id(owner)])
+        register = self._registers.get(id(owner))
+        if register is None or any(owner is container for container, _, _ in self.containers):
+            return register is not None
+        return any(
+            parent == register and (key in names or key == "__dict__" or get is reads.cell_contents)
+            for get, parent, key in self._done
+        )
+
+    def read(self, get: Getter, parent: int, key: Any, token: Any = MISSING) -> Any:
+        """The shadow of `get(the parent's object, key)`. A `token` stands in for the key's hash."""
+        place = get, parent, key if token is MISSING else token
+        if place not in self._done:
+            register = self._done[place] = self._append(get, parent, key)
+            self._shadows[register] = self._shadow(register, self.found[register])
+        return self._shadows[self._done[place]]
+
+    def namespace(self, real: dict[str, Any]) -> Namespace:
+        def read(name: str) -> Any:
+            value = self.read(reads.global_variable, 0, (real, name), (id(real), name))
+            if value is MISSING:
+                return vars(builtins)[name]
+            return value
+
+        if id(real) not in self.namespaces:
+            self.namespaces[id(real)] = Namespace(real, read)
+        return self.namespaces[id(real)]
+
+    def _shadow(self, register: int, value: Any) -> Any:
+        """Also sets the register's guard, unless that is to be on identity."""
+        kind, is_argument = type(value), self._is_argument[register]
+        if kind is Var or (is_argument and _is_input(value)):
+            self._guard(register, reads.is_number, (value.__class__,))
+            return scalar(self._trace, self._input(register, value), value.__class__)
+        if is_atom(value):
+            self._guard(register, reads.equals, value)
+            return value
+        if value is MISSING or is_library_function(value):
+            return value
+        if self.knows(value):
+            self._guard(register, reads.is_register, (self._registers[id(value)],))
+            return self._shadows[self._registers[id(value)]]
+        if kind is Array or (kind is np.ndarray and form_of(value) and is_exact(value)):
+            return self._remember(register, self._array(register, value))
+        if is_on_device(value) and value.dtype.type in NUMBERS and is_exact(value):
+            return self._remember(register, self._device_array(register, value))
+        if kind is tuple or (issubclass(kind, tuple) and not getattr(value, "__dict__", None)):
+            return rebuilt(value, self._items(register, value))
+        if kind in _SEQUENCES or (kind in (*_DICTS, set, frozenset) and all(map(_is_key, value))):
+            return self._container(register, value)
+        if kind is CellType:
+            return self._cell(register, value)
+        if kind in _PARTS or _is_bound(value):
+            self._guard(register, reads.has_type, (kind,))
+            names, make = _PARTS.get(kind, (("__self__", "__name__"), _bound))
+            return make(*[self.read(getattr, register, name) for name in names])
+        return self._object(register, value)
+
+    def _object(self, register: int, value: Any) -> Any:
+        kind, is_argument = type(value), self._is_argument[register]
+        if is_python_object(kind) and optree.register_pytree_node.get(kind):
+            self._guard(register, reads.has_type, (kind,))
+            return self._remember(register, self._pytree(register))
+        is_function = kind is FunctionType and recipe_of(value) is None
+        is_object = is_python_object(kind) and package_of(kind) != "flattape"
+        if is_object:
+            self.guard_class(kind)
+        if is_argument and (is_function or (is_object and not isinstance(value, Enum))):
+            self._guard(register, reads.has_type, (kind,))
+        if (
+            is_object
+            or callable(value)
+            or kind in GENERATORS
+            or isinstance(value, ModuleType | Enum)
+        ):
+            return self._remember(register, value)
+        self._guard(register, reads.has_type, (kind,))
+        has_fields = kind is np.ndarray and value.dtype.names
+        has_parts = has_fields or package_of(kind) in ("pandas", "logging")
+        derive = partial(self._derived, register) if has_parts else None
+        dtype = str(value.dtype) if kind is np.ndarray else ""
+        return self._remember(register, Foreign(kind, derive, dtype))
+
+    def _derived(self, register: int, get: Getter, key: Any) -> Any:
+        self._is_argument[register] = False
+        shadow = self.read(get, register, key, repr(key))
+        if type(shadow) is Tensor:
+            shadow.memory.is_frozen = True  # it may be a view or a copy
+        if self.reads.distinct[-1:] == [self._registers.get(id(shadow))]:
+            self.reads.distinct.pop()  # pandas may or may not make a new object each time
+        return shadow
+
+    def _input(self, register: int, value: Any) -> int:
+        self.reads.inputs.append(register)
+        return self._trace.add_input(plain(value))
+
+    def _array(self, register: int, array: Any) -> Tensor:
+        strides, trace, dtype = reads.strides_of(array), self._trace, array.dtype
+        self._guard(register, reads.is_array, (array.shape, dtype, strides))
+        if strides and array.flags.f_contiguous:  # its transpose can be read in place
+            transposed = self.read(getattr, register, "T")
+            return transposed.viewing(transposed.words().T)
+        tensor = from_run(trace, self._input(register, array), dtype, array.shape)
+        if strides:
+            words = with_gaps_of(array, tensor.words().view(np.float64)).view(np.int64)
+            tensor = from_words(trace, words, dtype)
+        tensor.memory.is_frozen = type(array) is Array or not array.flags.writeable
+        tensor.memory.on_write = partial(_note_write, self.lines, id(tensor))
+        self.arrays.append((array, tensor))
+        return tensor
+
+    def _device_array(self, register: int, array: Any) -> Tensor:
+        self._guard(register, reads.is_device_array, (array.shape, array.dtype, axis_order(array)))
+        self.on_device.append(self._is_argument[register])
+        tensor = from_run(self._trace, self._input(register, array), array.dtype, array.shape)
+        tensor.memory.is_frozen = True
+        return laid_out_like(template_of(array), tensor)
+
+    def _items(self, register: int, items: Any) -> list[Any]:
+        if all(map(is_atom, items)) and not (
+            self._is_argument[register] and any(map(_is_input, items))
+        ):
+            self._guard(register, reads.has_items, (type(items), list(items)))
+            return list(items)
+        self._guard(register, reads.has_length, (type(items), len(items)))
+        return [self.read(getitem, register, i) for i in range(len(items))]
+
+    def _container(self, register: int, container: Any) -> Any:
+        kind, shadow = type(container), copy.copy(container)
+        self._guard(register, reads.has_items, (kind, list(container)))
+        self._remember(register, shadow)
+        if kind is defaultdict:
+            shadow.default_factory = self.read(getattr, register, "default_factory")
+        elif kind is deque:
+            self.read(getattr, register, "maxlen")
+        if kind in _DICTS:
+            shadow.update({key: self.read(getitem, register, key) for key in container})
+        elif kind in _SEQUENCES:
+            shadow.clear()
+            shadow.extend(self._items(register, container))
+        self.containers.append((container, shadow, contents(shadow)))
+        return shadow
+
+    def _pytree(self, register: int) -> Any:
+        """Of a class that optree takes apart unseen. Attributes come from the original."""
+        leaves, structure = self.read(reads.flattened, register, None)
+        return structure.unflatten(leaves)
+
+    def _cell(self, register: int, cell: CellType) -> CellType:
+        def read() -> Any:
+            shadow.cell_contents = held[0] = self.read(reads.cell_contents, register, name)
+            return held[0]
+
+        _, function, position, _, _ = self.reads[register]
+        name, held = self.found[function].__code__.co_freevars[position], [Unread(read)]
+        shadow = CellType(held[0])
+        if self._is_argument[register]:
+            self._guard(register, reads.has_type, (CellType,))
+        self.cells.append((cell, shadow, held, name))
+        if name == "__class__":  # super() does not load it
+            read()
+        return self._remember(register, shadow)
+
+
+def contents(container: Any) -> list[Any]:
+    return parts_of(container) or list(container)
+
+
+def has_changed(container: Any, old: list[Any]) -> bool:
+    new = contents(container)
+    return len(new) != len(old) or not all(map(is_, new, old))
+
+
+def _note_write(lines: dict[int, Line | None], key: int) -> None:
+    if key not in lines:
+        lines[key] = traced_line()
+
+
+def _is_input(value: Any) -> bool:
+    """Python's integers and truths usually steer the code, and are guarded instead."""
+    return (
+        type(value) not in (int, bool)
+        and is_atom(value)
+        and bool(form_of(value))
+        and is_exact(value)
+    )
+
+
+def _is_key(key: Any) -> bool:
+    return (
+        all(map(_is_key, key))
+        if type(key) is tuple
+        else is_atom(key) or isinstance(key, Enum | type)
+    )
+
+
+def _is_bound(value: Any) -> bool:
+    is_compiled = type(value) is BuiltinFunctionType or type(value).__name__ == "method-wrapper"
+    return is_compiled and value.__self__ is not None
+
+
+def _bound(owner: Any, name: str) -> Any:
+    return owner if type(owner) is Foreign else getattr(owner, name)
+
+
+_PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    MethodType: (("__func__", "__self__"), MethodType),
+    partial: (
+        ("func", "args", "keywords"),
+        lambda f, args, keywords: partial(f, *args, **keywords),
+    ),
+    slice: (("start", "stop", "step"), slice),
+}

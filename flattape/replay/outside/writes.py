@@ -1,0 +1,65 @@
+"""Finding what a traced function has changed outside itself, so that it can be done for real."""
+
+import dis
+from collections.abc import Iterator
+from operator import setitem
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from flattape.device import cuda_device, is_on_device
+from flattape.replay.outside.outside import Outside, Write, has_changed
+from flattape.replay.refusal import Line, Unreplayable
+
+_UNSET = object()
+
+
+def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
+    """`codes` are those that have run."""
+    yield from outside.stored.values()
+    for namespace in outside.namespaces.values():
+        for name, value in namespace.items():
+            if value is not namespace.as_read.get(name, _UNSET):
+                yield Write(setitem, namespace.real, name, value, _store_of(name, codes))
+    for cell, shadow, held, name in outside.cells:
+        if shadow.cell_contents is not held[0]:
+            yield Write(
+                setattr, cell, "cell_contents", shadow.cell_contents, _store_of(name, codes)
+            )
+    for container, shadow, held in outside.containers:
+        owners = [id(owner) for owner in outside.owner_of(shadow)]
+        if owners and (
+            has_changed(shadow, held) or any(key in owners for key, _ in outside.stored)
+        ):
+            cause = "It changes an object whose __dict__ it uses."
+            raise Unreplayable(cause, line=outside.reads.line(outside.register_of(shadow)))
+        if has_changed(shadow, held):
+            items = list(shadow.items() if isinstance(shadow, dict) else shadow)
+            line = outside.lines.get(id(shadow)) or outside.reads.line(outside.register_of(shadow))
+            yield Write(_refill, container, None, items, line)
+    for array, tensor in outside.arrays:
+        if id(tensor) in outside.lines:
+            line = outside.lines[id(tensor)]
+            others = [x for x, _ in outside.arrays if x is not array and type(x) is np.ndarray]
+            if any(np.may_share_memory(array, other) for other in others):
+                raise Unreplayable("It writes to an array that overlaps another.", line=line)
+            yield Write(_overwrite, array, None, tensor.copy(), line)
+
+
+def _overwrite(array: np.ndarray, key: None, values: Any) -> None:
+    array[...] = cuda_device().download(values) if is_on_device(values) else values
+
+
+def _refill(container: Any, key: None, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def _store_of(name: str, codes: list[CodeType]) -> Line | None:
+    for code in codes:
+        for step in dis.get_instructions(code):
+            is_to_cell = step.opname == "STORE_DEREF" and name in code.co_freevars
+            if (is_to_cell or step.opname == "STORE_GLOBAL") and step.argval == name:
+                return code.co_filename, step.positions.lineno  # type: ignore[union-attr, return-value]
+    return None

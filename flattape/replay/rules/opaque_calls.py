@@ -1,0 +1,219 @@
+"""Calls that have no rule. Each is made once with plain values, to see the forms of its results.
+
+One of constants alone is then done with. Any other becomes an opaque step.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape.eager.values.array import Array
+from flattape.eager.values.operands import holds_traced, words_of
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.bytecode.tables import watched_by, watcher
+from flattape.lifting.hooks.calls import call_lifted
+from flattape.lifting.hooks.views import traced_views
+from flattape.native.calls.restore_handles import rebuilt
+from flattape.replay.outside.step_effects import Snapshot
+from flattape.replay.outside.templates import Builder, Template
+from flattape.replay.refusal import Unreplayable
+from flattape.replay.rules.opaque import Opaque, pack
+from flattape.replay.rules.ufuncs import stopped
+from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_python_object
+from flattape.replay.symbols.deferred import Deferred
+from flattape.replay.symbols.forms import FLOAT64, form_of, forms_of, is_exact
+from flattape.replay.symbols.operands import run_of, symbol_at
+from flattape.replay.symbols.tensor import Tensor, from_values, laid_out_like
+from flattape.replay.symbols.trace import Trace
+from flattape.tape.interrupts import raise_interrupt_behind
+from flattape_kernels.cpu.replay import graph as g
+
+_SEEDS = frozenset({"rng", "seed", "random_state"})
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def unknown(function: Any) -> Any:
+    """Refuses it, unless its call is about to fail."""
+    if callable(function):
+        raise Unreplayable(f"It calls {name_of(function)}, which is not known to be pure.")
+    return function
+
+
+def as_constants(trace: Trace, result: Any) -> Any:
+    if type(result) is np.ndarray and result.dtype.hasobject:
+        raise Unreplayable("It makes an array of objects.")
+    if type(result) is np.ndarray:
+        return from_values(trace, result) if form_of(result) else result
+    if isinstance(result, tuple | list):
+        return rebuilt(result, [as_constants(trace, part) for part in result])
+    return result
+
+
+def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = False) -> Any:
+    """Code that is not the user's must be pure. The user's may write to its arguments."""
+    tracing, call = watcher.get(), (function, args, kwargs)
+    template = Template(call, tracing.outside, runs_user_code, is_call=True)
+    if template.has_code and not runs_user_code:
+        return call_opaque(function, args, kwargs, True)
+    trace, symbols, name = tracing.trace, template.symbols, name_of(function)
+    is_constant = not (runs_user_code or template.pinned) and all(x.is_constant() for x in symbols)
+    values = [symbol.peek() for symbol in symbols]
+    arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
+    before = {i: values[i].tobytes() for i in arrays}
+    result = watched_by(None, _rehearsed, tracing, template, values, name, runs_user_code)
+    leaves, structure = optree.tree_flatten(result)
+    if holds_traced([leaves, values]):
+        raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
+    changed = {i for i in arrays if values[i].tobytes() != before[i]}
+    aliased = _aliases(values, leaves)
+    is_returned = any(leaf is values[i] for leaf in leaves for i in arrays)
+    is_mutation = changed or not leaves or is_returned or kwargs.get("overwrite_input")
+    if is_mutation and not runs_user_code:
+        raise Unreplayable(f"It calls {name}, which changes its arguments or other state.")
+
+    if is_constant:
+        results = [as_constants(trace, leaf) for leaf in leaves]
+    elif structure.is_leaf() and not runs_user_code and _is_library_object(result):
+        results = [Deferred(template, result)]
+    elif not all(form_of(leaf) and is_exact(leaf) for leaf in leaves):
+        raise Unreplayable(f"It calls {name}, which returns what a plan cannot hold.")
+    else:
+        written = _written(symbols, changed, aliased, leaves) if runs_user_code else []
+        kept = [i for i in arrays if i not in written] if runs_user_code else []
+        flat = _flat_function(template.build, structure, written, kept, aliased)
+        outputs = [*leaves, *(values[i] for i in written)]
+        step = Opaque(name, flat, forms_of(values), forms_of(outputs), is_pure=not runs_user_code)
+        results = _add_step(trace, step, symbols, outputs)
+        for i, new in zip(written, results[len(leaves) :], strict=True):
+            _check_apart(symbols[i], [symbols[j] for j in arrays if j != i], name)
+            symbols[i][...] = new
+    for i in arrays if any(map(_is_library_object, leaves)) else ():
+        symbols[i].memory.is_frozen = True  # the object may hold on to it
+    for i in aliased:
+        [*symbols, *results][i].memory.is_frozen = True
+    return structure.unflatten(results[: len(leaves)])
+
+
+def _written(symbols: Any, changed: set[int], aliased: set[int], results: list[Any]) -> list[int]:
+    """A write of equal values cannot be seen, so whatever looks like a work array is an output."""
+    is_silent = not changed and not any(np.asarray(leaf).dtype == FLOAT64 for leaf in results)
+    return [
+        i
+        for i, symbol in enumerate(symbols)
+        if type(symbol) is Tensor
+        and (i in changed or _may_be_work_array(symbol, is_silent or i in aliased))
+    ]
+
+
+def _aliases(operands: list[Any], results: list[Any]) -> set[int]:
+    """The positions, in the two lists joined, of the arrays that share a result's memory."""
+    memory = {
+        i: words_of(x)
+        for i, x in enumerate([*operands, *results])
+        if type(x) is np.ndarray or (type(x) is Array and not x.start)
+    }
+    pairs = [(i, j) for j in memory if j >= len(operands) for i in memory if i < j]
+    return {k for i, j in pairs if np.may_share_memory(memory[i], memory[j]) for k in (i, j)}
+
+
+def _is_library_object(value: Any) -> bool:
+    return is_from_numpy_or_scipy(type(value)) and is_python_object(type(value))
+
+
+def _rehearsed(
+    tracing: Any, template: Template, values: list[Any], name: str, is_users: bool
+) -> Any:
+    with np.errstate(all="ignore"):
+        function, args, kwargs = call = template.build(values)
+        given = ObjectGraph(call) if is_users else None
+        library = Snapshot(call) if template.has_objects and not is_users else None
+        if is_users or template.pinned or _may_draw(function, args, kwargs, name):
+            tracing.before_live_step(call, template.pinned, is_users)
+        failure = None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            raise_interrupt_behind(error)
+            failure = f"Its call of {name} raised {type(error).__name__}."
+    # What a library's object keeps under a private name is taken to be a cache.
+    if library and any({str(x)[0] for x in names} != {"_"} for _, names in library.changes()):
+        library.undo()
+        raise Unreplayable(f"It calls {name}, which changes an object.")
+    if given and not given.changed() <= ObjectGraph(template.pinned).objects.keys():
+        raise Unreplayable(f"It calls {name}, which changes an object that it was given.")
+    if failure:
+        raise Unreplayable(failure, may_pass=True)
+    return result
+
+
+def _may_draw(function: Any, args: Any, kwargs: Any, name: str) -> bool:
+    """Refuses a function of SciPy's that takes a seed, and has got none."""
+    module = str(getattr(function, "__module__", ""))
+    if not module.startswith("scipy") or module.startswith("scipy.special"):
+        return False
+    with suppress(TypeError, ValueError):  # it has no signature, or the call is about to fail
+        signature = inspect.signature(function)
+        seeds = _SEEDS.intersection(signature.parameters)
+        given = {**signature.bind(*args, **kwargs).arguments, **kwargs}
+        if seeds and not any(type(given.get(seed)) is int for seed in _SEEDS):
+            raise Unreplayable(f"It draws random numbers, in {name}.")
+    return not module.startswith("scipy.linalg")
+
+
+def _may_be_work_array(tensor: Tensor, is_likely: bool) -> bool:
+    memory = tensor.memory
+    is_own = memory.on_write is None and (memory.start is None or tensor.is_constant())
+    is_writable = not memory.is_frozen and tensor.size and tensor.words().flags.writeable
+    return bool(tensor.dtype == FLOAT64 and is_writable and (is_own or is_likely))
+
+
+def _check_apart(written: Tensor, others: list[Tensor], name: str) -> None:
+    if any(
+        x.memory is written.memory and np.shares_memory(x.words(), written.words()) for x in others
+    ):
+        raise Unreplayable(f"It passes {name} arrays that overlap.")
+
+
+def _flat_function(
+    build: Builder, structure: Any, written: list[int], kept: list[int], aliased: set[int]
+) -> Callable[[list[Any]], list[Any]]:
+    def flat(values: list[Any]) -> list[Any]:
+        before = [words_of(values[i]).tobytes() for i in kept]
+        function, args, kwargs = build(values)
+        leaves, found = optree.tree_flatten(call_lifted(function, *args, **kwargs))
+        after = [words_of(values[i]).tobytes() for i in kept]
+        if found != structure or before != after or not _aliases(values, leaves) <= aliased:
+            raise ValueError("The call has not done what it did when it was traced.")
+        return leaves + [traced_views(values[i]) for i in written]
+
+    return flat
+
+
+def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]) -> list[Any]:
+    # The user's code must not run for a call whose guards have failed: it might never return.
+    edges = [0 if step.is_pure else trace.fault, 1]
+    for i, symbol in enumerate(symbols):
+        edges += run_of(trace, symbol)
+        if type(symbol) is Tensor and not symbol.is_in_c_order():
+            step.layouts[i] = symbol.words()
+    floats = np.empty(1 + sum(form.size for form in step.results))
+    pack(outputs, floats)
+    word = trace.add(g.CALL, len(floats), edges, (trace.store.number_of(step), 0, 0, 0))
+    trace.give_values(word, floats)
+    trace.require_zero(word)
+    results, word = [], word + 1
+    for form, output in zip(step.results, outputs, strict=True):
+        symbol = symbol_at(trace, word, form)
+        if form.dtype.kind != "f" and form.size:
+            symbol = stopped(symbol)
+        results.append(laid_out_like(output, symbol) if form.kind is np.ndarray else symbol)
+        word += form.size
+    return results

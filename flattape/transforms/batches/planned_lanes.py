@@ -1,0 +1,75 @@
+"""Running the plan of one lane on many."""
+
+from typing import Any
+
+import numpy as np
+import optree
+
+from flattape import threads
+from flattape.device import Device
+from flattape.eager.values.operands import holds_traced, plain
+from flattape.replay.cache import Path
+from flattape.replay.program import Program
+from flattape.transforms.batches import axes
+from flattape.transforms.batches.axes import Arguments
+from flattape_kernels.cpu.replay import graph as g
+
+# Copies of a plan are made for a power of two of lanes, within these bounds.
+_MOST_LANES, _MOST_NODES, _MOST_FLOATS = 2048, 1 << 16, 1 << 23
+_THREADS_FROM = 1 << 17  # floats in a chunk, from which Python is a small part of its time
+
+
+def run_lanes(
+    path: Path,
+    given: Arguments,
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+    stays: bool,
+) -> tuple[np.ndarray, Any]:
+    """Which lanes pass the path's guards, and their results. The mapped inputs come first."""
+    faults: np.ndarray | None
+    if device is None or holds_traced([*given.mapped, *inputs]):
+        faults, outputs = _in_copies(path.program, given.mapped, inputs, lanes, device)
+    else:
+        mapped = [x if len(lanes) == given.count else x[lanes] for x in given.mapped]
+        faults, outputs = path.program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
+    is_done = np.ones(len(lanes), bool) if faults is None else faults[: len(lanes)] == 0
+    n_done, done = int(is_done.sum()), slice(None) if faults is None else np.flatnonzero(is_done)
+    values = [
+        output[done].reshape(n_done, *form.shape).astype(form.dtype, copy=False)
+        for output, form in zip(outputs, path.traced.forms, strict=True)
+    ]
+
+    def with_lanes(leaf: Any) -> Any:
+        if any(leaf is value for value in values):
+            return leaf
+        axes.check_numeric(leaf)
+        return np.full(n_done, leaf)
+
+    return is_done, optree.tree_map(with_lanes, path.traced.build(values))
+
+
+def _in_copies(
+    program: Program, mapped: Any, inputs: list[Any], lanes: np.ndarray, device: Device | None
+) -> tuple[np.ndarray, list[Any]]:
+    """The faults and the outputs, with some lanes to spare. A tape can hold these programs."""
+    sizes = program.graph.nodes[:, g.SIZE][program.graph.nodes[:, g.CODE] > g.VIEW]
+    floats = int(sizes.sum()) + sum(program.sizes[: len(mapped)])
+    most = min(_MOST_LANES, _MOST_NODES // (len(sizes) + 1), _MOST_FLOATS // (floats + 1))
+    width = min(1 << max(most, 1).bit_length() - 1, 1 << (len(lanes) - 1).bit_length())
+    in_lanes, shared = program.in_lanes(len(mapped), width), inputs[len(mapped) :]
+    padded = np.resize(lanes, -(-len(lanes) // width) * width)
+
+    def run(span: range) -> list[Any]:
+        some = padded.reshape(-1, width)[span.start : span.stop]
+        return [in_lanes([*(x[chunk] for x in mapped), *shared], device) for chunk in some]
+
+    chunks, rest = run(range(1)), range(1, len(padded) // width)  # the first makes the plan
+    if floats * width >= _THREADS_FROM and not holds_traced([*mapped, *shared]):
+        chunks += [x for part in threads.each(run, threads.spans(rest)) for x in part]
+    else:
+        chunks += run(rest)
+    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
+    pairs = zip(outputs, program.output_sizes, strict=True)
+    return plain(faults), [output.reshape(len(padded), size) for output, size in pairs]

@@ -1,0 +1,136 @@
+"""A function and its arguments as a function of one flat array, for blocks that call it again.
+
+The array holds the traced values within them, wherever those are: in a closure, an attribute or a
+container. Everything else is kept as it was. Objects go by their keys in an `ObjectGraph`.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flattape.eager.values.array import Array
+from flattape.eager.values.operands import innermost
+from flattape.eager.values.traced import Traced
+from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
+from flattape.introspect.global_values import Globals
+from flattape.introspect.objects import ObjectGraph
+from flattape.lifting.hooks.views import traced_views
+from flattape.transforms.closures.skeletons import split
+from flattape.transforms.closures.snapshots import Snapshot, holds
+from flattape.transforms.closures.strided_copies import Geometry, overlapping
+from flattape.transforms.core.user_code import Function, fail, is_active, name_of
+
+
+class Captures:
+    def __init__(self, function: Function, root: Any, *operands: Any) -> None:
+        """`root` holds the user's `function`, which errors point at, and its arguments.
+
+        `operands` are any others that the block has.
+        """
+        self.function, self._root = function, root
+        self.graph = ObjectGraph(root)
+        views = {key: traced_views(leaf) for key, leaf in self.graph.leaves.items()}
+        self.traced = {
+            key: view
+            for key, view in views.items()
+            if isinstance(view, Traced) and view.recording.flush_at
+        }
+        self._keys = _operands(self.traced)
+        self.recording = innermost([*operands, *map(self.traced.get, self._keys)])
+        self.values, self._frame = split([self.traced[key] for key in self._keys])
+        # The callee's own tape cannot store its values in an array that is traced already.
+        self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
+        self._snapshot = None
+        self.globals = Globals(root if self.recording else None)
+        if self.recording is not None:
+            self._snapshot = Snapshot(self.recording, self.graph, but=set(self._keys))
+        self._contents = self._snapshot.contents if self._snapshot else {}
+        self._changes_itself: dict[int, set[Any]] | None = None  # known after the first run
+        self._past: tuple[dict[int, Any], set[int]] | None = None
+
+    def leaves(self, values: Any) -> dict[int, Any]:
+        """New traced values, or plain ones, from an array like `self.values` and in its order."""
+        return dict(zip(self._keys, self._frame.filled(values), strict=True))
+
+    def rebuilt(
+        self, new: dict[int, Any], copied: Iterable[int] = ()
+    ) -> tuple[Any, dict[int, Any]]:
+        """The root, around these new objects; and all that is new in it."""
+        stale, changed = self._past or (self.opened, ())
+        made = self.graph.edited(
+            stale | new, [*changed, *copied], is_current=self._changes_itself is None
+        )
+        return made.get(id(self._root), self._root), made
+
+    def end_first_run(self, puts_back_all: bool = False) -> None:
+        """What the function has changed, such as a count of its calls, usually stays so."""
+        self._changes_itself = {} if puts_back_all else self.graph.changes()
+        self.traced, self.opened, self.values = {}, {}, None
+        self.globals.end_first_run()
+
+    @contextmanager
+    def rewound(self) -> Iterator[bool]:
+        """Within, `rebuilt` undoes what the caller has changed. Gives whether this is outermost."""
+        if self._past is not None or self._changes_itself is None or self._snapshot is None:
+            yield False
+            return
+        if self.globals.have_changed():
+            self.fail_as_unrepeatable()
+        stale, own, changes = self._snapshot.stale(), self._changes_itself, self.graph.changes()
+        self._past = stale, {key for key in changes if key not in own or changes[key] - own[key]}
+        try:
+            yield True
+        finally:
+            self._past = None
+            self.restore(self.overwritten(but=stale))  # the first run wrote these, and wrote back
+
+    def restore(self, keys: Iterable[int]) -> None:
+        """Give passive arrays their old contents."""
+        for key in keys:
+            self.opened.get(key, self.graph.leaves[key])[...] = self._contents[key]
+
+    def overwritten(self, but: Iterable[int] = ()) -> set[int]:
+        """The passive arrays that are no longer as they were."""
+        contents = self._contents
+        arrays = {key for key, old in contents.items() if type(old) is np.ndarray}.difference(but)
+        leaves = self.graph.leaves | self.opened
+        return {key for key in arrays if not holds(leaves[key], contents[key])}
+
+    def as_they_were(self, keys: Iterable[int]) -> Any:
+        """A function that gives copies of the passive arrays among these, as they were."""
+        contents = self._contents
+        keys, leaves = [key for key in keys if key in contents], self.graph.leaves | self.opened
+        geometry, old = Geometry([leaves[key] for key in keys]), [contents[key] for key in keys]
+        return lambda: dict(zip(keys, geometry.filled(old), strict=True))
+
+    def fail_as_hidden(self) -> NoReturn:
+        cause = f"{name_of(self.function)} used a traced value that flattape could not find."
+        fix = (
+            "If it is in a global, a class, a cache or an array of objects, pass it as an argument."
+        )
+        fail(LostDerivativeError, cause, f"{fix}\n{ON_PURPOSE}", self.function)
+
+    def fail_as_unrepeatable(self) -> NoReturn:
+        cause = f"{name_of(self.function)} did something else when it was run again."
+        fix = (
+            "It must follow from its arguments. Draw random numbers beforehand, or seed them in "
+            "it; keep counters as numbers in the state; and leave its globals and typed containers "
+            "alone until after the sweep. A chaotic @njit step must do without fastmath and BLAS."
+        )
+        fail(NotRepeatableError, cause, fix, self.function)
+
+
+def holds_active(item: Any) -> bool:
+    views = map(traced_views, ObjectGraph(item).leaves.values())
+    return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)
+
+
+def _operands(traced: dict[int, Any]) -> list[int]:
+    """Those with a derivative, and arrays that may show a write to another."""
+    keys = {key for key, view in traced.items() if is_active(view)}
+    arrays = [key for key, view in traced.items() if type(view) is Array]
+    for *_, members in overlapping([traced[key].words for key in arrays]) if keys else ():
+        keys.update(arrays[i] for i in members if len(members) > 1)
+    return [key for key in traced if key in keys]

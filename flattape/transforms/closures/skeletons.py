@@ -1,0 +1,114 @@
+"""Taking the floats out of a pytree into one flat array, and putting others in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.operands import innermost, plain, words_of
+from flattape.eager.values.traced import Traced
+from flattape.eager.values.var import Var
+from flattape.introspect.objects import CONTAINERS
+from flattape.lifting.hooks.views import traced_views
+from flattape.transforms.closures.strided_copies import Geometry
+from flattape.transforms.core.leaves import Slot, slot_for
+from flattape.transforms.core.user_code import own
+
+
+class _Node(NamedTuple):
+    structure: optree.PyTreeSpec
+    children: list[Any]  # nodes, and the positions of leaves
+
+
+class Frame:
+    """What is left of the pytree. Arrays that overlap, and a list that is in it twice, stay so."""
+
+    def __init__(self, root: Any, leaves: list[Any]) -> None:
+        self._root, self._slots, self.size = root, dict[int, Slot](), 0
+        for i, leaf in enumerate(leaves):
+            if _is_real(leaf):
+                self._slots[i] = slot_for(self.size, leaf)
+                self.size = self._slots[i].stop
+        self._others = {i: own(leaf) for i, leaf in enumerate(leaves) if i not in self._slots}
+        self._traced = {i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced)}
+        self._arrays = [i for i, leaf in enumerate(leaves) if is_movable(leaf)]
+        self._geometry = Geometry([words_of(leaves[i]) for i in self._arrays])
+
+    def packed(self, leaves: list[Any]) -> Any:
+        words = np.empty(self.size)
+        for i, slot in self._slots.items():
+            words[slot.start : slot.stop].reshape(slot.shape)[...] = words_of(leaves[i])
+        return wrap(innermost(leaves[i] for i in self._traced), words)
+
+    def filled(self, flat: Any, as_found: bool = False) -> Any:
+        """The pytree, in memory of its own. `as_found` leaves plain what was plain."""
+        level, words = innermost([flat]), words_of(flat)
+        values = plain(flat) if as_found else words
+        leaves = {i: x if is_movable(x) else own(x) for i, x in self._others.items()}
+        for i, slot in self._slots.items():
+            part = (words if i in self._traced else values)[slot.start : slot.stop]
+            leaves[i] = part.reshape(slot.shape) if slot.is_array else part[0]
+        arrays = self._geometry.filled([leaves[i] for i in self._arrays])
+        leaves.update(zip(self._arrays, arrays, strict=True))
+        wrapped: dict[int, Any] = {}
+        words_before = [(i, leaves[i]) for i in (self._traced if as_found else self._slots)]
+        for i, leaf in words_before:
+            leaves[i] = wrapped.setdefault(id(leaf), wrap(level, leaf))
+        return _built(self._root, leaves, {})
+
+    def agree(self, again: np.ndarray, first: np.ndarray) -> bool:
+        if again.shape != first.shape or again.tobytes() == first.tobytes():
+            return again.shape == first.shape
+        return all(
+            agree(again[x.start : x.stop], first[x.start : x.stop]) for x in self._slots.values()
+        )
+
+
+def split(tree: Any) -> tuple[Any, Frame]:
+    leaves: list[Any] = []
+    frame = Frame(_taken_apart(tree, leaves, {}), leaves)
+    return frame.packed(leaves), frame
+
+
+@np.errstate(all="ignore")
+def sample_of(value: np.ndarray) -> np.ndarray:
+    """The sizes of all its entries, with uneven weights, in a few sums."""
+    sizes = np.abs(value) * (1.0 + np.arange(len(value)) * 0.618034 % 1.0)
+    starts = np.arange(0, len(sizes), len(sizes) // 32 + 1)
+    return np.add.reduceat(sizes, starts)
+
+
+def agree(again: np.ndarray, first: np.ndarray) -> bool:
+    """A twin may round differently from the plain `@njit` function."""
+    scale = np.max(np.abs(first), initial=0.0, where=np.isfinite(first))
+    return bool(np.allclose(again, first, rtol=1e-8, atol=1e-12 * scale, equal_nan=True))
+
+
+def is_movable(leaf: Any) -> bool:
+    """Whether it is an array that `Geometry` can copy."""
+    return type(leaf) is Array or (type(leaf) is np.ndarray and not leaf.dtype.hasobject)
+
+
+def _is_real(leaf: Any) -> bool:
+    kind = type(leaf)
+    return kind in (Var, Array, float, np.float64) or (kind is np.ndarray and leaf.dtype == float)
+
+
+def _taken_apart(tree: Any, leaves: list[Any], seen: dict[int, _Node]) -> Any:
+    if optree.tree_is_leaf(tree):
+        leaves.append(traced_views(tree, ()))
+        return len(leaves) - 1
+    if id(tree) in seen:
+        return seen[id(tree)]
+    children, structure = optree.tree_flatten(tree, lambda part: part is not tree)
+    node = _Node(structure, [_taken_apart(child, leaves, seen) for child in children])
+    return seen.setdefault(id(tree), node) if isinstance(tree, CONTAINERS) else node
+
+
+def _built(node: Any, leaves: dict[int, Any], made: dict[int, Any]) -> Any:
+    if type(node) is int:
+        return leaves[node]
+    if id(node) not in made:
+        made[id(node)] = node.structure.unflatten(_built(x, leaves, made) for x in node.children)
+    return made[id(node)]

@@ -1,0 +1,71 @@
+"""Keeping what a block's callback will get safe from later writes, also inside objects.
+
+A snapshot gives back the object itself if nothing within has changed since, and otherwise a copy of
+it as it was.
+"""
+
+import copy
+import ctypes
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.blocks.blocks import kept
+from flattape.eager.values.array import Array
+from flattape.eager.values.var import Var
+from flattape.introspect.objects import BUFFERS, ObjectGraph
+from flattape.lifting.hooks.views import traced_views
+from flattape.tape.recording import Recording
+
+
+class Snapshot:
+    def __init__(self, recording: Recording, graph: ObjectGraph, but: Container[int] = ()) -> None:
+        self._graph = graph
+        self.contents = {
+            key: contents
+            for key, leaf in graph.leaves.items()
+            if key not in but and (contents := _contents_of(recording, leaf)) is not None
+        }
+
+    def stale(self) -> dict[int, Any]:
+        """Copies of the old contents of the leaves that may have changed."""
+        leaves = self._graph.leaves
+        return {
+            key: _copy_of(old)
+            for key, old in self.contents.items()
+            if not holds(traced_views(leaves[key]), old)  # its memory may now be lent
+        }
+
+    def restored(self) -> Any:
+        return self._graph.rebuilt(self.stale(), self._graph.changed())
+
+
+def _copy_of(contents: Any) -> Any:
+    if isinstance(contents, ctypes.Array):
+        return type(contents).from_buffer_copy(contents)
+    return contents.copy("K") if isinstance(contents, np.ndarray) else copy.deepcopy(contents)
+
+
+def _contents_of(recording: Recording, item: Any) -> Any:
+    if isinstance(item, BUFFERS):
+        recording.count_saved(memoryview(item).nbytes)
+        return _copy_of(item)
+    if not isinstance(item, np.ndarray):
+        return None if type(item) is Var else _copy_of(item)
+    view = traced_views(item)
+    if type(view) is not Array:
+        return kept(recording, view)
+    if not view.recording.flush_at:  # it has ended
+        return None
+    if not view.is_active():
+        return kept(recording, view.plain())
+    return kept(recording, view) if view.recording.serial < recording.serial else None
+
+
+def holds(item: Any, old: Any) -> bool:
+    if isinstance(item, BUFFERS):
+        return bytes(item) == bytes(old)
+    if type(item) is not np.ndarray or type(old) is not np.ndarray:
+        return False
+    return (item.shape, item.dtype) == (old.shape, old.dtype) and item.tobytes() == old.tobytes()

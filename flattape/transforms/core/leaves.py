@@ -1,0 +1,96 @@
+"""The leaves of a function's arguments and results, and the way back from flat arrays to them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.operands import innermost, real_array, shape_of, words_of
+from flattape.eager.values.var import Var
+from flattape.errors import ArgumentError, FlattapeError, InputTypeError, describe
+from flattape.tape.recording import Recording
+
+_COMMON_LEAVES = frozenset({np.ndarray, float, np.float64, Array, Var})
+_FLOAT64 = np.dtype(np.float64)
+Structure = optree.PyTreeSpec | None  # None for a bare leaf, which spares the call to optree
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    return ([tree], None) if type(tree) in _COMMON_LEAVES else optree.tree_flatten(tree)
+
+
+def unflatten(structure: Structure, leaves: list[Any]) -> Any:
+    return leaves[0] if structure is None else structure.unflatten(leaves)
+
+
+def real_leaf(leaf: Any, role: str, error: type[FlattapeError] = InputTypeError) -> Any:
+    """A traced value as it is, and anything else as a float64 scalar or array."""
+    kind = type(leaf)
+    if kind in _COMMON_LEAVES and (kind is not np.ndarray or leaf.dtype == np.float64):
+        return leaf
+    array = real_array(leaf, role, error)
+    if array.ndim or isinstance(leaf, np.ndarray):
+        return array
+    return array[()] if isinstance(leaf, np.generic) else float(array)
+
+
+class Slot(NamedTuple):
+    """A leaf's place in a flat array, and its form."""
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    is_array: bool
+    dtype: Any = None  # set for a float narrower than float64
+
+    def present(self, level: Recording | None, words: np.ndarray) -> Any:
+        """A leaf of this form, from a flat array of words of `level` that nothing else uses."""
+        if level is not None:
+            return wrap(level, words.reshape(self.shape) if self.is_array else words[0])
+        if self.dtype is not None:
+            words = words.astype(self.dtype)
+        if self.is_array:
+            return words if len(self.shape) == 1 else words.reshape(self.shape)
+        return words.item() if self.dtype is None else words[0]
+
+
+def slot_for(start: int, real: Any, original: Any = None) -> Slot:
+    kind, shape = type(real), shape_of(real)
+    is_array = kind is Array or (kind is not Var and isinstance(real, np.ndarray))
+    dtype = None if original is real else getattr(original, "dtype", None)
+    is_narrow = dtype is not None and dtype is not _FLOAT64 and dtype in (np.float32, np.float16)
+    return Slot(start, start + math.prod(shape), shape, is_array, dtype if is_narrow else None)
+
+
+class Layout(NamedTuple):
+    """A pytree whose leaves lie one after another in a flat array."""
+
+    structure: Structure
+    slots: list[Slot]
+
+    @property
+    def size(self) -> int:
+        return self.slots[-1].stop if self.slots else 0
+
+    def unpack(self, level: Recording | None, words: np.ndarray) -> Any:
+        leaves = [slot.present(level, words[slot.start : slot.stop].copy()) for slot in self.slots]
+        return unflatten(self.structure, leaves)
+
+    def pack(self, tree: Any, role: str, like: str) -> tuple[Recording | None, np.ndarray]:
+        """The words of `tree`, which must have this layout, and the recording they belong to."""
+        fix = f"Give it the structure and shapes of {like}."
+        try:
+            leaves = [tree] if self.structure is None else self.structure.flatten_up_to(tree)
+        except ValueError:
+            cause = f"{role} has the structure {optree.tree_structure(tree)}, not {self.structure}."
+            raise ArgumentError(describe(cause, fix)) from None
+        leaves = [real_leaf(leaf, role) for leaf in leaves]
+        words = np.empty(self.size)
+        for leaf, slot in zip(leaves, self.slots, strict=True):
+            if shape_of(leaf) != slot.shape:
+                cause = f"{role} has shape {shape_of(leaf)}, where {slot.shape} is needed."
+                raise ArgumentError(describe(cause, fix))
+            words[slot.start : slot.stop].reshape(slot.shape)[...] = words_of(leaf)
+        return innermost(leaves), words

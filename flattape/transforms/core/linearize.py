@@ -1,0 +1,177 @@
+"""Recording one call of a function, eagerly or natively. All the transforms start here."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from flattape.config import current_settings
+from flattape.eager.compiled import Arguments, record_lending
+from flattape.eager.values import borrowed
+from flattape.eager.values.nan_checks import new_recording
+from flattape.eager.values.operands import plain, traced_within
+from flattape.errors import FlattapeError
+from flattape.lifting.bytecode.tables import forget
+from flattape.lifting.hooks.calls import call
+from flattape.lifting.hooks.views import traced_views
+from flattape.native.calls import call as native
+from flattape.native.calls.restore_handles import (
+    has_typed,
+    snapshot,
+    typed_like,
+    untyped,
+    values_only,
+)
+from flattape.native.calls.run import Owners
+from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
+from flattape.tape.recording import Recording, running
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.inputs import add_inputs, write_back, write_back_typed
+from flattape.transforms.core.leaves import Layout, Structure, flatten, unflatten
+from flattape.transforms.core.results import Linearization, read_result
+from flattape.transforms.transformed import Transformed
+
+transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that transforms have made
+_NUMBERS = frozenset({int, float, bool, np.float64, np.int64})
+
+
+def linearize(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    argnums: Argnums,
+    kwargs: dict[str, Any] | None = None,
+    has_aux: bool = False,
+) -> Linearization:
+    positions = argnums.positions(len(args))
+    function = function.func if type(function) is Transformed else function
+    if type(function) is MethodType:
+        function, args, positions = _unbound(function, args, positions)
+    typed = {i: args[i] for i in positions if has_typed(args[i])}
+    given = [untyped(x) if i in typed else x for i, x in enumerate(args)] if typed else args
+    chosen = given[positions[0]] if argnums.is_single else tuple([given[i] for i in positions])
+    originals, structure = flatten(chosen)
+    around, loans_before = running.get(), set(borrowed.loans)
+    if around is None:
+        forget()
+    recording = new_recording(current_settings())
+    has_failed = True
+    try:
+        running.set(recording)
+        traced, slots = add_inputs(recording, originals)
+        tree = unflatten(structure, traced)
+        arguments = _replaced(args, positions, [tree] if argnums.is_single else tree)
+        is_native = native.is_compiled(function)
+        try:
+            if is_native:
+                native.check_signatures(function, positions)
+                result = _call_natively(function, recording, arguments, kwargs, typed)
+            else:
+                result = _call_lifted(function, recording, arguments, kwargs)
+        except Exception as error:
+            _prepare_to_raise(recording, error)
+            raise
+        finally:
+            if (recording.was_written or _may_share(args, structure)) and recording.refusal is None:
+                seen = [untyped(x) if i in typed else x for i, x in enumerate(args)]
+                write_back(recording, traced, originals, seen)
+        if recording.refusal is not None:
+            raise recording.refusal  # the user's code has swallowed it
+        linear = read_result(recording, Layout(structure, slots), result, has_aux, is_native)
+        has_failed = False
+    finally:
+        try:
+            _leave(recording, around)
+        except BaseException:
+            despite_interrupts(_leave, recording, around)
+            raise
+        if has_failed:
+            recording.release()
+        if borrowed.loans and recording.outer is not None:
+            borrowed.check_none_escapes(recording.outer, loans_before)
+    return linear
+
+
+def _unbound(
+    method: Any, args: tuple[Any, ...], positions: list[int]
+) -> tuple[Any, tuple[Any, ...], list[int]]:
+    """A jitclass's method becomes its `@njit` function, with the instance as an argument."""
+    if function := native.method_behind(method, method.__self__):
+        return function, (method.__self__, *args), [i + 1 for i in positions]
+    return method, args, positions
+
+
+def _replaced(args: tuple[Any, ...], positions: list[int], trees: Any) -> list[Any]:
+    arguments = list(args)
+    for position, tree in zip(positions, trees, strict=True):
+        arguments[position] = tree
+    return arguments
+
+
+def _may_share(args: tuple[Any, ...], structure: Structure) -> bool:
+    """Whether a write through one argument could reach another. Numbers own no memory."""
+    others = len(args) - 1
+    if structure is None:
+        for arg in args:
+            others -= type(arg) in _NUMBERS
+    return others > 0
+
+
+def _prepare_to_raise(recording: Recording, error: Exception) -> None:
+    """Take traced values out of `error`, or raise what lies behind it."""
+    raise_interrupt_behind(error)
+    with suppress(AttributeError):  # it is frozen
+        error.args = tuple(_without_trace(recording, item) for item in error.args)
+    if recording.refusal is not None and not isinstance(error, FlattapeError):
+        raise recording.refusal from error  # NumPy or the user's code has disguised it
+
+
+def _leave(recording: Recording, around: Recording | None) -> None:
+    running.set(around)
+    if borrowed.loans:
+        borrowed.give_back(recording)
+    recording.end()
+    if around is None:
+        forget()
+
+
+def _without_trace(recording: Recording, value: Any) -> Any:
+    """An exception's argument outlives the recording."""
+    if any(traced.recording is recording for traced in traced_within([value])):
+        with suppress(FlattapeError):
+            return plain(value)
+    return value
+
+
+def _call_lifted(function: Any, recording: Recording, arguments: list[Any], kwargs: Any) -> Any:
+    recording.runs_user_code = type(function) is not FunctionType or function not in transformed
+    return traced_views(call(function, *arguments, **kwargs or {}))
+
+
+def _call_natively(
+    function: Any, recording: Recording, arguments: list[Any], kwargs: Any, typed: dict[int, Any]
+) -> Any:
+    """`typed` holds, by position, the arguments that came with Numba's containers."""
+    args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
+    converted = Arguments(recording, args)
+    words, owners = list(converted.words), converted.owners
+    for position, template in typed.items():
+        words[position] = typed_like(template, words[position])
+        owners[id(words[position])] = recording
+    before = [untyped(template) for template in typed.values()]
+    try:
+        return _record(function, recording, tuple(words), owners)
+    finally:
+        for (position, original), old in zip(typed.items(), before, strict=True):
+            new = values_only(recording.levels(), snapshot(words[position]))
+            write_back_typed(original, old, new, args)
+
+
+def _record(function: Any, recording: Recording, words: tuple[Any, ...], owners: Owners) -> Any:
+    outer = recording.outer
+    if outer is None or not outer.runs_user_code:
+        return native.record_call(function, recording, words, owners)
+    # What the function leaves in a plain work array depends on the outer level's inputs.
+    return record_lending(outer, recording, function, words, owners)

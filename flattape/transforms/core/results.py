@@ -1,0 +1,116 @@
+"""Reading what a recorded function returned."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from flattape.eager.values.array import Array, wrap
+from flattape.eager.values.borrowed import check_no_stray_handle
+from flattape.eager.values.operands import (
+    array_behind,
+    as_real,
+    hides_traced,
+    open_operand,
+    shape_of,
+)
+from flattape.eager.values.traced import Traced
+from flattape.eager.values.var import Var, scalar_from_word
+from flattape.errors import OutputTypeError, describe
+from flattape.native.calls.restore_handles import values_only
+from flattape.tape.recording import Recording
+from flattape.transforms.core.leaves import Layout, Slot, flatten, real_leaf, slot_for, unflatten
+
+_ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])
+
+
+class Linearization(NamedTuple):
+    recording: Recording  # ended; whoever holds this holds its memory
+    inputs: Layout
+    outputs: Layout
+    nodes: list[int] | np.ndarray  # of each output entry; 0 if it is passive
+    value: Any
+    aux: Any
+
+    def __enter__(self) -> "Linearization":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.recording.release()
+
+
+def read_result(
+    recording: Recording, inputs: Layout, result: Any, has_aux: bool, is_native: bool
+) -> Linearization:
+    aux: Any = None
+    if has_aux:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            cause = f"With has_aux=True the function must return a pair, not {summary(result)}."
+            raise OutputTypeError(describe(cause, "Return (value, aux), or leave out has_aux."))
+        result, aux = result
+    recording.flush()
+    if type(result) is Var and result.recording is recording and not (has_aux or recording.outer):
+        value = float(result.primal)  # the commonest result needs none of the steps below
+        check_no_stray_handle(recording, value)
+        return Linearization(recording, inputs, _ONE_NUMBER, [result.node], value, None)
+    leaves, structure = flatten(result)
+    slots: list[Slot] = []
+    values: list[Any] = []
+    nodes: list[Any] = []
+    for leaf in leaves:
+        if type(leaf) in array_behind:
+            leaf = as_real(leaf)
+        leaf = real_leaf(leaf, "The function's result", OutputTypeError)
+        if is_native:
+            leaf = wrap(recording, leaf)
+        elif isinstance(leaf, Traced):
+            recording.meet(leaf.recording)
+        slots.append(slot_for(slots[-1].stop if slots else 0, leaf))
+        opened = open_operand(recording, leaf)
+        values.append(_owned(opened.value))
+        if not isinstance(values[-1], Traced):
+            check_no_stray_handle(recording, values[-1])
+        nodes.append(opened.nodes().ravel() if slots[-1].is_array else [opened.start])
+    if has_aux:
+        aux = _native_aux(recording, aux) if is_native else aux
+        aux = optree.tree_map(lambda leaf: _aux_leaf(recording, leaf), aux)
+    all_nodes = nodes[0] if len(nodes) == 1 else np.concatenate([[], *nodes]).astype(np.int64)
+    value = unflatten(structure, values)
+    return Linearization(recording, inputs, Layout(structure, slots), all_nodes, value, aux)
+
+
+def _owned(value: Any) -> Any:
+    """An opened value that shares no memory with the tape, with scalars as Python floats."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value if type(value) is Var else float(value)
+
+
+def _aux_leaf(recording: Recording, leaf: Any) -> Any:
+    if isinstance(leaf, Traced) and leaf.recording is recording:
+        return _owned(open_operand(recording, leaf).value)
+    if hides_traced(leaf):
+        cause = f"aux holds traced values inside a {type(leaf).__name__}, which is not a pytree."
+        fix = "Use tuples, lists, dicts or named tuples, or fill it with stop_gradient(value)."
+        raise OutputTypeError(describe(cause, fix))
+    return leaf
+
+
+def _native_aux(recording: Recording, aux: Any) -> Any:
+    def as_traced(leaf: Any) -> Any:
+        if type(leaf) is float:
+            traced = scalar_from_word(recording, leaf)
+            return traced if type(traced) is Var else leaf
+        if type(leaf) is np.ndarray and leaf.dtype == np.float64:
+            return Array(recording, leaf)
+        return values_only(recording.levels(), leaf)  # complex numbers have no traced form
+
+    return optree.tree_map(as_traced, aux)
+
+
+def summary(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {shape_of(value)}"
+    if isinstance(value, tuple | list | dict):
+        return f"a {type(value).__name__} of length {len(value)}"
+    return "a number" if isinstance(value, float) else "None" if value is None else repr(value)

@@ -1,0 +1,89 @@
+"""The reverse sweep on a GPU. Matrix blocks and custom rules take their turns on the host."""
+
+import numpy as np
+
+from flattape.device import Device, DeviceArray, making_room, warn_if_narrow
+from flattape.tape.recording import Recording
+from flattape.tape.schedule import Limits, Schedule, schedule_of
+from flattape.tape.segments.blocks import Block
+from flattape.transforms.sweep import block_step
+from flattape_kernels.cuda import BLOCK, sweep_source
+
+LIMITS = Limits()
+
+
+class ResidentTape:
+    """A tape's schedule and partials, on the device."""
+
+    def __init__(self, device: Device, schedule: Schedule, partial: np.ndarray) -> None:
+        self._device, self.n_adjoints = device, schedule.n_adjoints
+        self._tables = device.upload(schedule.bounds, schedule.segments, schedule.uses, partial)
+        self._launches, self.pauses = schedule.launches, schedule.pauses.tolist()
+        self.n_levels = schedule.n_levels
+        code = sweep_source(schedule.uses.itemsize)
+        self._sweep_levels = device.kernel(code, "sweep_levels")
+        self._add_terms = device.kernel(code, "add_terms")
+
+    def seeded(self, nodes: np.ndarray, seeds: np.ndarray) -> DeviceArray:
+        """Adjoints on the device. A node may repeat."""
+        adjoints = self._device.zeros(self.n_adjoints)
+        if (nodes[1:] <= nodes[:-1]).any():
+            nodes, positions = np.unique(nodes, return_inverse=True)
+            seeds = np.bincount(positions, seeds)
+        self.add(adjoints, nodes, seeds)
+        return adjoints
+
+    def run(self, adjoints: DeviceArray, first_level: int, stop_level: int) -> None:
+        """Each end is a pause, or an end of the schedule."""
+        start, stop = self._launches[:, 0].searchsorted([first_level, stop_level])
+        for first, after, n_blocks in self._launches[start:stop].tolist():
+            self._sweep_levels(n_blocks, first, after, *self._tables, adjoints)
+
+    def add(self, adjoints: DeviceArray, nodes: np.ndarray, terms: np.ndarray) -> None:
+        """No node may repeat."""
+        if len(nodes):
+            arrays = self._device.upload(nodes.astype(np.int64, copy=False), terms)
+            self._add_terms(-(-len(nodes) // BLOCK), len(nodes), *arrays, adjoints)
+
+
+def reverse(
+    device: Device, recording: Recording, nodes: np.ndarray, seeds: np.ndarray, count: int
+) -> np.ndarray:
+    """The first `count` adjoints, given the seeds of some nodes."""
+    tape, last = making_room(lambda: _resident(device, recording)), nodes.max(initial=0)
+    adjoints, done = making_room(lambda: tape.seeded(nodes, seeds)), 0
+    # It holds only what a block reads and adds.
+    on_host = np.zeros(recording.n_flushed if recording.blocks else 0)
+    for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):
+        if block.start <= last:
+            tape.run(adjoints, done, pause)
+            done, results = pause, slice(block.start, block.stop)
+            on_host[results] = device.download(adjoints[results])
+            tape.add(adjoints, *_pulled_back(recording, block, on_host))
+    tape.run(adjoints, done, tape.n_levels)
+    return device.download(adjoints[:count])
+
+
+def _pulled_back(
+    recording: Recording, block: Block, adjoints: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct nodes to which a block adds, and what it adds."""
+    block_step.backwards(recording, block, None, adjoints)
+    operands = [place.nodes().ravel() for place in block.operands if place is not None]
+    nodes = np.unique(np.concatenate([np.empty(0, np.int64), *operands]))
+    terms, adjoints[nodes] = adjoints[nodes], 0.0
+    is_live = terms != 0.0
+    return nodes[is_live], terms[is_live]
+
+
+def _resident(device: Device, recording: Recording) -> ResidentTape:
+    """It stays with the recording, for further sweeps, until that grows."""
+    n_nodes, n_edges, storage = recording.n_flushed, recording.n_edges, recording.storage
+    key = device, device.number, n_nodes, len(recording.blocks)
+    if key not in recording.resident:
+        recording.resident = {}  # makes room first
+        edges = storage.first_edge[: n_nodes + 1], storage.expr_index[:n_edges]
+        schedule = schedule_of(*edges, [block[:2] for block in recording.blocks], LIMITS)
+        warn_if_narrow("tape", "edges", n_edges, schedule.n_levels, len(recording.blocks))
+        recording.resident = {key: ResidentTape(device, schedule, storage.partial[:n_edges])}
+    return recording.resident[key]
