@@ -27,7 +27,7 @@ _SETTINGS = ContextVar("flattape_settings", default=DEFAULTS)
 current_settings = _SETTINGS.get
 
 # How many `config` blocks are open in any thread. If none is, compiled code need not ask Python.
-open_blocks = np.zeros(1, np.int64)
+open_configs = np.zeros(1, np.int64)
 _counting = threading.Lock()
 
 
@@ -85,12 +85,12 @@ def config(
     """
     token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device, debug_nans))
     with _counting:
-        open_blocks[0] += 1
+        open_configs[0] += 1
     try:
         yield
     finally:
         with _counting:
-            open_blocks[0] -= 1
+            open_configs[0] -= 1
         _SETTINGS.reset(token)
 
 

@@ -26,7 +26,7 @@ PACKAGE = Path(ft.__file__).parent
 TABLES = {
     "eager rules": dispatch.RULES,
     "choosers by callable": calls.BY_CALLABLE,
-    "choosers by type": calls.BY_KIND,
+    "choosers by type": calls.BY_TYPE,
     "choosers by owner": for_methods.BY_OWNER,
     "hooks": tables.HOOKS,
     "shortcuts": tables.SHORTCUTS,
@@ -71,7 +71,7 @@ def test_importing_flattape_registers_every_rule():
 
 
 def test_every_request_has_a_handler():
-    assert set(requests.handlers) == set(requests.Kind)
+    assert set(requests.handlers) == set(requests.Request)
 
 
 def test_every_module_that_a_string_names_exists():

@@ -61,7 +61,7 @@ def check_grad(
     with linearize(f, _copied((x, *args)), FIRST) as linear:
         matrix, outputs = matrix_of(linear), linear.outputs
         inputs = Layout(
-            linear.inputs.structure, [s._replace(dtype=None) for s in linear.inputs.slots]
+            linear.inputs.structure, [s._replace(dtype=None) for s in linear.inputs.spans]
         )
         centre = outputs.pack(linear.value, "The result", "itself")[1]
     if not np.isfinite(centre).all():
@@ -185,6 +185,6 @@ def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float)
 
 def _entry_name(root: str, layout: Layout, position: int) -> str:
     paths = layout.structure.accessors() if layout.structure else []
-    leaf, slot = next((i, x) for i, x in enumerate(layout.slots) if x.start <= position < x.stop)
-    index = ", ".join(map(str, np.unravel_index(position - slot.start, slot.shape)))
+    leaf, span = next((i, x) for i, x in enumerate(layout.spans) if x.start <= position < x.stop)
+    index = ", ".join(map(str, np.unravel_index(position - span.start, span.shape)))
     return (paths[leaf].codify(root) if paths else root) + (f"[{index}]" if index else "")

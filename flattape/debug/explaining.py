@@ -47,7 +47,7 @@ def explain(f: Function, /, *args: Any, **kwargs: Any) -> Explanation:
         path = None if is_compiled_within(f) else f.cache.call(args, kwargs)[1]
         notes = notes or _history(f.cache)
         if path is not None:
-            inputs = path.traced.inputs or path.traced.reads.fetch(args, kwargs)
+            inputs = path.captured.inputs or path.captured.reads.fetch(args, kwargs)
             return _of_plan(name, path, inputs, f.cache.device_for(path), notes)
         f = f.function
     return _of_tape(name, f, args, kwargs, notes)

@@ -34,4 +34,4 @@ def _record(levels: list[Recording], question: Sequence[int]) -> int:
     return 0
 
 
-requests.handlers[requests.Kind.BLOCK] = _record
+requests.handlers[requests.Request.BLOCK] = _record

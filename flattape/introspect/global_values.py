@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flattape.introspect.objects import named_parts
-from flattape.introspect.search import glance
+from flattape.introspect.search import nearby_state
 
 _MOST_ENTRIES = 10_000
 
@@ -17,7 +17,7 @@ class Globals:
     """The names themselves, and the floats and small arrays that are, or are just inside, them."""
 
     def __init__(self, root: Any) -> None:
-        self._reads = glance(root)
+        self._reads = nearby_state(root)
         self.generators = self._reads.generators
         self._seen = self._look()
 

@@ -33,7 +33,7 @@ _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 LEAVES |= _GENERATORS
 # How many objects to visit. A traced value that is missed only ever causes an error, so that
 # search may be short. A borrowed array that is missed causes a wrong number.
-_GLANCE, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
+_NEARBY, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
 
 
 @lru_cache(maxsize=4096)
@@ -72,7 +72,7 @@ def _parts(item: Any) -> list[Any]:
         return list(vars(item).values()) if is_users else []
     if issubclass(kind, np.ndarray):
         entries: Any = np.asarray(item).ravel() if item.dtype.hasobject else ()
-        is_text = len(entries) > _GLANCE and type(entries[0]) is type(entries[-1]) is str
+        is_text = len(entries) > _NEARBY and type(entries[0]) is type(entries[-1]) is str
         return ([] if is_text else list(entries)) + gc.get_referents(item)
     # The garbage collector does not see these references.
     if kind is ContextVar:
@@ -180,7 +180,7 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
     return False
 
 
-class Glance(NamedTuple):
+class NearbyState(NamedTuple):
     generators: list[Any]  # of random numbers
     names: list[tuple[dict[str, Any], str]]  # globals that the user's functions only read
     words: set[str]  # the attributes and strings that they mention
@@ -188,20 +188,20 @@ class Glance(NamedTuple):
     functions: list[FunctionType]
 
 
-def glance(root: Any) -> Glance:
+def nearby_state(root: Any) -> NearbyState:
     """What is within easy reach."""
     items, seen = [root], {id(root)}
     for item in items:
-        if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _GLANCE:
+        if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _NEARBY:
             continue
-        for part in (item if type(item) in (list, tuple) else _parts(item))[:_GLANCE]:
+        for part in (item if type(item) in (list, tuple) else _parts(item))[:_NEARBY]:
             if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
                 seen.add(id(part))
                 items.append(part)
     functions = [x for x in items if type(x) is FunctionType and origin_of(x) is Origin.USER]
     uses = [(f.__globals__, _uses(f.__code__)) for f in functions]
     stored = {name for _, use in uses for name in use["STORE_GLOBAL"]}
-    return Glance(
+    return NearbyState(
         [item for item in items if type(item) in _GENERATORS],
         [(namespace, name) for namespace, use in uses for name in use["LOAD_GLOBAL"] - stored],
         {word for _, use in uses for word in use["LOAD_ATTR"] | use["LOAD_CONST"]},
@@ -244,7 +244,7 @@ def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
         return False
     if loans:
         return _search((*args, function), True, _BEFORE_LIFTING) is not False
-    return bool(_search((*args, function), True, _GLANCE))
+    return bool(_search((*args, function), True, _NEARBY))
 
 
 def hides_handles(*items: Any) -> bool:

@@ -11,7 +11,7 @@ from flattape.config import current_settings
 from flattape.device import Device, device_named, is_device_error
 from flattape.eager.values.operands import holds_traced
 from flattape.errors import ReplayWarning, describe
-from flattape.replay.capture.tracing import Enter, Traced, Tracing
+from flattape.replay.capture.tracing import CapturedCall, Enter, Tracing
 from flattape.replay.plans.compiler import Compiler, Options
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
@@ -27,14 +27,14 @@ NO_RESULT = object()
 
 
 class Path(NamedTuple):
-    traced: Traced
+    captured: CapturedCall
     program: Program
 
     def result(self, outputs: list[Any]) -> Any:
-        values = [form.of(x) for form, x in zip(self.traced.forms, outputs, strict=True)]
-        if self.traced.commit is not None:
-            self.traced.commit(values)
-        return self.traced.build(values)
+        values = [form.of(x) for form, x in zip(self.captured.forms, outputs, strict=True)]
+        if self.captured.commit is not None:
+            self.captured.commit(values)
+        return self.captured.build(values)
 
 
 class Note(NamedTuple):
@@ -70,22 +70,22 @@ class PlanCache:
 
     def matching(self, paths: Any, args: Any, kwargs: Any) -> Iterator[tuple[Path, list[Any]]]:
         for path in paths:
-            inputs = path.traced.reads.fetch(args, kwargs)
+            inputs = path.captured.reads.fetch(args, kwargs)
             if type(inputs) is list:
                 yield path, inputs
 
     def device_for(self, path: Path) -> Device | None:
-        name = path.traced.device
+        name = path.captured.device
         return device_named(name) if name else current_settings().device
 
     def _run(self, path: Path, inputs: list[Any]) -> list[Any] | None:
-        return path.program(inputs, self.device_for(path), path.traced.takes_device_arrays)
+        return path.program(inputs, self.device_for(path), path.captured.takes_device_arrays)
 
     def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
         for path, inputs in self.matching(paths, args, kwargs):
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
                 return NO_RESULT, None  # a sweep would have to make them again
-            reach = path.traced.reach
+            reach = path.captured.reach
             try:
                 if reach.has_effects or reach.also_read:
                     outputs = reach.guarding(partial(self._run, path, inputs))
@@ -113,11 +113,11 @@ class PlanCache:
 
     def _first_run(self, args: Any, kwargs: Any) -> tuple[Any, Path | None]:
         def run(path: Path, tracing: Tracing) -> Any:
-            traced = path.traced
-            if holds_traced(traced.inputs) and (traced.commit or path.program.has_calls):
+            captured = path.captured
+            if holds_traced(captured.inputs) and (captured.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
                 return None
-            outputs = self._run(path, traced.inputs)
+            outputs = self._run(path, captured.inputs)
             if outputs is None:
                 raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
             tracing.check_callbacks()
@@ -138,11 +138,11 @@ class PlanCache:
         tracing, found = Tracing(compiler, args, kwargs), None
         tracing.device = self._options.device
         try:
-            traced = tracing.run(self._function, self._enter)
+            captured = tracing.run(self._function, self._enter)
             program = Program(
-                traced.graph, [getattr(x, "size", 1) for x in traced.inputs], compiler
+                captured.graph, [getattr(x, "size", 1) for x in captured.inputs], compiler
             )
-            found = use(Path(traced, program), tracing)
+            found = use(Path(captured, program), tracing)
             self._next_pause = 0
         except (Exception, Unreplayable) as error:
             raise_interrupt_behind(error)
@@ -172,20 +172,20 @@ class PlanCache:
         self._to_warn, self._pause, self._next_pause = None, 0, 0
 
     def keep(self, path: Path, args: Any, kwargs: Any, is_retrace: bool = True) -> None:
-        traced = path.traced
-        self.obstacle = traced.obstacle and Note(*traced.obstacle)
+        captured = path.captured
+        self.obstacle = captured.obstacle and Note(*captured.obstacle)
         if self.obstacle:
             self._to_warn = self.obstacle
             return
         if self.paths:
-            self.retraces.append(self._difference(self.paths[0].traced, traced, args, kwargs))
+            self.retraces.append(self._difference(self.paths[0].captured, captured, args, kwargs))
             self._restlessness = min(self._restlessness + is_retrace, 2 * MOST_RETRACES)
-        paths = [Path(traced._replace(inputs=[]), path.program)]
+        paths = [Path(captured._replace(inputs=[]), path.program)]
         if self._restlessness >= MOST_RETRACES and self.retraces:
             cause, line = self.retraces[-1]
             self._to_warn = Note(f"It keeps needing a new trace. {cause}", line)
             # Without products, batching does not repay a trace.
-            if not (path.program.graph.having(g.PRODUCT) or traced.device == "cuda"):
+            if not (path.program.graph.having(g.PRODUCT) or captured.device == "cuda"):
                 self._pause = _RESTLESS_PAUSE
         room = MOST_BYTES - path.program.nbytes
         for old in self.paths[: MOST_PLANS - 1]:
@@ -193,7 +193,7 @@ class PlanCache:
             paths += [old] * (room > 0)
         self.paths = tuple(paths)
 
-    def _difference(self, old: Traced, new: Traced, args: Any, kwargs: Any) -> Note:
+    def _difference(self, old: CapturedCall, new: CapturedCall, args: Any, kwargs: Any) -> Note:
         register = old.reads.fetch(args, kwargs)
         if type(register) is int:
             return Note(old.reads.change(register), old.reads.line(register))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flattape.device import Device, is_on_device
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import holds_traced, plain, shape_of
 from flattape.replay.graph import passes
 from flattape.replay.graph.graph import Graph
@@ -125,7 +125,7 @@ class Program:
         return self._cached(("lanes", mapped, width), make)
 
 
-class _Block(Kind):
+class _Block(BlockOp):
     cores = None
 
     def __init__(

@@ -5,7 +5,7 @@ import traceback
 from types import FrameType
 
 from flattape.errors import user_line
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 
 Line = tuple[str, int]
 OUT_OF_DOMAIN = "An operation failed, or left its domain."
@@ -21,7 +21,7 @@ class Unreplayable(BaseException):
     def __init__(self, cause: str, may_pass: bool = False, line: Line | None = None) -> None:
         super().__init__(cause)
         self.cause, self.may_pass, self.line = cause, may_pass, line or user_line()
-        tracing = watcher.get()
+        tracing = tracer.get()
         if tracing is not None and tracing.refusal is None:
             tracing.refusal = self
 

@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     """`levels` describes the three tables."""
 
     bounds: np.ndarray
-    segments: np.ndarray
+    use_lists: np.ndarray
     uses: np.ndarray
     launches: np.ndarray  # a row has a first level, a stop and a number of thread blocks
     pauses: np.ndarray  # for each matrix block, last first, how many levels run before it
@@ -55,7 +55,7 @@ def schedule_of(
     launches = np.empty((n_levels, 3), np.int64)
     n_launches = levels.group(starts, pauses, limits.narrow, launches)
 
-    segments, uses = np.empty((bounds[-1] + 1, 2), index), np.empty((starts[-1, 1], 2), index)
-    n_adjoints = levels.place(state, longest, starts.ravel(), segments.ravel(), uses.ravel())
+    use_lists, uses = np.empty((bounds[-1] + 1, 2), index), np.empty((starts[-1, 1], 2), index)
+    n_adjoints = levels.place(state, longest, starts.ravel(), use_lists.ravel(), uses.ravel())
     levels.transpose(edges, state[1], uses.ravel(), np.empty(_STRETCH, index))
-    return Schedule(bounds, segments, uses, launches[:n_launches].copy(), pauses, n_adjoints)
+    return Schedule(bounds, use_lists, uses, launches[:n_launches].copy(), pauses, n_adjoints)

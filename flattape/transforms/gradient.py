@@ -9,8 +9,8 @@ import numpy as np
 from flattape.config import DEFAULTS, current_settings
 from flattape.eager.values.operands import holds_traced
 from flattape.errors import NonScalarOutputError, describe
-from flattape.native.api.gradient import Wanted
-from flattape.native.api.gradient_entry import Declined, GradientDoors
+from flattape.native.api.gradient import GradientSpec
+from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
 from flattape.native.api.gradient_type import type_of_gradient
 from flattape.native.calls import call as native
 from flattape.native.runtime import requests
@@ -32,7 +32,9 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
     """What `grad` or `value_and_grad` returns."""
     selected = Argnums(argnums)
     options = argnums if selected.is_single else tuple(argnums), bool(has_aux), with_value
-    result = Wanted((), True, has_aux, with_value)  # `linearize` arranges the arguments itself
+    result = GradientSpec(
+        (), True, has_aux, with_value
+    )  # `linearize` arranges the arguments itself
 
     def general(*args: Any, **kwargs: Any) -> Any:
         with linearize(f, args, selected, kwargs, has_aux) as linear:
@@ -41,17 +43,21 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
 
     function: Any = general
     if native.is_compiled(f):
-        function = through_doors(f, GradientDoors(f, partial(read_options, *options)), general)
+        function = through_entry_points(
+            f, GradientEntryPoints(f, partial(read_options, *options)), general
+        )
     function._numba_type_ = type_of_gradient(f, options, read_options)
     return function
 
 
-def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> Wanted:
+def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> GradientSpec:
     selected = Argnums(argnums)
-    return Wanted(tuple(selected.positions(count)), selected.is_single, bool(has_aux), with_value)
+    return GradientSpec(
+        tuple(selected.positions(count)), selected.is_single, bool(has_aux), with_value
+    )
 
 
-def through_doors(f: Any, doors: GradientDoors, general: Function) -> Function:
+def through_entry_points(f: Any, doors: GradientEntryPoints, general: Function) -> Function:
     """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
     overloads = plain_versions(f)
 
@@ -73,8 +79,8 @@ def through_doors(f: Any, doors: GradientDoors, general: Function) -> Function:
 
 
 def scalar_node(linear: Linearization) -> int:
-    structure, slots = linear.outputs
-    if not (structure is None or structure.is_leaf()) or slots[0].shape:
+    structure, spans = linear.outputs
+    if not (structure is None or structure.is_leaf()) or spans[0].shape:
         cause = f"A gradient needs one number, but the function returned {summary(linear.value)}."
         fix = (
             "Reduce it (with np.sum, say), use jacobian, or give grad has_aux for further results."
@@ -85,14 +91,14 @@ def scalar_node(linear: Linearization) -> int:
 
 def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
     recording, value = linear.recording, linear.value
-    node, is_watched = scalar_node(linear), recording.settings.debug_nans
-    if is_watched:
+    node, checks_nans = scalar_node(linear), recording.settings.debug_nans
+    if checks_nans:
         non_finite.check_value(linear)
     adjoints = sweeps.gradient(recording, recording.outer, node)
-    if is_watched:
+    if checks_nans:
         non_finite.check_pullback(linear, np.ones(1), adjoints[FIRST_INPUT:][: linear.inputs.size])
     gradient = linear.inputs.unpack(recording.outer, adjoints[FIRST_INPUT:])
-    return value.item() if linear.outputs.slots[0].is_array else value, linear.aux, gradient
+    return value.item() if linear.outputs.spans[0].is_array else value, linear.aux, gradient
 
 
 def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
@@ -106,4 +112,4 @@ def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
     return int(is_needed)
 
 
-requests.handlers[requests.Kind.SWEEP] = _sweep_from_python
+requests.handlers[requests.Request.SWEEP] = _sweep_from_python

@@ -10,13 +10,13 @@ import numpy as np
 
 from flattape.eager.rules.products import product
 from flattape.eager.values.array import wrap
-from flattape.native.api.gradient_entry import ProductDoors
+from flattape.native.api.gradient_entry import ProductEntryPoints
 from flattape.native.calls import call as native
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.linearize import linearize, transformed
 from flattape.transforms.derivatives import Function, derived, grad
-from flattape.transforms.gradient import scalar_node, through_doors
+from flattape.transforms.gradient import scalar_node, through_entry_points
 from flattape.transforms.sweep import sweeps
 
 
@@ -41,7 +41,7 @@ def hvp(f: Function) -> Function:
     def reordered(x: Any, *rest: Any) -> Any:
         return general(x, rest[-1].reshape(x.shape), *rest[:-1]), None
 
-    compiled = native.is_compiled(f) and through_doors(f, ProductDoors(f), reordered)
+    compiled = native.is_compiled(f) and through_entry_points(f, ProductEntryPoints(f), reordered)
 
     def function(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
         is_usual = type(x) is type(v) is np.ndarray and x.shape == v.shape and v.dtype == float

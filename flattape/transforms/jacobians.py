@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flattape.transforms.core.argnums import Argnums
-from flattape.transforms.core.leaves import Slot, unflatten
+from flattape.transforms.core.leaves import LeafSpan, unflatten
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import check_callable
@@ -30,7 +30,7 @@ def jacobian(
         with linearize(f, args, selected, kwargs, has_aux) as linear:
             matrix = matrix_of(linear, sparse)
 
-        def block(out: Slot, x: Slot) -> Any:
+        def block(out: LeafSpan, x: LeafSpan) -> Any:
             is_whole = (out.stop - out.start, x.stop - x.start) == matrix.shape
             part = matrix if is_whole else matrix[out.start : out.stop, x.start : x.stop]
             if sparse:
@@ -40,7 +40,7 @@ def jacobian(
 
         inputs, outputs = linear.inputs, linear.outputs
         rows = [
-            unflatten(inputs.structure, [block(y, x) for x in inputs.slots]) for y in outputs.slots
+            unflatten(inputs.structure, [block(y, x) for x in inputs.spans]) for y in outputs.spans
         ]
         result = unflatten(outputs.structure, rows)
         return (result, linear.aux) if has_aux else result

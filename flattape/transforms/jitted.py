@@ -10,7 +10,7 @@ from flattape.device import device_named, is_cupy_loaded, warn_once
 from flattape.eager.values.borrowed import loans
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipe_of, recipes
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.native.calls import call as native
 from flattape.replay.cache import NO_RESULT, PlanCache
@@ -57,8 +57,8 @@ def is_compiled_within(function: Any) -> bool:
 
 def can_replay() -> bool:
     """Any array may hold traced values while one is borrowed; and plans raise no float errors."""
-    is_watched = current_settings().debug_nans or "raise" in np.geterr().values()
-    return not (is_watched or (loans and running.get()))
+    checks_nans = current_settings().debug_nans or "raise" in np.geterr().values()
+    return not (checks_nans or (loans and running.get()))
 
 
 class Replayed(MadeByRecipe):
@@ -90,7 +90,7 @@ class Replayed(MadeByRecipe):
         return result
 
     def _wants_gpu(self) -> bool:
-        names = [self.options.device, *(path.traced.device for path in self.cache.paths)]
+        names = [self.options.device, *(path.captured.device for path in self.cache.paths)]
         return "cuda" in names or (names[0] is None and current_settings().device is not None)
 
     def _warn_of_cpu(self) -> None:
@@ -115,7 +115,7 @@ class Jitted(Replayed):
         return Jitted(function, self.options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if watcher.get() is not None:
+        if tracer.get() is not None:
             return call(self, *args, **kwargs)
         if self._is_compiled or not can_replay():
             if is_cupy_loaded():

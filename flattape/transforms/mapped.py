@@ -10,7 +10,7 @@ from flattape.device import cuda_device, is_on_device
 from flattape.eager.values.operands import plain
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.plans.compiler import Options
@@ -48,7 +48,7 @@ class Mapped(Replayed):
         recipes[self] = Recipe(vmap, f, {"in_axes": in_axes, "out_axes": out_axes})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if watcher.get() is not None:
+        if tracer.get() is not None:
             return call(self, *args, **kwargs)
         given = axes.split(self.in_axes, args, kwargs)
         stays = holds_device_arrays((args, kwargs))
@@ -77,12 +77,12 @@ class Mapped(Replayed):
         """A short trace of an invented lane tells the shapes. It changes nothing."""
 
         def enter(*call: Any) -> Any:
-            watcher.get().trace.asks_left = _MOST_ASKS
+            tracer.get().trace.asks_left = _MOST_ASKS
             return _enter(*call)
 
         def empty(path: Path, tracing: Any) -> Any:
-            values = [np.empty((0, *form.shape), form.dtype) for form in path.traced.forms]
-            result = path.traced.build(values)
+            values = [np.empty((0, *form.shape), form.dtype) for form in path.captured.forms]
+            result = path.captured.build(values)
             tracing.undo()
             return [optree.tree_map(lambda x: x if np.ndim(x) else np.full(0, x), result)]
 
@@ -113,8 +113,8 @@ class Mapped(Replayed):
             return bool(is_done.any())
 
         def take_new(lane: int, path: Path, tracing: Any) -> bool | None:
-            lane_call, runs = example(), not (path.traced.obstacle or path.program.has_calls)
-            if runs and not take(path, path.traced.inputs):
+            lane_call, runs = example(), not (path.captured.obstacle or path.program.has_calls)
+            if runs and not take(path, path.captured.inputs):
                 if not (stays or cache.device_for(path)) or len(misfits) == _MOST_MISFITS:
                     raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
                 misfits.append(lane)
@@ -160,8 +160,8 @@ def _lane_of(array: Any, lane: int, needs_values: bool) -> Any:
     return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 
-def _enter(function: Function, call: tuple[Any, ...], no_keywords: Any) -> Any:
-    leaves, shared, layout = call
+def _enter(function: Function, lane: tuple[Any, ...], no_keywords: Any) -> Any:
+    leaves, shared, layout = lane
     for leaf in leaves:
         if isinstance(leaf, np.ndarray):
             leaf.memory.is_frozen = True  # type: ignore[attr-defined]

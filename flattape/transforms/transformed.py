@@ -87,4 +87,4 @@ class Transformed(MadeByRecipe, functools.partial):
         return f"<function {self.__name__}>"
 
 
-calls.BY_KIND[Transformed] = lambda function, args: calls.callee(function.func, *args)
+calls.BY_TYPE[Transformed] = lambda function, args: calls.callee(function.func, *args)

@@ -143,7 +143,7 @@ def test_a_broken_partial_is_caught(monkeypatch):
     assert_caught()
 
 
-@pytest.mark.parametrize("name", ["reverse", "forward", "reverse_lanes"])
+@pytest.mark.parametrize("name", ["reverse", "forward", "reverse_directions"])
 def test_a_broken_sweep_is_caught(name, monkeypatch):
     kernels = plain_sweep if name == "reverse" else sweeps
     sweep = getattr(kernels, name)

@@ -13,7 +13,7 @@ from numba import njit
 import flattape as ft
 from flattape import threads
 from flattape.eager.values.borrowed import loans
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.native.runtime import requests
 from flattape.tape.recording import running
 from flattape.tape.storage import Storage
@@ -137,7 +137,7 @@ SLOW_CALLS = {
 
 def check_all_is_well(call, work, expected):
     assert not np.isnan(work).any()
-    assert (running.get(), watcher.get(), loans, requests.recordings) == (None, None, {}, {})
+    assert (running.get(), tracer.get(), loans, requests.recordings) == (None, None, {}, {})
     if not isinstance(expected, Exception):
         same(call(X, np.ones(6)), expected)
 

@@ -131,7 +131,7 @@ def test_shapes_of_tape(cupy, shape):
 
 def test_huge_segments_are_split_and_narrow_levels_merged():
     fan = schedule_of(*structure(fans(200_000)), [], Limits())
-    assert np.diff(fan.segments[:, 1]).tolist() == [16384] * 12 + [3392, 13]
+    assert np.diff(fan.use_lists[:, 1]).tolist() == [16384] * 12 + [3392, 13]
     assert fan.launches.tolist() == [[0, 1, 13], [1, 2, 1]]
     chain = schedule_of(*structure(SHAPES["chain of 3,000 levels"]()), [], Limits())
     assert chain.launches.tolist() == [[0, 3000, 1]]

@@ -130,7 +130,7 @@ def test_an_argument_changed_in_place_ends_as_after_a_plain_call(jit):
 
 @pytest.mark.parametrize(
     ("n", "m", "unused"),
-    [(3, 70, "reverse_lanes"), (70, 40, "forward_lanes"), (40, 70, "reverse_lanes")],
+    [(3, 70, "reverse_directions"), (70, 40, "forward_directions"), (40, 70, "reverse_directions")],
 )
 def test_jacobian_takes_the_cheaper_lanes(n, m, unused, monkeypatch):
     monkeypatch.delattr(sweeps, unused)

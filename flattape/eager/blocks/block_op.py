@@ -1,4 +1,4 @@
-"""`Kind`, the base of the built-in blocks.
+"""`BlockOp`, the base of the built-in blocks.
 
 Calling a kind computes its results, and records a block at each level that traces an operand. Its
 `pullback` and `pushforward` are written with NumPy calls and other kinds, which take plain and
@@ -28,17 +28,17 @@ class Call(NamedTuple):
     operands: Sequence[Any]  # None where the kind has said that it needs no value
     results: Sequence[Any]
     active: Sequence[bool]  # of each operand
-    is_read: Sequence[Any] = ()  # masks of the results, if the kind `watches_reads`
+    is_read: Sequence[Any] = ()  # masks of the results, if the kind `needs_read_masks`
 
 
-class Kind:
+class BlockOp:
     """One call of a matrix operation. Derivatives that are plain zeros come and go as None."""
 
     cores: tuple[int, ...] | None = (2,)  # each operand's axes after the stack's; None: no stack
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
     saved_bytes = 0  # what the kind itself holds, once `compute` has run
-    watches_reads = False
-    takes_lanes = False  # see `Rule`
+    needs_read_masks = False
+    takes_directions = False  # see `Rule`
 
     def __init__(self, compute: Callable[..., Any]) -> None:
         """`compute` takes plain operands, leaves them intact, and returns a result or a tuple."""
@@ -109,13 +109,13 @@ def _like(result: Any, parts: list[Any]) -> Any:
 class _Recorded:
     """A kind as the rule of one block."""
 
-    __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results", "takes_lanes")
+    __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results", "takes_directions")
 
-    def __init__(self, kind: Kind, saved: list[Any], shapes: list[tuple[int, ...]]) -> None:
+    def __init__(self, kind: BlockOp, saved: list[Any], shapes: list[tuple[int, ...]]) -> None:
         self._kind, self._saved, self._shapes = kind, saved, shapes
         self._stack = () if kind.cores is None else stack_of(shapes, kind.cores)
         self.passive_results: list[Any] = []
-        self.takes_lanes = kind.takes_lanes
+        self.takes_directions = kind.takes_directions
 
     @np.errstate(all="ignore")  # only the value may warn, as in the plain call
     def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> Sequence[Any]:
@@ -165,7 +165,7 @@ class _Recorded:
             for saved, place in zip(self.passive_results, block.results, strict=True)
         ]
         active = [place is not None for place in block.operands]
-        if not kind.watches_reads:
+        if not kind.needs_read_masks:
             return Call(operands, results, active)
         is_read = [place and place.read(recording.is_operand()) for place in block.results]
         return Call(operands, results, active, is_read)

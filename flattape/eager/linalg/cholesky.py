@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import at_least_2d
 from flattape.eager.linalg.entries import LOWER, Symmetric, diagonal_of, triangle, with_diagonal
 from flattape.eager.linalg.solve import Solve, triangular_solve
@@ -46,7 +46,7 @@ def _pulled_back(factor: Any, cotangent: Any) -> Any:
     return whole + whole.mT
 
 
-class _Cholesky(Kind):
+class _Cholesky(BlockOp):
     """The derivatives are written for a lower factor, and an upper one is transposed."""
 
     unneeded = (0,)

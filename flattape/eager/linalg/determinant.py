@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind, Operands
+from flattape.eager.blocks.block_op import BlockOp, Call, Operands
 from flattape.eager.blocks.edges import are_few
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
@@ -58,7 +58,7 @@ def _by_minors(a: Any) -> Any:
     return signs * det(a[..., others[:, None, :, None], others[None, :, None, :]])
 
 
-class _Determinant(Kind):
+class _Determinant(BlockOp):
     def slopes(self, call: Call) -> Any:
         return _cofactors(call.operands[0], call.results[0])
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.cholesky import cholesky
@@ -19,7 +19,7 @@ from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, with_value
 
 
-class _Eigh(Kind):
+class _Eigh(BlockOp):
     unneeded = (0,)
 
     def __init__(self, compute: Callable[..., Any], lower: bool) -> None:
@@ -29,12 +29,12 @@ class _Eigh(Kind):
     def compute(self, a: Any) -> Any:
         result = super().compute(a)
         with np.errstate(all="ignore"):
-            self.watches_reads = bool(degenerate.tied(result[0]).any())
+            self.needs_read_masks = bool(degenerate.tied(result[0]).any())
         return result
 
     def pullback(self, call: Call, of_values: Any, of_vectors: Any) -> Sequence[Any]:
         values, vectors = call.results
-        if self.watches_reads:
+        if self.needs_read_masks:
             used = of_values is not None and is_seeded(of_values)
             seeded, read = degenerate.seeded_columns(of_vectors), call.is_read[1].any(axis=-2)
             degenerate.check_unneeded(degenerate.tied(plain(values)), seeded, used, read)
@@ -50,7 +50,7 @@ class _Eigh(Kind):
         values, vectors = call.results
         inner = product(vectors.mT, product(self._entries.expand(da), vectors))
         d_vectors = product(vectors, degenerate.inverse_gaps(values) * inner)
-        if self.watches_reads:
+        if self.needs_read_masks:
             is_tied = degenerate.tied(plain(values))
             degenerate.check_unneeded(is_tied, False, call.is_read[0], call.is_read[1].any(axis=-2))
             d_vectors = np.where(is_tied[..., None, :], np.nan, d_vectors)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain
 
@@ -34,7 +34,7 @@ def _directional(a: Any, direction: Any) -> Any:
     return whole[..., :size, size:] * scale
 
 
-class _Exponential(Kind):
+class _Exponential(BlockOp):
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
         return [_directional(call.operands[0].mT, cotangent)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import EPSILON, refuse_option
 from flattape.eager.linalg.entries import Symmetric
 from flattape.eager.linalg.qr import has_dependent_columns, qr
@@ -17,7 +17,7 @@ from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, innermost, plain, with_value
 
 
-class _PseudoInverse(Kind):
+class _PseudoInverse(BlockOp):
     """Of a tall matrix. The other operands are its plain SVD, and 1 for each value that is kept."""
 
     cores = 2, 2, 1, 2, 1

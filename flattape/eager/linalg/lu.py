@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
@@ -31,7 +31,7 @@ def _rows(matrix: Any, order: np.ndarray) -> Any:
     return np.take_along_axis(matrix, order[..., None], axis=-2)
 
 
-class _Factorisation(Kind):
+class _Factorisation(BlockOp):
     unneeded = (0,)
 
     def pullback(self, call: Call, cotangent: Any, _: None) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg.common import EPSILON, no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, Symmetric, diagonal_of
@@ -29,7 +29,7 @@ def _padded(matrix: Any, like: Any, axis: int, filler: float) -> Any:
     return np.concatenate([matrix, np.full(shape, filler)], axis) if shape[axis] else matrix
 
 
-class _Qr(Kind):
+class _Qr(BlockOp):
     """`q` and the leading square of `r` depend on as many columns; the rest of `r` follows."""
 
     def _parts(self, call: Call) -> tuple[int, Any, Any, Any]:

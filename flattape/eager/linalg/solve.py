@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind, Operands
+from flattape.eager.blocks.block_op import BlockOp, Call, Operands
 from flattape.eager.blocks.edges import are_few, solution_with_edges
 from flattape.eager.linalg.common import at_least_2d, refuse_option
 from flattape.eager.linalg.entries import DIAGONAL, EVERY, Entries, assumed
@@ -23,7 +23,7 @@ _FACTOR_ONCE_FROM = 512
 _WORST_CONDITION_FOR_EDGES = 1e3
 
 
-class Solve(Kind):
+class Solve(BlockOp):
     """`x` with `M(a) x = b`. A subclass says what `M` is; its methods take matrices for `x`."""
 
     unneeded = (1,)
@@ -177,7 +177,7 @@ def _solve_triangular(
     return _DenseSolve(compute, solver, trans not in (0, "N"), np.ndim(b) == 1)(a, b)
 
 
-class _Inverse(Kind):
+class _Inverse(BlockOp):
     unneeded = (0,)
 
     def __init__(self, compute: Callable[..., Any], entries: Entries = EVERY) -> None:

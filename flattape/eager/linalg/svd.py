@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.common import no_derivative, total
@@ -29,7 +29,7 @@ def _inverses(values: Any) -> tuple[Any, Any]:
     return 1.0 / np.where(sums <= zero, np.inf, sums), 1.0 / np.where(row <= zero, np.inf, row)
 
 
-class _Svd(Kind):
+class _Svd(BlockOp):
     """The derivatives are written for a tall matrix, `u * s @ v.T`; a wide one is transposed.
 
     Of the further columns of a full `u`, a single one is the null vector, and has a derivative.
@@ -45,7 +45,7 @@ class _Svd(Kind):
         result = super().compute(a)
         self._is_wide = a.shape[-2] < a.shape[-1]
         with np.errstate(all="ignore"):
-            self.watches_reads = bool(_is_degenerate(result[1]).any())
+            self.needs_read_masks = bool(_is_degenerate(result[1]).any())
         return result
 
     def _as_tall(self, u: Any, s: Any, vh: Any) -> tuple[Any, Any, Any]:
@@ -66,7 +66,7 @@ class _Svd(Kind):
         of_full, of_s, of_v = self._as_tall(*cotangents)
         count = s.shape[-1]
         u, of_u = full[..., :count], None if of_full is None else of_full[..., :count]
-        if self.watches_reads:
+        if self.needs_read_masks:
             seeded = degenerate.seeded_columns(of_u) | degenerate.seeded_columns(of_v)
             self._check_ties(call, seeded, of_s is not None and is_seeded(of_s))
         terms = [] if of_s is None else [u * of_s[..., None, :]]  # each still lacks `@ v.T`
@@ -102,7 +102,7 @@ class _Svd(Kind):
         du, dv = product(u, together + apart), product(v, together - apart)
         if u.shape[-2] > count:
             du = du + (moved - product(u, inner)) * over_values
-        if self.watches_reads:
+        if self.needs_read_masks:
             is_tied = self._check_ties(call, False, None)[..., None, :]
             du, dv = np.where(is_tied, np.nan, du), np.where(is_tied, np.nan, dv)
         if rest.size:

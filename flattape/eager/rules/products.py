@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.blocks import zero_wins
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.blocks import open_for_block
 from flattape.eager.blocks.edges import are_few, product_with_edges
 from flattape.eager.blocks.stacks import broadcast_axes
@@ -33,7 +33,7 @@ def product(a: Any, b: Any) -> Any:
     return _product(zero_wins.matmul, a, b)
 
 
-class _Product(Kind):
+class _Product(BlockOp):
     cores = None  # zero wins in its derivatives, which is all that unused members need
 
     def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.blocks import zero_wins
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import as_real, innermost, real_array
 from flattape.errors import InputTypeError
 from flattape.tape.recording import refused
@@ -19,7 +19,7 @@ def is_sparse(operand: Any) -> bool:
     return sparse is not None and sparse.issparse(operand)
 
 
-class _SparseProduct(Kind):
+class _SparseProduct(BlockOp):
     cores, unneeded = None, (0,)
 
     def __init__(self, compute: Any, matrix: Any, is_left: bool) -> None:

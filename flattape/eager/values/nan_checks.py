@@ -26,7 +26,7 @@ _RULES = ("flattape.eager", "flattape.stats", "flattape.transforms")
 _MOST_KEPT = 64  # entries of a finite operand of a block
 
 
-class WatchedRecording(Recording):
+class NanCheckingRecording(Recording):
     __slots__ = ("suspects",)
 
     def __init__(self, settings: Settings, may_nest: bool = True) -> None:
@@ -50,11 +50,11 @@ class WatchedRecording(Recording):
 
 def new_recording(settings: Settings, may_nest: bool = True) -> Recording:
     """A watched one, if the settings ask for that."""
-    return (WatchedRecording if settings.debug_nans else Recording)(settings, may_nest)
+    return (NanCheckingRecording if settings.debug_nans else Recording)(settings, may_nest)
 
 
 class _Stage(list[Any]):
-    def __init__(self, recording: WatchedRecording) -> None:
+    def __init__(self, recording: NanCheckingRecording) -> None:
         self._recording = recording
 
     def __iadd__(self, entry: Iterable[Any]) -> Self:  # type: ignore[misc]
@@ -69,7 +69,7 @@ def outside_support() -> float:
     """The log-density there, which has no node to be found by."""
     recording = running.get()
     for level in recording.levels() if recording else ():
-        if type(level) is WatchedRecording:
+        if type(level) is NanCheckingRecording:
             level.suspects.constant = _running_operation()
     return -math.inf
 

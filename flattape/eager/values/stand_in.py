@@ -12,7 +12,7 @@ SAME_AS_FUNCTION = (
 )
 
 
-class Duck:
+class StandIn:
     """It stands in for a real number or an array of them."""
 
     __slots__ = ()

@@ -7,7 +7,7 @@ import numpy as np
 
 from flattape.eager.values.callers import note_if_unlifted
 from flattape.eager.values.dispatch import dispatch
-from flattape.eager.values.stand_in import SAME_AS_FUNCTION, Duck
+from flattape.eager.values.stand_in import SAME_AS_FUNCTION, StandIn
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.native.calls.call import DUFunc
 from flattape.tape.recording import Recording
@@ -25,7 +25,7 @@ def has_labels(operand: Any) -> bool:
     return not isinstance(operand, Traced | float | int | np.ndarray) and hasattr(operand, "iloc")
 
 
-class Traced(Duck):
+class Traced(StandIn):
     """A value on a tape. `isinstance` also sees it as the plain type that it stands in for."""
 
     __slots__ = ("recording",)

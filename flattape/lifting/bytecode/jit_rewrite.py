@@ -1,6 +1,6 @@
-"""The rewrite for code that `jit` traces, in which every call and attribute goes to the watcher.
+"""The rewrite for code that `jit` traces, in which every call and attribute goes to the tracer.
 
-The watcher must also see what such code reads of globals and closures. Its twins therefore get
+The tracer must also see what such code reads of globals and closures. Its twins therefore get
 globals that are filled on demand, and cells that hold an `Unread` until they are first loaded.
 """
 
@@ -16,7 +16,7 @@ from flattape.lifting.bytecode import opcodes, tables
 from flattape.lifting.bytecode.opcodes import Step, apply, call
 from flattape.lifting.bytecode.rewrite import RULES, Rule, Site, choose_callee, type_of, unless_is
 from flattape.lifting.bytecode.stack import loads_method, name_in
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 
 __tracebackhide__ = True
 
@@ -27,28 +27,28 @@ class Unread:
 
 
 def _get(owner: Any, name: str) -> Any:
-    return watcher.get().get_attribute(owner, name)
+    return tracer.get().get_attribute(owner, name)
 
 
 def _set(value: Any, owner: Any, name: str) -> None:
-    watcher.get().set_attribute(owner, name, value)
+    tracer.get().set_attribute(owner, name, value)
 
 
 def _set_item(value: Any, container: Any, key: Any) -> None:
-    watcher.get().set_item(container, key, value)
+    tracer.get().set_item(container, key, value)
 
 
 def _key(key: Any) -> Any:
-    watcher.get().check_key(key)
+    tracer.get().check_key(key)
     return key
 
 
 def _is(a: Any, b: Any) -> bool:
-    return watcher.get().callee(operator.is_, ())(a, b)
+    return tracer.get().callee(operator.is_, ())(a, b)
 
 
 def _refuse(cause: str) -> None:
-    watcher.get().refuse(cause)
+    tracer.get().refuse(cause)
 
 
 def _handle() -> None:
@@ -56,7 +56,7 @@ def _handle() -> None:
     if not isinstance(sys.exception(), GeneratorExit):
         raised: Any = sys.exc_info()[2]
         line = raised.tb_frame.f_code.co_filename, raised.tb_lineno
-        watcher.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
+        tracer.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
 
 
 def _load_attribute(site: Site) -> list[Step]:
@@ -102,7 +102,7 @@ def _refused(cause: str) -> Rule:
     return lambda site: [("LOAD_CONST", cause), *apply(_refuse, 1), ("POP_TOP",), site.original]
 
 
-WATCHED: dict[str, Rule] = {
+JIT_RULES: dict[str, Rule] = {
     **RULES,
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"), _load_attribute),
     **dict.fromkeys(

@@ -22,7 +22,7 @@ def lifted_code(code: CodeType, rules: dict[str, Rule] = RULES) -> CodeType | No
     return _lifted[key][1]
 
 
-def twin_of(function: FunctionType) -> FunctionType | None:
+def lifted_of(function: FunctionType) -> FunctionType | None:
     if is_lifted(function.__code__):
         return function
     code = lifted_code(function.__code__)

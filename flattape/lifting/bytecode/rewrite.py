@@ -351,7 +351,7 @@ def _shortcut(
         is_builtin = [*type_of(depth), *unless_is(BuiltinMethodType, otherwise)]
         return [*is_builtin, *type_of(depth, "__self__"), *_unless_in(tables.HOLDERS, otherwise)]
     if guess not in tables.SHORTCUTS:
-        return _known_twin(depth, otherwise)
+        return _known_callee(depth, otherwise)
     function, types = tables.SHORTCUTS[guess]
     steps = [("COPY", depth), *unless_is(function, otherwise)]
     for at in arguments if types else ():
@@ -359,10 +359,10 @@ def _shortcut(
     return steps
 
 
-def _known_twin(depth: int, otherwise: Label) -> list[Step]:
+def _known_callee(depth: int, otherwise: Label) -> list[Step]:
     found = Label()
     steps = [*type_of(depth), *_unless_in(tables.PYTHON_CALLABLES, otherwise)]
-    steps += [*load_callable(tables.twins.get), ("COPY", depth + 2), *call(1)]
+    steps += [*load_callable(tables.chosen_callees.get), ("COPY", depth + 2), *call(1)]
     steps += [("COPY", 1), opcodes.jump_unless_none(found), ("POP_TOP",)]
     return [*steps, ("JUMP_FORWARD", otherwise), found, ("SWAP", depth + 1), ("POP_TOP",)]
 

@@ -71,26 +71,26 @@ SHORTCUTS: dict[str, tuple[Callable[..., Any], Types | None]] = {}
 HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "setdefault", "values"})
 
 # Functions and classes can change between gradients, so what is known of them is then dropped.
-twins: dict[Any, Any] = {}  # of the user's functions, bound methods and classes
+chosen_callees: dict[Any, Any] = {}  # of the user's functions, bound methods and classes
 learned: list[tuple[Types, type]] = []
 
 
 # While `jit` traces a function in this thread, it chooses all that is called: see `watched`.
-watcher: ContextVar[Any] = ContextVar("flattape_watcher", default=None)
+tracer: ContextVar[Any] = ContextVar("flattape_watcher", default=None)
 
 
-def watched_by(new: Any, function: Callable[..., Any], *args: Any) -> Any:
+def with_tracer(new: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Call `function`. A `with` block could be interrupted before it had put the old one back."""
-    old = watcher.get()
+    old = tracer.get()
     try:
-        watcher.set(new)
+        tracer.set(new)
         return function(*args)
     finally:
-        watcher.set(old)
+        tracer.set(old)
 
 
 def forget() -> None:
-    twins.clear()
+    chosen_callees.clear()
     while learned:
         try:
             known, kind = learned.pop()

@@ -18,20 +18,20 @@ from flattape.introspect.search import (
     is_closed_off,
     needs_lifting,
 )
-from flattape.lifting.bytecode.lifted import twin_of
-from flattape.lifting.bytecode.tables import hook, twins, watcher
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.bytecode.lifted import lifted_of
+from flattape.lifting.bytecode.tables import chosen_callees, hook, tracer
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_views
 from flattape.origins import Origin, origin_of
 from flattape.tape.recording import running
 
 Chooser = Callable[[Any, tuple[Any, ...]], Any]
 BY_CALLABLE: dict[Any, Chooser] = {}
-BY_KIND: dict[type, Chooser] = {}  # by the callable's type
+BY_TYPE: dict[type, Chooser] = {}  # by the callable's type
 BY_MODULE: dict[str, Chooser] = {}  # for Python functions; may return None to decline
 
 _closed_off: set[FunctionType] = set()  # of the libraries that are loaded for good
-_MAX_TWINS = 1024  # a loop can make any number of closures
+_MAX_CHOSEN = 1024  # a loop can make any number of closures
 _HEAP_TYPE = 1 << 9
 __tracebackhide__ = True
 
@@ -48,21 +48,21 @@ gateways.add(call.__code__)
 
 @hook
 def callee(function: Any, *args: Any) -> Any:
-    if (tracing := watcher.get()) is not None:
+    if (tracing := tracer.get()) is not None:
         return tracing.callee(function, args)
     kind = type(function)
     if kind is FunctionType:
-        return twins.get(function) or _for_function(function, args)
+        return chosen_callees.get(function) or _for_function(function, args)
     if kind is MethodType:
         inner = function.__func__
-        if type(inner) is FunctionType and (twin := twins.get(inner)):
+        if type(inner) is FunctionType and (twin := chosen_callees.get(inner)):
             bound = MethodType(twin, function.__self__)
-            if len(twins) < _MAX_TWINS // 2:
-                twins[function] = bound
+            if len(chosen_callees) < _MAX_CHOSEN // 2:
+                chosen_callees[function] = bound
             return bound
         chosen = callee(inner, function.__self__, *args)
         return function if chosen is inner else MethodType(chosen, function.__self__)
-    return BY_KIND.get(kind, for_object)(function, args)
+    return BY_TYPE.get(kind, for_object)(function, args)
 
 
 @hook
@@ -100,7 +100,7 @@ def when_traced(*functions: Any) -> Callable[[Any], Any]:
 def rule_if_traced(rule: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if carries_traced(args):
         return partial(on_traced_views, rule) if loans else rule
-    return _lifted_or_guarded(function, args)
+    return _lifted_or_checked(function, args)
 
 
 def on_traced_views(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,9 +115,9 @@ def on_views_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _remembered(function: Any, choice: Any) -> Any:
     """For a choice that does not depend on the arguments."""
-    if len(twins) > _MAX_TWINS:
-        twins.clear()
-    twins[function] = choice
+    if len(chosen_callees) > _MAX_CHOSEN:
+        chosen_callees.clear()
+    chosen_callees[function] = choice
     return choice
 
 
@@ -125,7 +125,7 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
     if function in _closed_off and are_plain_data(args):
         return function
     origin = origin_of(function)
-    if origin is Origin.USER and (twin := twin_of(function)):
+    if origin is Origin.USER and (twin := lifted_of(function)):
         return _remembered(function, twin)
     if function in BY_CALLABLE:
         return BY_CALLABLE[function](function, args)
@@ -136,16 +136,16 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
     if function in RULES:
         return rule_if_traced(RULES[function], function, args)
     chooser = BY_MODULE.get(function.__globals__.get("__name__", ""))
-    return (chooser and chooser(function, args)) or _lifted_or_guarded(function, args)
+    return (chooser and chooser(function, args)) or _lifted_or_checked(function, args)
 
 
-def _lifted_or_guarded(function: Any, args: tuple[Any, ...]) -> Any:
+def _lifted_or_checked(function: Any, args: tuple[Any, ...]) -> Any:
     if type(function) is FunctionType and origin_of(function) is not Origin.SEALED:
         if not needs_lifting(function, args):
             return function
-        if twin := twin_of(function):
+        if twin := lifted_of(function):
             return twin
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
 def lookup(kind: type, name: str) -> Any:
@@ -175,7 +175,7 @@ def for_object(function: Any, args: tuple[Any, ...]) -> Any:
         return for_class(function, args)
     if method is None:
         return function  # the call is about to fail
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
 def for_class(cls: Any, args: tuple[Any, ...]) -> Any:
@@ -183,8 +183,8 @@ def for_class(cls: Any, args: tuple[Any, ...]) -> Any:
         return BY_CALLABLE[cls](cls, args)
     new, init = cls.__new__, cls.__init__
     if type(new) is not FunctionType and type(init) is not FunctionType:
-        return cls if issubclass(cls, BaseException) or not args else guarded(cls, args)
-    if new is object.__new__ and origin_of(init) is Origin.USER and (twin := twin_of(init)):
+        return cls if issubclass(cls, BaseException) or not args else handle_checked(cls, args)
+    if new is object.__new__ and origin_of(init) is Origin.USER and (twin := lifted_of(init)):
         return _remembered(cls, partial(_initialised, cls, twin))
     if init is object.__init__ and str(new.__module__).startswith("namedtuple_"):
         return _remembered(cls, cls)  # it only holds its fields
@@ -231,5 +231,5 @@ def lifted(function: Any) -> Any:
     return partial(call, function) if callable(function) else function
 
 
-BY_KIND.update({type: for_class, partial: _for_partial})
-BY_KIND[staticmethod] = lambda function, args: callee(function.__func__, *args)
+BY_TYPE.update({type: for_class, partial: _for_partial})
+BY_TYPE[staticmethod] = lambda function, args: callee(function.__func__, *args)

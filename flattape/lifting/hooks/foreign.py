@@ -24,12 +24,12 @@ from flattape.lifting.hooks.views import carries_traced, plain_views, traced_vie
 __tracebackhide__ = True
 
 
-def guarded(function: Any, args: tuple[Any, ...]) -> Any:
+def handle_checked(function: Any, args: tuple[Any, ...]) -> Any:
     """The chooser for such code."""
     if not are_plain_data(args) and (
         loans or carries_traced(args) or any(map(_is_lifted_generator, args))
     ):
-        return partial(_call_guarded, function)
+        return partial(_call_handle_checked, function)
     if loans and not _is_closed(function):
         check_nothing_hidden(function, function)
     return function
@@ -77,7 +77,7 @@ def _handed(argument: Any, is_numeric: bool) -> Any:
     return argument
 
 
-def _call_guarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_handle_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     package = _package_of(function)
     if package == "optree":  # it only takes containers apart and puts them together
         return function(*args, **kwargs)

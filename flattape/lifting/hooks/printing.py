@@ -11,7 +11,7 @@ from flattape.eager.values.borrowed import loans
 from flattape.eager.values.labelled import Labelled
 from flattape.eager.values.traced import Traced
 from flattape.introspect.search import hides_handles
-from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook, watcher
+from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook, tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, BY_MODULE, call, lookup
 from flattape.lifting.hooks.views import MAX_DEPTH, carries_traced, traced_view
 from flattape.native.calls.restore_handles import rebuilt
@@ -30,7 +30,7 @@ def _shown(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind in PASSIVE.types or depth > MAX_DEPTH:
         return value
-    if (tracing := watcher.get()) is not None:
+    if (tracing := tracer.get()) is not None:
         tracing.check_printable(value)
         return value
     value = traced_view(value)

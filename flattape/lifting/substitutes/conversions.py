@@ -26,7 +26,7 @@ from flattape.lifting.hooks.calls import (
     python_method,
     when_traced,
 )
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import get_item, iterable
 from flattape.lifting.hooks.views import carries_traced, is_plain_array, traced_view
 from flattape.lifting.substitutes.for_builtins import as_float
@@ -95,7 +95,7 @@ def _float64(value: Any = 0.0, /) -> Any:
     if python_method(type(value), "__float__"):
         value = as_float(value)
     if not carries_traced([value]):
-        return guarded(np.float64, (value,))(value)
+        return handle_checked(np.float64, (value,))(value)
     array = call(np.asarray, value, np.float64)
     return array if array.ndim else get_item(array, ())
 
@@ -126,7 +126,7 @@ def _arange(*args: Any, **kwargs: Any) -> Any:
 
 
 def _with_like(function: Any, /, *args: Any, like: Any = None, **kwargs: Any) -> Any:
-    return guarded(function, args)(*args, **kwargs)
+    return handle_checked(function, args)(*args, **kwargs)
 
 
 for _maker in (np.zeros, np.empty):

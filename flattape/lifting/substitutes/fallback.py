@@ -26,7 +26,7 @@ from flattape.eager.values.operands import (
     traced_within,
 )
 from flattape.introspect.search import check_nothing_hidden
-from flattape.lifting.bytecode.lifted import twin_of
+from flattape.lifting.bytecode.lifted import lifted_of
 from flattape.lifting.hooks.calls import call, when_traced
 from flattape.lifting.hooks.views import carries_traced, traced_views
 
@@ -41,7 +41,7 @@ def python_implementation(function: Any) -> FunctionType | None:
 @rule(NO_RULE)
 def _lift_or_refuse(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     implementation = python_implementation(function)
-    twin = implementation and twin_of(implementation)
+    twin = implementation and lifted_of(implementation)
     if not twin:
         check_nothing_hidden(function, args, kwargs)
         return without_rule(function, *args, **kwargs)

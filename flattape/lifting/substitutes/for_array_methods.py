@@ -10,7 +10,7 @@ from flattape.eager.values.traced import Traced
 from flattape.introspect.search import are_plain_data, check_nothing_hidden, hides_handles
 from flattape.lifting.bytecode.tables import HOOKS
 from flattape.lifting.hooks.calls import call, on_traced_views
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import get_item, iterable, set_item
 from flattape.lifting.hooks.views import carries_traced, traced_view
 from flattape.lifting.substitutes.for_methods import BY_OWNER
@@ -51,7 +51,7 @@ def _for_array_method(method: Any, args: tuple[Any, ...]) -> Any:
         return method
     if name == "__iter__" or carries_traced((array, *args)):
         return partial(_call_method, array, name)
-    return method if not hides_handles(array, args) else guarded(method, args)
+    return method if not hides_handles(array, args) else handle_checked(method, args)
 
 
 BY_OWNER[np.ndarray] = _for_array_method

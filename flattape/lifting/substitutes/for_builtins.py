@@ -21,7 +21,7 @@ from flattape.lifting.bytecode import tables
 from flattape.lifting.bytecode.tables import HOOKS, SHORTCUTS
 from flattape.lifting.hooks.calls import (
     BY_CALLABLE,
-    BY_KIND,
+    BY_TYPE,
     always,
     as_it_is,
     call,
@@ -132,7 +132,7 @@ def _for_cached(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 always(functools.cache)(_lru_cache(None))
-BY_KIND[type(functools.cache(abs))] = _for_cached
+BY_TYPE[type(functools.cache(abs))] = _for_cached
 
 
 def _for_itemgetter(getter: Any, args: tuple[Any, ...]) -> Any:
@@ -155,8 +155,8 @@ def _for_attrgetter(getter: Any, args: tuple[Any, ...]) -> Any:
     return run
 
 
-BY_KIND[weakref.ref] = as_it_is
-BY_KIND.update({operator.itemgetter: _for_itemgetter, operator.attrgetter: _for_attrgetter})
+BY_TYPE[weakref.ref] = as_it_is
+BY_TYPE.update({operator.itemgetter: _for_itemgetter, operator.attrgetter: _for_attrgetter})
 
 
 SHORTCUTS.update({f.__name__: (f, None) for f in (range, isinstance, super)})

@@ -14,7 +14,7 @@ from flattape.eager.values.operands import as_real, plain, with_value
 from flattape.eager.values.var import Var, python_rule
 from flattape.lifting.bytecode.tables import PASSIVE, SHORTCUTS
 from flattape.lifting.hooks.calls import BY_CALLABLE, always, lifted
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import iterable
 from flattape.lifting.hooks.operators import unary
 from flattape.lifting.substitutes.for_builtins import as_float
@@ -118,7 +118,7 @@ _STATISTICS: dict[Any, Derivation] = {
 
 def _for_statistic(function: Any, args: tuple[Any, ...]) -> Any:
     if len(args) != 1:
-        return guarded(function, args)
+        return handle_checked(function, args)
     return lambda data: _of_sequences(function, _STATISTICS[function], data)
 
 

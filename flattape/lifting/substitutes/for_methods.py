@@ -14,8 +14,8 @@ from flattape.eager.values.operands import SEQUENCES
 from flattape.eager.values.var import Var
 from flattape.introspect.search import check_nothing_hidden
 from flattape.lifting.hooks import attributes
-from flattape.lifting.hooks.calls import BY_CALLABLE, BY_KIND, call, callee, construct, lookup
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.calls import BY_CALLABLE, BY_TYPE, call, callee, construct, lookup
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import CONTAINERS, iterable
 from flattape.lifting.hooks.printing import for_printing
 from flattape.lifting.hooks.views import traced_view
@@ -61,19 +61,19 @@ def _for_class_method(method: Any, args: tuple[Any, ...]) -> Any:
     if name == "fromkeys":
         return over_first(method, args)
     is_blind = cls is object or issubclass(cls, (*CONTAINERS, type, BaseException))
-    return method if is_blind else guarded(method, args)
+    return method if is_blind else handle_checked(method, args)
 
 
 def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
     owner = function.__self__
     kind = type(owner)
     if owner is None or kind is types.ModuleType:
-        return BY_CALLABLE.get(function, guarded)(function, args)
+        return BY_CALLABLE.get(function, handle_checked)(function, args)
     if kind in BY_OWNER:
         return BY_OWNER[kind](function, args)
     name = function.__name__
     if kind is Random:
-        return guarded(function, args)
+        return handle_checked(function, args)
     if kind is str:
         if name == "join":
             return over_first(function, args)
@@ -96,9 +96,9 @@ def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
         if is_blind:
             return function
     if kind is types.GeneratorType:
-        return function if iterable(owner) is owner else guarded(function, args)
+        return function if iterable(owner) is owner else handle_checked(function, args)
     traced_view(owner)  # refuses a subclass of ndarray that is borrowed
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
 def _for_unbound(descriptor: Any, args: tuple[Any, ...]) -> Any:
@@ -112,7 +112,7 @@ def _for_unbound(descriptor: Any, args: tuple[Any, ...]) -> Any:
     return run if args else descriptor
 
 
-BY_KIND.update(dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _for_compiled))
-BY_KIND.update(
+BY_TYPE.update(dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _for_compiled))
+BY_TYPE.update(
     dict.fromkeys((types.MethodDescriptorType, types.WrapperDescriptorType), _for_unbound)
 )

@@ -6,8 +6,8 @@ from typing import Any
 from flattape.eager import compiled
 from flattape.eager.values.borrowed import loans
 from flattape.introspect.search import check_nothing_hidden
-from flattape.lifting.hooks.calls import BY_KIND, BY_MODULE, callee, for_object, on_views_unchecked
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.calls import BY_MODULE, BY_TYPE, callee, for_object, on_views_unchecked
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced
 from flattape.native.calls import call as native
 
@@ -16,7 +16,7 @@ __tracebackhide__ = True
 
 def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
     if not carries_traced(args):
-        return guarded(function, args)
+        return handle_checked(function, args)
     if loans:
         check_nothing_hidden(function, function)
     return partial(on_views_unchecked, compiled.call_compiled, function)
@@ -35,6 +35,6 @@ def _for_method(function: Any, args: tuple[Any, ...]) -> Any:
     return method and callee(method, *args)
 
 
-BY_KIND[native.Dispatcher] = _for_compiled
-BY_KIND[native.Stencil] = BY_KIND[native.GUFunc] = _for_helper
+BY_TYPE[native.Dispatcher] = _for_compiled
+BY_TYPE[native.Stencil] = BY_TYPE[native.GUFunc] = _for_helper
 BY_MODULE[native.JITCLASS_MODULE] = _for_method

@@ -19,13 +19,13 @@ from flattape.eager.values.var import Var
 from flattape.introspect.search import are_plain_data, needs_lifting
 from flattape.lifting.bytecode.tables import OPERANDS, SCALARS
 from flattape.lifting.hooks.calls import (
-    BY_KIND,
+    BY_TYPE,
     call,
     on_traced_views,
     on_views_unchecked,
     python_method,
 )
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced, is_plain_array, traced_views
 from flattape.lifting.substitutes.for_methods import BY_OWNER
 from flattape.origins import Origin, origin_of
@@ -91,7 +91,7 @@ def for_objects(function: Any, args: tuple[Any, ...]) -> Any:
         if takes_over:
             return partial(_hand_over, function, takes_over[0], protocol)
         return partial(_call_converted, function)
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
 def _owner(args: Any, protocol: str) -> list[Any]:
@@ -108,7 +108,7 @@ def _hand_over(function: Any, owner: Any, protocol: str, /, *args: Any, **kwargs
         if kwargs.get("out") is not None and type(kwargs["out"]) is not tuple:
             kwargs["out"] = (kwargs["out"],)
         result = call(owner.__array_ufunc__, ufunc, method, *args, **kwargs)
-    return guarded(function, args)(*args, **kwargs) if result is NotImplemented else result
+    return handle_checked(function, args)(*args, **kwargs) if result is NotImplemented else result
 
 
 def _converted(value: Any) -> Any:
@@ -158,8 +158,8 @@ def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
         )
     if function not in RULES or function is np.pad:  # an argument may be a callback
         return partial(RULES[NO_RULE], function) if needs_lifting(function, args) else function
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
-BY_KIND.update({np.ufunc: _for_ufunc, _OVERRIDABLE: _for_overridable})
+BY_TYPE.update({np.ufunc: _for_ufunc, _OVERRIDABLE: _for_overridable})
 BY_OWNER[np.ufunc] = _for_ufunc

@@ -11,7 +11,7 @@ from flattape.eager.values.labelled import ELEMENTWISE_METHODS, labelled_like
 from flattape.eager.values.operands import plain, traced_within
 from flattape.eager.values.traced import LABELLED
 from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views
-from flattape.lifting.hooks.foreign import PANDAS, guarded
+from flattape.lifting.hooks.foreign import PANDAS, handle_checked
 from flattape.lifting.hooks.views import carries_traced, traced_views
 
 _STORES = ("__init__", "__setitem__", "__setattr__", "assign", "insert")
@@ -37,7 +37,7 @@ def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
         for traced in traced_within(values) if carries_traced(values) else ():
             if traced.is_active():
                 traced.lack_rule(function.__qualname__, PANDAS)
-    return guarded(function, args)
+    return handle_checked(function, args)
 
 
 for _module in ("frame", "series", "indexing", "generic", "dtypes.missing"):

@@ -8,8 +8,8 @@ import numpy as np
 
 from flattape.eager.values.operands import SEQUENCES, as_real, plain
 from flattape.introspect.search import LEAVES
-from flattape.lifting.hooks.calls import BY_KIND, on_traced_views
-from flattape.lifting.hooks.foreign import guarded
+from flattape.lifting.hooks.calls import BY_TYPE, on_traced_views
+from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced
 from flattape.lifting.substitutes.for_methods import BY_OWNER
 
@@ -59,7 +59,7 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
         if LEAVES.issuperset(map(type, args)):
             return method
         if not carries_traced(args):
-            return guarded(method, args)
+            return handle_checked(method, args)
         if method.__name__ in FROM_STANDARD:
             return partial(on_traced_views, partial(_draw, method))
         if method.__name__ == "permutation":
@@ -67,7 +67,7 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
         if method.__name__ == "shuffle":
             is_list = isinstance(args[1], SEQUENCES)
             return method if is_list else partial(on_traced_views, _shuffle)
-    return guarded(method, args)
+    return handle_checked(method, args)
 
 
 def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
@@ -80,5 +80,5 @@ def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
 
 # Cython makes either kind of method, depending on its version.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
-BY_KIND.setdefault(type(np.random.Generator.normal), _for_unbound)
+BY_TYPE.setdefault(type(np.random.Generator.normal), _for_unbound)
 BY_OWNER.update(dict.fromkeys(_GENERATORS, _for_bound))

@@ -7,7 +7,7 @@ import numpy as np
 
 from flattape.eager.values.operands import plain, shape_of
 from flattape.introspect.search import needs_lifting
-from flattape.lifting.hooks.calls import BY_KIND, always, call, lifted
+from flattape.lifting.hooks.calls import BY_TYPE, always, call, lifted
 from flattape.lifting.hooks.views import traced_view, traced_views
 
 __tracebackhide__ = True
@@ -42,5 +42,5 @@ def _for_vectorized(function: np.vectorize, args: tuple[Any, ...]) -> Any:
     return partial(_call_vectorized, function)
 
 
-BY_KIND[np.vectorize] = _for_vectorized
+BY_TYPE[np.vectorize] = _for_vectorized
 always(np.frompyfunc)(lambda func, /, *args, **kw: np.frompyfunc(lifted(func), *args, **kw))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flattape.native.analysis.expressions import Expressions
-from flattape.native.llvm.ir import Block, Function, Instruction
+from flattape.native.llvm.ir import BasicBlock, Function, Instruction
 from flattape.ops.llvm_printer import COMPARE, DETACH
 
 _EFFECTS = {"store", "alloca", "fence", "atomicrmw", "cmpxchg", "invoke", "ret", "va_arg"}
@@ -16,8 +16,8 @@ _PURE_CALLS = (
 
 class Loop(NamedTuple):
     entrance: str  # the one block that leads to it, and nowhere else
-    blocks: list[Block]  # the header first, and each after all that lead to it in an iteration
-    exits: list[Block]
+    blocks: list[BasicBlock]  # the header first, and each after all that lead to it in an iteration
+    exits: list[BasicBlock]
 
     def instructions(self) -> dict[str, Instruction]:
         """Those with a result."""
@@ -35,7 +35,7 @@ def innermost_loops(function: Function, expressions: Expressions) -> Iterator[Lo
             yield Loop(doors[0][0], blocks, [by_label[label] for label in sorted(loop.exits)])
 
 
-def _in_order(header: str, body: dict[str, Block]) -> list[Block]:
+def _in_order(header: str, body: dict[str, BasicBlock]) -> list[BasicBlock]:
     """Empty if there is a loop within."""
     waiting = dict.fromkeys(body, 0)
     for block in body.values():

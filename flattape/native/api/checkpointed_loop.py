@@ -124,7 +124,7 @@ def _hand_over(context: Any, builder: Any, kind: Any, value: Any, result: Any) -
     returned = cgutils.alloca_once(builder, context.get_value_type(site.returned), zfill=True)
     addresses = context.add_dynamic_addr(builder, id(site), info="a loop"), sent, returned
     question = [builder.ptrtoint(address, INTEGER) for address in addresses]
-    requests.ask_or_give_up(builder, requests.Kind.LOOP, question)
+    requests.ask_or_give_up(builder, requests.Request.LOOP, question)
     leaves = cgutils.unpack_tuple(builder, builder.load(returned), len(site.returned))
     return _from_data(context, builder, result, iter(leaves))
 

@@ -34,7 +34,7 @@ _STRAY = faults.lost(
 )
 
 
-class Wanted(NamedTuple):
+class GradientSpec(NamedTuple):
     """What the transform was asked for."""
 
     positions: tuple[int, ...]
@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
     is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
     has_tangents: bool = False  # the twin carries that slope forwards, and leaves no edges
 
-    def twin_kinds(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
+    def twin_types(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
         own = kinds[:-1] if self.is_slope else kinds
         return tuple(inputs.words_type(x) if i in self.positions else x for i, x in enumerate(own))
 
@@ -70,7 +70,7 @@ class Wanted(NamedTuple):
 
 
 def emit_gradient(
-    wanted: Wanted,
+    wanted: GradientSpec,
     twin: Twin,
     callee: str | int,
     kinds: Sequence[Any],

@@ -8,7 +8,7 @@ from numba import njit
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from flattape.native.api.gradient import Wanted, emit_gradient
+from flattape.native.api.gradient import GradientSpec, emit_gradient
 from flattape.native.api.gradient_type import GradientType
 from flattape.native.calls import call
 from flattape.native.calls.intercept import TRACED
@@ -18,16 +18,16 @@ from flattape.native.twins import entry_points
 from flattape.native.twins.globals_audit import Audit
 from flattape.native.twins.twin import Twin, twins_of
 
-_FIRST = Wanted((0,), is_single=True, has_aux=False, with_value=False)
+_FIRST = GradientSpec((0,), is_single=True, has_aux=False, with_value=False)
 
 
-class GradientDoors(dict[int, entry_points.Doors]):
+class GradientEntryPoints(dict[int, entry_points.EntryPoints]):
     """By the number of arguments. They raise `Declined` for calls that they cannot serve.
 
     They hold for as long as `twins.overloads` are the function's. Then call `refresh`.
     """
 
-    def __init__(self, function: Any, wanted: Callable[[int], Wanted]) -> None:
+    def __init__(self, function: Any, wanted: Callable[[int], GradientSpec]) -> None:
         self._function, self._wanted = function, wanted
         self.refresh()
 
@@ -37,17 +37,19 @@ class GradientDoors(dict[int, entry_points.Doors]):
             self.clear()
         self.twins = twins
 
-    def __missing__(self, count: int) -> entry_points.Doors:
+    def __missing__(self, count: int) -> entry_points.EntryPoints:
         wanted = self._wanted(count)
         key = wanted, count  # a new `grad(f)` finds the doors of the last
         if key not in self.twins.doors:
             call.check_signatures(self._function, wanted.positions)
             call.check_count(self._function, count)
-            self.twins.doors[key] = entry_points.Doors(count, partial(_find, self.twins, wanted))
+            self.twins.doors[key] = entry_points.EntryPoints(
+                count, partial(_find, self.twins, wanted)
+            )
         return self.setdefault(count, self.twins.doors[key])
 
 
-class ProductDoors(GradientDoors):
+class ProductEntryPoints(GradientEntryPoints):
     """For `hvp`. They take the arguments and a flat vector, and return the product and the value.
 
     The product is the compiled gradient of a compiled slope.
@@ -56,11 +58,13 @@ class ProductDoors(GradientDoors):
     def __init__(self, function: Any) -> None:
         super().__init__(function, lambda count: _FIRST)
 
-    def __missing__(self, count: int) -> entry_points.Doors:
+    def __missing__(self, count: int) -> entry_points.EntryPoints:
         call.check_signatures(self._function, _FIRST.positions)
         call.check_count(self._function, count - 1)
-        doors = entry_points.Doors(count, partial(_find_product, self.twins))
-        return self.setdefault(count, self.twins.doors.setdefault((ProductDoors, count), doors))
+        doors = entry_points.EntryPoints(count, partial(_find_product, self.twins))
+        return self.setdefault(
+            count, self.twins.doors.setdefault((ProductEntryPoints, count), doors)
+        )
 
 
 class Declined(Exception):
@@ -76,7 +80,7 @@ def _is_typed(kind: Any) -> bool:
     return not {types.pyobject, TRACED} & set(inputs.leaves_of(kind))
 
 
-def _served_twin(twins: Any, wanted: Wanted, kinds: Any, args: Any) -> Twin:
+def _served_twin(twins: Any, wanted: GradientSpec, kinds: Any, args: Any) -> Twin:
     leaves = [leaf for i in wanted.positions for leaf in inputs.leaves_of(kinds[i])]
     if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, kinds))):
         raise Declined
@@ -86,7 +90,9 @@ def _served_twin(twins: Any, wanted: Wanted, kinds: Any, args: Any) -> Twin:
     return twin
 
 
-def _find(twins: Any, wanted: Wanted, doors: entry_points.Doors, kinds: Any, args: Any) -> Any:
+def _find(
+    twins: Any, wanted: GradientSpec, doors: entry_points.EntryPoints, kinds: Any, args: Any
+) -> Any:
     twin = _served_twin(twins, wanted, kinds, args)
     if not twin.is_audited:
         return partial(_audited, twin, wanted)
@@ -95,17 +101,17 @@ def _find(twins: Any, wanted: Wanted, doors: entry_points.Doors, kinds: Any, arg
     return _door(twin, wanted)
 
 
-def _door(twin: Twin, wanted: Wanted) -> Any:
+def _door(twin: Twin, wanted: GradientSpec) -> Any:
     if wanted not in twin.doors:
         signature = wanted.result_type(twin.kinds, twin.return_type)(*twin.kinds)
         emit = partial(emit_gradient, wanted, twin, entry_points.TWIN, twin.kinds)
-        twin.doors[wanted] = entry_points.make_door(
+        twin.doors[wanted] = entry_points.make_entry_point(
             signature, emit, twin.sources, wanted, twin.address
         )
     return twin.doors[wanted]
 
 
-def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
+def _audited(twin: Twin, wanted: GradientSpec, *args: Any) -> Any:
     audit = Audit(twin)
     if not audit.try_plain_call(args, lambda values: values):
         twin.is_audited = True
@@ -118,17 +124,17 @@ def _audited(twin: Twin, wanted: Wanted, *args: Any) -> Any:
 
 
 @global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
-def _find_product(twins: Any, doors: entry_points.Doors, kinds: Any, args: Any) -> Any:
+def _find_product(twins: Any, doors: entry_points.EntryPoints, kinds: Any, args: Any) -> Any:
     twin = _served_twin(twins, _FIRST, kinds[:-1], args[:-1])
     if twin.kinds != kinds[:-1]:
         raise Declined
-    if ProductDoors not in twin.doors:
+    if ProductEntryPoints not in twin.doors:
         wanted = _FIRST._replace(is_slope=True)
         kind = GradientType(types.Dispatcher(twin.function()), wanted[1:], lambda *_: wanted)
         slope = forwarder(kind.stand_in, len(kinds))
         slope.__name__ = twin.name
-        twin.doors[ProductDoors] = njit(slope)
-    outer = twins_of(twin.doors[ProductDoors]).get(kinds, (slots.INDEX_BYTES,))
+        twin.doors[ProductEntryPoints] = njit(slope)
+    outer = twins_of(twin.doors[ProductEntryPoints]).get(kinds, (slots.INDEX_BYTES,))
     product = _door(outer, _FIRST._replace(has_aux=True))
     if not twin.is_audited:
         return partial(_audited_product, twin, product)

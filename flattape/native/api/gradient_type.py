@@ -8,7 +8,7 @@ from numba.core import errors, imputils, types, typing
 from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
 
 from flattape.errors import FlattapeError
-from flattape.native.api.gradient import Wanted, emit_gradient
+from flattape.native.api.gradient import GradientSpec, emit_gradient
 from flattape.native.calls import call
 from flattape.native.llvm import emitting
 from flattape.native.llvm.convention import function_of
@@ -17,7 +17,7 @@ from flattape.native.twins.globals_audit import Audit
 from flattape.native.twins.twin import Twin, forget, twins_of
 
 # Takes `argnums`, `has_aux`, whether the value is wanted, and the number of arguments.
-Reader = Callable[..., Wanted]
+Reader = Callable[..., GradientSpec]
 
 
 class GradientType(types.Callable, types.Opaque):
@@ -52,7 +52,7 @@ class GradientType(types.Callable, types.Opaque):
         result = wanted.result_type(kinds, twin.return_type)
         return typing.signature(result, *kinds, recvr=self).replace(pysig=pysig)
 
-    def plan(self, kinds: tuple[Any, ...]) -> tuple[Wanted, Twin]:
+    def plan(self, kinds: tuple[Any, ...]) -> tuple[GradientSpec, Twin]:
         from flattape.native.frontend import copies, target
 
         wanted, function = self._wanted(len(kinds)), self._function(len(kinds))
@@ -63,7 +63,7 @@ class GradientType(types.Callable, types.Opaque):
                     f"them. Argument {position} of {function.__name__} is {kinds[position]}."
                 )
         call.check_signatures(function, wanted.positions)
-        own = [copies.with_functions(target.original_of, x) for x in wanted.twin_kinds(kinds)]
+        own = [copies.with_functions(target.original_of, x) for x in wanted.twin_types(kinds)]
         if not function.overloads and not twins_of(function).is_current():
             forget(function)  # Numba has frozen nothing, so the globals of this moment hold
         twin = twins_of(function).get(tuple(own), (slots.INDEX_BYTES,))
@@ -76,7 +76,7 @@ class GradientType(types.Callable, types.Opaque):
             )
         return wanted, twin
 
-    def _wanted(self, count: int) -> Wanted:
+    def _wanted(self, count: int) -> GradientSpec:
         try:
             return self._read(*self.options, count)
         except FlattapeError as error:

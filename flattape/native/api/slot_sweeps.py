@@ -80,7 +80,7 @@ def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
     reply = cgutils.alloca_once_value(builder, INTEGER(0))
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
         builder.store(
-            requests.ask(builder, requests.Kind.SWEEP, [node, end], header.pointer), reply
+            requests.ask(builder, requests.Request.SWEEP, [node, end], header.pointer), reply
         )
         with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
             header[Field.FAULT] = faults.FAILED

@@ -17,10 +17,10 @@ from flattape.native.calls.recording_entry import find_entry
 from flattape.native.calls.run import Owners, run
 from flattape.native.frontend import first_class
 from flattape.native.llvm.convention import forwarder
-from flattape.native.llvm.markers import WATCHED
+from flattape.native.llvm.markers import CHECKS_NANS
 from flattape.native.runtime import requests
 from flattape.native.runtime.word_locations import holds_doubles
-from flattape.native.twins.entry_points import Doors
+from flattape.native.twins.entry_points import EntryPoints
 from flattape.native.twins.globals_audit import Audit
 from flattape.native.twins.twin import twins_of
 from flattape.tape.recording import Recording
@@ -91,7 +91,7 @@ def record_call(
     if doors is None:
         check_count(function, len(args))
         find = partial(_find, function.__name__, partial(find_entry, twins, key[1:]))
-        doors = twins.doors[key] = Doors(1 + len(args), find)
+        doors = twins.doors[key] = EntryPoints(1 + len(args), find)
     return run(function.__name__, doors, levels, args, owners, goes_on)
 
 
@@ -99,7 +99,7 @@ def _widths_of(levels: list[Recording]) -> tuple[int, ...]:
     widths: tuple[int, ...] = ()
     for level in levels:
         widths += (level.settings.index_bytes,)
-    return widths if type(level) is Recording else (*widths, WATCHED)
+    return widths if type(level) is Recording else (*widths, CHECKS_NANS)
 
 
 def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:
@@ -107,7 +107,7 @@ def record_kernel(kernel: Any, recording: Recording, *args: Any) -> None:
     record_call(kernel, recording, args, None)
 
 
-def _find(name: str, find: Any, doors: Doors, kinds: Any, args: Any) -> Any:
+def _find(name: str, find: Any, doors: EntryPoints, kinds: Any, args: Any) -> Any:
     for position, (kind, argument) in enumerate(zip(kinds[1:], args[1:], strict=True)):
         if kind == types.pyobject:
             what = type(argument).__name__
@@ -134,4 +134,4 @@ def _first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
     return ctypes.addressof(answer)
 
 
-requests.handlers[requests.Kind.TWIN] = _first_class_twin
+requests.handlers[requests.Request.TWIN] = _first_class_twin

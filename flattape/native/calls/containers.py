@@ -11,7 +11,7 @@ from flattape.native.cache.sources import Sources
 from flattape.native.runtime import restoring, word_locations
 from flattape.native.runtime.requests import hand_over
 from flattape.native.runtime.slots import Header
-from flattape.native.twins.entry_points import make_door
+from flattape.native.twins.entry_points import make_entry_point
 from flattape.tape.recording import Recording
 
 _MEMORY = types.MemInfoPointer(types.voidptr)
@@ -41,7 +41,9 @@ def _searcher(kind: Any) -> Any:
             context, builder, Header.at(builder, args[0]), kind, args[1], False
         )[1]
 
-    return make_door(types.boolean(types.int64, kind), search, Sources(None, (kind,)), "search")
+    return make_entry_point(
+        types.boolean(types.int64, kind), search, Sources(None, (kind,)), "search"
+    )
 
 
 class Held:
@@ -82,6 +84,6 @@ def _doors(kind: Any) -> tuple[Any, Any]:
 
     sources = Sources(None, (kind,))
     return (
-        make_door(memories(kind), hold, sources, "hold"),
-        make_door(types.boolean(types.int64, kind, memories), restore, sources, "restore"),
+        make_entry_point(memories(kind), hold, sources, "hold"),
+        make_entry_point(types.boolean(types.int64, kind, memories), restore, sources, "restore"),
     )

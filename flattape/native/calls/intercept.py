@@ -27,11 +27,11 @@ _waiting: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # threads, abo
 _inserted: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
-class _Traced:
+class _TypingMarker:
     pass
 
 
-typeof_impl.register(_Traced)(lambda value, context: TRACED)
+typeof_impl.register(_TypingMarker)(lambda value, context: TRACED)
 
 
 def class_for_numba(usual: type) -> type:
@@ -44,7 +44,7 @@ def class_for_numba(usual: type) -> type:
     if isinstance(function, registry.CPUDispatcher):
         _waiting.setdefault(function, set()).add(get_ident())
         setattr(function, _method_of(function), partial(_on_miss, function))
-    return _Traced
+    return _TypingMarker
 
 
 def _method_of(function: Any) -> str:

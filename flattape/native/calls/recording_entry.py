@@ -23,13 +23,17 @@ class GaveUp(Exception):
 
 
 def find_entry(
-    twins: Twins, index_bytes: tuple[int, ...], doors: entry_points.Doors, kinds: Any, args: Any
+    twins: Twins,
+    index_bytes: tuple[int, ...],
+    doors: entry_points.EntryPoints,
+    kinds: Any,
+    args: Any,
 ) -> Callable[..., Any]:
     twin = twins.get(kinds[1:], index_bytes, args[1:])
     if "entry" not in twin.doors:
         signature = twin.return_type(kinds[0], *twin.kinds)
         purpose = "entry", index_bytes
-        twin.doors["entry"] = entry_points.make_door(
+        twin.doors["entry"] = entry_points.make_entry_point(
             signature, partial(_emit, twin), twin.sources, purpose, twin.address
         )
     entry = twin.doors["entry"]

@@ -66,6 +66,6 @@ def _twin_address(context: Any, builder: Any, kind: Any, function: Any, signatur
     with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(pair))):
         which = context.add_dynamic_addr(builder, id(signature), info="signature")
         question = [owner, builder.ptrtoint(which, INTEGER), key]
-        builder.store(requests.ask_or_give_up(builder, requests.Kind.TWIN, question), pair)
+        builder.store(requests.ask_or_give_up(builder, requests.Request.TWIN, question), pair)
         builder.store_atomic(builder.load(pair), place, "release", 8)
     return builder.inttoptr(field(1), cgutils.voidptr_t)

@@ -24,7 +24,7 @@ _COMPUTING = {"fadd", "fsub", "fmul", "fdiv", "frem", "call"}
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 
 
-class GuardedLower(lowering.Lower):
+class HandleCheckingLower(lowering.Lower):
     def lower(self) -> None:
         self._may_refuse, self._views = False, BitViews(self)
         # By the id of a `.ctypes` expression: the type of its array, and a slot that holds it.
@@ -91,7 +91,7 @@ class GuardedLower(lowering.Lower):
         def unrecorded() -> Any:
             for kind, value in zip(signature.args, values, strict=True):
                 self._guard(kind, value, "a function pointer (not an @njit function or a @cfunc)")
-            return super(GuardedLower, self)._lower_call_FunctionType(fnty, expr, signature)
+            return super(HandleCheckingLower, self)._lower_call_FunctionType(fnty, expr, signature)
 
         function = self.loadvar(expr.func.name)
         return first_class.call(self.context, self.builder, fnty, function, values, unrecorded)
@@ -156,16 +156,16 @@ class GuardedLower(lowering.Lower):
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
-class GuardedLowering(typed_passes.BaseNativeLowering):
+class HandleCheckingLowering(typed_passes.BaseNativeLowering):
     _name = "flattape_guarded_lowering"
-    lowering_class = GuardedLower
+    lowering_class = HandleCheckingLower
 
 
 class Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         manager.passes = [
-            (GuardedLowering if step is typed_passes.NativeLowering else step, description)
+            (HandleCheckingLowering if step is typed_passes.NativeLowering else step, description)
             for step, description in manager.passes
         ]
         manager.finalize()

@@ -49,7 +49,7 @@ class Instruction:
 
 
 @dataclass
-class Block:
+class BasicBlock:
     label: str  # with "%"
     instructions: list[Instruction]
 
@@ -72,7 +72,7 @@ class Function:
     name: str
     return_type: str
     parameters: list[Parameter]
-    blocks: list[Block]
+    blocks: list[BasicBlock]
     source: str
 
     def instructions(self) -> list[Instruction]:
@@ -175,10 +175,10 @@ def _function(match: re.Match[str]) -> Function:
     def renamed(text: str) -> str:
         return _LOCAL.sub(lambda name: names.get(name[0], name[0]), text)
 
-    blocks: list[Block] = []
+    blocks: list[BasicBlock] = []
     for line in lines:
         if label := _LABEL.match(line):
-            blocks.append(Block(names["%" + label[1]], []))
+            blocks.append(BasicBlock(names["%" + label[1]], []))
         else:
             blocks[-1].instructions.append(parse_instruction(renamed(_drop_promises(line))))
     return Function(

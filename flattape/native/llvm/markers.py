@@ -30,7 +30,7 @@ CHECK = "ft.check"  # (name, out, x, y, z): see `watching`, which defines the ne
 INSPECT, NOTE = "ft.inspect", "ft.note"
 # These are defined in `requests`.
 GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
-WATCHED = 0  # after the index widths of a twin's levels: it is for `debug_nans`
+CHECKS_NANS = 0  # after the index widths of a twin's levels: it is for `debug_nans`
 
 # Its result is x, plus z times any change in y. That is not a function, so not a row of the table.
 WITH_SLOPE = Op("with_slope", lambda x, y, z: x, ["1", "z", "0"], [REALS] * 3)
@@ -47,11 +47,11 @@ _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slop
 _MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64", CHECK: "i64" + ", double" * 4}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
-_OPAQUE = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
+_MARKER = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
     map(re.escape, [DETACH, OUTER, _POWER, *_MARKS])
 )
-_OPAQUE_USE = re.compile(rf"@({_OPAQUE})\(")
-_OPAQUE_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_OPAQUE})\(.*$", re.M)
+_MARKER_USE = re.compile(rf"@({_MARKER})\(")
+_MARKER_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_MARKER})\(.*$", re.M)
 _INDIRECT_CALL = re.compile(rf'call i32 \(\.\.\.\) @"?{INDIRECT}"?\((.*), ptr[^,]* (%[\w.]+)\)')
 _STATEMENT = re.compile(rf"  call void @{re.escape(STATEMENT)}\((.*)\)\n")
 _FAST_MATH = re.compile(rf'("[^"]*")| (?:{ir.FAST_MATH})(?= )')
@@ -96,8 +96,8 @@ def hide(text: str, keeps_lines: bool) -> str:
 
 def reveal(text: str) -> str:
     """Define the opaque functions, for inlining."""
-    text = _INDIRECT_CALL.sub(r"call i32 \2(\1)", _OPAQUE_DECLARATION.sub("", text))
-    for name in sorted(set(_OPAQUE_USE.findall(text))):
+    text = _INDIRECT_CALL.sub(r"call i32 \2(\1)", _MARKER_DECLARATION.sub("", text))
+    for name in sorted(set(_MARKER_USE.findall(text))):
         result, parameters = _signature(name)
         if name.startswith(COMPARE):
             body = f"%c = fcmp {name.removeprefix(COMPARE)} double %0, %1\nret i1 %c"
@@ -112,8 +112,8 @@ def reveal(text: str) -> str:
 def declared(text: str) -> str:
     """Declare the opaque functions, with what the optimiser may assume of them."""
     text = text.replace("call double @llvm.pow.f64(", f"call double @{_POWER}(")
-    text = _declare_externals(_OPAQUE_DECLARATION.sub("", text))
-    for name in sorted(set(_OPAQUE_USE.findall(text))):
+    text = _declare_externals(_MARKER_DECLARATION.sub("", text))
+    for name in sorted(set(_MARKER_USE.findall(text))):
         result, parameters = _signature(name)
         text += f"\ndeclare {result} @{name}({parameters}) {_ORDERED if name in _MARKS else _PURE}"
     return text

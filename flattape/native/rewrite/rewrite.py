@@ -136,7 +136,7 @@ class Body:
             for phi in phis:
                 self._phi(phi)
             for repeats in (x for x in self._repeats.values() if x.header == block.label):
-                repeats.repeat_in_lanes(self._value)
+                repeats.repeat_in_vectors(self._value)
             for instruction in block.instructions[len(phis) : -1]:
                 if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
                     self._instruction(instruction)

@@ -1,6 +1,6 @@
 """What compiled code asks of Python while it records: room, blocks, twins and errors.
 
-A request is an array of integers: a count, that many headers (innermost first), and from `_KIND` on
+A request is an array of integers: a count, that many headers (innermost first), and from `_REQUEST` on
 the question. Each rewrite adds its own header, so a request knows all the levels around it.
 An exception cannot pass through compiled code, and waits here until its thread is back in Python.
 """
@@ -25,7 +25,7 @@ from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
 
 
-class Kind(IntEnum):
+class Request(IntEnum):
     BLOCK = 0  # record a matrix operation
     SWEEP = 1  # sweep a compiled gradient's tape, if it has blocks
     TWIN = 2  # find the twin of a first-class function
@@ -33,23 +33,23 @@ class Kind(IntEnum):
 
 
 # Each takes the levels and the question's integers, and returns the reply, which is not negative.
-handlers: dict[Kind, Callable[[list[Recording], Sequence[int]], int]] = {}
+handlers: dict[Request, Callable[[list[Recording], Sequence[int]], int]] = {}
 recordings: dict[int, Recording] = {}  # those that compiled code is writing, by their header
 _errors: dict[int, BaseException] = {}  # by thread
 _tried: dict[int, BaseException] = {}
 
-_KIND, _REPLY, _LENGTH, _QUESTION = range(32, 36)
+_REQUEST, _REPLY, _LENGTH, _QUESTION = range(32, 36)
 # Plain integers index the header faster than members of an enum do.
 _NODES, _EDGES = int(Field.NODES), int(Field.EDGES)
 _write_fields = struct.Struct(f"{Field.INSPECTED + 1 - _NODES}q").pack_into
 
 
-def ask(builder: Any, kind: Kind, question: Sequence[Any], header: Any = None) -> Any:
+def ask(builder: Any, kind: Request, question: Sequence[Any], header: Any = None) -> Any:
     """Emit a request, with `header` as its first level. The reply is negative if it failed."""
     request = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, _QUESTION + len(question)))
     request = builder.bitcast(request, INTEGER.as_pointer())
     fields = {0: 0} if header is None else {0: 1, 1: builder.ptrtoint(header, INTEGER)}
-    fields |= {_KIND: kind, _REPLY: -1, _LENGTH: len(question)} | dict(
+    fields |= {_REQUEST: kind, _REPLY: -1, _LENGTH: len(question)} | dict(
         enumerate(question, _QUESTION)
     )
     for position, value in fields.items():
@@ -58,7 +58,7 @@ def ask(builder: Any, kind: Kind, question: Sequence[Any], header: Any = None) -
     return builder.load(builder.gep(request, [INTEGER(_REPLY)]))
 
 
-def ask_or_give_up(builder: Any, kind: Kind, question: Sequence[Any]) -> Any:
+def ask_or_give_up(builder: Any, kind: Request, question: Sequence[Any]) -> Any:
     """`ask`, from code that is being recorded."""
     reply = ask(builder, kind, question)
     with cgutils.if_unlikely(builder, cgutils.is_neg_int(builder, reply)):
@@ -158,7 +158,7 @@ def _answer(address: int) -> None:
             inner.serial = words.next_serial()
     question = request[_QUESTION : _QUESTION + request[_LENGTH]]
     try:
-        reply = handlers[request[_KIND]](levels, question)
+        reply = handlers[request[_REQUEST]](levels, question)
     finally:
         for level in levels:
             hand_over(level)

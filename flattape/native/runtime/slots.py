@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from flattape.config import current_settings, open_blocks
+from flattape.config import current_settings, open_configs
 from flattape.native.llvm import emitting, machine
 from flattape.native.llvm.emitting import INTEGER
 from flattape.tape import words
@@ -24,9 +24,9 @@ OWNER, USES, ADOPTED = range(len(Field), len(Field) + 3)
 
 _table = np.zeros((_COUNT, _WIDTH), np.int64)
 _storages: dict[int, Storage] = {}
-_TABLE, _OPEN_BLOCKS = "flattape_slots", "flattape_open_blocks"
+_TABLE, _OPEN_CONFIGS = "flattape_slots", "flattape_open_configs"
 machine.add_symbol(_TABLE, _table.ctypes.data)
-machine.add_symbol(_OPEN_BLOCKS, open_blocks.ctypes.data)
+machine.add_symbol(_OPEN_CONFIGS, open_configs.ctypes.data)
 
 
 class Header:
@@ -76,7 +76,7 @@ def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
     header[Field.NODES] = 1
     header[Field.EDGES] = header[Field.FAULT] = header[Field.LINE] = header[ADOPTED] = 0
     header[Field.REPEATS] = int(may_repeat)
-    n_open = builder.load_atomic(emitting.external_integer(builder, _OPEN_BLOCKS), "monotonic", 8)
+    n_open = builder.load_atomic(emitting.external_integer(builder, _OPEN_CONFIGS), "monotonic", 8)
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, n_open)):
         # Python then works out the limits, and may sweep on a GPU.
         header[Field.NODE_LIMIT] = header[Field.REPEATS] = 0

@@ -44,16 +44,16 @@ class Taped(NamedTuple):
 
 
 def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sources) -> Taped:
-    """`index_bytes` has each level's index width, innermost first, and may end in `WATCHED`."""
-    is_watched = index_bytes[-1] == markers.WATCHED
-    widths = index_bytes[:-1] if is_watched else index_bytes
+    """`index_bytes` has each level's index width, innermost first, and may end in `CHECKS_NANS`."""
+    checks_nans = index_bytes[-1] == markers.CHECKS_NANS
+    widths = index_bytes[:-1] if checks_nans else index_bytes
     with copies.compiling(sources):
         # Calling it from compiled code has Numba fill in defaults and apply explicit signatures.
         root = target.private_jit()(forwarder(target.private_copy(function), len(kinds)))
         root.compile(tuple(map(copies.private_type, kinds)))
     (compiled,) = root.overloads.values()
     notes, entry, written = compiled.library.notes, _ROOT, frozenset[int]()
-    text = _linked(compiled.library, compiled.fndesc.mangled_name, is_watched)
+    text = _linked(compiled.library, compiled.fndesc.mangled_name, checks_nans)
     if "random_state()" in text:
         notes.effects.add(RANDOM)
     for level, width in enumerate(widths):
@@ -73,7 +73,7 @@ def taped(function: Any, kinds: Any, index_bytes: tuple[int, ...], sources: Sour
     )
 
 
-def _linked(library: Any, root: str, is_watched: bool) -> str:
+def _linked(library: Any, root: str, checks_nans: bool) -> str:
     module = llvm.parse_assembly(library.get_llvm_str())
     module.get_function(root).name = _ROOT
     while missing := [f.name for f in module.functions if _is_unlinked(f)]:  # mutual recursion
@@ -81,10 +81,10 @@ def _linked(library: Any, root: str, is_watched: bool) -> str:
         module.link_in(other._get_module_for_linking(), preserve=True)
         library.notes.update(other.notes)
     module.link_in(llvm.parse_assembly(_runtime_text()))
-    text = machine.without_environments(markers.hide(str(module), is_watched))
+    text = machine.without_environments(markers.hide(str(module), checks_nans))
     return (
         import_module("flattape.native.rewrite.nan_checks").with_checks(text)
-        if is_watched
+        if checks_nans
         else text
     )
 

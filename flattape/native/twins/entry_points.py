@@ -1,4 +1,4 @@
-"""Doors: the machine code through which Python calls a twin.
+"""EntryPoints: the machine code through which Python calls a twin.
 
 Numba's own wrapper converts the arguments and the result and raises the user's exceptions, and
 Numba's dispatcher chooses a door by the arguments' types.
@@ -21,13 +21,13 @@ from flattape.native.llvm.convention import Emit, forwarder, function_of
 TWIN = "ft.twin"  # the symbol by which a door calls its twin
 
 
-class Doors(dispatcher._DispatcherBase):
+class EntryPoints(dispatcher._DispatcherBase):
     """Calls the door for its arguments' types, or else what `find(self, kinds, args)` returns."""
 
     _fold_args = False
     targetctx = None
 
-    def __init__(self, count: int, find: Callable[["Doors", Any, Any], Any]) -> None:
+    def __init__(self, count: int, find: Callable[["EntryPoints", Any, Any], Any]) -> None:
         stub = forwarder(None, count)
         super().__init__(count, stub, inspect.signature(stub), True, False)
         self._find, self._doors = find, dict[Any, Any]()
@@ -50,7 +50,9 @@ class Doors(dispatcher._DispatcherBase):
 
 
 @global_compiler_lock
-def make_door(signature: Any, emit: Emit, sources: Sources, purpose: Any, twin: int = 0) -> Any:
+def make_entry_point(
+    signature: Any, emit: Emit, sources: Sources, purpose: Any, twin: int = 0
+) -> Any:
     """A built-in function that calls the twin at that address. `purpose` is made of literals."""
     code = code_for(signature, emit, sources, purpose, for_python=True)
     if twin:

@@ -26,7 +26,7 @@ class Twin:
 
     def __init__(self, function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> None:
         versions.check_numba()
-        if index_bytes[-1] == markers.WATCHED:
+        if index_bytes[-1] == markers.CHECKS_NANS:
             import_module(
                 "flattape.native.rewrite.nan_checks"
             )  # which compiles what such a twin calls

@@ -20,7 +20,7 @@ import numpy as np
 import optree
 
 from flattape.introspect.recipes import recipe_of
-from flattape.lifting.hooks.calls import BY_CALLABLE, BY_KIND, as_it_is, construct, lifted, lookup
+from flattape.lifting.hooks.calls import BY_CALLABLE, BY_TYPE, as_it_is, construct, lifted, lookup
 from flattape.lifting.hooks.items import CONTAINERS
 from flattape.native.calls import call as native
 from flattape.origins import Origin, origin_of, origin_of_module
@@ -151,7 +151,7 @@ def _for_object(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if native.is_compiled(function) or kind in (native.DUFunc, native.GUFunc):
         return as_user_code(function)
     if kind in (operator.itemgetter, operator.attrgetter):
-        return BY_KIND[kind](function, args)
+        return BY_TYPE[kind](function, args)
     if kind is type(functools.cache(abs)) and tracing.outside.knows(function):
         return partial(_cached, tracing, function)
     method = lookup(kind, "__call__")
@@ -216,7 +216,7 @@ def _for_function(tracing: Any, function: FunctionType) -> Any:
     if origin is Origin.SEALED:
         return unknown(function)
     if origin is not Origin.OURS:
-        return tracing.twin_of(function)
+        return tracing.traced_copy_of(function)
     if module.startswith("flattape.stats"):
         return partial(apply, function)
     return function if module.startswith(_INTERNAL) else unknown(function)
@@ -233,13 +233,13 @@ def _for_compiled(tracing: Any, method: Any, args: tuple[Any, ...]) -> Any:
             tracing.note_write(owner)
         if args and name not in ("append", "appendleft", "insert", "extend"):
             tracing.check_key(args[0])
-        return BY_KIND[type(method)](method, args)
+        return BY_TYPE[type(method)](method, args)
     if is_atom(owner) or type(owner) in (slice, types.GeneratorType) or name == "__init__":
         if "format" in name:
             tracing.check_printable(args)
-        return BY_KIND[type(method)](method, args) if type(owner) is str else method
+        return BY_TYPE[type(method)](method, args) if type(owner) is str else method
     if isinstance(owner, type) and owner in (object, *CONTAINERS, itertools.chain):
-        return BY_KIND[type(method)](method, args)
+        return BY_TYPE[type(method)](method, args)
     return unknown(method)
 
 

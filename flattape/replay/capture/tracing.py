@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 from flattape.eager.values.operands import symbol_types
 from flattape.introspect.draws import Draws
 from flattape.introspect.objects import attributes_of
-from flattape.introspect.search import glance
+from flattape.introspect.search import nearby_state
 from flattape.lifting.bytecode import jit_rewrite
 from flattape.lifting.bytecode.lifted import lifted_code
-from flattape.lifting.bytecode.tables import watched_by
+from flattape.lifting.bytecode.tables import with_tracer
 from flattape.lifting.hooks import items
 from flattape.lifting.hooks.calls import lookup, python_method
 from flattape.replay.capture import attributes, callees
@@ -41,7 +41,7 @@ _MOST_CHOSEN = 1024  # a loop can make any number of closures
 __tracebackhide__ = True
 
 
-class Traced(NamedTuple):
+class CapturedCall(NamedTuple):
     graph: Graph
     reads: Reads
     inputs: list[Any]  # of this call
@@ -72,10 +72,10 @@ class Tracing:
         self._first_draw: Line | None = None
         self._first_live_step: Line | None = None
 
-    def run(self, function: Any, enter: Enter) -> Traced:
-        return watched_by(self, self._run, function, enter)
+    def run(self, function: Any, enter: Enter) -> CapturedCall:
+        return with_tracer(self, self._run, function, enter)
 
-    def _run(self, function: Any, enter: Enter) -> Traced:
+    def _run(self, function: Any, enter: Enter) -> CapturedCall:
         outside = self.outside
         result = enter(outside.adopt(function), *outside.arguments())
         if self.refusal is not None:
@@ -105,7 +105,7 @@ class Tracing:
         parts = graph, outside.reads, inputs, forms, returned.build, self.trace.decisions
         device = "cuda" if outside.on_device else self.device
         placing = device, any(outside.on_device)
-        return Traced(*parts, self.reach, obstacle, commit if changes else None, *placing)
+        return CapturedCall(*parts, self.reach, obstacle, commit if changes else None, *placing)
 
     def effects(self) -> tuple[int, ...]:
         """It changes whenever the function draws, prints or writes to a new place outside."""
@@ -192,9 +192,9 @@ class Tracing:
 
     # What the choice of callees needs
 
-    def twin_of(self, function: FunctionType) -> FunctionType:
+    def traced_copy_of(self, function: FunctionType) -> FunctionType:
         outside, code, namespace = self.outside, function.__code__, function.__globals__
-        lifted = lifted_code(code, jit_rewrite.WATCHED)
+        lifted = lifted_code(code, jit_rewrite.JIT_RULES)
         if lifted is None:
             raise Unreplayable(f"It calls {function.__name__}, which cannot be lifted.")
         self._codes[id(code)] = code
@@ -229,7 +229,9 @@ class Tracing:
     def before_live_step(self, call: Any, pinned: list[Any], runs_user_code: bool) -> None:
         """That is an opaque step that may read more than its operands."""
         self._first_live_step = self._first_live_step or traced_line() or ("", 0)
-        found = self.reach.extend(call, pinned) if runs_user_code else glance(pinned).generators
+        found = (
+            self.reach.extend(call, pinned) if runs_user_code else nearby_state(pinned).generators
+        )
         self._watch_generators([None, *found])
 
     def _watch_generators(self, generators: list[Any]) -> None:

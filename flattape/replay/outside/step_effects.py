@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flattape.introspect.objects import ObjectGraph
-from flattape.introspect.search import glance
+from flattape.introspect.search import nearby_state
 from flattape.replay.outside.reads import MISSING
 from flattape.replay.refusal import Unreplayable
 
@@ -56,9 +56,11 @@ class Reach:
 
     def extend(self, call: Any, pinned: list[Any]) -> list[Any]:
         """Before a step is made. Returns the generators of random numbers that it could use."""
-        near = glance(call)
+        near = nearby_state(call)
         names = {(id(x), name): (x, name) for x, name in (*near.names, *near.stored)}
-        behind = glance([*pinned, *(space.get(name) for space, name in names.values())]).functions
+        behind = nearby_state(
+            [*pinned, *(space.get(name) for space, name in names.values())]
+        ).functions
         roots = {id(x): x for x in (*pinned, *behind) if id(x) not in self._roots}
         names = {key: x for key, x in names.items() if key not in self._names}
         if roots or names:

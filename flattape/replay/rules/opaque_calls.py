@@ -14,7 +14,7 @@ import optree
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import holds_traced, words_of
 from flattape.introspect.objects import ObjectGraph
-from flattape.lifting.bytecode.tables import watched_by, watcher
+from flattape.lifting.bytecode.tables import tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls.restore_handles import rebuilt
@@ -59,7 +59,7 @@ def as_constants(trace: Trace, result: Any) -> Any:
 
 def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = False) -> Any:
     """Code that is not the user's must be pure. The user's may write to its arguments."""
-    tracing, call = watcher.get(), (function, args, kwargs)
+    tracing, call = tracer.get(), (function, args, kwargs)
     template = Template(call, tracing.outside, runs_user_code, is_call=True)
     if template.has_code and not runs_user_code:
         return call_opaque(function, args, kwargs, True)
@@ -68,7 +68,7 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     values = [symbol.peek() for symbol in symbols]
     arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
     before = {i: values[i].tobytes() for i in arrays}
-    result = watched_by(None, _rehearsed, tracing, template, values, name, runs_user_code)
+    result = with_tracer(None, _rehearsed, tracing, template, values, name, runs_user_code)
     leaves, structure = optree.tree_flatten(result)
     if holds_traced([leaves, values]):
         raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
@@ -199,7 +199,7 @@ def _flat_function(
 
 def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]) -> list[Any]:
     # The user's code must not run for a call whose guards have failed: it might never return.
-    edges = [0 if step.is_pure else trace.fault, 1]
+    edges = [0 if step.is_pure else trace.guard_sum, 1]
     for i, symbol in enumerate(symbols):
         edges += run_of(trace, symbol)
         if type(symbol) is Tensor and not symbol.is_in_c_order():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.replay.graph.graph import Run
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.classify import is_atom
@@ -20,7 +20,7 @@ SEQUENCES = (list, tuple, range)
 
 
 def current_trace() -> Trace:
-    return watcher.get().trace
+    return tracer.get().trace
 
 
 def symbols_in(items: Iterable[Any]) -> Iterator[Symbol]:

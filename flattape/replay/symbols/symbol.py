@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flattape.eager.values.dispatch import registrar
-from flattape.eager.values.stand_in import SAME_AS_FUNCTION, Duck
+from flattape.eager.values.stand_in import SAME_AS_FUNCTION, StandIn
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import NUMBERS
 from flattape.replay.symbols.trace import Trace
@@ -25,7 +25,7 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return dispatchers[0](function, args, kwargs)
 
 
-class Symbol(Duck):
+class Symbol(StandIn):
     __slots__ = ("owner",)
     owner: Trace
     dtype: np.dtype

@@ -8,7 +8,7 @@ import numpy as np
 
 from flattape.config import current_settings
 from flattape.device import cuda_device, is_on_device
-from flattape.lifting.bytecode.tables import watched_by
+from flattape.lifting.bytecode.tables import with_tracer
 from flattape.replay.graph import batching, passes
 from flattape.replay.graph.graph import Graph, Run, Store
 from flattape.replay.graph.op_codes import LOOPS
@@ -32,7 +32,7 @@ class Trace:
         self.stage: list[int] = []
         self.next_word, self.flush_at = NODE, _STAGE_NODES * NODE
         self.numbers: dict[Any, int] = {1.0: 1}
-        self.fault = 0  # the word of the sum of all that must be 0 for the trace to hold
+        self.guard_sum = 0  # the word of the sum of all that must be 0 for the trace to hold
         self.decisions: list[tuple[Line | None, Any]] = []  # what Python learnt, and where
         self.asks_left = math.inf  # how often Python may still have pending nodes run
         self.first_writable = 0  # the serial number of the oldest array that may be written to
@@ -141,7 +141,7 @@ class Trace:
         """Add a guard. None of the floats may be negative."""
         if size > 1:
             word = self.add(g.SUM, 1, (word, size, self.filled(0, size), size))
-        self.fault = self.scalar(_ADD, self.fault, word)
+        self.guard_sum = self.scalar(_ADD, self.guard_sum, word)
 
     def _flush(self) -> None:
         if self.stage:
@@ -196,7 +196,7 @@ class Trace:
         else:
             self._evaluate(Graph(self._nodes, self._edges, self.store), addresses, start, stop)
         self._n_evaluated = stop
-        if self.values(np.array([self.fault]))[0]:
+        if self.values(np.array([self.guard_sum]))[0]:
             raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
 
     def _evaluate(self, graph: Graph, addresses: np.ndarray, start: int, stop: int) -> None:
@@ -204,7 +204,7 @@ class Trace:
         self._held.append(memory)
         in_python = python_steps(graph, steps) if steps[:, 0].any() else {}
         span = 0, len(steps)
-        watched_by(None, run_steps, graph, steps, in_python, addresses, self._spare, span, {})
+        with_tracer(None, run_steps, graph, steps, in_python, addresses, self._spare, span, {})
 
     def _evaluate_in_batches(self, start: int, stop: int) -> None:
         graph, feeds = self.carve(start << g.SHIFT, [])
@@ -232,7 +232,9 @@ class Trace:
         start >>= g.SHIFT
         own = self._nodes[start : self._n_nodes]
         first = own[0, g.FIRST] if len(own) else self._n_edges
-        edges = np.concatenate([self._edges[first : self._n_edges], [(self.fault, 1), *outputs]])
+        edges = np.concatenate(
+            [self._edges[first : self._n_edges], [(self.guard_sum, 1), *outputs]]
+        )
         owners = edges[:, g.WORD] >> g.SHIFT
         is_input = own[:, g.CODE] == g.INPUT
         is_fed = np.concatenate([[True], is_input])[np.maximum(owners - start + 1, 0)]
@@ -255,7 +257,7 @@ class Trace:
 
     def whole(self, outputs: list[Run]) -> Graph:
         """Ends it. What `inline` has superseded is dropped even without the passes."""
-        self.add(g.OUTPUT, 0, [x for run in [(self.fault, 1), *outputs] for x in run])
+        self.add(g.OUTPUT, 0, [x for run in [(self.guard_sum, 1), *outputs] for x in run])
         self._flush()
         graph = Graph(self._nodes[: self._n_nodes], self._edges[: self._n_edges], self.store)
         return self.compiler.noted("dead code", graph, passes.compacted(graph).copy())

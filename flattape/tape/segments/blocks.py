@@ -50,7 +50,7 @@ class Link(NamedTuple):
 class Rule(Protocol):
     """Derivatives come and go as arrays, traced under nesting, with None for a plain zero."""
 
-    takes_lanes: bool  # whether plain ones may have a last axis of lanes
+    takes_directions: bool  # whether plain ones may have a last axis of lanes
 
     def pull_back(self, recording: Any, block: "Block", cotangents: list[Any]) -> Sequence[Any]:
         """The operands' cotangents, given the results'."""

@@ -38,7 +38,7 @@ def run_lanes(
     n_done, done = int(is_done.sum()), slice(None) if faults is None else np.flatnonzero(is_done)
     values = [
         output[done].reshape(n_done, *form.shape).astype(form.dtype, copy=False)
-        for output, form in zip(outputs, path.traced.forms, strict=True)
+        for output, form in zip(outputs, path.captured.forms, strict=True)
     ]
 
     def with_lanes(leaf: Any) -> Any:
@@ -47,7 +47,7 @@ def run_lanes(
         axes.check_numeric(leaf)
         return np.full(n_done, leaf)
 
-    return is_done, optree.tree_map(with_lanes, path.traced.build(values))
+    return is_done, optree.tree_map(with_lanes, path.captured.build(values))
 
 
 def _in_copies(

@@ -82,5 +82,5 @@ def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) 
     return 0
 
 
-requests.handlers[requests.Kind.LOOP] = _record_for_compiled_code
+requests.handlers[requests.Request.LOOP] = _record_for_compiled_code
 compiled_loop.compile_as_loop(checkpointed_loop)

@@ -15,10 +15,10 @@ from flattape.tape.segments.blocks import RECORD_BYTES
 from flattape.transforms.checkpoints.handing_back import hand_back
 from flattape.transforms.checkpoints.loop_tree import FILL, Replay, fingerprint
 from flattape.transforms.checkpoints.recomputed import Recomputed
-from flattape.transforms.checkpoints.step_writes import Watch, check_no_other_array
+from flattape.transforms.checkpoints.step_writes import StepWrites, check_no_other_array
 from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.closures.captures import Captures
-from flattape.transforms.closures.skeletons import Frame, split
+from flattape.transforms.closures.skeletons import Skeleton, split
 from flattape.transforms.core.argnums import all_of
 from flattape.transforms.core.linearize import linearize
 
@@ -29,7 +29,7 @@ _ALL_TRACED = "Every float in a checkpointed loop's state is traced: see stop_gr
 class FirstRun:
     def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
         self._captures, self._replay = captures, Replay(captures, root, count)
-        self._frame: Frame | None = None
+        self._skeleton: Skeleton | None = None
         self._reached = 0  # the next step
         self._measured = 0, 1  # the room on a tape, and the steps that fill it
         self._error: Exception | None = None  # it ends the loop, whose writes still count
@@ -60,8 +60,8 @@ class FirstRun:
                 flat, self._was_plain = self._unwatched(values, flat), True
         overwritten |= captures.overwritten() if replay.count > 1 else set()
         self._changed |= overwritten.intersection(replay.carried)
-        assert self._frame is not None
-        replay.after, replay.has_raised = self._frame, self._error is not None
+        assert self._skeleton is not None
+        replay.after, replay.has_raised = self._skeleton, self._error is not None
         replay.returned = list(replay.carried)
         replay.carried += overwritten.difference(replay.carried)
         replay.old_arrays = captures.as_they_were(replay.carried)
@@ -81,7 +81,7 @@ class FirstRun:
             flat = self._steps(values, flat, min(self._reached + stride, replay.count))
             if stride < replay.count and self._error is None:
                 recording.count_saved(size)
-                replay.known[self._reached] = flat, self._frame
+                replay.known[self._reached] = flat, self._skeleton
         return flat
 
     def _watched(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
@@ -104,8 +104,10 @@ class FirstRun:
         replay, carried, first = self._replay, self._replay.carried, self._reached
         recording = innermost([values])
         start, room = replay.room(recording)
-        (step, state, args), made = replay.begin(values, self._frame, flat)
-        watch = Watch(self._captures, made, (step, state, args, [made[key] for key in carried]))
+        (step, state, args), made = replay.begin(values, self._skeleton, flat)
+        watch = StepWrites(
+            self._captures, made, (step, state, args, [made[key] for key in carried])
+        )
         try:
             state, self._reached = run_steps(step, state, first, last, args, start + room)
         except Exception as error:
@@ -125,5 +127,5 @@ class FirstRun:
             self._needs_watching = may_write or not self._changed.issuperset(carried)
             used = max(1, recording.bytes_in_use() - start)
             self._measured = room, max(1, int(FILL * room * (self._reached - first) / used))
-        flat, self._frame = split((state, [watch.now[key] for key in carried]))
+        flat, self._skeleton = split((state, [watch.now[key] for key in carried]))
         return flat

@@ -25,7 +25,7 @@ from flattape.tape.segments.blocks import RECORD_BYTES
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.closures.captures import Captures
-from flattape.transforms.closures.skeletons import Frame, split
+from flattape.transforms.closures.skeletons import Skeleton, split
 from flattape.transforms.core.results import Linearization
 
 # Tapes of these sizes take a few milliseconds, beside which the cost of a block is small.
@@ -42,7 +42,7 @@ def fingerprint(recording: Recording) -> int:
 
 
 class Replay:
-    after: Frame  # of the result
+    after: Skeleton  # of the result
 
     def __init__(self, captures: Captures, root: tuple[Any, Any, Any], count: int) -> None:
         """`root` is the step, the state and the arguments."""
@@ -73,7 +73,7 @@ class Replay:
         state, objects = stretch.after.filled(flat)
         return (split((state, objects[: len(self.returned)]))[0],)
 
-    def begin(self, values: Any, frame: Frame | None, flat: Any) -> tuple[Any, dict[int, Any]]:
+    def begin(self, values: Any, frame: Skeleton | None, flat: Any) -> tuple[Any, dict[int, Any]]:
         """The step, its state and its arguments; and the objects that are new among them."""
         leaves = self.captures.leaves(values)
         if frame is None:
@@ -102,7 +102,7 @@ class Replay:
     def check(self, linear: Linearization, old: np.ndarray) -> None:
         self.compare(self.after, self.count == 1, linear, old)
 
-    def compare(self, frame: Frame, is_marked: bool, linear: Linearization, old: Any) -> None:
+    def compare(self, frame: Skeleton, is_marked: bool, linear: Linearization, old: Any) -> None:
         recording = linear.recording
         is_other = is_marked and recording.outer is None and fingerprint(recording) != self.mark
         if is_other or not frame.agree(plain(linear.value[0]), old):
@@ -110,10 +110,10 @@ class Replay:
 
 
 class _Stretch:
-    after: Frame  # these two, once it has run
+    after: Skeleton  # these two, once it has run
     reached: int
 
-    def __init__(self, replay: Replay, first: int, last: int, before: Frame | None) -> None:
+    def __init__(self, replay: Replay, first: int, last: int, before: Skeleton | None) -> None:
         self._replay, self._first, self._last, self._before = replay, first, last, before
 
     def as_block(self, *operands: Any) -> tuple[Any]:
@@ -139,7 +139,7 @@ class _Stretch:
         self.after, self.reached = frame, reached
         return (flat,)
 
-    def _leading_steps(self, values: Any, flat: Any, limit: int) -> tuple[Any, Frame, int]:
+    def _leading_steps(self, values: Any, flat: Any, limit: int) -> tuple[Any, Skeleton, int]:
         """Those that fill the tape to `limit`, or else those that the first run has marked."""
         replay, recording, last, mark = self._replay, innermost([values]), self._last, None
         if self._first == 1 and recording and recording.outer is None:

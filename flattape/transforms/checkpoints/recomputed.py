@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import plain
 from flattape.transforms.core.argnums import all_of
 from flattape.transforms.core.linearize import linearize
@@ -21,12 +21,12 @@ from flattape.transforms.sweep import directions
 Flat = Callable[..., tuple[Any, ...]]  # from flat arrays, plain or traced, to a tuple of them
 
 
-class RunAgain(Kind):
+class RunAgain(BlockOp):
     """A block whose derivative is another block, of its operands and then the seeds."""
 
-    cores, takes_lanes = None, True
+    cores, takes_directions = None, True
 
-    def derivative(self, call: Call, is_forward: bool) -> Kind:
+    def derivative(self, call: Call, is_forward: bool) -> BlockOp:
         raise NotImplementedError
 
     def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
@@ -58,7 +58,7 @@ class Recomputed(RunAgain):
         with self._scope():
             return super().compute(*operands)
 
-    def derivative(self, call: Call, is_forward: bool) -> Kind:
+    def derivative(self, call: Call, is_forward: bool) -> BlockOp:
         old = np.array(plain(call.results[0])) if self._check else None
         return Recomputed(partial(self._swept, is_forward, len(call.operands), old), self._scope)
 

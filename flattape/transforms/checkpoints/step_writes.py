@@ -25,7 +25,7 @@ from flattape.transforms.closures.strided_copies import overlapping
 from flattape.transforms.core.user_code import fail, name_of
 
 
-class Watch:
+class StepWrites:
     """Over one stretch of steps. `now` has each of the caller's objects, or else its copy."""
 
     def __init__(self, captures: Captures, made: dict[int, Any], given: Any) -> None:

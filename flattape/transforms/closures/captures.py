@@ -39,7 +39,7 @@ class Captures:
         }
         self._keys = _operands(self.traced)
         self.recording = innermost([*operands, *map(self.traced.get, self._keys)])
-        self.values, self._frame = split([self.traced[key] for key in self._keys])
+        self.values, self._skeleton = split([self.traced[key] for key in self._keys])
         # The callee's own tape cannot store its values in an array that is traced already.
         self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
         self._snapshot = None
@@ -52,7 +52,7 @@ class Captures:
 
     def leaves(self, values: Any) -> dict[int, Any]:
         """New traced values, or plain ones, from an array like `self.values` and in its order."""
-        return dict(zip(self._keys, self._frame.filled(values), strict=True))
+        return dict(zip(self._keys, self._skeleton.filled(values), strict=True))
 
     def rebuilt(
         self, new: dict[int, Any], copied: Iterable[int] = ()

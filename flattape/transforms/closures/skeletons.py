@@ -12,7 +12,7 @@ from flattape.eager.values.var import Var
 from flattape.introspect.objects import CONTAINERS
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.closures.strided_copies import Geometry
-from flattape.transforms.core.leaves import Slot, slot_for
+from flattape.transforms.core.leaves import LeafSpan, span_for
 from flattape.transforms.core.user_code import own
 
 
@@ -21,24 +21,24 @@ class _Node(NamedTuple):
     children: list[Any]  # nodes, and the positions of leaves
 
 
-class Frame:
+class Skeleton:
     """What is left of the pytree. Arrays that overlap, and a list that is in it twice, stay so."""
 
     def __init__(self, root: Any, leaves: list[Any]) -> None:
-        self._root, self._slots, self.size = root, dict[int, Slot](), 0
+        self._root, self._spans, self.size = root, dict[int, LeafSpan](), 0
         for i, leaf in enumerate(leaves):
             if _is_real(leaf):
-                self._slots[i] = slot_for(self.size, leaf)
-                self.size = self._slots[i].stop
-        self._others = {i: own(leaf) for i, leaf in enumerate(leaves) if i not in self._slots}
+                self._spans[i] = span_for(self.size, leaf)
+                self.size = self._spans[i].stop
+        self._others = {i: own(leaf) for i, leaf in enumerate(leaves) if i not in self._spans}
         self._traced = {i for i, leaf in enumerate(leaves) if isinstance(leaf, Traced)}
         self._arrays = [i for i, leaf in enumerate(leaves) if is_movable(leaf)]
         self._geometry = Geometry([words_of(leaves[i]) for i in self._arrays])
 
     def packed(self, leaves: list[Any]) -> Any:
         words = np.empty(self.size)
-        for i, slot in self._slots.items():
-            words[slot.start : slot.stop].reshape(slot.shape)[...] = words_of(leaves[i])
+        for i, span in self._spans.items():
+            words[span.start : span.stop].reshape(span.shape)[...] = words_of(leaves[i])
         return wrap(innermost(leaves[i] for i in self._traced), words)
 
     def filled(self, flat: Any, as_found: bool = False) -> Any:
@@ -46,13 +46,13 @@ class Frame:
         level, words = innermost([flat]), words_of(flat)
         values = plain(flat) if as_found else words
         leaves = {i: x if is_movable(x) else own(x) for i, x in self._others.items()}
-        for i, slot in self._slots.items():
-            part = (words if i in self._traced else values)[slot.start : slot.stop]
-            leaves[i] = part.reshape(slot.shape) if slot.is_array else part[0]
+        for i, span in self._spans.items():
+            part = (words if i in self._traced else values)[span.start : span.stop]
+            leaves[i] = part.reshape(span.shape) if span.is_array else part[0]
         arrays = self._geometry.filled([leaves[i] for i in self._arrays])
         leaves.update(zip(self._arrays, arrays, strict=True))
         wrapped: dict[int, Any] = {}
-        words_before = [(i, leaves[i]) for i in (self._traced if as_found else self._slots)]
+        words_before = [(i, leaves[i]) for i in (self._traced if as_found else self._spans)]
         for i, leaf in words_before:
             leaves[i] = wrapped.setdefault(id(leaf), wrap(level, leaf))
         return _built(self._root, leaves, {})
@@ -61,13 +61,13 @@ class Frame:
         if again.shape != first.shape or again.tobytes() == first.tobytes():
             return again.shape == first.shape
         return all(
-            agree(again[x.start : x.stop], first[x.start : x.stop]) for x in self._slots.values()
+            agree(again[x.start : x.stop], first[x.start : x.stop]) for x in self._spans.values()
         )
 
 
-def split(tree: Any) -> tuple[Any, Frame]:
+def split(tree: Any) -> tuple[Any, Skeleton]:
     leaves: list[Any] = []
-    frame = Frame(_taken_apart(tree, leaves, {}), leaves)
+    frame = Skeleton(_taken_apart(tree, leaves, {}), leaves)
     return frame.packed(leaves), frame
 
 

@@ -13,7 +13,7 @@ from flattape.errors import ArgumentError, describe
 from flattape.native.calls.containers import is_container
 from flattape.native.calls.restore_handles import refill, untyped
 from flattape.tape.recording import Recording
-from flattape.transforms.core.leaves import Slot, real_leaf, slot_for
+from flattape.transforms.core.leaves import LeafSpan, real_leaf, span_for
 
 FIRST_INPUT = 1  # a transform's inputs are the nodes from here on, in the order of their layout
 _FLOAT64 = np.dtype(np.float64)
@@ -37,14 +37,14 @@ def add_input(recording: Recording, leaf: Any) -> Var | Array:
     return Array(recording, with_gaps_of(template, array.words))
 
 
-def add_inputs(recording: Recording, leaves: list[Any]) -> tuple[list[Any], list[Slot]]:
+def add_inputs(recording: Recording, leaves: list[Any]) -> tuple[list[Any], list[LeafSpan]]:
     """Traced copies of a transform's inputs, and their places among them all."""
-    traced, slots, start = [], [], 0
+    traced, spans, start = [], [], 0
     for leaf in leaves:
         traced.append(add_input(recording, leaf))
-        slots.append(slot_for(start, traced[-1], leaf))
-        start = slots[-1].stop
-    return traced, slots
+        spans.append(span_for(start, traced[-1], leaf))
+        start = spans[-1].stop
+    return traced, spans
 
 
 def write_back(recording: Recording, traced: list[Any], originals: list[Any], args: Any) -> None:

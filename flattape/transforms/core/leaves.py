@@ -36,7 +36,7 @@ def real_leaf(leaf: Any, role: str, error: type[FlattapeError] = InputTypeError)
     return array[()] if isinstance(leaf, np.generic) else float(array)
 
 
-class Slot(NamedTuple):
+class LeafSpan(NamedTuple):
     """A leaf's place in a flat array, and its form."""
 
     start: int
@@ -56,26 +56,26 @@ class Slot(NamedTuple):
         return words.item() if self.dtype is None else words[0]
 
 
-def slot_for(start: int, real: Any, original: Any = None) -> Slot:
+def span_for(start: int, real: Any, original: Any = None) -> LeafSpan:
     kind, shape = type(real), shape_of(real)
     is_array = kind is Array or (kind is not Var and isinstance(real, np.ndarray))
     dtype = None if original is real else getattr(original, "dtype", None)
     is_narrow = dtype is not None and dtype is not _FLOAT64 and dtype in (np.float32, np.float16)
-    return Slot(start, start + math.prod(shape), shape, is_array, dtype if is_narrow else None)
+    return LeafSpan(start, start + math.prod(shape), shape, is_array, dtype if is_narrow else None)
 
 
 class Layout(NamedTuple):
     """A pytree whose leaves lie one after another in a flat array."""
 
     structure: Structure
-    slots: list[Slot]
+    spans: list[LeafSpan]
 
     @property
     def size(self) -> int:
-        return self.slots[-1].stop if self.slots else 0
+        return self.spans[-1].stop if self.spans else 0
 
     def unpack(self, level: Recording | None, words: np.ndarray) -> Any:
-        leaves = [slot.present(level, words[slot.start : slot.stop].copy()) for slot in self.slots]
+        leaves = [span.present(level, words[span.start : span.stop].copy()) for span in self.spans]
         return unflatten(self.structure, leaves)
 
     def pack(self, tree: Any, role: str, like: str) -> tuple[Recording | None, np.ndarray]:
@@ -88,9 +88,9 @@ class Layout(NamedTuple):
             raise ArgumentError(describe(cause, fix)) from None
         leaves = [real_leaf(leaf, role) for leaf in leaves]
         words = np.empty(self.size)
-        for leaf, slot in zip(leaves, self.slots, strict=True):
-            if shape_of(leaf) != slot.shape:
-                cause = f"{role} has shape {shape_of(leaf)}, where {slot.shape} is needed."
+        for leaf, span in zip(leaves, self.spans, strict=True):
+            if shape_of(leaf) != span.shape:
+                cause = f"{role} has shape {shape_of(leaf)}, where {span.shape} is needed."
                 raise ArgumentError(describe(cause, fix))
-            words[slot.start : slot.stop].reshape(slot.shape)[...] = words_of(leaf)
+            words[span.start : span.stop].reshape(span.shape)[...] = words_of(leaf)
         return innermost(leaves), words

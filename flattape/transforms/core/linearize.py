@@ -60,7 +60,7 @@ def linearize(
     has_failed = True
     try:
         running.set(recording)
-        traced, slots = add_inputs(recording, originals)
+        traced, spans = add_inputs(recording, originals)
         tree = unflatten(structure, traced)
         arguments = _replaced(args, positions, [tree] if argnums.is_single else tree)
         is_native = native.is_compiled(function)
@@ -79,7 +79,7 @@ def linearize(
                 write_back(recording, traced, originals, seen)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
-        linear = read_result(recording, Layout(structure, slots), result, has_aux, is_native)
+        linear = read_result(recording, Layout(structure, spans), result, has_aux, is_native)
         has_failed = False
     finally:
         try:

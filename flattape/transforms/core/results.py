@@ -19,9 +19,16 @@ from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import OutputTypeError, describe
 from flattape.native.calls.restore_handles import values_only
 from flattape.tape.recording import Recording
-from flattape.transforms.core.leaves import Layout, Slot, flatten, real_leaf, slot_for, unflatten
+from flattape.transforms.core.leaves import (
+    Layout,
+    LeafSpan,
+    flatten,
+    real_leaf,
+    span_for,
+    unflatten,
+)
 
-_ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])
+_ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
 
 class Linearization(NamedTuple):
@@ -54,7 +61,7 @@ def read_result(
         check_no_stray_handle(recording, value)
         return Linearization(recording, inputs, _ONE_NUMBER, [result.node], value, None)
     leaves, structure = flatten(result)
-    slots: list[Slot] = []
+    spans: list[LeafSpan] = []
     values: list[Any] = []
     nodes: list[Any] = []
     for leaf in leaves:
@@ -65,18 +72,18 @@ def read_result(
             leaf = wrap(recording, leaf)
         elif isinstance(leaf, Traced):
             recording.meet(leaf.recording)
-        slots.append(slot_for(slots[-1].stop if slots else 0, leaf))
+        spans.append(span_for(spans[-1].stop if spans else 0, leaf))
         opened = open_operand(recording, leaf)
         values.append(_owned(opened.value))
         if not isinstance(values[-1], Traced):
             check_no_stray_handle(recording, values[-1])
-        nodes.append(opened.nodes().ravel() if slots[-1].is_array else [opened.start])
+        nodes.append(opened.nodes().ravel() if spans[-1].is_array else [opened.start])
     if has_aux:
         aux = _native_aux(recording, aux) if is_native else aux
         aux = optree.tree_map(lambda leaf: _aux_leaf(recording, leaf), aux)
     all_nodes = nodes[0] if len(nodes) == 1 else np.concatenate([[], *nodes]).astype(np.int64)
     value = unflatten(structure, values)
-    return Linearization(recording, inputs, Layout(structure, slots), all_nodes, value, aux)
+    return Linearization(recording, inputs, Layout(structure, spans), all_nodes, value, aux)
 
 
 def _owned(value: Any) -> Any:

@@ -44,7 +44,7 @@ class CustomRule:
     """One call of a `custom_vjp` function, as the rule of its block."""
 
     push_forward = links = None
-    takes_lanes = False
+    takes_directions = False
 
     def __init__(self, f: Function, fwd: Function, bwd: Function) -> None:
         self._name, self._fwd, self._bwd = name_of(f), fwd, bwd

@@ -70,7 +70,7 @@ def _bytes_of(array: Any) -> bytes:
 class _Unknown:
     """The rule of what `fwd` left in an argument."""
 
-    links, takes_lanes = None, False
+    links, takes_directions = None, False
 
     def __init__(self, name: str, fwd: Function) -> None:
         self._name, self._fwd = name, fwd

@@ -10,7 +10,7 @@ import numpy as np
 import optree
 
 from flattape.config import current_settings
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import append_nodes, holds_traced, open_operand, plain, words_of
 from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
 from flattape.introspect.search import hides_handles
@@ -126,7 +126,7 @@ def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
 
 def _form_of(layout: Any) -> Any:
     structure = None if layout.structure is None or layout.structure.is_leaf() else layout.structure
-    return structure, [slot.shape for slot in layout.slots]
+    return structure, [span.shape for span in layout.spans]
 
 
 @np.errstate(all="ignore")
@@ -148,6 +148,6 @@ class _Summed(RunAgain):
                 totals = _added(totals, found)
         return totals
 
-    def derivative(self, call: Call, is_forward: bool) -> Kind:
+    def derivative(self, call: Call, is_forward: bool) -> BlockOp:
         task = partial(tasks.derivative, self._task, is_forward, len(call.operands))
         return _Summed(self._rerun, task)

@@ -6,8 +6,8 @@ import numpy as np
 import optree
 
 from flattape.config import DEFAULTS, current_settings
-from flattape.native.api.gradient import Wanted
-from flattape.native.api.gradient_entry import Declined, GradientDoors
+from flattape.native.api.gradient import GradientSpec
+from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
 from flattape.native.calls.call import is_compiled
 from flattape.transforms.parallel.shard_call import Hole, ShardCall
 from flattape.transforms.parallel.sharing import unwritten
@@ -31,10 +31,10 @@ def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any,
     if not holes:
         return None
     arrays = [number for number in numbers if type(number) is np.ndarray]
-    wanted = Wanted(tuple(positions), False, False, True)
+    wanted = GradientSpec(tuple(positions), False, False, True)
     try:
         with unwritten(call.f, arrays):
-            value, gradients = GradientDoors(call.f, lambda _: wanted)[len(args)](*args)
+            value, gradients = GradientEntryPoints(call.f, lambda _: wanted)[len(args)](*args)
     except Declined:
         return None
     gradient = np.zeros(len(x))

@@ -14,7 +14,7 @@ from flattape.errors import NotRepeatableError
 from flattape.transforms.checkpoints.recomputed import swept
 from flattape.transforms.closures.skeletons import agree, sample_of
 from flattape.transforms.core.argnums import FIRST, all_of
-from flattape.transforms.core.leaves import Layout, Slot
+from flattape.transforms.core.leaves import Layout, LeafSpan
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import fail, name_of
 from flattape.transforms.jacobians import matrix_of
@@ -22,7 +22,7 @@ from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall
 
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
-_ONE_NUMBER = Layout(None, [Slot(0, 1, (), False)])
+_ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
 
 class Found(NamedTuple):

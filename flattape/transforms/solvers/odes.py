@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import times
 from flattape.eager.rules.products import product
 from flattape.eager.values.array import wrap
@@ -80,7 +80,7 @@ class _Active(NamedTuple):
     has_ts: bool
 
 
-class _Flow(Kind):
+class _Flow(BlockOp):
     cores = None
 
     def __init__(self, equations: Equations, stepping: Stepping, active: _Active) -> None:

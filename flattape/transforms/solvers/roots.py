@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from flattape.eager.blocks.block_op import Call, Kind
+from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import EPSILON
 from flattape.eager.rules.products import product
 from flattape.eager.values.operands import holds_traced, plain
@@ -47,7 +47,7 @@ class _Iterate(NamedTuple):
     step: np.ndarray  # Newton's, which estimates the error
 
 
-class _Root(Kind):
+class _Root(BlockOp):
     cores = None
     _inverse: np.ndarray  # of the Jacobian at the root
     _error: np.ndarray  # a bound for the root's

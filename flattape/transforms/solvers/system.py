@@ -19,7 +19,7 @@ from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.closures.captures import Captures, holds_active
 from flattape.transforms.core.argnums import FIRST
-from flattape.transforms.core.leaves import Layout, flatten, real_leaf, slot_for, unflatten
+from flattape.transforms.core.leaves import Layout, flatten, real_leaf, span_for, unflatten
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, fail, is_active, name_of
 from flattape.transforms.jacobians import dense_matrix
@@ -41,11 +41,11 @@ class System:
         leaves, structure = flatten(start)
         self._layout = layout = Layout(structure, [])
         for leaf in leaves:
-            layout.slots.append(slot_for(layout.size, real_leaf(leaf, role)))
+            layout.spans.append(span_for(layout.size, real_leaf(leaf, role)))
         if not layout.size:
             raise ArgumentError(describe(f"{role} is empty.", "Pass at least one unknown."))
         self.start = wrap(*layout.pack(start, role, role))
-        self._is_vector = structure is None and len(layout.slots[0].shape) == 1
+        self._is_vector = structure is None and len(layout.spans[0].shape) == 1
         self._params, self.captures = (
             params,
             Captures(f, (f, params), *(() if ts is None else (ts, self.start))),
@@ -117,9 +117,9 @@ class System:
         if self._is_vector:
             return flat.copy()
         leaves = []
-        for slot in self._layout.slots:
-            leaf = flat[..., slot.start : slot.stop].reshape(flat.shape[:-1] + slot.shape).copy()
-            leaves.append(leaf if slot.is_array else leaf[()])
+        for span in self._layout.spans:
+            leaf = flat[..., span.start : span.stop].reshape(flat.shape[:-1] + span.shape).copy()
+            leaves.append(leaf if span.is_array else leaf[()])
         return unflatten(self._layout.structure, leaves)
 
     def passive(self, result: Any) -> np.ndarray:
@@ -136,7 +136,7 @@ class System:
         if layout.structure is None or layout.structure.is_leaf():
             result = as_real(result) if isinstance(result, list | tuple) else result
             if layout.size == 1 == getattr(result, "size", isinstance(result, float | int)):
-                result = np.reshape(result, layout.slots[0].shape)
+                result = np.reshape(result, layout.spans[0].shape)
         elif layout.structure.type is tuple and isinstance(result, list | np.ndarray):
             result = tuple(result)
         try:

@@ -5,7 +5,7 @@ import numpy as np
 from flattape.device import Device, DeviceArray, making_room, warn_if_narrow
 from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
-from flattape.tape.segments.blocks import Block
+from flattape.tape.use_lists.blocks import Block
 from flattape.transforms.sweep import block_step
 from flattape_kernels.cuda import BLOCK, sweep_source
 
@@ -17,7 +17,7 @@ class ResidentTape:
 
     def __init__(self, device: Device, schedule: Schedule, partial: np.ndarray) -> None:
         self._device, self.n_adjoints = device, schedule.n_adjoints
-        self._tables = device.upload(schedule.bounds, schedule.segments, schedule.uses, partial)
+        self._tables = device.upload(schedule.bounds, schedule.use_lists, schedule.uses, partial)
         self._launches, self.pauses = schedule.launches, schedule.pauses.tolist()
         self.n_levels = schedule.n_levels
         code = sweep_source(schedule.uses.itemsize)

@@ -15,8 +15,8 @@ from flattape.transforms.sweep import block_step, device_sweep
 from flattape.transforms.sweep.sweeps import edges_of
 from flattape_kernels.cpu import sweeps
 
-MAX_LANES = 32
-LANE_BYTES = 32 << 20  # each thread's lanes may take this much, or as much as the tape itself
+MAX_DIRECTIONS = 32
+DIRECTION_BYTES = 32 << 20  # each thread's lanes may take this much, or as much as the tape itself
 _THREADS_FROM = 1 << 20  # edges times lanes, from which waking a thread pays
 _FEWEST_LANES = 4  # for one thread
 
@@ -32,7 +32,9 @@ def swept(
     """
     nodes = input_nodes(linear) if is_forward else np.asarray(linear.nodes, np.int64)
     for team in _empty_lanes(linear.recording, int(colours.max(initial=-1)) + 1):
-        seeded = [sweeps.seed_lanes(lanes, nodes, colours, start) for start, lanes in team.items()]
+        seeded = [
+            sweeps.seed_directions(lanes, nodes, colours, start) for start, lanes in team.items()
+        ]
         _sweep(linear, is_forward, list(team.values()), max(seeded))
         yield from team.items()
 
@@ -48,7 +50,7 @@ def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tu
         _sweep(linear, is_forward, list(team.values()), int(sources.max(initial=0)))
         parts += [lanes[targets] for lanes in team.values()]
     found, layout = np.hstack(parts), linear.outputs if is_forward else linear.inputs
-    return tuple(found[slot.start : slot.stop] for slot in layout.slots)
+    return tuple(found[span.start : span.stop] for span in layout.spans)
 
 
 def input_nodes(linear: Linearization) -> np.ndarray:
@@ -58,8 +60,8 @@ def input_nodes(linear: Linearization) -> np.ndarray:
 def _empty_lanes(recording: Recording, count: int) -> Iterator[dict[int, np.ndarray]]:
     """Teams of matrices, one for each thread, by the numbers of their first lanes."""
     n_nodes = recording.n_nodes
-    budget = max(LANE_BYTES, recording.nbytes(n_nodes, recording.n_edges))
-    width, n_threads = max(1, min(MAX_LANES, budget // (8 * n_nodes))), 1
+    budget = max(DIRECTION_BYTES, recording.nbytes(n_nodes, recording.n_edges))
+    width, n_threads = max(1, min(MAX_DIRECTIONS, budget // (8 * n_nodes))), 1
     if recording.n_edges * min(width, count) >= _THREADS_FROM:
         n_threads = min(threads.count(), max(1, recording.max_bytes() // (8 * n_nodes * width)))
         if not recording.blocks:  # a block may be recorded again for each matrix
@@ -90,7 +92,7 @@ def _stretch(kernel: Any, recording: Recording, team: Team, first: int, last: in
     def sweep(lanes: np.ndarray) -> None:
         kernel(*edges_of(recording), lanes, first, last)
 
-    if len(team) > 1 and (not recording.blocks or (last - first) * MAX_LANES >= _THREADS_FROM):
+    if len(team) > 1 and (not recording.blocks or (last - first) * MAX_DIRECTIONS >= _THREADS_FROM):
         threads.each(sweep, team)
     else:
         for lanes in team:
@@ -100,11 +102,11 @@ def _stretch(kernel: Any, recording: Recording, team: Team, first: int, last: in
 def _reverse(recording: Recording, team: Team, last: int) -> None:
     for block in reversed(recording.blocks):
         if block.start <= last:
-            _stretch(sweeps.reverse_lanes, recording, team, block.stop, last)
+            _stretch(sweeps.reverse_directions, recording, team, block.stop, last)
             for lanes in team:  # the user's rules run in the user's thread
                 _cross(recording, block, lanes, is_forward=False)
             last = block.start - 1
-    _stretch(sweeps.reverse_lanes, recording, team, 0, last)
+    _stretch(sweeps.reverse_directions, recording, team, 0, last)
 
 
 def _forward(linear: Linearization, team: Team) -> None:
@@ -112,15 +114,15 @@ def _forward(linear: Linearization, team: Team) -> None:
     last = int(np.max(linear.nodes, initial=0))
     for block in recording.blocks:
         if block.start <= last:
-            _stretch(sweeps.forward_lanes, recording, team, first, block.start - 1)
+            _stretch(sweeps.forward_directions, recording, team, first, block.start - 1)
             for lanes in team:
                 _cross(recording, block, lanes, is_forward=True)
             first = block.stop
-    _stretch(sweeps.forward_lanes, recording, team, first, last)
+    _stretch(sweeps.forward_directions, recording, team, first, last)
 
 
 def _cross(recording: Recording, block: Block, lanes: np.ndarray, is_forward: bool) -> None:
-    if not block.rule.takes_lanes:
+    if not block.rule.takes_directions:
         cross = block_step.forwards if is_forward else block_step.backwards
         is_live = lanes[block.start : block.stop].any(axis=0) | is_forward
         for lane in np.flatnonzero(is_live):

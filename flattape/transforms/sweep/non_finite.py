@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flattape.eager.values.nan_checks import WatchedRecording
+from flattape.eager.values.nan_checks import NanCheckingRecording
 from flattape.errors import NonFiniteError, describe
 from flattape.tape.segments.blocks import Block
 from flattape.transforms.core.inputs import FIRST_INPUT
@@ -17,45 +17,45 @@ from flattape.transforms.sweep.non_finite_text import raise_for_constant, raise_
 from flattape_kernels.cpu.non_finite import mark_operands, spoiling_edge
 
 
-def _is_watched(linear: Linearization) -> bool:
-    return type(linear.recording) is WatchedRecording and linear.recording.outer is None
+def _checks_nans(linear: Linearization) -> bool:
+    return type(linear.recording) is NanCheckingRecording and linear.recording.outer is None
 
 
 def check_value(linear: Linearization, seeds: np.ndarray | None = None) -> None:
     """The outputs, or those whose seeds are not 0."""
-    if _is_watched(linear):
+    if _checks_nans(linear):
         values = linear.outputs.pack(linear.value, "The result", "itself")[1]
         is_bad = ~np.isfinite(values) & (True if seeds is None else seeds != 0.0)
         _search_values(linear.recording, np.asarray(linear.nodes)[is_bad], linear.inputs.size)
 
 
 def check_pullback(linear: Linearization, seeds: np.ndarray, adjoints: np.ndarray) -> None:
-    if _is_watched(linear) and np.isfinite(seeds).all() and not np.isfinite(adjoints).all():
+    if _checks_nans(linear) and np.isfinite(seeds).all() and not np.isfinite(adjoints).all():
         _search_derivatives(linear, seeds, np.ones(len(adjoints), bool))
 
 
 def check_pushforward(linear: Linearization, seeds: np.ndarray, tangents: np.ndarray) -> None:
-    if _is_watched(linear) and np.isfinite(seeds).all() and not np.isfinite(tangents).all():
+    if _checks_nans(linear) and np.isfinite(seeds).all() and not np.isfinite(tangents).all():
         first = np.arange(len(tangents)) == np.argmin(np.isfinite(tangents))
         _search_derivatives(linear, 1.0 * first, seeds != 0.0)
 
 
 def check_matrix(linear: Linearization, matrix: Any) -> None:
     """A Jacobian, which may be sparse."""
-    if _is_watched(linear):
+    if _checks_nans(linear):
         with np.errstate(all="ignore"):
             rows = abs(matrix * 0.0) @ np.ones(matrix.shape[1])
         check_pushforward(linear, np.ones(matrix.shape[1]), rows)
 
 
 def check_node(recording: Any, node: int) -> None:
-    if type(recording) is WatchedRecording and not np.isfinite(recording.storage.values[node]):
+    if type(recording) is NanCheckingRecording and not np.isfinite(recording.storage.values[node]):
         _search_values(recording, np.array([node]), 0)
 
 
 def check_adjoints(recording: Any) -> None:
     """Of a tape that was recorded by hand, whose inputs are the nodes without edges."""
-    if type(recording) is WatchedRecording:
+    if type(recording) is NanCheckingRecording:
         adjoints = recording.storage.adjoints[: recording.n_nodes]
         is_input = np.diff(recording.storage.first_edge[: recording.n_nodes + 1]) == 0
         for block in recording.blocks:
@@ -85,7 +85,7 @@ def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
     mark_operands(*arrays, is_marked, 1, stop)
     origin = 1 + int(np.argmax(is_marked[1:]))
     for block in recording.blocks:
-        if block.start <= origin < block.stop and block.rule.takes_lanes:
+        if block.start <= origin < block.stop and block.rule.takes_directions:
             # A checkpoint is recorded again for this, and then searched.
             block_step.backwards(
                 recording, block, None, 1.0 * (np.arange(len(is_marked)) == origin)

@@ -31,7 +31,7 @@ def sparse_matrix(linear: Linearization) -> csr_array:
     structure, data = (pattern.indptr, pattern.indices), np.zeros(pattern.nnz)
     for is_forward, colours in _plan(pattern, max(sizes, default=1)):
         for start, swept in directions.swept(linear, is_forward, colours):
-            colouring.read_lanes(*structure, data, outputs, is_forward, colours, start, swept)
+            colouring.read_directions(*structure, data, outputs, is_forward, colours, start, swept)
     return csr_array((data, *structure[::-1]), shape=pattern.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.callees import as_user_code
 from flattape.replay.plans.compiler import SEEDED_WITH_ONE, UNSEEDED
@@ -209,6 +209,6 @@ def jacobian(f: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, sparse
 
 
 def define_vjp(function: Any, fwd: Any, bwd: Any) -> None:
-    if watcher.get().outside.knows(function):
+    if tracer.get().outside.knows(function):
         raise Unreplayable("It changes a custom rule.")
     function.defvjp(fwd, bwd)

@@ -6,7 +6,7 @@ import numpy as np
 import optree
 
 from flattape.introspect.objects import ObjectGraph
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.rules.ufuncs import require_none
@@ -41,7 +41,7 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
             return axes.arranged(out_axes, result)
         is_left = faults != 0 if is_left is None else is_left & (faults != 0)
         left = np.flatnonzero(is_left.peek())
-        watcher.get().trace.decisions.append((traced_line(), len(left) > 0))
+        tracer.get().trace.decisions.append((traced_line(), len(left) > 0))
         if not len(left):
             require_none(is_left)
             return axes.arranged(out_axes, result)
@@ -70,11 +70,11 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
 
     There are no results if the path has opaque steps, which each lane must make by itself.
     """
-    tracing = watcher.get()
+    tracing = tracer.get()
     trace, examples = tracing.trace, [array[lane] for array in given.mapped]
     starts = [run_of(trace, array)[0] for array in given.mapped]
     forms = forms_of(examples)
-    section, fault, effects = Section(examples, forms), trace.fault, tracing.effects()
+    section, fault, effects = Section(examples, forms), trace.guard_sum, tracing.effects()
     args, kwargs = given.of_lane(section.arguments)
     near, before = ObjectGraph((f, given.shared)), trace.first_writable
     trace.first_writable = next_serial()
@@ -85,8 +85,11 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
         raise Unreplayable("It maps a function that draws random numbers or changes state.")
     for leaf in leaves:
         axes.check_numeric(leaf)
-    program, has_guards = section.end([as_operand(leaf) for leaf in leaves]), trace.fault != fault
-    trace.fault = fault
+    program, has_guards = (
+        section.end([as_operand(leaf) for leaf in leaves]),
+        trace.guard_sum != fault,
+    )
+    trace.guard_sum = fault
     if program.has_calls:
         return None, None
     feeds = np.tile(section.feeds, (given.count, 1))

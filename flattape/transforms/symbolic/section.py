@@ -53,5 +53,5 @@ class Section:
         feeds = np.hstack([np.broadcast_to(self.feeds, (len(more), len(self.feeds))), more])
         outputs = self.trace.inline(program.graph, feeds)
         if takes_over:
-            self.trace.fault = int(outputs[0, 0])
+            self.trace.guard_sum = int(outputs[0, 0])
         return outputs[:, 1:]

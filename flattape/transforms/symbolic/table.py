@@ -5,7 +5,7 @@ from typing import Any
 
 import optree
 
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.callees import TRANSFORMS, as_user_code
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
@@ -35,8 +35,8 @@ def _unless_compiled(symbolic: Any, function: Any, f: Any, **options: Any) -> An
 
 
 def _inlined(function: Any, f: Any, device: str | None, **options: Any) -> Any:
-    if device == "cuda" and watcher.get().device is None:
-        watcher.get().device = device
+    if device == "cuda" and tracer.get().device is None:
+        tracer.get().device = device
     return partial(call, f)
 
 

@@ -55,7 +55,7 @@ def tallest_columns(indptr: ndarray, indices: ndarray, rows: ndarray, n_columns:
 
 
 @kernel
-def read_lanes(
+def read_directions(
     indptr: ndarray,
     indices: ndarray,
     data: ndarray,

@@ -1,14 +1,14 @@
 """Transposing a tape's edges into levels, so that a device can gather where the CPU scatters.
 
-A segment is the uses of one node, last use first. A level's segments read only adjoints that
+A use_list is the uses of one node, last use first. A level's use_lists read only adjoints that
 earlier levels have completed. Within a level they are sorted into three tiers by length: those
 for a thread, for a warp and for a block. Tier t of level l has the key 3 * l + t.
 
-    bounds[key]      the key's first segment
-    segments[s]      its node, and its first row of `uses`; a last row closes the table
+    bounds[key]      the key's first use_list
+    use_lists[s]      its node, and its first row of `uses`; a last row closes the table
     uses[u]          the node that uses it, and the edge; an edge of -1 has the partial 1
 
-A segment that is too long for one block is cut into pieces. Each piece sums into a spare node
+A use_list that is too long for one block is cut into pieces. Each piece sums into a spare node
 after the tape's own, and a level later the node sums those.
 
 `depths` and `lengths` have an entry for each node; one of depth d is summed in level d - 1. Tables
@@ -20,10 +20,10 @@ from numpy import ndarray, uint64
 from flattape_kernels.cpu import bare
 from flattape_kernels.cuda import BLOCK, WARP
 
-BY_BLOCK = 2
+BY_THREAD_BLOCK = 2
 _ONE, _TWO = uint64(1), uint64(2)
 
-Lengths = tuple[int, int, int]  # the longest segments for a thread, a warp and a block
+Lengths = tuple[int, int, int]  # the longest use_lists for a thread, a warp and a block
 Pair = tuple[ndarray, ndarray]  # first_edge and expr_index, or depths and lengths
 
 
@@ -34,7 +34,7 @@ def _key(depth: int, length: int, longest: Lengths) -> uint64:
 
 @bare(forceinline=True)
 def _pieces(length: int, longest: Lengths) -> int:
-    return (length - 1) // longest[BY_BLOCK] + 1
+    return (length - 1) // longest[BY_THREAD_BLOCK] + 1
 
 
 @bare(forceinline=True)
@@ -48,8 +48,8 @@ def _put(pairs: ndarray, row: uint64, first: int, second: int) -> None:
 
 
 @bare(forceinline=True)
-def _tally(starts: ndarray, key: uint64, n_segments: int, n_uses: int) -> None:
-    starts[_TWO * key] += n_segments
+def _tally(starts: ndarray, key: uint64, n_use_lists: int, n_uses: int) -> None:
+    starts[_TWO * key] += n_use_lists
     starts[_TWO * key + _ONE] += n_uses
 
 
@@ -75,7 +75,7 @@ def _rank_span(edges: Pair, state: Pair, most: int, span: tuple[int, int], floor
 
 @bare()
 def rank(edges: Pair, state: Pair, most: int, blocks: ndarray) -> int:
-    """Fill a zeroed `state`, for segments of at `most` so many uses. Returns the number of levels.
+    """Fill a zeroed `state`, for use_lists of at `most` so many uses. Returns the number of levels.
 
     A row of `blocks`, last block first, has the start and stop of its results. Its third entry
     gets the number of levels that must run before the block. No earlier node is less deep.
@@ -91,64 +91,64 @@ def rank(edges: Pair, state: Pair, most: int, blocks: ndarray) -> int:
 
 @bare()
 def count(state: Pair, longest: Lengths, starts: ndarray) -> None:
-    """Fill zeroed `starts` with each key's first segment and use."""
+    """Fill zeroed `starts` with each key's first use_list and use."""
     depths, lengths = state
-    key, n_segments, n_uses = uint64(0), 0, 0  # neighbours share a key, so it stays in registers
+    key, n_use_lists, n_uses = uint64(0), 0, 0  # neighbours share a key, so it stays in registers
     for node in range(_ONE, uint64(len(depths))):
         depth, length = depths[node], lengths[node]
-        if length > longest[BY_BLOCK]:
+        if length > longest[BY_THREAD_BLOCK]:
             pieces = _pieces(length, longest)
             _tally(starts, _key(depth - 1, length, longest), pieces, length)
             _tally(starts, _key(depth, pieces, longest), 1, pieces)
         elif length:
             if _key(depth, length, longest) != key:
-                _tally(starts, key, n_segments, n_uses)
-                key, n_segments, n_uses = _key(depth, length, longest), 0, 0
-            n_segments, n_uses = n_segments + 1, n_uses + length
-    _tally(starts, key, n_segments, n_uses)
-    n_segments = n_uses = 0
+                _tally(starts, key, n_use_lists, n_uses)
+                key, n_use_lists, n_uses = _key(depth, length, longest), 0, 0
+            n_use_lists, n_uses = n_use_lists + 1, n_uses + length
+    _tally(starts, key, n_use_lists, n_uses)
+    n_use_lists = n_uses = 0
     for row in range(len(starts) // 2):
-        more_segments, more_uses = _get(starts, uint64(row))
-        _put(starts, uint64(row), n_segments, n_uses)
-        n_segments, n_uses = n_segments + more_segments, n_uses + more_uses
+        more_use_lists, more_uses = _get(starts, uint64(row))
+        _put(starts, uint64(row), n_use_lists, n_uses)
+        n_use_lists, n_uses = n_use_lists + more_use_lists, n_uses + more_uses
 
 
 @bare(forceinline=True)
-def _append(starts: ndarray, segments: ndarray, key: uint64, node: int, length: int) -> int:
-    segment, use = _get(starts, key)
-    _put(segments, uint64(segment), node, use)
+def _append(starts: ndarray, use_lists: ndarray, key: uint64, node: int, length: int) -> int:
+    use_list, use = _get(starts, key)
+    _put(use_lists, uint64(use_list), node, use)
     _tally(starts, key, 1, length)
     return use
 
 
 @bare()
-def place(state: Pair, longest: Lengths, starts: ndarray, segments: ndarray, uses: ndarray) -> int:
-    """Fill `segments`, and replace each length by the first use. It uses up `starts`.
+def place(state: Pair, longest: Lengths, starts: ndarray, use_lists: ndarray, uses: ndarray) -> int:
+    """Fill `use_lists`, and replace each length by the first use. It uses up `starts`.
 
     Returns the number of nodes, with the spare ones.
     """
     depths, lengths = state
-    spare, key, segment, use = len(depths), uint64(0), 0, 0
+    spare, key, use_list, use = len(depths), uint64(0), 0, 0
     for node in range(_ONE, uint64(len(depths))):
         depth, length = depths[node], lengths[node]
-        if length > longest[BY_BLOCK]:
-            _put(starts, key, segment, use)
-            key, most = _key(depth - 1, length, longest), longest[BY_BLOCK]
+        if length > longest[BY_THREAD_BLOCK]:
+            _put(starts, key, use_list, use)
+            key, most = _key(depth - 1, length, longest), longest[BY_THREAD_BLOCK]
             lengths[node], pieces = _get(starts, key)[1], _pieces(length, longest)
-            use = _append(starts, segments, _key(depth, pieces, longest), node, pieces)
+            use = _append(starts, use_lists, _key(depth, pieces, longest), node, pieces)
             for piece in range(pieces):
-                _append(starts, segments, key, spare, min(most, length - piece * most))
+                _append(starts, use_lists, key, spare, min(most, length - piece * most))
                 _put(uses, uint64(use + piece), spare, -1)
                 spare += 1
-            segment, use = _get(starts, key)
+            use_list, use = _get(starts, key)
         elif length:
             if _key(depth, length, longest) != key:
-                _put(starts, key, segment, use)
+                _put(starts, key, use_list, use)
                 key = _key(depth, length, longest)
-                segment, use = _get(starts, key)
-            _put(segments, uint64(segment), node, use)
-            lengths[node], segment, use = use, segment + 1, use + length
-    segments[-2], segments[-1] = 0, len(uses) // 2
+                use_list, use = _get(starts, key)
+            _put(use_lists, uint64(use_list), node, use)
+            lengths[node], use_list, use = use, use_list + 1, use + length
+    use_lists[-2], use_lists[-1] = 0, len(uses) // 2
     return spare
 
 

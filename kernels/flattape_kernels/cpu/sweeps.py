@@ -112,7 +112,7 @@ def slope(
 
 
 @kernel
-def reverse_lanes(
+def reverse_directions(
     first_edge: ndarray,
     expr_index: ndarray,
     partial: ndarray,
@@ -137,7 +137,7 @@ def reverse_lanes(
 
 
 @kernel
-def forward_lanes(
+def forward_directions(
     first_edge: ndarray,
     expr_index: ndarray,
     partial: ndarray,
@@ -171,7 +171,7 @@ def add_seeds(adjoints: ndarray, nodes: ndarray, seeds: ndarray) -> None:
 
 
 @kernel
-def seed_lanes(lanes: ndarray, nodes: ndarray, colours: ndarray, start: int) -> int:
+def seed_directions(lanes: ndarray, nodes: ndarray, colours: ndarray, start: int) -> int:
     """Add 1 for each node whose colour has a lane, from `start` on. Returns the last such node."""
     last = 0
     for i in range(nodes.size):

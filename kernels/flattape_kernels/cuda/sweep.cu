@@ -12,12 +12,12 @@ struct Segments {
     const double* partial;
     double* adjoints;
 
-    __device__ double& target(Count segment) const { return adjoints[table[2 * segment]]; }
+    __device__ double& target(Count use_list) const { return adjoints[table[2 * use_list]]; }
 
-    // Adds to `total` every `stride`th term of a segment, from term `offset` on.
-    __device__ double share(Count segment, int offset, int stride, double total) const {
-        const Count stop = table[2 * segment + 3];
-        for (Count use = (Count)table[2 * segment + 1] + offset; use < stop; use += stride) {
+    // Adds to `total` every `stride`th term of a use_list, from term `offset` on.
+    __device__ double share(Count use_list, int offset, int stride, double total) const {
+        const Count stop = table[2 * use_list + 3];
+        for (Count use = (Count)table[2 * use_list + 1] + offset; use < stop; use += stride) {
             const Index edge = uses[2 * use + 1];
             const double adjoint = adjoints[uses[2 * use]];
             const double factor = edge < 0 ? 1.0 : partial[edge];
@@ -42,7 +42,7 @@ __device__ double across_block(double value) {
     __syncthreads();  // all sums are written
     if (threadIdx.x == 0)
         for (int warp = 1; warp < BLOCK / WARP; warp++) value += by_warp[warp];
-    __syncthreads();  // and read, before the next segment's replace them
+    __syncthreads();  // and read, before the next use_list's replace them
     return value;
 }
 
@@ -51,20 +51,20 @@ extern "C" __global__ void __launch_bounds__(BLOCK) sweep_levels(
     Count first_level, Count stop_level, const Index* bounds, const Index* table,
     const Index* uses, const double* partial, double* adjoints
 ) {
-    const Segments segments = {table, uses, partial, adjoints};
+    const Segments use_lists = {table, uses, partial, adjoints};
     const Count thread = (Count)blockIdx.x * BLOCK + threadIdx.x;
     const Count n_threads = (Count)gridDim.x * BLOCK;
     for (Count level = first_level; level < stop_level; level++) {
         const Index* tier = bounds + 3 * level;
         for (Count s = tier[0] + thread; s < tier[1]; s += n_threads)
-            segments.target(s) = segments.share(s, 0, 1, segments.target(s));
+            use_lists.target(s) = use_lists.share(s, 0, 1, use_lists.target(s));
         for (Count s = tier[1] + thread / WARP; s < tier[2]; s += n_threads / WARP) {
-            const double total = across_warp(segments.share(s, threadIdx.x % WARP, WARP, 0.0));
-            if (threadIdx.x % WARP == 0) segments.target(s) += total;
+            const double total = across_warp(use_lists.share(s, threadIdx.x % WARP, WARP, 0.0));
+            if (threadIdx.x % WARP == 0) use_lists.target(s) += total;
         }
         for (Count s = (Count)tier[2] + blockIdx.x; s < tier[3]; s += gridDim.x) {
-            const double total = across_block(segments.share(s, threadIdx.x, BLOCK, 0.0));
-            if (threadIdx.x == 0) segments.target(s) += total;
+            const double total = across_block(use_lists.share(s, threadIdx.x, BLOCK, 0.0));
+            if (threadIdx.x == 0) use_lists.target(s) += total;
         }
         __syncthreads();  // the next level reads these adjoints
     }

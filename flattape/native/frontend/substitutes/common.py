@@ -71,7 +71,7 @@ def record_block(typing_context: Any, routine: Any, operands: Any, results: Any)
                 question += [builder.ptrtoint(array.data, INTEGER), kind.ndim]
                 for sizes in (array.shape, array.strides):
                     question += cgutils.unpack_tuple(builder, sizes) + padding
-        requests.ask_or_give_up(builder, requests.Kind.BLOCK, question)
+        requests.ask_or_give_up(builder, requests.Request.BLOCK, question)
         return context.get_dummy_value()
 
     return types.none(routine, operands, results), emit

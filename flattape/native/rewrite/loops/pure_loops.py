@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from flattape.native.analysis.expressions import Expressions, is_choice, reads_values
 from flattape.native.analysis.inner_loops import Loop, innermost_loops, is_pure
-from flattape.native.llvm.ir import Block, Function, Instruction
+from flattape.native.llvm.ir import BasicBlock, Function, Instruction
 from flattape.native.rewrite.nodes import Tree
 
 VECTOR = 4  # slopes in one register
@@ -47,7 +47,7 @@ class PureLoop:
         self.trees = {x: Tree(expressions, x, active) for x in expressions.trees if x in carried}
         self.trees = {root: tree for root, tree in self.trees.items() if root in self.lanes}
 
-    def _exit_values(self, exits: list[Block]) -> dict[tuple[str, str], dict[str, str]]:
+    def _exit_values(self, exits: list[BasicBlock]) -> dict[tuple[str, str], dict[str, str]]:
         """For each edge that leaves the loop, the phis at its end and what they get."""
         found = {}
         for block in self.blocks:

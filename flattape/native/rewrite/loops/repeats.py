@@ -13,7 +13,7 @@ from flattape.native.analysis.inner_loops import Loop, innermost_loops, is_pure
 from flattape.native.analysis.straight_loops import StraightLoop
 from flattape.native.llvm.ir import Function, Instruction
 from flattape.native.llvm.writer import Arrival, TwinWriter
-from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, Lanes
+from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, VectorBody
 from flattape.native.rewrite.nodes import Tree
 from flattape.tape.storage import Field
 
@@ -80,14 +80,14 @@ class Repeats:
         is_own = self._is_wide and phi in self._straight.phis
         return [Arrival(self._onward, f"{phi.result}.onward", "0")] if is_own else []
 
-    def repeat_in_lanes(self, value: Callable[[str], str]) -> None:
+    def repeat_in_vectors(self, value: Callable[[str], str]) -> None:
         """After the header's phis: once a node has repeated, try several iterations at once."""
         if not self._is_wide:
             return
         out, loop, singly, tried = self._out, self._straight, self._out.fresh(), self._out.fresh()
         out.do(f"br i1 {out.value(f'load i1, ptr {self._is_warm}')}, label {tried}, label {singly}")
         out.begin(tried)
-        lanes = Lanes(loop, out, value, singly)
+        lanes = VectorBody(loop, out, value, singly)
         onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
         out.leave_unless_room(WIDTH, singly)
         target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), singly)
@@ -106,7 +106,7 @@ class Repeats:
         out.begin(singly)
         out.do(f"store i1 false, ptr {self._is_warm}")
 
-    def _leaves(self, lanes: Lanes, target: str, handles: str, singly: str) -> dict[str, str]:
+    def _leaves(self, lanes: VectorBody, target: str, handles: str, singly: str) -> dict[str, str]:
         """Their values. The lag of each must be the last iteration's in every lane."""
         out, values, nearest = self._out, {}, "-1"
         changes = lanes.marked("zeroinitializer")

@@ -22,7 +22,7 @@ WIDTH = 4
 DOUBLES, INTEGERS, TRUTHS = (type_of(kind, WIDTH) for kind in ("double", "i64", "i1"))
 
 
-class Lanes:
+class VectorBody:
     """`outer` gives the twin's name for a value from before the loop."""
 
     def __init__(

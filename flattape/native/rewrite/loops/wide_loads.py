@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flattape.native.llvm.ir import Instruction
 from flattape.native.llvm.writer import TwinWriter
-from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, Lanes
+from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, VectorBody
 from flattape.tape.storage import Field
 
 _IN_A_RUN = [str(lane) for lane in range(WIDTH)]
@@ -21,7 +21,7 @@ class _Opened(NamedTuple):
 
 
 class WideLoads:
-    def __init__(self, lanes: Lanes, out: TwinWriter, fallback: str) -> None:
+    def __init__(self, lanes: VectorBody, out: TwinWriter, fallback: str) -> None:
         self._lanes, self._out, self._fallback = lanes, out, fallback
         self.nodes: dict[str, str] = {}
         self.is_passive: dict[str, str] = {}

@@ -11,7 +11,7 @@ from flattape.native.analysis.straight_loops import StraightLoop
 from flattape.native.llvm.writer import TwinWriter
 from flattape.native.rewrite import nodes
 from flattape.native.rewrite.loops.pure_loops import PureLoop
-from flattape.native.rewrite.loops.vector_body import DOUBLES, WIDTH, Lanes
+from flattape.native.rewrite.loops.vector_body import DOUBLES, WIDTH, VectorBody
 from flattape.native.rewrite.loops.wide_loads import WideLoads
 from flattape.tape.storage import Field
 
@@ -64,7 +64,7 @@ class WideSum:
         now, header, done = {x: out.fresh() for x in kinds}, out.fresh(), out.fresh()
         out.go_on(header)
         place = len(out.lines)
-        then = self._terms(Lanes(straight, out, value, done), now, node, limit, done)
+        then = self._terms(VectorBody(straight, out, value, done), now, node, limit, done)
         out.lines[place:place] = [
             f"{now[x]} = phi {kind} [{firsts[x]}, {before}], [{then[x]}, {out.block}]"
             for x, kind in kinds.items()
@@ -77,7 +77,12 @@ class WideSum:
         return Progress(phis, now["cursor"], slopes, now["has_terms"], now["has_ended"])
 
     def _terms(
-        self, lanes: Lanes, now: dict[str, str], node: Callable[[str], str], limit: str, done: str
+        self,
+        lanes: VectorBody,
+        now: dict[str, str],
+        node: Callable[[str], str],
+        limit: str,
+        done: str,
     ) -> dict[str, str]:
         out, cursor = self._out, now["cursor"]
         out.leave_if(now["has_ended"], done)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, call, python_method
 from flattape.lifting.hooks.items import iterable
 from flattape.replay.capture.substitutes.table import substitutes
@@ -40,7 +40,7 @@ def _type(value: Any, /) -> Any:
 
 @substitutes(id)
 def _id(value: Any, /) -> int:
-    outside = watcher.get().outside
+    outside = tracer.get().outside
     return id(outside.pinned(value) if outside.knows(value) else value)
 
 
@@ -60,7 +60,7 @@ substitutes(operator.is_not)(lambda a, b, /: not _is(a, b))
 @substitutes(getattr)
 def read_attribute(owner: Any, name: str, /, *default: Any) -> Any:
     try:
-        return watcher.get().get_attribute(owner, name)
+        return tracer.get().get_attribute(owner, name)
     except AttributeError:
         if not default:
             raise
@@ -74,9 +74,9 @@ def _hasattr(owner: Any, name: str, /) -> bool:
     return read_attribute(owner, name, _hasattr) is not _hasattr
 
 
-substitutes(setattr)(lambda owner, name, value, /: watcher.get().set_attribute(owner, name, value))
-substitutes(operator.setitem)(lambda *args: watcher.get().set_item(*args))
-substitutes(vars)(lambda owner, /: watcher.get().get_attribute(owner, "__dict__"))
+substitutes(setattr)(lambda owner, name, value, /: tracer.get().set_attribute(owner, name, value))
+substitutes(operator.setitem)(lambda *args: tracer.get().set_item(*args))
+substitutes(vars)(lambda owner, /: tracer.get().get_attribute(owner, "__dict__"))
 
 
 def _extremum(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,7 @@ def _extremum(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     symbols = {item.kind for item in items if type(item) is Scalar}
     if (
         kwargs
-        or watcher.get().needs_exact_types
+        or tracer.get().needs_exact_types
         or not symbols
         or not symbols.issubset(_REALS)
         or not kinds <= {*_REALS, int}
@@ -106,7 +106,7 @@ for _function in (min, max):
 
 
 def _text(function: Any, value: Any = "", /, *args: Any) -> str:
-    watcher.get().check_printable(value)
+    tracer.get().check_printable(value)
     return function(value, *args)
 
 
@@ -120,4 +120,4 @@ def _print(*values: Any, file: Any = None, **options: Any) -> None:
         raise Unreplayable("It prints to a file.")
     texts = [_text(str, value) for value in values]
     show = lambda _, __, texts: print(*texts, **options)  # noqa: E731
-    watcher.get().printed.append(Write(show, None, None, texts, traced_line()))
+    tracer.get().printed.append(Write(show, None, None, texts, traced_line()))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.lifting.bytecode.tables import watcher
+from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.substitutes.for_builtins import read_attribute
 from flattape.replay.capture.substitutes.table import substitutes
@@ -40,7 +40,7 @@ def _vectorized(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise Unreplayable("It uses np.vectorize with keywords or options.")
     arrays = np.broadcast_arrays(*map(as_tensor, args))
     rows = list(zip(*[x.reshape(-1).tolist() for x in arrays], strict=True))
-    tracing = watcher.get()
+    tracing = tracer.get()
     tracing.needs_exact_types, before = True, tracing.needs_exact_types
     (dtype,) = types or [as_tensor(call(function, *[x.reshape(-1)[0] for x in arrays])).dtype]
     tracing.needs_exact_types = before
