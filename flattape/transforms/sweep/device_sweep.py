@@ -5,7 +5,7 @@ import numpy as np
 from flattape.device import Device, DeviceArray, making_room, warn_if_narrow
 from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
-from flattape.tape.use_lists.blocks import Block
+from flattape.tape.segments.blocks import Block
 from flattape.transforms.sweep import block_step
 from flattape_kernels.cuda import BLOCK, sweep_source
 
