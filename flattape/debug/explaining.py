@@ -72,7 +72,11 @@ def _of_tape(name: str, f: Function, args: Any, kwargs: Any, notes: list[str]) -
         sweeps.pull_back(linear, recording.outer, np.ones(linear.outputs.size))
         work = [
             Work("recording", 1, recorded - start),
-            Work("reverse sweep", 1 + 2 * len(recording.blocks), time.perf_counter() - recorded),
+            Work(
+                "reverse sweep",
+                1 + 2 * len(recording.segments.blocks()),
+                time.perf_counter() - recorded,
+            ),
         ]
         recorder = "native" if is_compiled_within(f) else "eager"
         sizes = recording.n_nodes, recording.n_edges, recording.bytes_in_use()
@@ -84,13 +88,13 @@ def _tape_drawing(recording: Recording, n_inputs: int) -> Drawing:
     """A tape has no op codes, so its nodes differ only in their operands. Node 0 is left out."""
     names = ["constant", "1 operand", "2 operands", "many operands", "input", "block", "its result"]
     arities = np.diff(recording.storage.first_edge[1 : recording.n_nodes + 1].astype(np.int64))
-    kinds = np.append(np.minimum(arities, 3), np.full(len(recording.blocks), 5))
+    kinds = np.append(np.minimum(arities, 3), np.full(len(recording.segments.blocks()), 5))
     kinds[:n_inputs] = 4
     sources = [recording.storage.expr_index[: recording.n_edges].astype(np.int64) - 1]
     targets = [np.repeat(np.arange(len(arities)), arities)]
-    for node, block in enumerate(recording.blocks, len(arities)):
+    for node, block in enumerate(recording.segments.blocks(), len(arities)):
         results = np.arange(block.start, block.stop) - 1
-        operands = np.concatenate([x.nodes().ravel() for x in block.operands if x is not None]) - 1
+        operands = block.operand_nodes(recording) - 1
         kinds[results], operands = 6, operands[operands >= 0]
         sources += [operands, np.full(len(results), node)]
         targets += [np.full(len(operands), node), results]

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.blocks.blocks import as_values
-from flattape.eager.values.operands import words_of
+from flattape.eager.values.operands import as_values, words_of
 from flattape.native.runtime import requests
 from flattape.native.runtime.routines import Routine, arrays_at
 from flattape.tape.recording import Recording

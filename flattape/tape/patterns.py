@@ -12,7 +12,7 @@ from scipy.sparse import csr_array, vstack
 
 from flattape.errors import TapeMemoryError, describe
 from flattape.tape.recording import Recording
-from flattape.tape.segments.blocks import all_to_all
+from flattape.tape.segments.table import expanded_edges
 from flattape_kernels.cpu import patterns
 
 _BYTES_PER_ENTRY = 24  # the result's index and value, and the transpose that colouring takes
@@ -66,16 +66,11 @@ def _graph(recording: Recording, outputs: np.ndarray) -> tuple[Any, Any, np.ndar
 
     Each of a block's links becomes a hub: a new node between its operands and its results.
     """
-    storage, count = recording.storage, recording.n_nodes
-    first_edge = storage.first_edge[: count + 1]
-    expr_index = storage.expr_index[: recording.n_edges]
-    if not recording.blocks:
+    first_edge, expr_index, _ = expanded_edges(recording)
+    count, blocks = recording.n_nodes, recording.segments.blocks()
+    if not blocks:
         return first_edge, expr_index, outputs
-    links = [
-        (block.start, link)
-        for block in recording.blocks
-        for link in (block.rule.links or all_to_all)(recording, block)
-    ]
+    links = [(block.start, link) for block in blocks for link in block.links(recording)]
     hubs_before = np.zeros(count, np.int64)
     for start, link in links:
         hubs_before[start] += len(link.results)

@@ -24,14 +24,15 @@ from flattape.errors import (
 )
 from flattape.tape import words
 from flattape.tape.memory import available_bytes
-from flattape.tape.segments.blocks import Block, Constants
-from flattape.tape.segments.runs import Run
-from flattape.tape.storage import FREE_MEMORY, Lease
+from flattape.tape.segments.blocks import Constants
+from flattape.tape.segments.table import SegmentTable
+from flattape.tape.storage import FREE_MEMORY, Field, Lease
 from flattape_kernels.cpu.append import append_staged
 from flattape_kernels.cpu.words import open_words
 
 STAGE_NODES = 1024  # scalar nodes that wait in a Python list before a flush
 STAGE_WIDTH = 5  # value, operand, partial, operand or 0, partial
+_SEGMENTS = int(Field.SEGMENTS)
 
 
 # The recording of the innermost transform whose function is running in this thread.
@@ -46,7 +47,6 @@ def refused(error: FlattapeError) -> FlattapeError:
 
 class Recording:
     __slots__ = (
-        "blocks",
         "constants",
         "edge_limit",
         "flush_at",
@@ -60,10 +60,10 @@ class Recording:
         "outer",
         "refusal",
         "resident",
-        "runs",
         "runs_user_code",
         "saved_bytes",
         "saved_limit",
+        "segments",
         "serial",
         "settings",
         "snapshots",
@@ -81,6 +81,7 @@ class Recording:
         self.settings = settings
         if begun is None:
             self.lease = Lease(settings.index_bytes)
+            self.lease.storage.header[_SEGMENTS] = 0
             self.serial, self.tag = words.take_tag()
         else:
             (self.lease, self.tag), self.serial = begun, words.next_serial()
@@ -96,8 +97,7 @@ class Recording:
         self.was_written = False  # whether any traced array was changed in place
         self.snapshots: tuple[Any, ...] = ()  # plain copies that stand in for views: see `Array`
         self.refusal: FlattapeError | None = None
-        self.blocks: list[Block] = []
-        self.runs: list[Run] = []
+        self.segments = SegmentTable(storage)
         self.constants: Constants | None = None
         self.operand_mask: np.ndarray | None = None
         self.resident: dict[Any, Any] = {}  # its copy on a GPU
@@ -117,7 +117,8 @@ class Recording:
     def release(self) -> None:
         """End, and give up the memory even if traced values are still around."""
         self.end()
-        del self.storage, self.lease, self.blocks, self.constants, self.operand_mask, self.resident
+        del self.storage, self.lease, self.segments
+        del self.constants, self.operand_mask, self.resident
 
     def nbytes(self, n_nodes: int, n_edges: int) -> int:
         index_bytes = self.settings.index_bytes
@@ -269,14 +270,13 @@ class Recording:
         return copy
 
     def is_operand(self) -> np.ndarray:
-        """For each node, whether an edge or a block reads it. The stage must be empty."""
+        """For each node, whether an edge or a segment reads it. The stage must be empty."""
         mask = self.operand_mask
         if mask is None or len(mask) < self.n_nodes:
             mask = np.zeros(self.n_nodes, bool)
             mask[self.storage.expr_index[: self.n_edges]] = True
-            for block in self.blocks:
-                for place in filter(None, block.operands):
-                    mask[place.nodes()] = True
+            for segment in self.segments.without_edges():
+                mask[segment.operand_nodes(self)] = True
             self.operand_mask = mask
         return mask
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from flattape.errors import TapeMemoryError, describe
 from flattape.tape.interrupts import despite_interrupts
+from flattape_kernels.cpu.segments import WIDTH
 
 FREE_MEMORY = "Free some memory, or differentiate a smaller computation."
 INITIAL_CAPACITY = 4096
+_INITIAL_SEGMENTS = 64
 GROWTH = 1.5
 _MEMSET_FROM = 8192  # floats; NumPy fills bytes with memset, which is faster for many
 POOL_SIZE = 4  # enough for nested derivatives; more would only hoard memory
@@ -28,14 +30,21 @@ class Field(IntEnum):
     EDGE_LIMIT = 7
     TAG = 8
     INSPECTED = 9  # the nodes that `debug_nans` has looked at
-    FAULT = 10  # why compiled code gave up, or 0
-    LINE = 11  # the user's line that last began something which may be refused
-    WRITTEN = 12  # a bit for each argument that the call may have written to
-    REPEATS = 13  # 1 if a node may repeat the edges of the last, and have none of its own
+    SEGMENT_ROWS = 10  # the segment table's address, its rows in use, and how many fit
+    SEGMENTS = 11
+    SEGMENT_LIMIT = 12
+    FAULT = 13  # why compiled code gave up, or 0
+    LINE = 14  # the user's line that last began something which may be refused
+    WRITTEN = 15  # a bit for each argument that the call may have written to
+    MAY_REPEAT = 16  # 1 if compiled code may write repeats in place of edges
+
+
+_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.SEGMENT_ROWS)
+_SEGMENTS, _SEGMENT_LIMIT = int(Field.SEGMENTS), int(Field.SEGMENT_LIMIT)
 
 
 class Storage:
-    """The five arrays at their full capacity. Indices are stored unsigned."""
+    """The five arrays and the segment table at their full capacity. Indices are stored unsigned."""
 
     def __init__(self, index_bytes: int, header: np.ndarray | None = None) -> None:
         index = np.dtype(f"u{index_bytes}")
@@ -44,6 +53,7 @@ class Storage:
         self.expr_index = np.empty(INITIAL_CAPACITY, index)
         self.partial = np.empty(INITIAL_CAPACITY)
         self.adjoints = np.empty(0)
+        self.segment_rows = np.empty(WIDTH * _INITIAL_SEGMENTS, np.int64)
         self._header_array = np.zeros(len(Field), np.int64) if header is None else header
         self.header = self._header_array.data
         self.header_address: int = self._header_array.ctypes.data
@@ -67,6 +77,21 @@ class Storage:
                 despite_interrupts(self._publish)
                 raise
 
+    def make_room_for_segment(self) -> None:
+        """Double the segment table if it is full."""
+        if self.header[_SEGMENTS] == self.header[_SEGMENT_LIMIT]:
+            size = len(self.segment_rows)
+            try:
+                self.segment_rows = _resized(self.segment_rows, size, 2 * size)
+                self._publish()
+            except BaseException:
+                despite_interrupts(self._publish)
+                raise
+
+    def edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the leading arguments of the kernels that sweep."""
+        return self.first_edge, self.expr_index, self.partial
+
     def adjoints_for(self, count: int) -> np.ndarray:
         """The adjoints array, at least `count` long. It is only allocated for a sweep."""
         if count > len(self.adjoints):
@@ -86,7 +111,8 @@ class Storage:
     def _publish(self) -> None:
         self.node_capacity = min(len(self.values), len(self.first_edge) - 1)
         self.edge_capacity = min(len(self.expr_index), len(self.partial))
-        for field in (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL):
+        self.header[_SEGMENT_LIMIT] = len(self.segment_rows) // WIDTH
+        for field in _ADDRESSES:
             self.header[field] = getattr(self, field.name.lower()).ctypes.data
 
 

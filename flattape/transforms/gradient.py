@@ -17,7 +17,6 @@ from flattape.native.runtime import requests
 from flattape.native.twins.twin import plain_versions
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.recording import Recording, running
-from flattape.tape.storage import Field
 from flattape.tape.words import tags_in_use
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import FIRST_INPUT
@@ -104,8 +103,7 @@ def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
 def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
     """For a compiled gradient, which expects the inputs' adjoints in place of their values."""
     recording, (node, end) = levels[0], question
-    is_for_gpu = current_settings().device and not recording.storage.header[Field.REPEATS]
-    is_needed = bool(recording.blocks or is_for_gpu)
+    is_needed = bool(recording.segments.blocks() or current_settings().device)
     if is_needed:
         adjoints = sweeps.gradient(recording, recording.outer, node)
         recording.storage.values[:end] = adjoints[:end]

@@ -28,7 +28,7 @@ def hvp(f: Function) -> Function:
             recording, node = linear.recording, scalar_node(linear)
             seeds_level, seeds = linear.inputs.pack(v, "The vector", "x")
             level = sweeps.level_for(recording, seeds_level)
-            if not recording.blocks:
+            if not recording.segments.blocks():
                 return wrap(level, sweeps.push_forward(linear, level, seeds)[0])
             adjoints = sweeps.gradient(recording, recording.outer, node)
             gradient = adjoints[FIRST_INPUT : FIRST_INPUT + len(seeds)].copy()

@@ -12,7 +12,6 @@ from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import check_callable
 from flattape.transforms.derivatives import Function, derived, grad
 from flattape.transforms.sweep import directions, non_finite, sweeps
-from flattape.transforms.sweep.block_step import has_pushforwards
 
 
 def jacobian(
@@ -77,7 +76,7 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
     matrix = np.zeros((len(nodes), linear.inputs.size))
     inputs = directions.input_nodes(linear)
     rows = np.flatnonzero(nodes)
-    is_forward = len(inputs) < len(rows) and has_pushforwards(recording)
+    is_forward = len(inputs) < len(rows) and sweeps.has_cheap_forward(recording)
     if recording.outer is not None and is_forward:  # lanes are not recorded
         for j, node in enumerate(inputs):
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))

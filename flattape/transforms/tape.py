@@ -112,7 +112,7 @@ class Tape:
     @property
     def n_blocks(self) -> int:
         """The number of matrix operations and custom rules whose results have no edges."""
-        return len(self._recording.blocks)
+        return len(self._recording.segments.blocks())
 
     @property
     def nbytes(self) -> int:

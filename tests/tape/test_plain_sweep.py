@@ -27,5 +27,5 @@ def test_it_gives_the_adjoints_of_the_simple_sweep(unusual):
         wanted = rng.choice([0.0, 1.0, -3.0], N_NODES)
         got = wanted.copy()
         sweeps.reverse(*edges, wanted, wanted.view(np.uint64), first, last)
-        plain_sweep.reverse(*edges, got, first, last, False)
+        plain_sweep.reverse(*edges, got, first, last)
         np.testing.assert_array_equal(got, wanted)

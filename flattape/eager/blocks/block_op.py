@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.blocks.blocks import append_block, as_values, kept, open_for_block
+from flattape.eager.blocks.block_step import BlockRule
+from flattape.eager.blocks.blocks import append_block, kept, open_for_block
 from flattape.eager.blocks.stacks import Members, stack_of
 from flattape.eager.values.array import Array
-from flattape.eager.values.operands import Opened, as_real, innermost, shape_of, words_of
+from flattape.eager.values.operands import Opened, as_real, as_values, innermost, shape_of, words_of
 from flattape.native.calls.restore_handles import rebuilt
 from flattape.tape.recording import Recording
-from flattape.tape.segments.blocks import Block, Link, Place, all_to_all
+from flattape.tape.segments.blocks import Block, Place
+from flattape.tape.segments.segment import Link
 
 Operands = list[tuple[Opened, Place | None]]
 
@@ -38,7 +40,7 @@ class BlockOp:
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
     saved_bytes = 0  # what the kind itself holds, once `compute` has run
     needs_read_masks = False
-    takes_directions = False  # see `Rule`
+    takes_directions = False  # see `BlockRule`
 
     def __init__(self, compute: Callable[..., Any]) -> None:
         """`compute` takes plain operands, leaves them intact, and returns a result or a tuple."""
@@ -106,7 +108,7 @@ def _like(result: Any, parts: list[Any]) -> Any:
     return rebuilt(result, parts)
 
 
-class _Recorded:
+class _Recorded(BlockRule):
     """A kind as the rule of one block."""
 
     __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results", "takes_directions")
@@ -118,7 +120,9 @@ class _Recorded:
         self.takes_directions = kind.takes_directions
 
     @np.errstate(all="ignore")  # only the value may warn, as in the plain call
-    def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> Sequence[Any]:
+    def operand_cotangents(
+        self, recording: Recording, block: Block, cotangents: list[Any]
+    ) -> Sequence[Any]:
         call = self._call(recording, block)
         if not self._stack:
             return self._kind.pullback(call, *cotangents)
@@ -127,7 +131,7 @@ class _Recorded:
         return members.sum_to(members.put_back(found), self._shapes)
 
     @np.errstate(all="ignore")
-    def push_forward(
+    def result_tangents(
         self, recording: Recording, block: Block, tangents: list[Any]
     ) -> Sequence[Any]:
         call = self._call(recording, block)
@@ -138,12 +142,12 @@ class _Recorded:
         found = self._kind.pushforward(self._of_members(call, members), *members.pick(tangents))
         return members.put_back(found)
 
-    def links(self, recording: Recording, block: Block) -> list[Link]:
+    def links(self, recording: Recording, block: Block) -> list[Link] | None:
         operands = [place and place.nodes() for place in block.operands]
         results = [place.nodes() for place in block.results if place is not None]
         own = self._kind.links(self._call(recording, block), operands, results[0])
         if own is not None or not self._stack:
-            return all_to_all(recording, block) if own is None else own
+            return own
 
         def by_member(parts: list[Any]) -> np.ndarray:
             return np.hstack(

@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from flattape.eager.blocks.block_step import BlockRule, BlockWithRule
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.layout import in_order_of
 from flattape.eager.values.operands import Opened, open_operand, shape_of, start_of_words, words_of
 from flattape.eager.values.var import make_var
 from flattape.tape.recording import Recording
-from flattape.tape.segments.blocks import RECORD_BYTES, Block, Place, Rule
-
-
-def as_values(level: Recording | None, words: np.ndarray) -> Any:
-    """What words of `level` stand for. Without a NaN among them, they are plain."""
-    return words if level is None or not np.isnan(words).any() else Array(level, words)
+from flattape.tape.segments.blocks import RECORD_BYTES, Place
 
 
 def open_for_block(recording: Recording, operand: Any) -> tuple[Opened, Place | None]:
@@ -43,7 +39,7 @@ def kept(recording: Recording, value: Any) -> Any:
 
 def append_block(
     recording: Recording,
-    rule: Rule,
+    rule: BlockRule,
     operands: Sequence[Place | None],
     values: Sequence[Any],
     saved_bytes: int = 0,
@@ -58,7 +54,7 @@ def append_block(
     start = recording.n_nodes
     places, results = zip(*[_append_result(recording, value) for value in values], strict=True)
     if recording.n_nodes > start:
-        recording.blocks.append(Block(start, recording.n_nodes, operands, places, rule))
+        recording.segments.append(BlockWithRule(start, recording.n_nodes, operands, places, rule))
     return list(results)
 
 

@@ -23,7 +23,7 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
-from flattape.tape.segments.blocks import Link
+from flattape.tape.segments.segment import Link
 
 
 def product(a: Any, b: Any) -> Any:

@@ -123,7 +123,7 @@ def _with_edges(
             Column(edge + k, arity * (columns[4 * k + 3].size > 1), *columns[4 * k : 4 * k + 3])
             for k in range(arity)
         ]
-        recording.runs.append(Run(node, node + count, noted))
+        recording.segments.append(Run(node, node + count, noted))
     return Array(recording, None, node, shape)
 
 

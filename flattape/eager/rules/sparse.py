@@ -11,7 +11,7 @@ from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import as_real, innermost, real_array
 from flattape.errors import InputTypeError
 from flattape.tape.recording import refused
-from flattape.tape.segments.blocks import Link
+from flattape.tape.segments.segment import Link
 
 
 def is_sparse(operand: Any) -> bool:

@@ -131,6 +131,11 @@ def words_of(operand: Any) -> Any:
     return operand.words if type(operand) is Array else operand
 
 
+def as_values(level: Recording | None, words: np.ndarray) -> Any:
+    """What words of `level` stand for. Without a NaN among them, they are plain."""
+    return words if level is None or not np.isnan(words).any() else Array(level, words)
+
+
 def plain(value: Any) -> Any:
     """`value` with the derivatives dropped, also inside lists and tuples."""
     if type(value) in (list, tuple):

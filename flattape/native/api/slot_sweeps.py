@@ -17,7 +17,7 @@ from flattape.native.runtime import requests, slots
 from flattape.native.runtime.slots import Header
 from flattape.native.twins import entry_points
 from flattape.tape.storage import Field
-from flattape_kernels.cpu import plain_sweep, sweeps
+from flattape_kernels.cpu import plain_sweep, segments, sweeps
 
 Typed = tuple[Any, Any]  # a Numba type and a value of it
 _PLAIN, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
@@ -43,14 +43,15 @@ def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> 
 def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
     header, span = Header.at(builder, args[0]), ((types.int64, INTEGER(0)), (types.int64, args[1]))
     arrays = _arrays(context, builder, header)
-    may_repeat = types.boolean, cgutils.is_not_null(builder, header[Field.REPEATS])
-    return _call(context, builder, plain_sweep.reverse, *arrays, *span, may_repeat)
+    length = builder.mul(header[Field.SEGMENTS], INTEGER(segments.WIDTH))
+    rows = _array_at(context, builder, types.int64, header[Field.SEGMENT_ROWS], length)
+    return _call(context, builder, plain_sweep.reverse_with_repeats, *arrays, rows, *span)
 
 
 @cache
 def _provide_plain() -> None:
     """All gradients share it: a copy in each would take a third of their time to compile."""
-    sources = Sources(plain_sweep.reverse, ())
+    sources = Sources(plain_sweep.reverse_with_repeats, ())
     code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, _PLAIN, for_python=False)
     machine.add_symbol(_PLAIN, machine.load(code))
 

@@ -12,14 +12,15 @@ from flattape.native.llvm.ir import symbol
 from flattape.native.llvm.markers import GROW
 from flattape.ops.llvm_printer import LlvmPrinter
 from flattape.tape.storage import Field
+from flattape_kernels.cpu import segments
 
-_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL)
+_ARRAYS = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL)
 _CURSORS = (Field.NODES, Field.EDGES)
-_CACHED = (*_ADDRESSES, *_CURSORS)
+_CACHED = (*_ARRAYS, *_CURSORS)
 
 
 def _type_of(field: Field) -> str:
-    return "ptr" if field in _ADDRESSES else "i64"
+    return "ptr" if field in (*_ARRAYS, Field.SEGMENT_ROWS) else "i64"
 
 
 def type_of(kind: str, width: int) -> str:
@@ -223,6 +224,29 @@ class TwinWriter(Writer):
         self.set(Field.NODES, self.value(f"add i64 {node}, {width}"))
         self.assume_node(node)
         return node
+
+    def begin_segment(self, segment_type: int, if_full: str) -> str:
+        """Append a row that starts at the next node, and return its position in the table.
+
+        If the table is full, branch to `if_full`, and have the next node ask Python for room.
+        """
+        count, full, onward = self.read_header(Field.SEGMENTS), self.fresh(), self.fresh()
+        limit = self.read_header(Field.SEGMENT_LIMIT)
+        self.leave_if(self.value(f"icmp uge i64 {count}, {limit}"), full)
+        self.do(f"br label {onward}")
+        self.begin(full)
+        self.write_header(Field.NODE_LIMIT, "0")
+        self.do("store i64 -1, ptr %safe_edges", f"br label {if_full}")
+        self.begin(onward)
+        self.write_header(Field.SEGMENTS, self.value(f"add i64 {count}, 1"))
+        row = self.value(f"mul i64 {count}, {segments.WIDTH}")
+        self.write_segment(row, segments.START, self.get(Field.NODES))
+        self.write_segment(row, segments.TYPE, str(segment_type))
+        return row
+
+    def write_segment(self, row: str, column: int, value: str) -> None:
+        position = self.value(f"add i64 {row}, {column}")
+        self.store_at(self.read_header(Field.SEGMENT_ROWS), position, "i64", value)
 
     def join_request(self, request: str) -> None:
         """Add this level's header to those that a request lists."""

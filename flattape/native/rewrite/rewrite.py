@@ -47,9 +47,6 @@ def rewrite(
             if instruction.callee in twinned - wanted:
                 wanted.add(instruction.callee)
                 pending.append(instruction.callee)
-    asks_python = any(
-        i.callee == REQUEST for x in wanted - {INDIRECT} for i in module.functions[x].instructions()
-    )
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if is_last and CHECK in module.preamble:
@@ -61,7 +58,7 @@ def rewrite(
         if name in wanted:
             out = TwinWriter(index_bytes, make_room)
             body = (kind or Body)(function, twinned, suffix, out, is_last, name == entry)
-            parts.append(body.text(asks_python))
+            parts.append(body.text())
     return "\n".join(parts), entry + suffix
 
 
@@ -113,7 +110,7 @@ class Body:
         linear = linear_loops(function, self._expressions) if is_last else ()
         self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
 
-    def text(self, asks_python: bool) -> str:
+    def text(self) -> str:
         function, out = self._function, self._out
         out.enter()
         # An alloca is only cheap, and only turned into registers, in the entry block.
@@ -123,8 +120,6 @@ class Body:
             loop.allocate()
         for repeats in self._repeats.values():
             repeats.allocate()
-        if asks_python and self._is_entry:  # which may add blocks, and would then sweep the tape
-            out.write_header(Field.REPEATS, "0")
         for parameter in function.parameters:
             self._open(parameter.name)
         out.do(f"br label {function.blocks[0].label}")

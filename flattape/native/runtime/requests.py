@@ -144,6 +144,7 @@ def _callback(symbol: str, count: int) -> Callable[[Any], Any]:
 def _grow(address: int, more_nodes: int, more_edges: int) -> None:
     """Compiled code sees for itself whether it got the room."""
     level = _level_at(address)
+    level.storage.make_room_for_segment()
     level.reserve(more_nodes, more_edges)
     hand_over(level)
 

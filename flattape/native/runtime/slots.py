@@ -75,11 +75,11 @@ def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
     header[Field.TAG] = builder.add(offset, INTEGER(words.FIRST_COMPILED_TAG))
     header[Field.NODES] = 1
     header[Field.EDGES] = header[Field.FAULT] = header[Field.LINE] = header[ADOPTED] = 0
-    header[Field.REPEATS] = int(may_repeat)
+    header[Field.SEGMENTS], header[Field.MAY_REPEAT] = 0, int(may_repeat)
     n_open = builder.load_atomic(emitting.external_integer(builder, _OPEN_CONFIGS), "monotonic", 8)
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, n_open)):
         # Python then works out the limits, and may sweep on a GPU.
-        header[Field.NODE_LIMIT] = header[Field.REPEATS] = 0
+        header[Field.NODE_LIMIT] = 0
     return header
 
 
@@ -103,6 +103,8 @@ def adopt(address: int) -> Recording:
         _storages[index] = Storage(INDEX_BYTES, header)
     header[ADOPTED] = 1
     settings = current_settings()._replace(index_bytes=INDEX_BYTES)
+    if settings.max_bytes is not None or settings.device:
+        header[Field.MAY_REPEAT] = 0  # a limit counts edges, and a GPU reads them
     lease = Lease(INDEX_BYTES, [_storages[index]])
     recording = Recording(settings, begun=(lease, int(header[Field.TAG])))
     recording.runs_user_code = False

@@ -1,17 +1,21 @@
-"""Blocks: operations with too many partials for edges, kept in a side table.
+"""Blocks: operations with too many partials for edges.
 
-A block's results are consecutive nodes without edges. Its record says where its operands and
-results are, and holds a rule that carries derivatives between them. A sweep runs the flat loop
-between records, and calls the rule at each.
+A block's results are consecutive nodes without edges. It knows where its operands and results are,
+and a subclass carries derivatives between them: see `flattape.eager.blocks.block_step`.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from flattape.tape.segments.segment import Link, Segment
 from flattape_kernels.cpu.blocks import same_bytes
+from flattape_kernels.cpu.segments import BLOCK
+
+if TYPE_CHECKING:
+    from flattape.tape.recording import Recording
 
 RECORD_BYTES = 1024  # about what the Python objects of one record take
 _SAMPLES, _CANDIDATES = 16, 4  # entries that find the earlier copies to compare, and how many
@@ -40,41 +44,34 @@ class Place(NamedTuple):
         return run.reshape(self.shape[::-1]).T if self.is_fortran else run.reshape(self.shape)
 
 
-class Link(NamedTuple):
-    """Two matrices of nodes: a row of results may depend on the same row of operands."""
+class Block(Segment):
+    """The results of one operation. A place is None where an operand or a result is passive."""
 
-    results: np.ndarray
-    operands: np.ndarray
-
-
-class Rule(Protocol):
-    """Derivatives come and go as arrays, traced under nesting, with None for a plain zero."""
-
-    takes_directions: bool  # whether plain ones may have a last axis of lanes
-
-    def pull_back(self, recording: Any, block: "Block", cotangents: list[Any]) -> Sequence[Any]:
-        """The operands' cotangents, given the results'."""
-
-    @property
-    def push_forward(self) -> Callable[[Any, "Block", list[Any]], Sequence[Any]] | None:
-        """Likewise the results' tangents, given the operands'. If None, pullbacks find them."""
-
-    @property
-    def links(self) -> Callable[[Any, "Block"], list[Link]] | None:
-        """Which results depend on which operands. If None, all do on all."""
-
-
-class Block(NamedTuple):
-    start: int  # the results are the nodes from start to stop
-    stop: int
-    operands: Sequence[Place | None]  # None for a passive one
+    __slots__ = ("operands", "results")
+    type, has_edges = BLOCK, False
+    operands: Sequence[Place | None]
     results: Sequence[Place | None]
-    rule: Rule
 
+    @property
+    def has_cheap_forward(self) -> bool:
+        """Say whether `forward` costs about as much as `reverse`, and not that for each result."""
+        return True
 
-def all_to_all(recording: Any, block: Block) -> list[Link]:
-    operands = [place.nodes().ravel() for place in block.operands if place is not None]
-    return [Link(np.arange(block.start, block.stop)[None], np.concatenate(operands)[None])]
+    def operand_nodes(self, recording: "Recording") -> np.ndarray:
+        nodes = [place.nodes().ravel() for place in self.operands if place is not None]
+        return np.concatenate([np.empty(0, np.int64), *nodes])
+
+    def forward(
+        self, recording: "Recording", level: "Recording | None", tangents: np.ndarray
+    ) -> None:
+        raise NotImplementedError
+
+    def links(self, recording: "Recording") -> list[Link]:
+        """Link every result to every operand."""
+        return [Link(np.arange(self.start, self.stop)[None], self.operand_nodes(recording)[None])]
+
+    def expand_to_edges(self, recording: "Recording") -> None:
+        return None
 
 
 class Constants:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.eager.blocks.blocks import as_values
 from flattape.eager.values.array import Array, wrap
-from flattape.eager.values.operands import words_of
+from flattape.eager.values.operands import as_values, words_of
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
 from flattape.lifting.hooks.calls import call_lifted

@@ -82,7 +82,7 @@ class StepWrites:
 
 def check_no_other_array(captures: Captures, recording: Recording) -> None:
     """Once a stretch's own arrays are gone, only those that the block knows may hold handles."""
-    recording.blocks.clear()  # they keep arrays alive, and will never be swept
+    recording.segments.clear()  # blocks keep arrays alive
     arrays = [*captures.graph.leaves.values(), *captures.opened.values()]
     known = [array for array in arrays if type(array) is np.ndarray]
     for let_go in (forget, gc.collect, None):

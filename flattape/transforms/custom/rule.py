@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import optree
 
+from flattape.eager.blocks.block_step import BlockRule
 from flattape.eager.blocks.blocks import append_block, kept, open_for_block
+from flattape.eager.rules.products import product
 from flattape.eager.values.operands import innermost, shape_of
 from flattape.eager.values.traced import Traced
 from flattape.errors import (
@@ -40,11 +42,10 @@ from flattape.transforms.core.user_code import (
 from flattape.transforms.custom.writes import Writes
 
 
-class CustomRule:
+class CustomRule(BlockRule):
     """One call of a `custom_vjp` function, as the rule of its block."""
 
-    push_forward = links = None
-    takes_directions = False
+    has_cheap_forward = False
 
     def __init__(self, f: Function, fwd: Function, bwd: Function) -> None:
         self._name, self._fwd, self._bwd = name_of(f), fwd, bwd
@@ -120,7 +121,30 @@ class CustomRule:
             cause, *_, fix = str(error).splitlines()
         fail(OutputTypeError, cause, fix, function)
 
-    def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> list[Any]:
+    def result_tangents(self, recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
+        """Find the tangents by one call of `bwd` for each entry of the results."""
+
+        def entry(which: int, index: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+            seeds: list[Any] = [None] * len(block.results)
+            seeds[which] = np.zeros(shape)
+            seeds[which][index] = 1.0
+            rows = zip(self.operand_cotangents(recording, block, seeds), tangents, strict=True)
+            pairs = [pair for pair in rows if pair[0] is not None and pair[1] is not None]
+            with np.errstate(all="ignore"):
+                return sum(
+                    (product(np.ravel(row), np.ravel(tangent)) for row, tangent in pairs), 0.0
+                )
+
+        def result(which: int, shape: tuple[int, ...]) -> Any:
+            return np.stack([entry(which, index, shape) for index in np.ndindex(shape)]).reshape(
+                shape
+            )
+
+        return [place and result(which, place.shape) for which, place in enumerate(block.results)]
+
+    def operand_cotangents(
+        self, recording: Recording, block: Block, cotangents: list[Any]
+    ) -> list[Any]:
         seeds = [
             None if shape is None else np.zeros(shape)[()] if seed is None else own(seed[()])
             for seed, shape in zip(cotangents, self._result_shapes, strict=True)

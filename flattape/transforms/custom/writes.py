@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flattape.eager.blocks.block_step import BlockRule
 from flattape.eager.blocks.blocks import append_block
 from flattape.eager.values.operands import plain, store, words_of
 from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
@@ -67,18 +68,18 @@ def _bytes_of(array: Any) -> bytes:
     return np.asarray(words_of(array)).tobytes("A")
 
 
-class _Unknown:
+class _Unknown(BlockRule):
     """The rule of what `fwd` left in an argument."""
-
-    links, takes_directions = None, False
 
     def __init__(self, name: str, fwd: Function) -> None:
         self._name, self._fwd = name, fwd
 
-    def pull_back(self, recording: Recording, block: Block, cotangents: list[Any]) -> list[Any]:
+    def operand_cotangents(
+        self, recording: Recording, block: Block, cotangents: list[Any]
+    ) -> list[Any]:
         cause = f"The result depends on what the fwd rule of {self._name} wrote to an argument."
         fix = f"Return that array among the results, or have fwd work on a copy.\n{ON_PURPOSE}"
         fail(NoRuleError, cause, fix, self._fwd)
 
-    def push_forward(self, recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
+    def result_tangents(self, recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
         return [np.nan]  # a forward sweep cannot know whether it is needed

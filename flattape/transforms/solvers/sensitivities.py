@@ -19,7 +19,6 @@ from flattape.transforms.derivatives import value_and_grad
 from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.solvers.system import Equations, System
 from flattape.transforms.sweep import sweeps
-from flattape.transforms.sweep.block_step import has_pushforwards
 
 _MOST_ROWS = 24  # so many compiled gradients cost about as much as one recording from Python
 
@@ -41,7 +40,7 @@ def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) 
                 return np.concatenate([value, product(seeds, jacobian.T).reshape(-1)])
             with linearize(slope_in, (np.concatenate([y, values]), t), FIRST) as linear:
                 recording = linear.recording
-                if len(seeds) < size and has_pushforwards(recording):
+                if len(seeds) < size and sweeps.has_cheap_forward(recording):
                     level = sweeps.level_for(recording, innermost([seeds]))
                     rows = [sweeps.push_forward(linear, level, row) for row in words_of(seeds)]
                     changes = wrap(level, np.array(rows))

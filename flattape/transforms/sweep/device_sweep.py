@@ -6,7 +6,7 @@ from flattape.device import Device, DeviceArray, making_room, warn_if_narrow
 from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
 from flattape.tape.segments.blocks import Block
-from flattape.transforms.sweep import block_step
+from flattape.tape.segments.table import expanded_edges
 from flattape_kernels.cuda import BLOCK, sweep_source
 
 LIMITS = Limits()
@@ -52,9 +52,10 @@ def reverse(
     """The first `count` adjoints, given the seeds of some nodes."""
     tape, last = making_room(lambda: _resident(device, recording)), nodes.max(initial=0)
     adjoints, done = making_room(lambda: tape.seeded(nodes, seeds)), 0
+    blocks = recording.segments.blocks()
     # It holds only what a block reads and adds.
-    on_host = np.zeros(recording.n_flushed if recording.blocks else 0)
-    for block, pause in zip(reversed(recording.blocks), tape.pauses, strict=True):
+    on_host = np.zeros(recording.n_flushed if blocks else 0)
+    for block, pause in zip(reversed(blocks), tape.pauses, strict=True):
         if block.start <= last:
             tape.run(adjoints, done, pause)
             done, results = pause, slice(block.start, block.stop)
@@ -68,9 +69,8 @@ def _pulled_back(
     recording: Recording, block: Block, adjoints: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct nodes to which a block adds, and what it adds."""
-    block_step.backwards(recording, block, None, adjoints)
-    operands = [place.nodes().ravel() for place in block.operands if place is not None]
-    nodes = np.unique(np.concatenate([np.empty(0, np.int64), *operands]))
+    block.reverse(recording, None, adjoints)
+    nodes = np.unique(block.operand_nodes(recording))
     terms, adjoints[nodes] = adjoints[nodes], 0.0
     is_live = terms != 0.0
     return nodes[is_live], terms[is_live]
@@ -78,12 +78,12 @@ def _pulled_back(
 
 def _resident(device: Device, recording: Recording) -> ResidentTape:
     """It stays with the recording, for further sweeps, until that grows."""
-    n_nodes, n_edges, storage = recording.n_flushed, recording.n_edges, recording.storage
-    key = device, device.number, n_nodes, len(recording.blocks)
+    key = device, device.number, recording.n_flushed, len(recording.segments)
     if key not in recording.resident:
         recording.resident = {}  # makes room first
-        edges = storage.first_edge[: n_nodes + 1], storage.expr_index[:n_edges]
-        schedule = schedule_of(*edges, [block[:2] for block in recording.blocks], LIMITS)
-        warn_if_narrow("tape", "edges", n_edges, schedule.n_levels, len(recording.blocks))
-        recording.resident = {key: ResidentTape(device, schedule, storage.partial[:n_edges])}
+        first_edge, expr_index, partial = expanded_edges(recording)
+        spans = [(block.start, block.stop) for block in recording.segments.blocks()]
+        schedule = schedule_of(first_edge, expr_index, spans, LIMITS)
+        warn_if_narrow("tape", "edges", len(partial), schedule.n_levels, len(spans))
+        recording.resident = {key: ResidentTape(device, schedule, partial)}
     return recording.resident[key]

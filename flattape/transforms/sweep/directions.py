@@ -1,18 +1,18 @@
 """Sweeping many seeds at once, each in a lane of its own. These sweeps are never recorded."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flattape import threads
 from flattape.config import current_settings
+from flattape.eager.blocks.block_step import add_rows
 from flattape.tape.recording import Recording
-from flattape.tape.segments.blocks import Block
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
-from flattape.transforms.sweep import block_step, device_sweep
-from flattape.transforms.sweep.sweeps import edges_of
+from flattape.transforms.sweep import device_sweep
 from flattape_kernels.cpu import sweeps
 
 MAX_DIRECTIONS = 32
@@ -46,7 +46,7 @@ def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tu
     given, parts = np.concatenate(seeds), []
     for team in _empty_lanes(linear.recording, given.shape[1]):
         for start, lanes in team.items():
-            _add(lanes, sources, given[:, start : start + lanes.shape[1]])
+            add_rows(lanes, sources, given[:, start : start + lanes.shape[1]])
         _sweep(linear, is_forward, list(team.values()), int(sources.max(initial=0)))
         parts += [lanes[targets] for lanes in team.values()]
     found, layout = np.hstack(parts), linear.outputs if is_forward else linear.inputs
@@ -64,7 +64,7 @@ def _empty_lanes(recording: Recording, count: int) -> Iterator[dict[int, np.ndar
     width, n_threads = max(1, min(MAX_DIRECTIONS, budget // (8 * n_nodes))), 1
     if recording.n_edges * min(width, count) >= _THREADS_FROM:
         n_threads = min(threads.count(), max(1, recording.max_bytes() // (8 * n_nodes * width)))
-        if not recording.blocks:  # a block may be recorded again for each matrix
+        if not recording.segments.blocks():  # a block may be recorded again for each matrix
             width = min(width, max(_FEWEST_LANES, -(-count // n_threads)))
     for first in range(0, count, width * n_threads):
         stop = min(first + width * n_threads, count)
@@ -78,66 +78,33 @@ def _empty_lanes(recording: Recording, count: int) -> Iterator[dict[int, np.ndar
 
 
 def _sweep(linear: Linearization, is_forward: bool, team: Team, last_seeded: int) -> None:
+    recording = linear.recording
     if is_forward:
-        _forward(linear, team)
+        first, last = FIRST_INPUT + linear.inputs.size, int(np.max(linear.nodes, initial=0))
+        _sweep_on_host(recording, is_forward, team, first, last)
     elif device := current_settings().device:
-        for lane in [lane for lanes in team for lane in lanes.T]:
-            nodes, count = np.flatnonzero(lane), linear.recording.n_flushed
-            lane[:count] = device_sweep.reverse(device, linear.recording, nodes, lane[nodes], count)
+        for column in [column for directions in team for column in directions.T]:
+            nodes, count = np.flatnonzero(column), recording.n_flushed
+            column[:count] = device_sweep.reverse(device, recording, nodes, column[nodes], count)
     else:
-        _reverse(linear.recording, team, last_seeded)
+        _sweep_on_host(recording, is_forward, team, 0, last_seeded)
 
 
-def _stretch(kernel: Any, recording: Recording, team: Team, first: int, last: int) -> None:
-    def sweep(lanes: np.ndarray) -> None:
-        kernel(*edges_of(recording), lanes, first, last)
+def _sweep_on_host(
+    recording: Recording, is_forward: bool, team: Team, first: int, last: int
+) -> None:
+    kernel = sweeps.forward_directions if is_forward else sweeps.reverse_directions
 
-    if len(team) > 1 and (not recording.blocks or (last - first) * MAX_DIRECTIONS >= _THREADS_FROM):
-        threads.each(sweep, team)
-    else:
-        for lanes in team:
-            sweep(lanes)
+    def sweep(stretch: range, directions: np.ndarray) -> None:
+        kernel(*recording.storage.edges(), directions, stretch.start, stretch.stop - 1)
 
-
-def _reverse(recording: Recording, team: Team, last: int) -> None:
-    for block in reversed(recording.blocks):
-        if block.start <= last:
-            _stretch(sweeps.reverse_directions, recording, team, block.stop, last)
-            for lanes in team:  # the user's rules run in the user's thread
-                _cross(recording, block, lanes, is_forward=False)
-            last = block.start - 1
-    _stretch(sweeps.reverse_directions, recording, team, 0, last)
-
-
-def _forward(linear: Linearization, team: Team) -> None:
-    recording, first = linear.recording, FIRST_INPUT + linear.inputs.size
-    last = int(np.max(linear.nodes, initial=0))
-    for block in recording.blocks:
-        if block.start <= last:
-            _stretch(sweeps.forward_directions, recording, team, first, block.start - 1)
-            for lanes in team:
-                _cross(recording, block, lanes, is_forward=True)
-            first = block.stop
-    _stretch(sweeps.forward_directions, recording, team, first, last)
-
-
-def _cross(recording: Recording, block: Block, lanes: np.ndarray, is_forward: bool) -> None:
-    if not block.rule.takes_directions:
-        cross = block_step.forwards if is_forward else block_step.backwards
-        is_live = lanes[block.start : block.stop].any(axis=0) | is_forward
-        for lane in np.flatnonzero(is_live):
-            cross(recording, block, None, lanes[:, lane])
-        return
-    sources, targets = (block.operands, block.results)[:: 1 if is_forward else -1]
-    seeds = [place and lanes[place.nodes()] for place in sources]
-    carry = block.rule.push_forward if is_forward else block.rule.pull_back
-    if carry and any(seed is not None and seed.any() for seed in seeds):
-        for place, part in zip(targets, carry(recording, block, seeds), strict=True):
-            if place is not None:
-                _add(lanes, place.nodes(), part)
-
-
-@np.errstate(all="ignore")
-def _add(lanes: np.ndarray, nodes: np.ndarray, rows: np.ndarray) -> None:
-    np.add.at(lanes, nodes, rows)
-    lanes[0] = 0.0  # the passive entries' share
+    pieces = recording.segments.pieces(first, last, not is_forward)
+    for piece in pieces:
+        if not isinstance(piece, range):
+            for directions in team:  # the user's rules run in the user's thread
+                piece.sweep_directions(recording, directions, is_forward)
+        elif len(pieces) == 1 or len(piece) * MAX_DIRECTIONS >= _THREADS_FROM:
+            threads.each(partial(sweep, piece), team)
+        else:
+            for directions in team:
+                sweep(piece, directions)

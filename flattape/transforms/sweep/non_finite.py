@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from flattape.eager.blocks.block_step import BlockWithRule
 from flattape.eager.values.nan_checks import NanCheckingRecording
 from flattape.errors import NonFiniteError, describe
-from flattape.tape.segments.blocks import Block
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
-from flattape.transforms.sweep import block_step, sweeps
+from flattape.transforms.sweep import sweeps
 from flattape.transforms.sweep.non_finite_text import raise_for_constant, raise_for_node
 from flattape_kernels.cpu.non_finite import mark_operands, spoiling_edge
 
@@ -58,14 +58,10 @@ def check_adjoints(recording: Any) -> None:
     if type(recording) is NanCheckingRecording:
         adjoints = recording.storage.adjoints[: recording.n_nodes]
         is_input = np.diff(recording.storage.first_edge[: recording.n_nodes + 1]) == 0
-        for block in recording.blocks:
+        for block in recording.segments.blocks():
             is_input[block.start : block.stop] = False
         if (is_marked := is_input & ~np.isfinite(adjoints)).any():
             _follow_adjoints(recording, adjoints, is_marked, 0)
-
-
-def _operands_of(block: Block) -> np.ndarray:
-    return np.concatenate([place.nodes().ravel() for place in block.operands if place is not None])
 
 
 def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
@@ -73,23 +69,20 @@ def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
         return
     if not nodes.any():
         raise_for_constant(recording.suspects.constant)
-    storage, stop = recording.storage, recording.n_nodes
-    is_marked, arrays = np.zeros(stop, bool), (storage.values, *sweeps.edges_of(recording)[:2])
+    storage, is_marked = recording.storage, np.zeros(recording.n_nodes, bool)
     is_marked[nodes] = True
-    for block in reversed(recording.blocks):
-        mark_operands(*arrays, is_marked, block.stop, stop)
-        if is_marked[block.start : block.stop].any():
-            operands = _operands_of(block)
+    for piece in recording.segments.pieces(1, recording.n_nodes - 1, backwards=True):
+        if isinstance(piece, range):
+            mark_operands(storage.values, *storage.edges()[:2], is_marked, piece.start, piece.stop)
+        elif is_marked[piece.start : piece.stop].any():
+            operands = piece.operand_nodes(recording)
             is_marked[operands] |= ~np.isfinite(storage.values[operands])
-        stop = block.start
-    mark_operands(*arrays, is_marked, 1, stop)
     origin = 1 + int(np.argmax(is_marked[1:]))
-    for block in recording.blocks:
-        if block.start <= origin < block.stop and block.rule.takes_directions:
+    for block in recording.segments.blocks():
+        records_again = isinstance(block, BlockWithRule) and block.rule.takes_directions
+        if records_again and block.start <= origin < block.stop:
             # A checkpoint is recorded again for this, and then searched.
-            block_step.backwards(
-                recording, block, None, 1.0 * (np.arange(len(is_marked)) == origin)
-            )
+            block.reverse(recording, None, 1.0 * (np.arange(len(is_marked)) == origin))
     raise_for_node(recording, origin, None, is_input=origin < FIRST_INPUT + n_inputs)
 
 
@@ -105,23 +98,23 @@ def _follow_adjoints(
     recording: Any, adjoints: np.ndarray, is_marked: np.ndarray, n_inputs: int
 ) -> NoReturn:
     """Forwards from the marked inputs, to the first edge or block that spoils them by itself."""
-    edges, values, start = sweeps.edges_of(recording), recording.storage.values, 1
-    for block in [*recording.blocks, None]:
-        stop = block.start if block else len(adjoints)
-        if (edge := spoiling_edge(*edges, adjoints, is_marked, start, stop)) >= 0:
-            node = int(np.searchsorted(edges[0][: len(adjoints) + 1], edge, "right")) - 1
-            near = np.append(edges[1][edges[0][node] : edges[0][node + 1]], node).astype(np.int64)
-            _search_values(recording, near[~np.isfinite(values[near])], n_inputs)
-            raise_for_node(recording, node, edge)
-        if block is not None and is_marked[operands := _operands_of(block)].any():
-            results = slice(block.start, block.stop)
+    edges, values = recording.storage.edges(), recording.storage.values
+    for piece in recording.segments.pieces(1, len(adjoints) - 1):
+        if isinstance(piece, range):
+            if (edge := spoiling_edge(*edges, adjoints, is_marked, piece.start, piece.stop)) >= 0:
+                node = int(np.searchsorted(edges[0][: len(adjoints) + 1], edge, "right")) - 1
+                operands = edges[1][edges[0][node] : edges[0][node + 1]]
+                near = np.append(operands, node).astype(np.int64)
+                _search_values(recording, near[~np.isfinite(values[near])], n_inputs)
+                raise_for_node(recording, node, edge)
+        elif is_marked[operands := piece.operand_nodes(recording)].any():
+            results = slice(piece.start, piece.stop)
             is_marked[results] = ~np.isfinite(adjoints[results])
             own = np.zeros(len(adjoints))
             own[results] = np.where(is_marked[results], 0.0, adjoints[results])
-            block_step.backwards(recording, block, None, own)
+            piece.reverse(recording, None, own)
             if not np.isfinite(own[operands][is_marked[operands]]).all():
                 _search_values(recording, operands[~np.isfinite(values[operands])], n_inputs)
-                raise_for_node(recording, block.start, -1)
-        start = block.stop if block else start
+                raise_for_node(recording, piece.start, -1)
     cause = "A derivative has overflowed in a sum or product of partials that are all finite."
     raise NonFiniteError(describe(cause, "Rescale the problem, or work with logarithms."))

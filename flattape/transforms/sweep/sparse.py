@@ -27,7 +27,7 @@ def sparse_matrix(linear: Linearization) -> csr_array:
         raise refused(LostDerivativeError(describe(cause, fix)))
     pattern = pattern_of(recording, linear.inputs.size, outputs)
     # Without a pushforward, a block takes one pullback for each of its results.
-    sizes = [block.stop - block.start for block in recording.blocks if not block.rule.push_forward]
+    sizes = [x.stop - x.start for x in recording.segments.blocks() if not x.has_cheap_forward]
     structure, data = (pattern.indptr, pattern.indices), np.zeros(pattern.nnz)
     for is_forward, colours in _plan(pattern, max(sizes, default=1)):
         for start, swept in directions.swept(linear, is_forward, colours):

@@ -4,8 +4,6 @@
 There are no second-order rules: the tape of a recorded sweep is an ordinary tape.
 """
 
-from bisect import bisect_left, bisect_right
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,12 @@ import numpy as np
 from flattape.config import current_settings
 from flattape.native.calls.call import record_kernel
 from flattape.tape.recording import Recording
+from flattape.tape.segments.table import WITH_EDGES
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
-from flattape.transforms.sweep import block_step, device_sweep
+from flattape.transforms.sweep import device_sweep
 from flattape_kernels.cpu import plain_sweep, sweeps
-from flattape_kernels.cpu.runs import push_to_operand
-
-_START, _STOP = attrgetter("start"), attrgetter("stop")
+from flattape_kernels.cpu.segments import REPEAT
 
 
 def level_for(recording: Recording, seeds_level: Recording | None) -> Recording | None:
@@ -35,56 +32,45 @@ def _run(kernel: Any, level: Recording | None, *args: Any) -> None:
         record_kernel(kernel, level, *args)
 
 
-def edges_of(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    storage = recording.storage
-    return storage.first_edge, storage.expr_index, storage.partial
+def has_cheap_forward(recording: Recording) -> bool:
+    """Say whether no block makes a forward sweep cost one reverse step for each of its results."""
+    return all(block.has_cheap_forward for block in recording.segments.blocks())
 
 
 def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
-    adjoints = recording.storage.adjoints
-    for block in reversed(recording.blocks):
-        if block.start <= last:
-            if block.stop <= last:
-                _stretch(recording, level, block.stop, last)
-            block_step.backwards(recording, block, level, adjoints)
-            last = block.start - 1
-    _stretch(recording, level, 0, last)
+    segments, adjoints = recording.segments, recording.storage.adjoints
+    if not segments:
+        return _reverse_stretch(recording, level, 0, last)
+    # The plain loop takes repeats by itself, and a recorded one needs the edges of runs.
+    for piece in segments.pieces(0, last, True, WITH_EDGES if level else (REPEAT,)):
+        if isinstance(piece, range):
+            _reverse_stretch(recording, level, piece.start, piece.stop - 1)
+        else:
+            piece.reverse(recording, level, adjoints)
 
 
-def _stretch(recording: Recording, level: Recording | None, first: int, last: int) -> None:
-    adjoints = recording.storage.adjoints
-    if level is None:
-        if recording.runs:
-            last = _down_to_first_run(recording, first, last)
-        plain_sweep.reverse(*edges_of(recording), adjoints, first, last, False)
+def _reverse_stretch(recording: Recording, level: Recording | None, first: int, last: int) -> None:
+    edges, adjoints = recording.storage.edges(), recording.storage.adjoints
+    if level is not None:
+        record_kernel(
+            sweeps.reverse, level, *edges, adjoints, adjoints.view(np.uint64), first, last
+        )
+    elif recording.segments.has_repeats:
+        rows = recording.segments.rows_within(first, last)
+        plain_sweep.reverse_with_repeats(*edges, adjoints, rows, first, last)
     else:
-        bits = adjoints.view(np.uint64)
-        record_kernel(sweeps.reverse, level, *edges_of(recording), adjoints, bits, first, last)
-
-
-def _down_to_first_run(recording: Recording, first: int, last: int) -> int:
-    """Sweep the runs that lie within the stretch, and what follows each. Gives the next node."""
-    runs, adjoints, partial = recording.runs, recording.storage.adjoints, recording.storage.partial
-    within = slice(bisect_left(runs, first, key=_START), bisect_right(runs, last + 1, key=_STOP))
-    for start, stop, columns in reversed(runs[within]):
-        if stop <= last:
-            plain_sweep.reverse(*edges_of(recording), adjoints, stop, last, False)
-        for column in reversed(columns):
-            push_to_operand(partial, adjoints, start, stop - start, *column)
-        last = start - 1
-    return last
+        plain_sweep.reverse(*edges, adjoints, first, last)
 
 
 def _forward(
     recording: Recording, level: Recording | None, tangents: np.ndarray, first: int, last: int
 ) -> None:
-    for block in recording.blocks:
-        if block.start <= last:
-            if first < block.start:
-                _run(sweeps.forward, level, *edges_of(recording), tangents, first, block.start - 1)
-            block_step.forwards(recording, block, level, tangents)
-            first = block.stop
-    _run(sweeps.forward, level, *edges_of(recording), tangents, first, last)
+    for piece in recording.segments.pieces(first, last):
+        if isinstance(piece, range):
+            edges = recording.storage.edges()
+            _run(sweeps.forward, level, *edges, tangents, piece.start, piece.stop - 1)
+        else:
+            piece.forward(recording, level, tangents)
 
 
 def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:

@@ -9,9 +9,10 @@ from numba.extending import intrinsic
 from numpy import float64, ndarray, uint64
 
 from flattape_kernels.cpu import bare
+from flattape_kernels.cpu.segments import REPEAT, START, STOP, TYPE, WIDTH
 from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, TWO, chain
 
-LONG, STRIDE, TILE = uint64(8), uint64(16), uint64(256)
+STRIDE, TILE = uint64(16), uint64(256)
 
 
 @intrinsic
@@ -79,15 +80,15 @@ def _push_fours(
 
 @bare(fastmath={"contract"})
 def _push_repeats(
-    first_edge: ndarray, expr_index: ndarray, partial: ndarray, adjoints: ndarray, last: uint64
-) -> uint64:
-    """Sweep the repeats that end at `last`, an edge at a time. Gives the node that they repeat."""
-    stop, model = first_edge[last], last
-    while model > LONG and first_edge[model - LONG] == stop:
-        model -= LONG
-    while first_edge[model] == stop:
-        model -= ONE
-    count, edges, is_simple = last - model, range(uint64(first_edge[model]), uint64(stop)), True
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    model: uint64,
+    count: uint64,
+) -> None:
+    """Sweep the `count` nodes after `model`, each of which has its edges one node further on."""
+    edges, is_simple = range(uint64(first_edge[model]), uint64(first_edge[model + ONE])), True
     for edge in edges:
         is_simple &= expr_index[edge] + count <= model and 0.0 < abs(partial[edge]) < np.inf
     if is_simple:
@@ -95,12 +96,11 @@ def _push_repeats(
             operand, slope = uint64(expr_index[edge]) + ONE, partial[edge]
             for shift in range(count):
                 adjoints[operand + shift] += slope * adjoints[model + ONE + shift]
-        return model
+        return
     for done in range(count):  # they may read each other
         lead = count - done
         for edge in edges:
             adjoints[expr_index[edge] + lead] += chain(partial[edge], adjoints[model + lead])
-    return model
 
 
 @bare(fastmath={"contract"})
@@ -111,20 +111,13 @@ def reverse(
     adjoints: ndarray,
     first: int,
     last: int,
-    may_repeat: bool,
 ) -> None:
-    """Push the adjoints of nodes `last` down to `first` back along their edges.
-
-    With `may_repeat`, a node without edges has those of the node before it, each one node on.
-    """
+    """Push the adjoints of nodes `last` down to `first` back along their edges."""
     node = uint64(last)
     edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
     adjoint = adjoints[node]
     while edge > end:
         stop = uint64(first_edge[node])
-        if stop == edge and may_repeat:
-            node = _push_repeats(first_edge, expr_index, partial, adjoints, node)
-            stop, adjoint = uint64(first_edge[node]), adjoints[node]
         node -= ONE
         magnitude = float64(adjoint).view(uint64) << ONE
         if magnitude - ONE >= ORDINARY_BELOW:
@@ -152,3 +145,27 @@ def reverse(
             if edge > stop:
                 _push_fours(expr_index, partial, adjoints, stop, edge, adjoint)
         edge, adjoint = stop, adjoints[node]
+
+
+@bare(fastmath={"contract"})
+def reverse_with_repeats(
+    first_edge: ndarray,
+    expr_index: ndarray,
+    partial: ndarray,
+    adjoints: ndarray,
+    rows: ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """Do as `reverse` does, and also sweep the repeats among these rows of the segment table."""
+    row = len(rows) - WIDTH
+    while last >= first:
+        while row >= 0 and (rows[row + TYPE] != REPEAT or rows[row + START] > last):
+            row -= WIDTH
+        start, stop = (rows[row + START], rows[row + STOP]) if row >= 0 else (first, first)
+        if stop <= last:
+            reverse(first_edge, expr_index, partial, adjoints, stop, last)
+        if start < stop:
+            model, count = uint64(start - 1), uint64(min(stop, last + 1) - start)
+            _push_repeats(first_edge, expr_index, partial, adjoints, model, count)
+        last = start - 1

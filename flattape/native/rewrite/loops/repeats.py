@@ -1,8 +1,8 @@
 """Linear loops over arrays, such as stencils, whose nodes repeat the last one's edges.
 
 A node that has the partials of the one before it, and operands that are each one node further on,
-gets no edges at all. Only a compiled gradient's own sweep reads a tape in that way, so only it sets
-the header's `REPEATS`.
+gets no edges at all. Consecutive ones share a row of the segment table. The header's `MAY_REPEAT`
+says whether the tape's readers allow that.
 """
 
 import ast
@@ -16,6 +16,7 @@ from flattape.native.llvm.writer import Arrival, TwinWriter
 from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, VectorBody
 from flattape.native.rewrite.nodes import Tree
 from flattape.tape.storage import Field
+from flattape_kernels.cpu.segments import REPEAT, STOP
 
 _MOST_LEAVES = 12
 
@@ -31,18 +32,19 @@ class Repeats:
         self._straight = StraightLoop(loop, expressions)
         self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
         self._onward, self._handles = f"{self.header}.onward", f"{tree.root}.handles"
+        self._row = f"{tree.root}.row"  # of the segment that ends with the last node, or -1
         self._is_wide = self._straight.is_fit and _is_elementwise(self._straight, tree)
 
     def allocate(self) -> None:
-        self._out.do(*(f"{slot} = alloca i64" for slot in self._lags.values()))
+        self._out.do(*(f"{slot} = alloca i64" for slot in (*self._lags.values(), self._row)))
         self._out.do(f"{self._is_warm} = alloca i1", f"{self._handles} = alloca {INTEGERS}")
 
     def begin(self, node_of: Callable[[str], str]) -> None:
         """Before the loop. No lag is negative, so a mask of ones rules out all repeats."""
         out = self._out
-        out.do(*(f"store i64 -1, ptr {slot}" for slot in self._lags.values()))
+        out.do(*(f"store i64 -1, ptr {slot}" for slot in (*self._lags.values(), self._row)))
         out.do(f"store i1 false, ptr {self._is_warm}")
-        obstacles = out.value(f"xor i64 {out.read_header(Field.REPEATS)}, 1")
+        obstacles = out.value(f"xor i64 {out.read_header(Field.MAY_REPEAT)}, 1")
         for leaf in self._unchanging:
             obstacles = out.value(f"or i64 {obstacles}, {node_of(leaf)}")
         out.do(f"{self.root}.ban = sext i1 {out.value(f'icmp ne i64 {obstacles}, 0')} to i64")
@@ -59,6 +61,7 @@ class Repeats:
         anew = out.fresh()
         out.do(f"br i1 {out.value(f'icmp eq i64 {differs}, 0')}, label {repeated}, label {anew}")
         out.begin(repeated)
+        self._join_segment(anew)
         out.count_nodes_without_edges()
         is_warm = "true"
         for lag in lags.values():  # the operands of all lanes must exist already
@@ -73,8 +76,21 @@ class Repeats:
             out.do(f"store {INTEGERS} {handles}, ptr {self._handles}")
         out.do(f"br label {target}")
         out.begin(anew)
+        out.do(f"store i64 -1, ptr {self._row}")
         for slot, lag in lags.items():
             out.do(f"store i64 {out.value(f'or i64 {lag}, {self.root}.ban')}, ptr {slot}")
+
+    def _join_segment(self, if_full: str) -> None:
+        """Have a row of the segment table cover the next node."""
+        out, is_open = self._out, self._out.fresh()
+        row = out.value(f"load i64, ptr {self._row}")
+        out.leave_if(out.value(f"icmp sge i64 {row}, 0"), is_open, rarely=False)
+        out.do(f"store i64 {out.begin_segment(REPEAT, if_full)}, ptr {self._row}")
+        out.go_on(is_open)
+        self._end_segment_at(out.value(f"add i64 {out.get(Field.NODES)}, 1"))
+
+    def _end_segment_at(self, stop: str) -> None:
+        self._out.write_segment(self._out.value(f"load i64, ptr {self._row}"), STOP, stop)
 
     def arrivals(self, phi: Instruction) -> list[Arrival]:
         is_own = self._is_wide and phi in self._straight.phis
@@ -86,13 +102,14 @@ class Repeats:
             return
         out, loop, singly, tried = self._out, self._straight, self._out.fresh(), self._out.fresh()
         out.do(f"br i1 {out.value(f'load i1, ptr {self._is_warm}')}, label {tried}, label {singly}")
+        cooled = out.fresh()
         out.begin(tried)
-        lanes = VectorBody(loop, out, value, singly)
+        lanes = VectorBody(loop, out, value, cooled)
         onward = lanes.count({str(phi.result): str(phi.result) for phi in loop.phis})
-        out.leave_unless_room(WIDTH, singly)
-        target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), singly)
+        out.leave_unless_room(WIDTH, cooled)
+        target = lanes.run_of(next(i for i in loop.wide if i.opcode == "store"), cooled)
         handles = lanes.marked(out.value(f"load {INTEGERS}, ptr {self._handles}"))
-        values = self._leaves(lanes, target, handles, singly)
+        values = self._leaves(lanes, target, handles, cooled)
         lanes.compute(lambda load: values[str(load.result)])
         out.count_nodes_without_edges(WIDTH)
         out.close_node(lanes.value(self.root), WIDTH)
@@ -103,7 +120,9 @@ class Repeats:
         for phi in loop.phis:
             out.do(f"{phi.result}.onward = freeze {phi.type} {onward[str(phi.result)]}")
         out.do(f"br label {self.header}")
-        out.begin(singly)
+        out.begin(cooled)  # the vectors always end here, and so need not keep the row up to date
+        self._end_segment_at(out.get(Field.NODES))
+        out.go_on(singly)
         out.do(f"store i1 false, ptr {self._is_warm}")
 
     def _leaves(self, lanes: VectorBody, target: str, handles: str, singly: str) -> dict[str, str]:
