@@ -5,13 +5,11 @@ import sys
 import traceback
 from contextvars import ContextVar
 from itertools import takewhile
-from types import FrameType
 from typing import Any
 
-ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
+from flattape.origins import is_installed, may_be_the_users
 
-# The user's line is the innermost that is in none of these, and if possible in no other package.
-_LIBRARIES = {"flattape", "numpy", "numba", "optree", "scipy", "pandas"} | sys.stdlib_module_names
+ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
 
 
 class FlattapeError(Exception):
@@ -112,15 +110,12 @@ def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
     return f"{cause}\n  {place}\n{fix}"
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def user_line() -> tuple[str, int]:
+    """Return the innermost line that may be the user's, if possible in no installed package."""
     # Its own frame would make a cycle, which keeps all the callers' arrays alive.
     stack, (line, worker) = traceback.walk_stack(sys._getframe(1)), on_behalf_of.get()
     frames = list(takewhile(lambda frame: frame.f_code is not worker, (x for x, _ in stack)))
-    foreign = [frame for frame in frames if _package(frame) not in _LIBRARIES]
+    foreign = list(filter(may_be_the_users, frames))
     own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]
     if line and not own:
         return line
@@ -128,5 +123,18 @@ def user_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def is_installed(filename: str) -> bool:
-    return "site-packages" in filename or "dist-packages" in filename
+def name_of(function: object) -> str:
+    """Return what a message calls a function: its own name, or that of the one in a partial."""
+    if not hasattr(function, "__name__"):
+        function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def qualified_name_of(function: object) -> str:
+    """Return a library function's name with that of its class. Text is returned as it is."""
+    if type(function) is str:
+        return function
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if type(name) is not str:
+        return f"a {type(function).__name__}"
+    return name.rpartition(".")[2] if name.startswith("pybind11") else name

@@ -1,14 +1,11 @@
-"""Whose code a function is, which decides when it is lifted."""
+"""Says whose code a module, a function or a frame is: the user's, a library's or flattape's."""
 
 import os
 import sys
 import sysconfig
 from enum import Enum, auto
 from functools import lru_cache
-from types import FunctionType
-from typing import Any
-
-from flattape.errors import is_installed
+from types import FrameType, FunctionType
 
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 # These parts of the standard library pass the user's values and functions along.
@@ -17,10 +14,22 @@ _STANDARD_BUT_LIFTED = {
     *("inspect", "random", "reprlib", "statistics", "typing"),
 }
 _NEVER_LIFTED = {"pandas", "numba", "llvmlite"}
-_OURS = {"flattape", "flattape_kernels"}
+OURS = frozenset({"flattape", "flattape_kernels"})
+_DEPENDENCIES = frozenset({"numpy", "scipy", "numba", "llvmlite"})
+_NEVER_THE_USERS = OURS | _DEPENDENCIES | {"optree", "pandas"} | sys.stdlib_module_names
+_HOLD_NO_DATA = (
+    OURS | {"numba"} | sys.stdlib_module_names
+)  # their objects are loggers, locks, tapes
+# These parts of the standard library tell nothing of the world outside, as `os.getenv` does.
+_STANDARD_AND_PURE = {
+    *("abc", "builtins", "cmath", "collections", "enum", "functools", "heapq", "itertools"),
+    *("math", "numbers", "operator", "random", "string", "textwrap", "typing", "warnings"),
+}
 
 
 class Origin(Enum):
+    """Whose code something is, as far as that decides whether it is lifted."""
+
     USER = auto()  # always lifted
     LIBRARY = auto()  # lifted if it can reach a traced value
     FAMILIAR = auto()  # likewise, and known to keep none of the user's arrays in its globals
@@ -28,10 +37,59 @@ class Origin(Enum):
     OURS = auto()
 
 
+def package_of_module(name: object) -> str:
+    """Return the first part of a module's dotted name."""
+    return str(name).partition(".")[0]
+
+
+def package_of(value: object) -> str:
+    """Return the package that defines a function or a class, or the class of another object."""
+    return package_of_module(getattr(value, "__module__", None))
+
+
+def module_of_frame(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_ours(module: object) -> bool:
+    """Say whether the module of this name is part of flattape."""
+    return package_of_module(module) in OURS
+
+
+def is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def may_be_the_users(frame: FrameType) -> bool:
+    """Say whether an error may point at this frame: it is in no library that flattape knows."""
+    return package_of_module(module_of_frame(frame)) not in _NEVER_THE_USERS
+
+
+def holds_no_data(cls: type) -> bool:
+    """Say whether the objects of a class are machinery, which is not worth searching."""
+    return package_of(cls) in _HOLD_NO_DATA
+
+
+def is_stable(module: str | None) -> bool:
+    """Say whether a module's contents follow from the versions in the key of the disk cache."""
+    package = package_of_module(module)
+    if package not in sys.stdlib_module_names:
+        return package in OURS or package in _DEPENDENCIES
+    filename = getattr(sys.modules.get(package), "__file__", None)  # a script may have its name
+    return filename is None or filename.startswith((sys.base_prefix, sys.base_exec_prefix))
+
+
+def is_pure(module: str | None) -> bool:
+    """Say whether a module is stable, and its functions tell nothing of the world outside."""
+    package = package_of_module(module)
+    is_standard = package in sys.stdlib_module_names
+    return is_stable(module) and (not is_standard or package.strip("_") in _STANDARD_AND_PURE)
+
+
 @lru_cache(maxsize=4096)
 def _origin(module: str, filename: str) -> Origin:
-    package = module.partition(".")[0]
-    if package in _OURS:
+    package = package_of_module(module)
+    if package in OURS:
         return Origin.OURS
     if package in _NEVER_LIFTED:
         return Origin.SEALED
@@ -48,7 +106,7 @@ def origin_of(function: FunctionType) -> Origin:
     return _origin(str(function.__globals__.get("__name__")), function.__code__.co_filename)
 
 
-def origin_of_module(name: Any) -> Origin:
+def origin_of_module(name: str) -> Origin:
     filename = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if name in sys.stdlib_module_names and filename is None:  # built into the interpreter
         return Origin.SEALED

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import optree
 
-from flattape.errors import ArgumentError, GradientCheckError, describe
+from flattape.errors import ArgumentError, GradientCheckError, describe, name_of
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import Layout
 from flattape.transforms.core.linearize import linearize
-from flattape.transforms.core.user_code import Function, check_callable, name_of
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.jacobians import matrix_of
 
 _EPSILON = np.finfo(float).eps

@@ -9,6 +9,7 @@ import numpy as np
 from flattape.debug.explanation import Explanation, Work
 from flattape.debug.graphviz import Drawing
 from flattape.device import Device
+from flattape.errors import name_of
 from flattape.introspect.recipes import recipe_of
 from flattape.replay.cache import Note, Path, PlanCache
 from flattape.replay.graph.graph import Graph
@@ -18,7 +19,7 @@ from flattape.tape.recording import Recording
 from flattape.transforms.batches import axes
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.linearize import linearize
-from flattape.transforms.core.user_code import Function, check_callable, name_of
+from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import grad, value_and_grad
 from flattape.transforms.jitted import Jitted, is_compiled_within
 from flattape.transforms.mapped import Mapped

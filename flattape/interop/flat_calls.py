@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.values.operands import plain
-from flattape.errors import NotRepeatableError, OutputTypeError, VersionError, describe
+from flattape.errors import NotRepeatableError, OutputTypeError, VersionError, describe, name_of
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.closures.skeletons import agree, sample_of
 from flattape.transforms.core.leaves import real_leaf
-from flattape.transforms.core.user_code import Function, fail, name_of
+from flattape.transforms.core.user_code import Function, fail
 from flattape.transforms.derivatives import vjp
 
 Flat = Callable[..., list[Any]]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.errors import ArgumentError, InputTypeError, OutputTypeError, describe
+from flattape.errors import ArgumentError, InputTypeError, OutputTypeError, describe, name_of
 from flattape.interop.flat_calls import (
     Flat,
     Repeatable,
@@ -18,7 +18,7 @@ from flattape.interop.flat_calls import (
     replaced,
 )
 from flattape.lifting.hooks.calls import call_lifted
-from flattape.transforms.core.user_code import Function, check_callable, fail, name_of
+from flattape.transforms.core.user_code import Function, check_callable, fail
 
 
 def to_jax(f: Function, result_like: Any = None) -> Function:

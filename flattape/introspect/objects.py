@@ -8,7 +8,6 @@ import array
 import copy
 import ctypes
 import dataclasses
-import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,12 +22,12 @@ import numpy as np
 from flattape.eager.values.traced import Traced
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import recipe_of
+from flattape.origins import holds_no_data, package_of
 from flattape.tape.recording import refused
 
 CONTAINERS = list, dict, deque  # the nodes of a pytree that can change
 BUFFERS = ctypes.Array, array.array, bytearray
 _ATOMS = frozenset({float, int, bool, str, bytes, complex, type(None), np.float64})
-_HOLD_NO_DATA = sys.stdlib_module_names | {"flattape", "numba"}  # loggers, locks, tapes
 
 
 class ObjectGraph:
@@ -131,7 +130,7 @@ def _by_name(item: Any, parts: list[Any]) -> dict[Any, Any]:
 
 
 def _is_table(item: Any) -> bool:
-    return type(item).__module__.startswith("pandas") and hasattr(item, "iloc")
+    return package_of(type(item)) == "pandas" and hasattr(item, "iloc")
 
 
 def _refers_to(item: Any, old: list[Any]) -> bool:
@@ -159,8 +158,7 @@ def parts_of(item: Any) -> list[Any] | None:
     if isinstance(item, dict):
         return [part for pair in item.items() for part in pair]
     is_data = kind is SimpleNamespace or dataclasses.is_dataclass(kind)
-    is_system = kind.__module__.partition(".")[0] in _HOLD_NO_DATA
-    if isinstance(item, type | Enum) or (is_system and not is_data):
+    if isinstance(item, type | Enum) or (holds_no_data(kind) and not is_data):
         return None
     return [part for pair in attributes_of(item).items() for part in pair]
 

@@ -19,7 +19,7 @@ from flattape.eager.values.array import Array
 from flattape.eager.values.borrowed import borrower, loans
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var
-from flattape.errors import LostDerivativeError, describe
+from flattape.errors import LostDerivativeError, describe, qualified_name_of
 from flattape.lifting.bytecode.tables import PASSIVE
 from flattape.native.cache.reads import with_nested
 from flattape.native.cache.sources import LARGEST_FROZEN
@@ -255,7 +255,7 @@ def check_nothing_hidden(what: Any, *items: Any) -> None:
     """Refuse to hand `items` to `what`, which is not lifted, if it could find handles in them."""
     if running.get() is not None and hides_handles(*items):
         cause = (
-            f"{name_of(what)} cannot be lifted, and could read a plain array that holds traced "
+            f"{qualified_name_of(what)} cannot be lifted, and could read a plain array that holds traced "
             "values through an object, a closure or a global."
         )
         fix = (
@@ -263,12 +263,3 @@ def check_nothing_hidden(what: Any, *items: Any) -> None:
             "that array in one step, with np.array or np.stack."
         )
         raise refused(LostDerivativeError(describe(cause, fix)))
-
-
-def name_of(function: Any) -> str:
-    if type(function) is str:
-        return function
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
-    if type(name) is not str:
-        return f"a {type(function).__name__}"
-    return name.rpartition(".")[2] if name.startswith("pybind11") else name

@@ -8,7 +8,7 @@ import numpy as np
 from flattape.config import current_settings
 from flattape.device import device_named, is_cupy_loaded, warn_once
 from flattape.eager.values.borrowed import loans
-from flattape.errors import ArgumentError, describe
+from flattape.errors import ArgumentError, describe, name_of
 from flattape.introspect.recipes import Recipe, recipe_of, recipes
 from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call, call_lifted
@@ -18,7 +18,7 @@ from flattape.replay.capture.tracing import Enter
 from flattape.replay.plans.compiler import BATCHING, Options
 from flattape.tape.recording import running
 from flattape.transforms.batches.host_copies import on_host
-from flattape.transforms.core.user_code import Function, check_callable, code_of, name_of
+from flattape.transforms.core.user_code import Function, check_callable, code_of
 from flattape.transforms.transformed import MadeByRecipe
 
 

@@ -9,8 +9,10 @@ from importlib import import_module
 from types import MethodType
 from typing import Any, NamedTuple
 
+from flattape.eager.values.callers import caller
 from flattape.introspect.recipes import recipe_of, recipes
 from flattape.lifting.hooks import calls
+from flattape.origins import module_of_frame
 
 
 class _Definition(NamedTuple):
@@ -53,7 +55,7 @@ def reduced(made: Any, make: Any, f: Any, *state: Any) -> Any:
 
     Another process may lack the main module, whose functions cloudpickle sends whole.
     """
-    is_sent_whole = "cloudpickle" in sys._getframe(2).f_globals.get("__name__", "")
+    is_sent_whole = "cloudpickle" in module_of_frame(caller())
     if own := _definition_of(made, is_sent_whole):
         return own.__reduce__()
     inner = _definition_of(f, is_sent_whole)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import workloads
 from numba import njit
 from scipy.sparse import csr_array
 
 import flattape as ft
+import workloads
 from flattape.native.runtime import requests
 from flattape.tape.patterns import pattern_of
 from flattape.tape.segments.repeats import Repeat

@@ -40,7 +40,9 @@ def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out")
         return deliver(_of_values(function, *args, **kwargs), out)
     for target in traced_within([kwargs.get("out")]):
-        target.lack_rule(f"the out argument of {_name_of(function)}", "Assign the result instead.")
+        target.lack_rule(
+            f"the out argument of {_public_path_of(function)}", "Assign the result instead."
+        )
     innermost(traced_within(args))  # values of unrelated tapes must not meet here either
     return function(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
 
@@ -76,11 +78,11 @@ def without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """Run on read-only values if nothing is active; otherwise refuse."""
     found = list(traced_within([args, list(kwargs.values())]))
     if not found and hides_traced([args, kwargs]):  # NumPy saw it in an unusual sequence
-        cause = f"A traced value reached {_name_of(function)}, which has no derivative rule."
+        cause = f"A traced value reached {_public_path_of(function)}, which has no derivative rule."
         raise refused(NoRuleError(describe(cause, "Pass traced values in lists or arrays.")))
     for traced in found:
         if traced.is_active() or getattr(function, "__name__", "") == "at":
-            traced.lack_rule(_name_of(function), REFUSED.get(function, ""))
+            traced.lack_rule(_public_path_of(function), REFUSED.get(function, ""))
     return function(*_read_only(args), **{name: _read_only(x) for name, x in kwargs.items()})
 
 
@@ -90,9 +92,9 @@ def _read_only(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, Traced) else value
 
 
-def _name_of(function: Any) -> str:
+def _public_path_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if type(owner) is np.ufunc:
-        return f"{_name_of(owner)}.{function.__name__}"
+        return f"{_public_path_of(owner)}.{function.__name__}"
     module = getattr(function, "__module__", None)
     return f"{module}.{function.__name__}" if module else function.__name__

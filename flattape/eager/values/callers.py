@@ -4,7 +4,9 @@ import sys
 from collections.abc import Container
 from types import CodeType, FrameType
 
-_OURS = "flattape.", "numpy._core._ufunc_config"  # the latter wraps our rules in `np.errstate`
+from flattape.origins import is_ours, module_of_frame
+
+_ERRSTATE = "numpy._core._ufunc_config"  # it wraps our rules in `np.errstate`
 LIFTED = object()  # the last constant of every lifted code object
 gateways: set[CodeType] = set()  # our own functions that stand where lifted code would
 why_not_lifted: dict[tuple[str, int], str] = {}  # by a function's file and first line
@@ -18,7 +20,7 @@ def is_lifted(code: CodeType) -> bool:
 def caller(stop_at: Container[CodeType] = ()) -> FrameType:
     """The innermost frame that is not ours."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_OURS):
+    while frame.f_back and (is_ours(module := module_of_frame(frame)) or module == _ERRSTATE):
         if frame.f_code in stop_at:
             break
         frame = frame.f_back

@@ -11,15 +11,15 @@ from flattape.eager.values.borrowed import borrow, loans
 from flattape.eager.values.callers import is_lifted
 from flattape.eager.values.operands import plain, traced_within
 from flattape.eager.values.traced import COMPILED_CODE
-from flattape.errors import FlattapeError, LostDerivativeError
+from flattape.errors import FlattapeError, LostDerivativeError, qualified_name_of
 from flattape.introspect.search import (
     LEAVES,
     are_plain_data,
     check_nothing_hidden,
-    name_of,
     safe_code,
 )
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_view, traced_views
+from flattape.origins import package_of_module
 
 __tracebackhide__ = True
 
@@ -56,13 +56,13 @@ def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
 safe_code.add(_viewing.__code__)
 
 
-def _package_of(function: Any) -> str:
+def _package_behind(function: Any) -> str:
     if type(function).__name__ == "fortran":  # it claims to be built in
         return "f2py"
     owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
     for source in (function, owner, type(owner or function)):
         if type(module := getattr(source, "__module__", None)) is str:
-            return module.partition(".")[0]
+            return package_of_module(module)
     return ""
 
 
@@ -78,7 +78,7 @@ def _handed(argument: Any, is_numeric: bool) -> Any:
 
 
 def _call_handle_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    package = _package_of(function)
+    package = _package_behind(function)
     if package == "optree":  # it only takes containers apart and puts them together
         return function(*args, **kwargs)
     if package == "pandas" and getattr(function, "__name__", "").startswith("is_"):
@@ -98,7 +98,7 @@ def _call_handle_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if traced.is_active():
                 if _is_conversion(traced.recording.refusal):
                     traced.recording.refusal = None  # this one names the callee
-                name = name_of(function)
+                name = qualified_name_of(function)
                 if package in _OTHER_ARRAYS:
                     traced.lack_rule(f"{_OTHER_ARRAYS[package]}'s {name}", _USE_NUMPY)
                 traced.lack_rule(name, PANDAS if package == "pandas" else COMPILED_CODE)

@@ -1,32 +1,16 @@
 """What a function reads from outside: globals, closure variables and attributes of modules."""
 
 import dis
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Number
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_STABLE = {"numpy", "numba", "llvmlite", "scipy", "flattape", "flattape_kernels"}
-_PURE = {"abc", "builtins", "cmath", "collections", "enum", "functools", "heapq", "itertools"}
-_PURE |= {"math", "numbers", "operator", "random", "string", "textwrap", "typing", "warnings"}
+from flattape.origins import is_pure, is_stable
+
 _IMPURE_BUILTINS = {"eval", "exec", "globals", "input", "open", "__import__"}
 UNKNOWN = object()  # in place of what the bytecode does not tell
-
-
-def is_stable(module: str | None) -> bool:
-    """Whether its contents follow from the versions of the packages."""
-    package = (module or "?").partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _STABLE
-    filename = getattr(sys.modules.get(package), "__file__", None)  # a script may have its name
-    return filename is None or filename.startswith((sys.base_prefix, sys.base_exec_prefix))
-
-
-def is_pure(module: str | None) -> bool:
-    """Whether its functions also tell nothing of the world outside, as `os.getenv` does."""
-    return is_stable(module) and str(module).partition(".")[0].strip("_") in _STABLE | _PURE
 
 
 def reads_of(function: FunctionType) -> dict[str, Any]:

@@ -27,10 +27,10 @@ from numba.np.ufunc.ufunc_base import UfuncBase
 from numba.np.ufunc.ufuncbuilder import UFuncDispatcher
 from numba.stencils.stencil import StencilFunc
 
-from flattape.errors import is_installed
-from flattape.native.cache.reads import is_pure, is_stable, reads_of
+from flattape.native.cache.reads import reads_of
 from flattape.native.llvm import machine
 from flattape.ops.table import BY_NAME
+from flattape.origins import OURS, is_installed, is_pure, is_stable
 
 LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its address
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), np.dtype)
@@ -268,7 +268,7 @@ def stamp(filename: str) -> tuple[int, int] | None:
 def _platform() -> str:
     """The versions, the processor, and flattape's own source."""
     own = hashlib.sha256()
-    for package in ("flattape", "flattape_kernels"):
+    for package in sorted(OURS):
         for path in sorted(Path(sys.modules[package].__path__[0]).rglob("*.py")):
             own.update(path.read_bytes())
     versions = [module.__version__ for module in (numba, llvmlite, np, scipy)]

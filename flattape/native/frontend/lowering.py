@@ -12,12 +12,12 @@ import numba
 from numba.core import cgutils, compiler, ir, ir_utils, lowering, typed_passes, types
 from numba.core.compiler_machinery import register_pass
 
-from flattape.native.cache.reads import is_stable
 from flattape.native.frontend import detaching, first_class, handle_checks, hazards
 from flattape.native.frontend.bit_views import BitViews
 from flattape.native.llvm import emitting, faults
 from flattape.native.llvm.notes import OBJECT_MODE, OUTSIDE
 from flattape.native.runtime.word_locations import holds_doubles
+from flattape.origins import is_ours, is_stable
 
 _FOREIGN = types.ExternalFunctionPointer | types.ExternalFunction | types.FunctionType
 _COMPUTING = {"fadd", "fsub", "fmul", "fdiv", "frem", "call"}
@@ -112,7 +112,7 @@ class HandleCheckingLower(lowering.Lower):
 
     def _is_the_users(self, inst: Any) -> bool:
         generated = self.fndesc.qualname.startswith("__numba_array_expr")
-        ours = (self.fndesc.modname or "").partition(".")[0] == "flattape"
+        ours = is_ours(self.fndesc.modname)
         return not (generated or ours or inst.loc.filename.startswith((_NUMBA_FOLDER, "<string>")))
 
     def _hazard(self, inst: Any, emitted: list[Any]) -> tuple[str, list[str]]:

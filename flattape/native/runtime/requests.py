@@ -20,6 +20,7 @@ from numba.core import cgutils
 from flattape.native.llvm import emitting, faults, machine, markers
 from flattape.native.llvm.emitting import INTEGER, VOID
 from flattape.native.runtime import slots
+from flattape.origins import module_of_frame
 from flattape.tape import words
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
@@ -173,7 +174,8 @@ def _finish(address: int, function_name: int) -> None:
     failed = bool(level.storage.header[Field.FAULT])
     if failed:
         error = _errors[get_ident()] = error_of(level, faults.meanings[function_name])
-        if len(list(traceback.walk_stack(sys._getframe()))) == 2:  # only this and its guard
+        frames = traceback.walk_stack(sys._getframe())
+        if all(module_of_frame(frame) == __name__ for frame, _ in frames):  # no Python has called
             sys.excepthook(type(error), error, None)  # Numba's worker threads lose exceptions
     recordings.pop(address).release()
     slots.disown(address, failed)

@@ -16,11 +16,11 @@ from numba.core import caching, registry
 
 from flattape.errors import FrozenGlobalError, describe
 from flattape.native.cache import disk, frozen_values
-from flattape.native.cache.reads import is_stable
 from flattape.native.cache.sources import stamp
 from flattape.native.llvm.notes import RANDOM
 from flattape.native.runtime import random_states
 from flattape.native.twins.twin import Twin, forget
+from flattape.origins import is_stable
 from flattape.tape.interrupts import raise_interrupt_behind
 
 _MOST_TRIALS = 5

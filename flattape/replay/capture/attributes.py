@@ -11,14 +11,14 @@ import numpy as np
 from flattape.lifting.bytecode.tables import Types
 from flattape.lifting.hooks import attributes
 from flattape.lifting.hooks.calls import call, lookup, python_method
-from flattape.origins import Origin, origin_of_module
+from flattape.origins import Origin, origin_of_module, package_of
 from flattape.replay.outside import reads
 from flattape.replay.outside.outside import Write
 from flattape.replay.outside.reads import MISSING
 from flattape.replay.outside.shadows import Foreign
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.rules.opaque_calls import as_constants
-from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_library_function, package_of
+from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_library_function
 from flattape.replay.symbols.deferred import Deferred
 from flattape.replay.symbols.forms import form_of
 from flattape.replay.symbols.scalar import Scalar

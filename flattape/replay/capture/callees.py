@@ -23,7 +23,7 @@ from flattape.introspect.recipes import recipe_of
 from flattape.lifting.hooks.calls import BY_CALLABLE, BY_TYPE, as_it_is, construct, lifted, lookup
 from flattape.lifting.hooks.items import CONTAINERS
 from flattape.native.calls import call as native
-from flattape.origins import Origin, origin_of, origin_of_module
+from flattape.origins import Origin, origin_of, origin_of_module, package_of
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
 from flattape.replay.outside import reads
 from flattape.replay.outside.shadows import Foreign
@@ -35,7 +35,6 @@ from flattape.replay.symbols.classify import (
     GENERATORS,
     is_atom,
     is_from_numpy_or_scipy,
-    package_of,
 )
 from flattape.replay.symbols.deferred import Deferred
 from flattape.replay.symbols.forms import NUMBERS

@@ -32,6 +32,7 @@ from flattape.introspect.objects import parts_of
 from flattape.introspect.recipes import recipe_of
 from flattape.lifting.bytecode.jit_rewrite import Unread
 from flattape.native.calls.restore_handles import rebuilt
+from flattape.origins import is_ours, package_of
 from flattape.replay.outside import reads
 from flattape.replay.outside.ledger import Ledger
 from flattape.replay.outside.reads import MISSING, Getter
@@ -42,7 +43,6 @@ from flattape.replay.symbols.classify import (
     is_atom,
     is_library_function,
     is_python_object,
-    package_of,
 )
 from flattape.replay.symbols.forms import NUMBERS, form_of, is_exact
 from flattape.replay.symbols.scalar import scalar
@@ -157,7 +157,7 @@ class Outside(Ledger):
             self._guard(register, reads.has_type, (kind,))
             return self._remember(register, self._pytree(register))
         is_function = kind is FunctionType and recipe_of(value) is None
-        is_object = is_python_object(kind) and package_of(kind) != "flattape"
+        is_object = is_python_object(kind) and not is_ours(kind.__module__)
         if is_object:
             self.guard_class(kind)
         if is_argument and (is_function or (is_object and not isinstance(value, Enum))):

@@ -13,6 +13,7 @@ import optree
 
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import holds_traced, words_of
+from flattape.errors import name_of
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.bytecode.tables import tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
@@ -33,11 +34,6 @@ from flattape.tape.interrupts import raise_interrupt_behind
 from flattape_kernels.cpu.replay import graph as g
 
 _SEEDS = frozenset({"rng", "seed", "random_state"})
-
-
-def name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def unknown(function: Any) -> Any:

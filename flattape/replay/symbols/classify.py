@@ -9,7 +9,7 @@ import numpy as np
 import optree
 
 from flattape.introspect.recipes import recipes
-from flattape.origins import Origin, origin_of, origin_of_module
+from flattape.origins import Origin, origin_of, origin_of_module, package_of
 from flattape.replay.symbols.forms import NUMBERS
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -24,10 +24,6 @@ _IS_HEAP, _IS_IMMUTABLE = 1 << 9, 1 << 8
 def is_atom(value: Any) -> bool:
     """Whether it cannot change, and equality says all about it."""
     return type(value) in ATOMS or issubclass(type(value), np.dtype)
-
-
-def package_of(value: Any) -> str:
-    return str(getattr(value, "__module__", None)).partition(".")[0]
 
 
 def is_from_numpy_or_scipy(value: Any) -> bool:

@@ -15,6 +15,7 @@ from flattape.errors import (
     FlattapeError,
     LostDerivativeError,
     OutputTypeError,
+    name_of,
 )
 from flattape.introspect.objects import CONTAINERS, ObjectGraph, parts_of, refill
 from flattape.lifting.bytecode.tables import forget
@@ -22,7 +23,7 @@ from flattape.tape.recording import Recording
 from flattape.transforms.closures.captures import Captures, holds_active
 from flattape.transforms.closures.skeletons import is_movable
 from flattape.transforms.closures.strided_copies import overlapping
-from flattape.transforms.core.user_code import fail, name_of
+from flattape.transforms.core.user_code import fail
 
 
 class StepWrites:

@@ -13,14 +13,14 @@ import numpy as np
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import innermost
 from flattape.eager.values.traced import Traced
-from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError
+from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError, name_of
 from flattape.introspect.global_values import Globals
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.closures.skeletons import split
 from flattape.transforms.closures.snapshots import Snapshot, holds
 from flattape.transforms.closures.strided_copies import Geometry, overlapping
-from flattape.transforms.core.user_code import Function, fail, is_active, name_of
+from flattape.transforms.core.user_code import Function, fail, is_active
 
 
 class Captures:

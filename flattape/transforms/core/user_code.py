@@ -33,10 +33,6 @@ def own(leaf: Any) -> Any:
     return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
 
 
-def name_of(function: Function) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def code_of(function: Function) -> CodeType | None:
     return getattr(getattr(function, "func", function), "__code__", None)
 

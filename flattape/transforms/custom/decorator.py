@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
-from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe
+from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe, name_of
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import (
     Function,
@@ -16,7 +16,6 @@ from flattape.transforms.core.user_code import (
     check_callable,
     code_of,
     fail,
-    name_of,
 )
 from flattape.transforms.custom.rule import CustomRule
 from flattape.transforms.transformed import reduced

@@ -21,6 +21,7 @@ from flattape.errors import (
     LostDerivativeError,
     OutputTypeError,
     describe,
+    name_of,
 )
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.calls import call_lifted
@@ -36,7 +37,6 @@ from flattape.transforms.core.user_code import (
     captured,
     fail,
     is_active,
-    name_of,
     own,
 )
 from flattape.transforms.custom.writes import Writes

@@ -12,14 +12,20 @@ import optree
 from flattape.config import current_settings
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.operands import append_nodes, holds_traced, open_operand, plain, words_of
-from flattape.errors import ON_PURPOSE, LostDerivativeError, OutputTypeError, TapeMismatchError
+from flattape.errors import (
+    ON_PURPOSE,
+    LostDerivativeError,
+    OutputTypeError,
+    TapeMismatchError,
+    name_of,
+)
 from flattape.introspect.search import hides_handles
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.checkpoints.recomputed import RunAgain
 from flattape.transforms.closures.skeletons import sample_of
 from flattape.transforms.core.results import summary
-from flattape.transforms.core.user_code import Function, check_callable, fail, name_of
+from flattape.transforms.core.user_code import Function, check_callable, fail
 from flattape.transforms.parallel import tasks
 from flattape.transforms.parallel.shard_call import ShardCall, taken_apart
 from flattape.transforms.parallel.workers import Workers, in_shard

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flattape.errors import ArgumentError
-from flattape.transforms.core.user_code import Function, fail, name_of
+from flattape.errors import ArgumentError, name_of
+from flattape.transforms.core.user_code import Function, fail
 
 _MOST_COMPARED = 10_000  # entries of an array; of a larger one, a sample
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from flattape.eager.values.array import wrap
 from flattape.eager.values.operands import plain
-from flattape.errors import NotRepeatableError
+from flattape.errors import NotRepeatableError, name_of
 from flattape.transforms.checkpoints.recomputed import swept
 from flattape.transforms.closures.skeletons import agree, sample_of
 from flattape.transforms.core.argnums import FIRST, all_of
 from flattape.transforms.core.leaves import Layout, LeafSpan
 from flattape.transforms.core.linearize import linearize
-from flattape.transforms.core.user_code import fail, name_of
+from flattape.transforms.core.user_code import fail
 from flattape.transforms.jacobians import matrix_of
 from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall

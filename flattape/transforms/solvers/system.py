@@ -14,6 +14,7 @@ from flattape.errors import (
     NoRuleError,
     OutputTypeError,
     describe,
+    name_of,
 )
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.calls import call_lifted
@@ -21,7 +22,7 @@ from flattape.transforms.closures.captures import Captures, holds_active
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import Layout, flatten, real_leaf, span_for, unflatten
 from flattape.transforms.core.linearize import linearize
-from flattape.transforms.core.user_code import Function, fail, is_active, name_of
+from flattape.transforms.core.user_code import Function, fail, is_active
 from flattape.transforms.jacobians import dense_matrix
 
 # Takes the flat values of the parameters. Its result takes the flat unknowns, and any time.

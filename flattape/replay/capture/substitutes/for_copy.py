@@ -6,6 +6,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from flattape.lifting.hooks.calls import call, python_method
+from flattape.origins import is_ours
 from flattape.replay.capture.substitutes.table import substitutes
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.classify import is_atom, is_python_object
@@ -32,7 +33,7 @@ def _copied(value: Any, of_part: Callable[[Any], Any]) -> Any:
         return kind(map(of_part, value))
     has_own_way = any(python_method(kind, name) for name in (*_COPYING, "__new__"))
     has_own_way |= bool(getattr(kind, "__slots__", ()))
-    if has_own_way or not is_python_object(kind) or kind.__module__.startswith("flattape"):
+    if has_own_way or not is_python_object(kind) or is_ours(kind.__module__):
         raise Unreplayable(f"It copies a {value.__class__.__name__}.")
     new = object.__new__(kind) if kind is not SimpleNamespace else kind()
     vars(new).update({name: of_part(x) for name, x in call(vars, value).items()})
