@@ -20,13 +20,13 @@ class _Source(NamedTuple):
 _SHARED = [
     _Source(partial(np.random.get_state, legacy=False), np.random.set_state),
     _Source(random.getstate, random.setstate),
-    _Source(random_states.get, random_states.put),
 ]
+_NUMBAS = _Source(random_states.get, random_states.put)  # each thread has its own
 
 
 class Draws:
-    def __init__(self, generators: list[Any]) -> None:
-        sources = [*_SHARED, *map(_source_of, generators)]
+    def __init__(self, generators: list[Any], with_numbas: bool = True) -> None:
+        sources = [*_SHARED, *[_NUMBAS] * with_numbas, *map(_source_of, generators)]
         self._states = [(source, _state_of(source)) for source in sources]
 
     def end_first_run(self) -> bool:

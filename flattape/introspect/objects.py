@@ -56,7 +56,11 @@ class ObjectGraph:
 
     def changed(self) -> set[int]:
         """The objects that now refer to other things."""
-        return {key for key, old in self._parts.items() if not _refers_to(self.objects[key], old)}
+        return {
+            key
+            for key, old in self._parts.items()
+            if not same_parts(parts_of(self.objects[key]) or [], old)
+        }
 
     def changes(self) -> dict[int, set[Any]]:
         """Those, each with the keys, attributes or positions that differ. None is a list's end."""
@@ -133,8 +137,8 @@ def _is_table(item: Any) -> bool:
     return package_of(type(item)) == "pandas" and hasattr(item, "iloc")
 
 
-def _refers_to(item: Any, old: list[Any]) -> bool:
-    parts = parts_of(item) or []
+def same_parts(parts: list[Any], old: list[Any]) -> bool:
+    """Say whether two lists have the very same objects, in the same order."""
     return len(parts) == len(old) and all(map(is_, parts, old))
 
 

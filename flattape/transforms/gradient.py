@@ -56,13 +56,18 @@ def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> G
     )
 
 
+def may_bypass_python(args: tuple[Any, ...]) -> bool:
+    """Say whether compiled code may make a call alone: it is not nested, and nothing is set."""
+    is_nested = tags_in_use and (running.get() or holds_traced(args))
+    return not is_nested and current_settings() is DEFAULTS
+
+
 def through_entry_points(f: Any, doors: GradientEntryPoints, general: Function) -> Function:
     """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
     overloads = plain_versions(f)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        is_nested = tags_in_use and (running.get() or holds_traced(args))
-        if not (kwargs or is_nested) and current_settings() is DEFAULTS:
+        if not kwargs and may_bypass_python(args):
             if doors.twins.overloads != (*overloads,):
                 doors.refresh()
             try:

@@ -112,15 +112,14 @@ def _door(twin: Twin, wanted: GradientSpec) -> Any:
 
 
 def _audited(twin: Twin, wanted: GradientSpec, *args: Any) -> Any:
-    audit = Audit(twin)
-    if not audit.try_plain_call(args, lambda values: values):
-        twin.is_audited = True
-        return _door(twin, wanted)(*args)
-    head, gradient = _door(twin, wanted._replace(with_value=True))(*args)
-    audit.judge(head, lambda values: values)
-    if wanted.with_value:
-        return head, gradient
-    return (gradient, head[1]) if wanted.has_aux else gradient
+    def run(needs_value: bool) -> tuple[Any, Any]:
+        if not needs_value:
+            return _door(twin, wanted)(*args), None
+        head, gradient = _door(twin, wanted._replace(with_value=True))(*args)
+        value, aux = head if wanted.has_aux else (head, None)
+        return wanted._replace(is_single=True).arranged(value, aux, [gradient], tuple), head
+
+    return Audit(twin).call(args, run)
 
 
 @global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
@@ -143,8 +142,8 @@ def _find_product(twins: Any, doors: entry_points.EntryPoints, kinds: Any, args:
 
 
 def _audited_product(twin: Twin, product: Any, *args: Any) -> Any:
-    audit = Audit(twin)
-    audit.try_plain_call(args[:-1], lambda values: values)
-    result = product(*args)
-    audit.judge(result[1], lambda values: values)
-    return result
+    def run(needs_value: bool) -> tuple[Any, Any]:
+        result = product(*args)
+        return result, result[1]
+
+    return Audit(twin).call(args[:-1], run)

@@ -46,13 +46,15 @@ def find_entry(
 
 def _audited(twin: Twin, entry: Any, headers: tuple[int, ...], *args: Any) -> Any:
     levels = [requests.recordings[header] for header in headers]
-    audit = Audit(twin)
-    audit.try_plain_call(args, partial(values_only, levels))
-    result = entry(headers, *args)
-    for level in levels:
-        requests.take_back(level)
-    audit.judge(result, lambda words: values_only(levels, snapshot(words)))
-    return result
+
+    def run(needs_words: bool) -> tuple[Any, Any]:
+        result = entry(headers, *args)
+        for level in levels:
+            requests.take_back(level)
+        return result, result
+
+    to_values = partial(values_only, levels)
+    return Audit(twin).call(args, run, to_values, lambda words: to_values(snapshot(words)))
 
 
 def _emit(twin: Twin, context: Any, builder: Any, args: Sequence[Any]) -> Any:

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable
 from numbers import Number
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numba.core import caching, registry
@@ -24,6 +24,7 @@ from flattape.origins import is_stable
 from flattape.tape.interrupts import raise_interrupt_behind
 
 _MOST_TRIALS = 5
+Result = TypeVar("Result")
 
 
 class Audit:
@@ -36,7 +37,25 @@ class Audit:
         if difference := frozen_values.difference(twin.sources):
             self._fail(difference)
 
-    def try_plain_call(self, args: Any, to_values: Callable[[Any], Any]) -> bool:
+    def call(
+        self,
+        args: Any,
+        run: Callable[[bool], tuple[Result, Any]],
+        values_of_args: Callable[[Any], Any] = lambda args: args,
+        values_of_result: Callable[[Any], Any] = lambda words: words,
+    ) -> Result:
+        """Make one of a twin's first calls, and raise if a plain call with `args` disagrees.
+
+        `run` returns its result and, if it is passed True, the words of the function's own.
+        """
+        if not self._try_plain_call(args, values_of_args):
+            self._twin.is_audited = True
+            return run(False)[0]
+        result, words = run(True)
+        self._judge(words, values_of_result)
+        return result
+
+    def _try_plain_call(self, args: Any, to_values: Callable[[Any], Any]) -> bool:
         """Make one on copies of the arguments, if only that can tell and it would go unnoticed."""
         unnoticed = set() if self._has_option("parallel") else {RANDOM}
         if self._twin.effects <= unnoticed and self._is_uncertain():
@@ -47,22 +66,22 @@ class Audit:
             self._trial = _plain_outcome(self._twin.function(), self._args)
         return self._trial is not None
 
-    def judge(self, words: Any, to_values: Callable[[Any], Any]) -> None:
+    def _judge(self, words: Any, to_values: Callable[[Any], Any]) -> None:
         """Raise unless the twin's result, `words`, agrees with the plain call's."""
         twin = self._twin
-        if self._trial is not None:
-            expected = self._trial[0]
-            if expected is None or not _agree(to_values(words), expected, words):
-                # The twin may round differently, so ask Numba itself for a second opinion.
-                again = _plain_outcome(_recompiled(twin.function(), {}), self._args)
-                if again is not None and not (
-                    _agree(again[0], expected, words) and _agree(again[1], self._trial[1])
-                ):
-                    self._fail(f"{twin.name} gives another result when it is compiled again")
-            twin.trials += 1
-            if isinstance(expected, float) and not expected and twin.trials < _MOST_TRIALS:
-                return  # a zero would come out of the wrong constants too
-            disk.write(self._key_of_trial(), [], True)
+        assert self._trial is not None
+        expected = self._trial[0]
+        if expected is None or not _agree(to_values(words), expected, words):
+            # The twin may round differently, so ask Numba itself for a second opinion.
+            again = _plain_outcome(_recompiled(twin.function(), {}), self._args)
+            if again is not None and not (
+                _agree(again[0], expected, words) and _agree(again[1], self._trial[1])
+            ):
+                self._fail(f"{twin.name} gives another result when it is compiled again")
+        twin.trials += 1
+        if isinstance(expected, float) and not expected and twin.trials < _MOST_TRIALS:
+            return  # a zero would come out of the wrong constants too
+        disk.write(self._key_of_trial(), [], True)
         twin.is_audited = True
 
     def _has_option(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
-from operator import getitem, is_
+from operator import getitem
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -259,11 +259,6 @@ class Outside(Ledger):
 
 def contents(container: Any) -> list[Any]:
     return parts_of(container) or list(container)
-
-
-def has_changed(container: Any, old: list[Any]) -> bool:
-    new = contents(container)
-    return len(new) != len(old) or not all(map(is_, new, old))
 
 
 def _note_write(lines: dict[int, Line | None], key: int) -> None:

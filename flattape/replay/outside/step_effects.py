@@ -4,44 +4,14 @@ A step is made once when it is traced, and again by each plan that is tried. All
 counts are undone, as far as this can see.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flattape.introspect.objects import ObjectGraph
+from flattape.introspect.changes import Change, Global, Snapshot
 from flattape.introspect.search import nearby_state
-from flattape.replay.outside.reads import MISSING
 from flattape.replay.refusal import Unreplayable
-
-Change = tuple[Any, set[Any]]  # an object, and the names that differ; none for an array
-Global = tuple[dict[str, Any], str]
-
-
-class Snapshot:
-    def __init__(self, roots: Iterable[Any], names: Iterable[Global] = ()) -> None:
-        self._globals = [(space, name, space.get(name, MISSING)) for space, name in names]
-        self._graph = ObjectGraph([*roots, *(value for _, _, value in self._globals)])
-        arrays = [x for x in self._graph.leaves.values() if type(x) is np.ndarray]
-        self.arrays = [(x, x.copy()) for x in arrays if x.flags.writeable and not x.dtype.hasobject]
-
-    def changes(self) -> list[Change]:
-        found = [(self._graph.objects[key], names) for key, names in self._graph.changes().items()]
-        found += [(x, set()) for x, old in self.arrays if x.tobytes() != old.tobytes()]
-        return found + [
-            (x, {name}) for x, name, old in self._globals if x.get(name, MISSING) is not old
-        ]
-
-    def undo(self) -> None:
-        self._graph.undo(self._graph.changed())
-        for array, old in self.arrays:
-            if array.tobytes() != old.tobytes():
-                array[...] = old
-        for space, name, old in self._globals:
-            if old is MISSING:
-                space.pop(name, None)
-            else:
-                space[name] = old
 
 
 class Reach:
@@ -70,10 +40,12 @@ class Reach:
         return near.generators
 
     def arrays(self) -> list[np.ndarray]:
-        return [array for snapshot in self._snapshots for array, _ in snapshot.arrays]
+        return [
+            array for snapshot in self._snapshots for array in snapshot.contents.arrays.values()
+        ]
 
     def changes(self) -> list[Change]:
-        found = [change for snapshot in self._snapshots for change in snapshot.changes()]
+        found = [change for snapshot in self._snapshots for change in snapshot.changed()]
         self.has_effects |= bool(found)
         return found
 
@@ -95,7 +67,7 @@ class Reach:
         before, result = Snapshot(*roots), None
         try:
             found = run()
-            if any(x is array for x, _ in before.changes() for array in self.also_read):
+            if any(x is array for x, _ in before.changed() for array in self.also_read):
                 raise Unreplayable("It reads what one of its callbacks changes.")
             result = found
         finally:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from flattape.device import cuda_device, is_on_device
-from flattape.replay.outside.outside import Outside, Write, has_changed
+from flattape.introspect.objects import same_parts
+from flattape.replay.outside.outside import Outside, Write, contents
 from flattape.replay.refusal import Line, Unreplayable
 
 _UNSET = object()
@@ -29,12 +30,11 @@ def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
             )
     for container, shadow, held in outside.containers:
         owners = [id(owner) for owner in outside.owner_of(shadow)]
-        if owners and (
-            has_changed(shadow, held) or any(key in owners for key, _ in outside.stored)
-        ):
+        has_changed = not same_parts(contents(shadow), held)
+        if owners and (has_changed or any(key in owners for key, _ in outside.stored)):
             cause = "It changes an object whose __dict__ it uses."
             raise Unreplayable(cause, line=outside.reads.line(outside.register_of(shadow)))
-        if has_changed(shadow, held):
+        if has_changed:
             items = list(shadow.items() if isinstance(shadow, dict) else shadow)
             line = outside.lines.get(id(shadow)) or outside.reads.line(outside.register_of(shadow))
             yield Write(_refill, container, None, items, line)

@@ -14,12 +14,12 @@ import optree
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import holds_traced, words_of
 from flattape.errors import name_of
+from flattape.introspect.changes import ArraySnapshot, Snapshot
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.bytecode.tables import tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls.restore_handles import rebuilt
-from flattape.replay.outside.step_effects import Snapshot
 from flattape.replay.outside.templates import Builder, Template
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.rules.opaque import Opaque, pack
@@ -63,12 +63,12 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     is_constant = not (runs_user_code or template.pinned) and all(x.is_constant() for x in symbols)
     values = [symbol.peek() for symbol in symbols]
     arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
-    before = {i: values[i].tobytes() for i in arrays}
+    before = ArraySnapshot({i: values[i] for i in arrays})
     result = with_tracer(None, _rehearsed, tracing, template, values, name, runs_user_code)
     leaves, structure = optree.tree_flatten(result)
     if holds_traced([leaves, values]):
         raise Unreplayable(f"It calls {name}, which uses a value of a tape.", may_pass=True)
-    changed = {i for i in arrays if values[i].tobytes() != before[i]}
+    changed = set(before.changed())
     aliased = _aliases(values, leaves)
     is_returned = any(leaf is values[i] for leaf in leaves for i in arrays)
     is_mutation = changed or not leaves or is_returned or kwargs.get("overwrite_input")
@@ -140,7 +140,7 @@ def _rehearsed(
             raise_interrupt_behind(error)
             failure = f"Its call of {name} raised {type(error).__name__}."
     # What a library's object keeps under a private name is taken to be a cache.
-    if library and any({str(x)[0] for x in names} != {"_"} for _, names in library.changes()):
+    if library and any({str(x)[0] for x in names} != {"_"} for _, names in library.changed()):
         library.undo()
         raise Unreplayable(f"It calls {name}, which changes an object.")
     if given and not given.changed() <= ObjectGraph(template.pinned).objects.keys():
@@ -182,11 +182,10 @@ def _flat_function(
     build: Builder, structure: Any, written: list[int], kept: list[int], aliased: set[int]
 ) -> Callable[[list[Any]], list[Any]]:
     def flat(values: list[Any]) -> list[Any]:
-        before = [words_of(values[i]).tobytes() for i in kept]
+        before = ArraySnapshot({i: words_of(values[i]) for i in kept})
         function, args, kwargs = build(values)
         leaves, found = optree.tree_flatten(call_lifted(function, *args, **kwargs))
-        after = [words_of(values[i]).tobytes() for i in kept]
-        if found != structure or before != after or not _aliases(values, leaves) <= aliased:
+        if found != structure or before.changed() or not _aliases(values, leaves) <= aliased:
             raise ValueError("The call has not done what it did when it was traced.")
         return leaves + [traced_views(values[i]) for i in written]
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from flattape import threads
-from flattape.config import DEFAULTS, current_settings
+from flattape.config import current_settings
+from flattape.introspect.changes import same_contents
 from flattape.introspect.recipes import Recipe, recipe_of
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.native.calls import call as native
 from flattape.native.calls.nogil import is_self_contained
 from flattape.native.twins.wrappers import wrapper_of
 from flattape.tape.interrupts import raise_interrupt_behind
-from flattape.tape.recording import running
 from flattape.transforms.batches.axes import Arguments
-from flattape_kernels.cpu.blocks import same_bytes
+from flattape.transforms.gradient import may_bypass_python
 
 _TRIAL_SHARE = 16  # one lane in so many is timed
 _THREADS_FROM, _SECONDS_PER_BYTE = 1e-3, 2e-9  # what threads and their copies must be worth
@@ -40,8 +40,7 @@ def in_compiled_code(function: Any, given: Arguments) -> list[Any] | None:
     lane = ", ".join(name + "[i]" * flag for name, flag in zip(names, is_mapped, strict=True))
     body = f"return [f({lane}) for i in range(n)]"
     loop = wrapper_of(function, ", ".join(["n", *names]), body, 0)
-    is_plain = running.get() is None and current_settings() is DEFAULTS
-    if is_plain and threads.count() > 1 and all(map(_is_flat, args)):
+    if may_bypass_python(args) and threads.count() > 1 and all(map(_is_flat, args)):
         return _in_threads(loop, source, given.count, args, is_mapped)
     return call_lifted(loop, given.count, *args)
 
@@ -67,7 +66,8 @@ def _in_threads(loop: Any, source: Any, count: int, args: Any, is_mapped: list[b
         except Exception as error:  # in turn, the first lane to fail does so after those before it
             raise_interrupt_behind(error)
             return None
-        return results if all(map(_is_unchanged, copies, own)) else None
+        pairs = zip(copies, own, strict=True)
+        return results if all(x is y or same_contents(x, y) for x, y in pairs) else None
 
     trial = range(1, 1 + count // _TRIAL_SHARE)
     if not trial:
@@ -84,10 +84,6 @@ def _in_threads(loop: Any, source: Any, count: int, args: Any, is_mapped: list[b
         if None not in found:
             return results + [result for some in found for result in some]
     return results + loop(len(rest), *parts(rest))
-
-
-def _is_unchanged(copy: Any, original: Any) -> bool:
-    return copy is original or same_bytes(*(x.ravel().view(np.uint8) for x in (copy, original)))
 
 
 def _are_differentiable(recipe: Recipe, args: tuple[Any, ...]) -> bool:

@@ -17,6 +17,7 @@ from flattape.errors import (
     OutputTypeError,
     name_of,
 )
+from flattape.introspect.changes import ArraySnapshot
 from flattape.introspect.objects import CONTAINERS, ObjectGraph, parts_of, refill
 from flattape.lifting.bytecode.tables import forget
 from flattape.tape.recording import Recording
@@ -34,17 +35,18 @@ class StepWrites:
         self._captures, self._made, self._given = captures, made, ObjectGraph(given)
         own = {k: x for k, x in captures.graph.objects.items() if not isinstance(x, Traced)}
         self.now = own | made
-        self._contents = {
-            key: words_of(array).tobytes()
-            for key, array in made.items()
-            if is_movable(array) and array is not captures.opened.get(key)
-        }
+        self._contents = ArraySnapshot(
+            {
+                key: words_of(array)
+                for key, array in made.items()
+                if is_movable(array) and array is not captures.opened.get(key)
+            }
+        )
 
     def written(self) -> set[int]:
         """Passive changes to the caller's own objects are not among these: they have arrived."""
-        now, before = self.now, self._contents
-        keys = {key for key, old in before.items() if words_of(now[key]).tobytes() != old}
-        others = (self._captures.graph.leaves.keys() & now.keys()) - before.keys()
+        now, keys = self.now, set(self._contents.changed())
+        others = (self._captures.graph.leaves.keys() & now.keys()) - self._contents.arrays.keys()
         keys.update(key for key in others if is_movable(now[key]) and holds_active(now[key]))
         changed = self._given.changed()
         for key in [key for key, item in now.items() if id(item) in changed]:

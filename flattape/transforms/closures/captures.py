@@ -18,7 +18,7 @@ from flattape.introspect.global_values import Globals
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.closures.skeletons import split
-from flattape.transforms.closures.snapshots import Snapshot, holds
+from flattape.transforms.closures.snapshots import KeptObjects, holds
 from flattape.transforms.closures.strided_copies import Geometry, overlapping
 from flattape.transforms.core.user_code import Function, fail, is_active
 
@@ -45,7 +45,7 @@ class Captures:
         self._snapshot = None
         self.globals = Globals(root if self.recording else None)
         if self.recording is not None:
-            self._snapshot = Snapshot(self.recording, self.graph, but=set(self._keys))
+            self._snapshot = KeptObjects(self.recording, self.graph, but=set(self._keys))
         self._contents = self._snapshot.contents if self._snapshot else {}
         self._changes_itself: dict[int, set[Any]] | None = None  # known after the first run
         self._past: tuple[dict[int, Any], set[int]] | None = None

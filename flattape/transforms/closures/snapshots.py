@@ -1,6 +1,6 @@
 """Keeping what a block's callback will get safe from later writes, also inside objects.
 
-A snapshot gives back the object itself if nothing within has changed since, and otherwise a copy of
+What is given back is the object itself if nothing within has changed since, and otherwise a copy of
 it as it was.
 """
 
@@ -14,12 +14,15 @@ import numpy as np
 from flattape.eager.blocks.blocks import kept
 from flattape.eager.values.array import Array
 from flattape.eager.values.var import Var
+from flattape.introspect.changes import same_contents
 from flattape.introspect.objects import BUFFERS, ObjectGraph
 from flattape.lifting.hooks.views import traced_views
 from flattape.tape.recording import Recording
 
 
-class Snapshot:
+class KeptObjects:
+    """Objects as they are now. The copies of their arrays count against the tape's limit."""
+
     def __init__(self, recording: Recording, graph: ObjectGraph, but: Container[int] = ()) -> None:
         self._graph = graph
         self.contents = {
@@ -66,6 +69,4 @@ def _contents_of(recording: Recording, item: Any) -> Any:
 def holds(item: Any, old: Any) -> bool:
     if isinstance(item, BUFFERS):
         return bytes(item) == bytes(old)
-    if type(item) is not np.ndarray or type(old) is not np.ndarray:
-        return False
-    return (item.shape, item.dtype) == (old.shape, old.dtype) and item.tobytes() == old.tobytes()
+    return type(item) is type(old) is np.ndarray and same_contents(item, old)

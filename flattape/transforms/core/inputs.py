@@ -10,6 +10,7 @@ from flattape.eager.values.operands import plain, store, words_of
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var, make_var
 from flattape.errors import ArgumentError, describe
+from flattape.introspect.changes import same_contents
 from flattape.native.calls.containers import is_container
 from flattape.native.calls.restore_handles import refill, untyped
 from flattape.tape.recording import Recording
@@ -68,7 +69,7 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
         if is_shared or is_hidden:
             on_entry = recording.storage.values[slice(*nodes_on_entry)]
             now = np.asarray(words_of(original), np.float64)
-            if (was_changed and is_shared) or on_entry.tobytes() != now.tobytes():
+            if (was_changed and is_shared) or not same_contents(on_entry, now.ravel()):
                 _fail_as_shared("an array")
         if was_changed and words_of(original).flags.writeable:
             new = wrap(recording.outer, values.reshape(leaf.shape)[changed])

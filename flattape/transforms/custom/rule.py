@@ -28,7 +28,7 @@ from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.tape.recording import Recording, refused
 from flattape.tape.segments.blocks import Block
-from flattape.transforms.closures.snapshots import Snapshot
+from flattape.transforms.closures.snapshots import KeptObjects
 from flattape.transforms.core.leaves import real_leaf
 from flattape.transforms.core.results import summary
 from flattape.transforms.core.user_code import (
@@ -212,10 +212,10 @@ def _kept(recording: Recording, tree: Any) -> Any:
             return kept(recording, own(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float | int | str):
             return kept(recording, leaf)
-        return Snapshot(recording, ObjectGraph(leaf))
+        return KeptObjects(recording, ObjectGraph(leaf))
 
     return optree.tree_map(keep, tree)
 
 
 def _restored(leaf: Any) -> Any:
-    return leaf.restored() if type(leaf) is Snapshot else own(leaf)
+    return leaf.restored() if type(leaf) is KeptObjects else own(leaf)

@@ -13,6 +13,7 @@ from flattape.eager.blocks.block_step import BlockRule
 from flattape.eager.blocks.blocks import append_block
 from flattape.eager.values.operands import plain, store, words_of
 from flattape.errors import ON_PURPOSE, ArgumentError, NoRuleError
+from flattape.introspect.changes import ArraySnapshot
 from flattape.lifting.hooks.views import traced_views
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import Block, Place
@@ -24,13 +25,14 @@ class Writes:
 
     def __init__(self, name: str, fwd: Function) -> None:
         self._name, self._fwd = name, fwd
-        self._lent: list[tuple[Any, Any, bytes, bool]] = []
+        self._lent: list[tuple[Any, Any, ArraySnapshot[int], bool]] = []
 
     def lend(self, argument: Any, value: Any, is_differentiable: bool) -> Any:
         """A copy of `value`, which stands for `argument`."""
         given = own(value)
         if isinstance(given, np.ndarray) and isinstance(argument, np.ndarray):
-            self._lent.append((argument, given, _bytes_of(given), is_differentiable))
+            before = ArraySnapshot({0: words_of(given)})
+            self._lent.append((argument, given, before, is_differentiable))
         return given
 
     def pass_on(
@@ -42,7 +44,7 @@ class Writes:
     ) -> None:
         """`results` are the traced forms of the leaves that `fwd` has `returned`."""
         for i, (argument, given, before, is_differentiable) in enumerate(self._lent):
-            if _bytes_of(given) == before:
+            if not before.changed():
                 continue
             self._check_apart(i)
             value = traced_views(given)
@@ -62,10 +64,6 @@ class Writes:
         if any(np.shares_memory(written, other) for other in memories):
             cause = f"{self._name} wrote to an argument that shares memory with another one."
             fail(ArgumentError, cause, "Pass a copy as one of them.", self._fwd)
-
-
-def _bytes_of(array: Any) -> bytes:
-    return np.asarray(words_of(array)).tobytes("A")
 
 
 class _Unknown(BlockRule):

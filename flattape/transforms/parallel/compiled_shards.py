@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import optree
 
-from flattape.config import DEFAULTS, current_settings
 from flattape.native.api.gradient import GradientSpec
 from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
 from flattape.native.calls.call import is_compiled
+from flattape.transforms.gradient import may_bypass_python
 from flattape.transforms.parallel.shard_call import Hole, ShardCall
 from flattape.transforms.parallel.sharing import unwritten
 
 
 def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any, Any] | None:
     """None, with nothing run, unless each parameter is wholly traced or not at all."""
-    if not is_compiled(call.f) or current_settings() is not DEFAULTS:
+    if not is_compiled(call.f) or not may_bypass_python(()):
         return None
     args, positions, holes, numbers = [shard, *call.params], [], [], []
     for position, param in enumerate(call.params, 1):

@@ -18,7 +18,7 @@ from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls.nogil import call_without_gil
 from flattape.tape.recording import Recording, running
-from flattape.transforms.closures.snapshots import Snapshot
+from flattape.transforms.closures.snapshots import KeptObjects
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.parallel.sharing import unwritten
 from flattape.transforms.parallel.shipping import Shipped
@@ -83,7 +83,7 @@ class ShardCall:
 
     def kept(self, recording: Recording) -> Callable[[], "ShardCall"]:
         """A function that gives this call as it is now, whatever the caller changes later."""
-        snapshot = Snapshot(recording, ObjectGraph((self.f, self.params)))
+        snapshot = KeptObjects(recording, ObjectGraph((self.f, self.params)))
         return lambda: call_of(*snapshot.restored())
 
 

@@ -16,10 +16,11 @@ import optree
 from flattape import threads
 from flattape.config import config, options_in_force
 from flattape.errors import ArgumentError, InputTypeError, describe, on_behalf_of, user_line
+from flattape.introspect.draws import Draws
 from flattape.native.calls.call import is_compiled
 from flattape.transforms.core.results import summary
 from flattape.transforms.parallel.shard_call import ShardCall
-from flattape.transforms.parallel.sharing import fail_as_racing, global_draws, unwritten
+from flattape.transforms.parallel.sharing import fail_as_racing, unwritten
 
 Job = Callable[[Any], Any]  # of a shard
 Outcomes = Generator[threads.Finished]
@@ -121,11 +122,11 @@ def _run(
     def run() -> Any:
         threads.is_shared_out.set(True)
         on_behalf_of.set((caller.line, run.__code__))
-        draws = caller.shares_generators and global_draws()
+        draws = Draws([], with_numbas=False) if caller.shares_generators else None
         settings = config(**caller.options) if caller.options else nullcontext()
         with settings, np.errstate(**caller.float_errors), unwritten(call.f, call.shared):
             found = task(call, shard, sample, *arrays)
-        if draws and draws != global_draws():
+        if draws and not draws.have_repeated():
             fail_as_racing(call.f)
         return found
 

@@ -16,6 +16,7 @@ from flattape.errors import (
     describe,
     name_of,
 )
+from flattape.introspect.changes import ArraySnapshot
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.closures.captures import Captures, holds_active
@@ -79,11 +80,13 @@ class System:
         def watched(inputs: Any) -> Any:
             f, params = captures.rebuilt(captures.leaves(inputs[size:]))[0]
             given = ObjectGraph((f, params))
-            before = {key: x.words.tobytes() for key, x in given.leaves.items() if type(x) is Array}
+            before = ArraySnapshot(
+                {key: x.words for key, x in given.leaves.items() if type(x) is Array}
+            )
             result = call_lifted(f, self.unpacked(inputs[:size]), *time, *params)
             arrays = [key for key, x in given.leaves.items() if type(x) is np.ndarray]
             stored.extend(k for k in [*given.changed(), *arrays] if holds_active(given.objects[k]))
-            stored.extend(k for k, old in before.items() if given.leaves[k].words.tobytes() != old)
+            stored.extend(before.changed())
             is_flat = isinstance(result, np.ndarray) and result.shape == (size,)
             is_row = type(result) in (tuple, list) and all(isinstance(x, float) for x in result)
             self.gives_vectors = self._is_vector and (is_flat or is_row)

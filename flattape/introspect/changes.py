@@ -1,0 +1,108 @@
+"""Noticing what a call has changed in the user's arrays, objects and globals, and undoing it."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from flattape.introspect.objects import ObjectGraph
+from flattape_kernels.cpu.blocks import same_bytes
+
+LARGE_ABOVE = 10_000  # entries
+_SAMPLES = 256  # from the start of a large array, and about as many spread over it
+_IN_PLACE_ABOVE = 1 << 16  # bytes, from which a kernel that copies nothing compares faster
+_UNSET = object()
+
+Key = TypeVar("Key", bound=Hashable)
+Global = tuple[dict[str, object], str]  # a module's namespace, and a name in it
+
+
+class LargeArrays(Enum):
+    """How much of an array of more than `LARGE_ABOVE` entries is kept to compare with."""
+
+    WHOLE = auto()
+    SAMPLED = auto()  # for a check that is repeated for each of many calls
+    IGNORED = auto()  # for a check that only backs up a comparison of results
+
+
+def same_contents(array: np.ndarray, other: np.ndarray) -> bool:
+    """Say whether two arrays agree in shape, dtype and every bit, whatever their layouts."""
+    if array.shape != other.shape or array.dtype != other.dtype:
+        return False
+    is_dense = array.flags.carray and other.flags.carray and not array.dtype.hasobject
+    if is_dense and array.nbytes > _IN_PLACE_ABOVE:
+        return bool(same_bytes(array.reshape(-1).view(np.uint8), other.reshape(-1).view(np.uint8)))
+    return array.tobytes() == other.tobytes()
+
+
+class ArraySnapshot(Generic[Key]):
+    """What some plain arrays hold now. Each goes by its key."""
+
+    def __init__(
+        self, arrays: Mapping[Key, np.ndarray], large: LargeArrays = LargeArrays.WHOLE
+    ) -> None:
+        self.arrays, self._large = arrays, large
+        self._before = {key: self._compared_part(array).copy() for key, array in arrays.items()}
+
+    def changed(self) -> list[Key]:
+        """Return the keys of the arrays that have been written to since, with other bits."""
+        return [key for key, array in self.arrays.items() if not self.matches(key, array)]
+
+    def matches(self, key: Key, array: np.ndarray) -> bool:
+        """Say whether `array` holds what the array of that key did."""
+        return same_contents(self._compared_part(array), self._before[key])
+
+    def undo(self) -> None:
+        assert self._large is LargeArrays.WHOLE
+        for key in self.changed():
+            self.arrays[key][...] = self._before[key]
+
+    def _compared_part(self, array: np.ndarray) -> np.ndarray:
+        array = np.asarray(array)  # a subclass may copy and compare in its own way
+        if array.size <= LARGE_ABOVE or self._large is LargeArrays.WHOLE:
+            return array
+        if self._large is LargeArrays.IGNORED:
+            return np.empty(0)
+        return np.concatenate([array.flat[:_SAMPLES], array.flat[:: array.size // (_SAMPLES + 1)]])
+
+
+class Change(NamedTuple):
+    """An object that has changed, and its keys, attributes or positions that differ."""
+
+    target: object
+    names: set[object]  # none for an array
+
+
+class Snapshot:
+    """What some objects and globals refer to now, and what the arrays within their reach hold."""
+
+    def __init__(self, roots: Iterable[object], names: Iterable[Global] = ()) -> None:
+        self._globals = [(space, name, space.get(name, _UNSET)) for space, name in names]
+        self._graph = ObjectGraph([*roots, *(value for _, _, value in self._globals)])
+        self.contents = ArraySnapshot(
+            {
+                key: leaf
+                for key, leaf in self._graph.leaves.items()
+                if type(leaf) is np.ndarray and leaf.flags.writeable and not leaf.dtype.hasobject
+            }
+        )
+
+    def changed(self) -> list[Change]:
+        objects = self._graph.objects
+        found = [Change(objects[key], names) for key, names in self._graph.changes().items()]
+        found += [Change(objects[key], set()) for key in self.contents.changed()]
+        return found + [
+            Change(space, {name})
+            for space, name, old in self._globals
+            if space.get(name, _UNSET) is not old
+        ]
+
+    def undo(self) -> None:
+        self._graph.undo(self._graph.changed())
+        self.contents.undo()
+        for space, name, old in self._globals:
+            if old is _UNSET:
+                space.pop(name, None)
+            else:
+                space[name] = old
