@@ -1,55 +1,100 @@
-"""Loads the modules that fill the tables of rules, and makes the links that point upwards."""
+"""Loads the modules that fill the tables of rules, and makes every link that points upwards.
 
-from flattape.eager import compiled, compiled_blocks
-from flattape.eager.linalg import (
-    banded,
-    cholesky,
-    determinant,
-    eigh,
-    exponential,
-    least_squares,
-    lu,
-    norm,
-    qr,
-    solve,
-    svd,
-)
-from flattape.eager.rules import (
-    composites,
-    einsum,
-    elementwise,
-    interpolation,
-    moves,
-    no_derivative,
-    products,
-    reductions,
-    scatter,
-    ufunc_methods,
-)
-from flattape.eager.special import distributions, softmax, special
-from flattape.eager.values import labelled
-from flattape.lifting.hooks import attributes, items, operators
-from flattape.lifting.substitutes import (
-    conversions,
-    fallback,
-    for_array_methods,
-    for_builtins,
-    for_iterables,
-    for_math,
-    for_methods,
-    for_numba,
-    for_numpy,
-    for_pandas,
-    for_random,
-    for_sparse,
-    for_vectorize,
-    special_points,
-)
-from flattape.replay.capture.substitutes import for_builtins as b2
-from flattape.replay.capture.substitutes import for_copy
-from flattape.replay.capture.substitutes import for_math as m2
-from flattape.replay.capture.substitutes import for_numpy as n2
-from flattape.replay.rules import products as p2
-from flattape.replay.rules import reductions as r2
-from flattape.stats import compiled as c2
-from flattape.transforms.symbolic import table
+A new module of rules is added to the imports here. Their order does not matter, since a table
+refuses a second entry for a key.
+"""
+
+import flattape.eager.linalg.banded
+import flattape.eager.linalg.cholesky
+import flattape.eager.linalg.determinant
+import flattape.eager.linalg.eigh
+import flattape.eager.linalg.exponential
+import flattape.eager.linalg.least_squares
+import flattape.eager.linalg.lu
+import flattape.eager.linalg.norm
+import flattape.eager.linalg.qr
+import flattape.eager.linalg.solve
+import flattape.eager.linalg.svd
+import flattape.eager.rules.composites
+import flattape.eager.rules.einsum
+import flattape.eager.rules.elementwise
+import flattape.eager.rules.interpolation
+import flattape.eager.rules.moves
+import flattape.eager.rules.no_derivative
+import flattape.eager.rules.products
+import flattape.eager.rules.reductions
+import flattape.eager.rules.scatter
+import flattape.eager.rules.ufunc_methods
+import flattape.eager.special.distributions
+import flattape.eager.special.softmax
+import flattape.eager.special.special
+import flattape.lifting.hooks.attributes
+import flattape.lifting.hooks.items
+import flattape.lifting.hooks.operators
+import flattape.lifting.hooks.printing
+import flattape.lifting.substitutes.conversions
+import flattape.lifting.substitutes.fallback
+import flattape.lifting.substitutes.for_array_methods
+import flattape.lifting.substitutes.for_builtins
+import flattape.lifting.substitutes.for_iterables
+import flattape.lifting.substitutes.for_math
+import flattape.lifting.substitutes.for_methods
+import flattape.lifting.substitutes.for_numba
+import flattape.lifting.substitutes.for_numpy
+import flattape.lifting.substitutes.for_pandas
+import flattape.lifting.substitutes.for_random
+import flattape.lifting.substitutes.for_sparse
+import flattape.lifting.substitutes.for_vectorize
+import flattape.lifting.substitutes.special_points
+import flattape.replay.capture.substitutes.for_builtins
+import flattape.replay.capture.substitutes.for_copy
+import flattape.replay.capture.substitutes.for_math
+import flattape.replay.capture.substitutes.for_numpy
+import flattape.replay.rules.indexing
+import flattape.replay.rules.moves
+import flattape.replay.rules.products
+import flattape.replay.rules.reductions
+import flattape.replay.rules.ufuncs
+import flattape.stats.compiled
+import flattape.transforms.symbolic.table
+from flattape.eager.compiled import call_compiled
+from flattape.eager.compiled_blocks import record_block
+from flattape.eager.values.array import Array
+from flattape.eager.values.labelled import Labelled, unlabelled
+from flattape.eager.values.operands import array_behind, symbol_types
+from flattape.eager.values.var import usual_operands
+from flattape.lifting.bytecode import jit_rewrite
+from flattape.lifting.hooks.calls import BY_TYPE, callee
+from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_plain_sweep
+from flattape.native.calls import intercept
+from flattape.native.calls.call import first_class_twin
+from flattape.native.llvm import machine
+from flattape.native.runtime.requests import Request, handlers
+from flattape.replay.rules import opaque
+from flattape.replay.rules.dispatch import dispatch
+from flattape.replay.symbols import symbol
+from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.tensor import Tensor
+from flattape.transforms.checkpoints.api import record_loop
+from flattape.transforms.derivatives import vjp
+from flattape.transforms.gradient import sweep_from_python
+from flattape.transforms.transformed import Transformed
+
+# What compiled code asks of Python.
+handlers[Request.BLOCK] = record_block
+handlers[Request.SWEEP] = sweep_from_python
+handlers[Request.TWIN] = first_class_twin
+handlers[Request.LOOP] = record_loop
+machine.providers[PLAIN_SWEEP] = provide_plain_sweep
+
+intercept.call_compiled.connect(call_compiled)
+symbol.dispatch.connect(dispatch)
+opaque.vjp.connect(vjp)
+
+# Types that lower layers must recognise, and cannot import.
+usual_operands.add(Array)
+array_behind[Labelled] = unlabelled
+symbol_types.update((Scalar, Tensor))
+symbol.OPERANDS.update((Scalar, Tensor))
+jit_rewrite.admit(Scalar, Tensor)
+BY_TYPE[Transformed] = lambda function, args: callee(function.func, *args)

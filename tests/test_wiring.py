@@ -1,6 +1,7 @@
 """What no import error would report: paths and names in strings, and rules that never register."""
 
 import ast
+import inspect
 import os
 import pickle
 import pkgutil
@@ -10,14 +11,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
+import scipy.special.cython_special
 
 import flattape as ft
 from flattape.eager.values import dispatch
+from flattape.eager.values.labelled import ELEMENTWISE_METHODS
 from flattape.lifting.bytecode import tables
 from flattape.lifting.hooks import calls
-from flattape.lifting.substitutes import for_methods
+from flattape.lifting.substitutes import for_methods, for_pandas
 from flattape.native.runtime import requests
+from flattape.origins import is_ours
+from flattape.registry import Table, Upcall
 from flattape.replay.capture import callees
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
 from flattape.replay.symbols import symbol
@@ -28,6 +35,7 @@ TABLES = {
     "choosers by callable": calls.BY_CALLABLE,
     "choosers by type": calls.BY_TYPE,
     "choosers by owner": for_methods.BY_OWNER,
+    "choosers by module": calls.BY_MODULE,
     "hooks": tables.HOOKS,
     "shortcuts": tables.SHORTCUTS,
     "symbolic rules": symbol.RULES,
@@ -70,22 +78,110 @@ def test_importing_flattape_registers_every_rule():
     assert run(code, Path(__file__).parents[1]) == "True\n"
 
 
+ENTRIES = """if True:
+    import importlib, pkgutil, sys, types
+    if {backwards}:  # without the package's own `__init__`, and with the wiring last
+        package = sys.modules["flattape"] = types.ModuleType("flattape")
+        package.__path__ = [{folder!r}]
+        names = [module.name for module in pkgutil.walk_packages(package.__path__, "flattape.")]
+        for name in sorted(names, key=lambda name: (name != "flattape.wiring", name), reverse=True):
+            importlib.import_module(name)
+        package.__file__ = {folder!r} + "/__init__.py"
+    from tests.test_wiring import TABLES, name_of_entry, name_of_key
+    for table in TABLES.values():
+        print(sorted((name_of_key(key), name_of_entry(entry)) for key, entry in table.items()))
+"""
+
+
+def name_of_entry(entry):
+    if isinstance(entry, tuple):
+        return [name_of_entry(part) for part in entry]
+    entry = getattr(entry, "func", entry)
+    return [str(getattr(entry, name, None)) for name in ("__module__", "__qualname__")]
+
+
+def test_the_order_of_imports_changes_no_entry():
+    forwards, backwards = (
+        run(ENTRIES.format(backwards=flag, folder=str(PACKAGE)), Path(__file__).parents[1])
+        for flag in (False, True)
+    )
+    assert forwards.splitlines() == backwards.splitlines()
+
+
+def test_a_table_refuses_a_second_entry():
+    table = Table()
+    table.register("a", "b", "a")(abs)
+    with pytest.raises(KeyError, match="already"):
+        table.enter(["b"], max)
+    with pytest.raises(TypeError):
+        table.update(b=max)
+    assert table == {"a": abs, "b": abs}
+
+
 def test_every_request_has_a_handler():
     assert set(requests.handlers) == set(requests.Request)
 
 
-def test_every_module_that_a_string_names_exists():
-    files = [*PACKAGE.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
-    strings = {
+def test_every_upcall_is_connected():
+    modules = [module for name, module in list(sys.modules.items()) if is_ours(name)]
+    upcalls = {x for module in modules for x in vars(module).values() if type(x) is Upcall}
+    assert len(upcalls) >= 3 and all(upcall.is_connected for upcall in upcalls)
+    with pytest.raises(RuntimeError, match="wiring"):
+        Upcall("nothing").call()
+
+
+def strings_in(folder):
+    return {
         node.value
-        for path in files
+        for path in folder.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     }
+
+
+def test_every_module_of_ours_that_a_string_names_exists():
+    strings = strings_in(PACKAGE) | strings_in(Path(__file__).parent)
     names = {name for text in strings for name in re.findall(r"\bflattape(?:\.\w+)+", text)}
     assert len(names) > 3
     for name in names:
         pkgutil.resolve_name(name)
+
+
+def test_every_module_of_a_library_that_a_string_names_exists():
+    pattern = re.compile(r"(numpy|scipy|numba|pandas)(\.\w+)+")
+    names = {*filter(pattern.fullmatch, strings_in(PACKAGE)), *calls.BY_MODULE}
+    assert len(names) > 20
+    for name in names - {"numba.dynamic.globals"}:  # a prefix of symbols in LLVM
+        pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(x, name) for x, names in calls.PRIVATE_NAMES.items() for name in names]
+)
+def test_a_private_name_finds_code_that_its_chooser_is_asked_about(module, name):
+    found = inspect.unwrap(pkgutil.resolve_name(f"{module}:{name}"))
+    if isinstance(found, type):  # a distribution
+        found = inspect.unwrap(vars(found).get("_pdf") or vars(found)["_logpdf"])
+    names = calls.PRIVATE_NAMES[found.__globals__["__name__"]]
+    assert found.__qualname__ in names or found.__qualname__.rpartition(".")[0] in names
+
+
+def test_the_methods_of_pandas_that_go_by_name_exist():
+    pandas = pytest.importorskip("pandas")
+    for name in ("dot", "__matmul__", *ELEMENTWISE_METHODS, *for_pandas._STORES):
+        assert inspect.unwrap(getattr(pandas.DataFrame, name)).__module__ in calls.BY_MODULE
+    assert {f.__globals__["__name__"] for f in (pandas.isna, pandas.notna)} <= {*calls.BY_MODULE}
+
+
+def test_the_private_types_that_go_by_name_have_those_names():
+    named = strings_in(PACKAGE)
+    for example in (
+        np.lib.stride_tricks.as_strided(np.ones(2)).base,
+        numba.njit(lambda: np.ones(2))().base,
+        scipy.special.cython_special.gamma,
+    ):
+        names = {cls.__name__ for cls in type(example).__mro__}
+        assert names & named - {"object"}
 
 
 def test_a_changed_derivative_changes_the_key_of_the_disk_cache(tmp_path):
@@ -93,7 +189,7 @@ def test_a_changed_derivative_changes_the_key_of_the_disk_cache(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "flattape")
     code = """if True:
         import numba
-        from flattape.native.sources import Sources
+        from flattape.native.cache.sources import Sources
         print(Sources(numba.njit(lambda: 1.0), ()).key())
     """
     before = run(code, tmp_path)

@@ -14,7 +14,6 @@ from flattape.eager.values.traced import NUMBA_UFUNC
 from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.native.calls import call as native
-from flattape.native.calls import intercept
 from flattape.native.calls.restore_handles import Restorer, rebuilt
 from flattape.native.calls.run import Owners, touched
 from flattape.tape.interrupts import despite_interrupts
@@ -37,9 +36,6 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if type(array) is Array:
                 array.check_no_snapshot()
     return arguments.as_traced(function.__name__, result)
-
-
-intercept.recorders.append(call_compiled)
 
 
 @rule(NUMBA_UFUNC)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.values.operands import as_values, words_of
-from flattape.native.runtime import requests
 from flattape.native.runtime.routines import Routine, arrays_at
 from flattape.tape.recording import Recording
 
@@ -20,7 +19,7 @@ _CALLS: dict[Routine, Callable[..., Any]] = {
 
 
 @np.errstate(all="ignore")  # compiled code never warns
-def _record(levels: list[Recording], question: Sequence[int]) -> int:
+def record_block(levels: list[Recording], question: Sequence[int]) -> int:
     """The arrays are the operands, and then the places for the results."""
     routine, count = Routine(question[0]), question[1]
     arrays = list(arrays_at(question[2:]))
@@ -31,6 +30,3 @@ def _record(levels: list[Recording], question: Sequence[int]) -> int:
         if place.size:
             place[...] = words_of(part)
     return 0
-
-
-requests.handlers[requests.Request.BLOCK] = _record

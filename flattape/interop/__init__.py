@@ -1,4 +1,7 @@
-"""Adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when it is called."""
+"""Adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when it is called.
+
+Start with `for_scipy`. The other two share `flat_calls`.
+"""
 
 from flattape.interop.for_jax import to_jax
 from flattape.interop.for_scipy import constraint, for_least_squares, for_minimize

@@ -20,7 +20,6 @@ from flattape.eager.values.borrowed import borrower, loans
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var
 from flattape.errors import LostDerivativeError, describe, qualified_name_of
-from flattape.lifting.bytecode.tables import PASSIVE
 from flattape.native.cache.reads import with_nested
 from flattape.native.cache.sources import LARGEST_FROZEN
 from flattape.native.calls import containers
@@ -28,7 +27,10 @@ from flattape.native.calls.call import Dispatcher
 from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module
 from flattape.tape.recording import Recording, refused, running
 
-LEAVES = {*PASSIVE.types, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
+NUMBER_TYPES: set[type] = {float, int, bool, complex}
+NUMBER_TYPES |= {np.dtype(code).type for code in "?bhilqBHILQefdgFD"}
+PASSIVE_TYPES = NUMBER_TYPES | {str, type(None)}
+LEAVES = {*PASSIVE_TYPES, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 LEAVES |= _GENERATORS
 # How many objects to visit. A traced value that is missed only ever causes an error, so that
@@ -255,8 +257,8 @@ def check_nothing_hidden(what: Any, *items: Any) -> None:
     """Refuse to hand `items` to `what`, which is not lifted, if it could find handles in them."""
     if running.get() is not None and hides_handles(*items):
         cause = (
-            f"{qualified_name_of(what)} cannot be lifted, and could read a plain array that holds traced "
-            "values through an object, a closure or a global."
+            f"{qualified_name_of(what)} cannot be lifted, and could read a plain array that holds "
+            "traced values through an object, a closure or a global."
         )
         fix = (
             "Hand it only what it needs, and use stop_gradient(array) for values alone; or build "

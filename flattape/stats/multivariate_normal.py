@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
@@ -28,7 +29,7 @@ def multivariate_normal_logpdf(
     """
     if cov is not None and cholesky is not None:
         fail(_NAME, "both cov and cholesky were given", "Pass one of them.")
-    is_factor = cholesky is not None
+    given, is_factor = (x, mean, cov, cholesky), cholesky is not None
     label, matrix = ("cholesky", cholesky) if is_factor else ("cov", 1.0 if cov is None else cov)
     x, matrix = real(_NAME, "x", x), real(_NAME, label, matrix)
     mean = 0.0 if mean is None else real(_NAME, "mean", mean)
@@ -57,16 +58,20 @@ def multivariate_normal_logpdf(
     if not len(residuals):
         return 0.0
     if np.isinf(residuals).any():
-        return outside_support()
+        with announcing(_NAME, given):
+            return outside_support()
     log_volume = np.sum(np.log(diagonal)) + size * CONSTANTS["ln_root_2pi"]
     with np.errstate(all="ignore"):
         whitened = residuals / diagonal if is_diagonal else _solve(factor, residuals.T)
         value = -0.5 * np.sum(whitened**2) - len(residuals) * log_volume
-    if is_diagonal:
-        return record(float(value), [x, mean, matrix], partial(_diagonal_slopes, shape, is_factor))
-    if innermost([matrix]) is not None:
-        matrix = np.tril(matrix)  # what is not read gets no edge
-    return record(float(value), [x, mean, matrix], partial(_slopes, shape, factor, is_factor))
+    with announcing(_NAME, given):
+        if is_diagonal:
+            return record(
+                float(value), [x, mean, matrix], partial(_diagonal_slopes, shape, is_factor)
+            )
+        if innermost([matrix]) is not None:
+            matrix = np.tril(matrix)  # what is not read gets no edge
+        return record(float(value), [x, mean, matrix], partial(_slopes, shape, factor, is_factor))
 
 
 def _checked_factor(matrix: np.ndarray) -> np.ndarray:

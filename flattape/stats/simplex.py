@@ -8,6 +8,7 @@ from scipy import special
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
 from flattape.eager.special.softmax import below_peak
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import plain, shape_of
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
@@ -45,7 +46,8 @@ def categorical_logit_logpmf(k: Any, logits: Any) -> Any:
     with np.errstate(all="ignore"):
         shifted, _, _, rest = _softmax_parts(numbers)
         value = float(np.sum(_chain(counts, shifted - np.log1p(rest))))
-    return record(value, [logits], partial(_categorical_slopes, counts))
+    with announcing(name, (k, logits)):
+        return record(value, [logits], partial(_categorical_slopes, counts))
 
 
 def _softmax_parts(logits: Any) -> tuple[Any, np.ndarray, Any, Any]:
@@ -86,7 +88,8 @@ def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
     log_beta = np.sum(special.gammaln(alpha)) - special.gammaln(np.sum(alpha))
     with np.errstate(all="ignore"):
         value = np.sum(special.xlogy(alpha[:, None] - 1.0, points)) - points.shape[1] * log_beta
-    return record(float(value), arguments, _dirichlet_slopes)
+    with announcing(name, arguments):
+        return record(float(value), arguments, _dirichlet_slopes)
 
 
 def _all_components(x: Any, count: int) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
 from flattape.ops.call_printer import as_function
@@ -36,13 +37,14 @@ def summed(density: Density, *given: Any) -> Any:
     if 0 in shape:
         return 0.0
     evaluate, total = _printed(density, (density.support, density.value), False), 0.0
-    with np.errstate(all="ignore"):
-        for slab, parts in _slabs(numbers, shape):
-            inside, terms = evaluate(*parts)
-            if not (inside.all() if type(inside) is np.ndarray else inside):
-                return outside_support()
-            total += float(sum_to((), terms, slab))
-    return record(total, arguments, partial(_slopes, density, shape))
+    with announcing(density.name, given):
+        with np.errstate(all="ignore"):
+            for slab, parts in _slabs(numbers, shape):
+                inside, terms = evaluate(*parts)
+                if not (inside.all() if type(inside) is np.ndarray else inside):
+                    return outside_support()
+                total += float(sum_to((), terms, slab))
+        return record(total, arguments, partial(_slopes, density, shape))
 
 
 def _slopes(

@@ -6,6 +6,7 @@ has nothing to do with the outer one stays on the plain path.
 """
 
 import struct
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from threading import get_ident
@@ -22,6 +23,7 @@ from flattape.errors import (
     TapeMismatchError,
     describe,
 )
+from flattape.ops.op import Op
 from flattape.tape import words
 from flattape.tape.memory import available_bytes
 from flattape.tape.segments.blocks import Constants
@@ -198,6 +200,15 @@ class Recording:
         self.n_flushed += count
         del self.stage[: count * STAGE_WIDTH]
         self.flush_at = self.n_flushed + STAGE_NODES
+
+    def flush_before(
+        self, entry: tuple[Any, ...], op: Op | None = None, operands: Sequence[Any] = ()
+    ) -> None:
+        """Flush at `flush_at`, before `entry` is staged. Only `debug_nans` reads the arguments."""
+        self.flush()
+
+    def note_row(self, op: Op, operands: Sequence[Any]) -> None:
+        """Tell `debug_nans` which row of the op table the next `advance` is for."""
 
     def cursor(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, int]:
         """The leading arguments of the kernels that append nodes."""

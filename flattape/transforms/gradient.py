@@ -13,7 +13,6 @@ from flattape.native.api.gradient import GradientSpec
 from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
 from flattape.native.api.gradient_type import type_of_gradient
 from flattape.native.calls import call as native
-from flattape.native.runtime import requests
 from flattape.native.twins.twin import plain_versions
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.recording import Recording, running
@@ -105,7 +104,7 @@ def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
     return value.item() if linear.outputs.spans[0].is_array else value, linear.aux, gradient
 
 
-def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
+def sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
     """For a compiled gradient, which expects the inputs' adjoints in place of their values."""
     recording, (node, end) = levels[0], question
     is_needed = bool(recording.segments.blocks() or current_settings().device)
@@ -113,6 +112,3 @@ def _sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
         adjoints = sweeps.gradient(recording, recording.outer, node)
         recording.storage.values[:end] = adjoints[:end]
     return int(is_needed)
-
-
-requests.handlers[requests.Request.SWEEP] = _sweep_from_python

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from flattape.eager.values.callers import caller
 from flattape.introspect.recipes import recipe_of, recipes
-from flattape.lifting.hooks import calls
 from flattape.origins import module_of_frame
 
 
@@ -87,6 +86,3 @@ class Transformed(MadeByRecipe, functools.partial):
 
     def __repr__(self) -> str:
         return f"<function {self.__name__}>"
-
-
-calls.BY_TYPE[Transformed] = lambda function, args: calls.callee(function.func, *args)

@@ -1,1 +1,4 @@
-"""Loops over plain arrays. Nothing here imports flattape."""
+"""Loops over plain arrays, for the CPU and for CUDA. They import nothing from flattape.
+
+Start with `cpu.sweeps`.
+"""

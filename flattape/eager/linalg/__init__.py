@@ -1,8 +1,9 @@
-"""Rules for `numpy.linalg` and `scipy.linalg`.
+"""Differentiates `numpy.linalg` and `scipy.linalg`, with a file for each family of functions.
 
 The plain function computes the value, so errors, warnings and layouts are its own. It is never
-allowed to overwrite an operand, which may be a view of the tape. The derivative is a `BlockOp`, or a
-composition of kinds that `with_value` gives the plain function's value.
+allowed to overwrite an operand, which may be a view of the tape. The derivative is a `BlockOp`, or
+a composition of them that `with_value` gives the plain function's value.
 
-Start with `flattape.eager.blocks.block_op`, then `solve`.
+To add a matrix rule, start with `flattape.eager.blocks.block_op`, then follow `exponential` or
+`solve`. A new file must be imported in `flattape.wiring`.
 """

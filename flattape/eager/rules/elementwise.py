@@ -126,7 +126,7 @@ def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Any) -> An
         return out
     partials = map(as_real, _partials(op, recording, which, *values, out))
     edges = [(scalars[i].node, slope) for i, slope in zip(which, partials, strict=True)]
-    return stage_node(recording, out, edges)
+    return stage_node(recording, out, edges, op, values)
 
 
 def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Array:
@@ -141,6 +141,7 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
         nodes, slopes = np.empty((*shape, len(which)), np.int64), np.empty((*shape, len(which)))
         for k, slope in enumerate(_partials(op, recording, which, *values, out)):
             nodes[..., k], slopes[..., k] = opened[which[k]].nodes(), words_of(slope)
+        recording.note_row(op, values)
         return append_nodes(recording, out, nodes.reshape(count, -1), slopes.reshape(count, -1))
 
     # Every result gets the same number of edges, so they form a run.
@@ -155,6 +156,7 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
         nodes = NO_NODES if start else _flat(operand.nodes(), shape)
         slopes = _flat(slopes, shape if slopes.size > 1 else slopes.shape)
         append_column(*arrays, node, edge, count, arity, k, start, nodes, slopes)
+    recording.note_row(op, values)
     recording.advance(node + count, edge + arity * count)
     result = Array(recording, None, node, shape)
     is_in_order = len(shape) == 1 or words_of(out).flags.c_contiguous
@@ -242,12 +244,11 @@ for _op in OPS:
     for _function in _op.functions:
         _apply = partial(apply, _op)
         if type(_function) is np.ufunc:
-            rule(_function)(as_ufunc(_apply))
+            rule(_function)(as_ufunc(_ldexp if _function is np.ldexp else _apply))
             rule((_function, "outer"))(partial(_outer, as_ufunc(_apply)))
         elif getattr(_function, "__module__", None) == "numpy":
             rule(_function)(_apply)
 
-rule(np.ldexp)(as_ufunc(_ldexp))
 rule(np.divmod)(as_ufunc(lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))))
 rule(np.modf)(as_ufunc(lambda x: (apply(BY_NAME["fraction"], x), np.trunc(x))))
 rule(np.frexp)(as_ufunc(lambda x: (apply(BY_NAME["mantissa"], x), np.frexp(plain(x))[1])))

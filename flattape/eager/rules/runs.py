@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flattape.eager.values.announcements import nan_checkers
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import dense, start_of_words
 from flattape.eager.values.var import Var, make_var
@@ -81,6 +82,8 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
         columns = x_start, count, 1, _slopes(plan.x_slopes, values, out)
     if y_start:
         columns += y_start, count, 1, _slopes(plan.y_slopes, values, out)
+    if nan_checkers:
+        recording.note_row(op, operands)
     return _with_edges(recording, shape, count, columns, plan.scale)
 
 
@@ -159,6 +162,8 @@ def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -
             if 1 < slopes.size < count:
                 slopes = np.broadcast_to(slopes, shape)
             columns += start, value.size, repeat, dense(slopes).ravel()
+    if nan_checkers:
+        recording.note_row(op, operands)
     return _with_edges(recording, shape, count, columns, plan.scale)
 
 

@@ -107,5 +107,5 @@ _METHODS: dict[str, Any] = {"reduce": _reduce, "accumulate": _accumulate, "reduc
 for _ufunc in BY_FUNCTION:
     if type(_ufunc) is np.ufunc:
         for _name, _method in ({"at": _at} | (_METHODS if _ufunc.nin == 2 else {})).items():
-            if (_ufunc, _name) not in RULES:
+            if (_ufunc, _name) not in RULES:  # `reductions` and `scatter` have quicker ones
                 rule((_ufunc, _name))(partial(_method, _ufunc))

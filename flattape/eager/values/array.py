@@ -20,7 +20,6 @@ from flattape.eager.values.var import (
     Var,
     scalar_from_word,
     through_ufunc,
-    usual_operands,
     var_at,
 )
 from flattape.native.calls.intercept import TYPEOF, class_for_numba
@@ -251,7 +250,6 @@ def _in_place(ufunc: Any) -> Callable[[Array, Any], Any]:
     return lambda self, other: dispatch(ufunc, (self, other), {"out": (self,)})
 
 
-usual_operands.add(Array)
 for _name, _ufunc in (OPERATOR_UFUNCS | COMPARISONS | {"matmul": np.matmul}).items():
     setattr(Array, f"__{_name}__", through_ufunc(_ufunc))
     if _name not in COMPARISONS and _name not in ("neg", "pos", "abs"):

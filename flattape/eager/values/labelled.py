@@ -15,7 +15,6 @@ import numpy as np
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import dispatch, rule
 from flattape.eager.values.operands import (
-    array_behind,
     as_real,
     innermost,
     plain,
@@ -234,7 +233,7 @@ class Labelled:
                 )
             if name != "median" and hasattr(type(self._like), name) and name != "where":
                 return getattr(self, name)(*args[1:], **kwargs)
-        return dispatch(function, tuple(map(_unlabelled, args)), kwargs)
+        return dispatch(function, tuple(map(unlabelled, args)), kwargs)
 
 
 class _Indexer:
@@ -261,7 +260,7 @@ def labelled_like(data: Any, traced: Any) -> Labelled:
     return Labelled(wrap(innermost(traced_within([traced])), np.array(as_real(data))), data)
 
 
-def _unlabelled(operand: Any) -> Any:
+def unlabelled(operand: Any) -> Any:
     return operand.values if type(operand) is Labelled else operand
 
 
@@ -325,4 +324,3 @@ for _name, _ufunc in (
         setattr(Labelled, f"__r{_name}__", _operator(_ufunc, True))
 for _name in ("add", "sub", "mul", "truediv", "pow", "mod", "floordiv"):
     setattr(Labelled, f"__i{_name}__", _in_place(getattr(operator, _name)))
-array_behind[Labelled] = _unlabelled

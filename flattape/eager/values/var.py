@@ -6,7 +6,7 @@ division by zero, overflow and comparisons behave the same.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Number
 from sys import _getframe
@@ -125,14 +125,20 @@ def var_at(recording: Recording, node: int) -> Var:
     return make_var(recording, node, value)
 
 
-def stage_node(recording: Recording, value: Any, edges: list[tuple[int, Any]]) -> Var:
+def stage_node(
+    recording: Recording,
+    value: Any,
+    edges: list[tuple[int, Any]],
+    op: Op | None = None,
+    operands: Sequence[Any] = (),
+) -> Var:
     """Append a node with one or two edges. The printed methods do the same, inline."""
+    entry = (value, *edges[0], *(edges[1] if len(edges) == 2 else (0, 0.0)))
     if recording.n_nodes >= recording.flush_at:
-        recording.flush()
+        recording.flush_before(entry, op, operands)
     var = make_var(recording, recording.n_nodes, value)
-    second = edges[1] if len(edges) == 2 else (0, 0.0)
     recording.n_nodes += 1
-    recording.stage += (value, *edges[0], *second)
+    recording.stage += entry
     return var
 
 
@@ -142,7 +148,7 @@ def method(self{parameter}):
     {mine} = self.primal
 {branches}
     if recording.n_nodes >= recording.flush_at:
-        recording.flush()
+        recording.flush_before(entry, op, ({operands},))
     result = Var()
     result.recording = recording
     result.primal = out
@@ -221,8 +227,10 @@ def _print_method(
     names: dict[str, Any] = dict(
         FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy
     )
-    names.update(general=general, careful=careful, not_real=not_real)
-    source = _METHOD.format(parameter=", other" * binary, mine=mine, branches=branches)
+    names.update(op=op, general=general, careful=careful, not_real=not_real)
+    source = _METHOD.format(
+        parameter=", other" * binary, mine=mine, branches=branches, operands=", ".join(op.operands)
+    )
     exec(compile(source, f"<flattape {op.name}>", "exec"), names)
     return names["method"]
 

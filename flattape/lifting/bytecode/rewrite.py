@@ -20,6 +20,7 @@ from flattape.lifting.bytecode.opcodes import Step, apply, call, jump_if, load_c
 from flattape.lifting.bytecode.pure_arithmetic import Formula, formula_at, unpaired
 from flattape.lifting.bytecode.stack import NULL, Stack, loads_method, name_in, stacks_before
 from flattape.lifting.bytecode.tables import HOOKS, Types
+from flattape.registry import Table
 
 _SPARE_SLOTS = 8  # beyond a copy of a call's arguments
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *opcodes.CONSTANTS)
@@ -157,12 +158,12 @@ def unless_is(constant: Any, target: Label) -> list[Step]:
 
 
 Rule = Callable[[Site], list[Step] | None]  # None keeps the instruction
-RULES: dict[str, Rule] = {}
+RULES: Table[str, Rule] = Table()
 
 
 def _rewrites(names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
+        RULES.enter(names.split(), function)
         return function
 
     return register
@@ -350,7 +351,7 @@ def _shortcut(
     if guess in tables.HOLDER_METHODS:
         is_builtin = [*type_of(depth), *unless_is(BuiltinMethodType, otherwise)]
         return [*is_builtin, *type_of(depth, "__self__"), *_unless_in(tables.HOLDERS, otherwise)]
-    if guess not in tables.SHORTCUTS:
+    if guess is None or guess not in tables.SHORTCUTS:
         return _known_callee(depth, otherwise)
     function, types = tables.SHORTCUTS[guess]
     steps = [("COPY", depth), *unless_is(function, otherwise)]

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
-from types import FunctionType, MethodType, NoneType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +15,12 @@ import numpy as np
 from flattape.eager.values.array import Array
 from flattape.eager.values.borrowed import sets_with_ndarray
 from flattape.eager.values.var import Var
+from flattape.introspect.search import NUMBER_TYPES, PASSIVE_TYPES
+from flattape.registry import Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-HOOKS: dict[str, Callable[..., Any]] = {}
+HOOKS: Table[str, Callable[..., Any]] = Table()
 
 
 def hook(function: Function) -> Function:
@@ -40,21 +42,14 @@ class Types:
             sets_with_ndarray.append(self.types)
 
 
-_NUMBERS: tuple[type, ...] = (
-    float,
-    int,
-    bool,
-    complex,
-    *{np.dtype(code).type for code in "?bhilqBHILQefdgFD"},
-)
 _COLLECTIONS = (list, tuple, dict, set, frozenset, deque, range, str, bytes)
 _ITERATORS = (zip, enumerate, map, filter, *map(type, ({}.keys(), {}.values(), {}.items())))
 _EXAMPLES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items(), set()]
 _ITERATORS += tuple(type(iter(x)) for x in _EXAMPLES)
 
-PASSIVE = Types(*_NUMBERS, str, NoneType)
-NUMBERS = Types(*_NUMBERS, Var)
-NUMERIC = Types(*_NUMBERS, Var, Array, plain_arrays=True)
+PASSIVE = Types(*PASSIVE_TYPES)
+NUMBERS = Types(*NUMBER_TYPES, Var)
+NUMERIC = Types(*NUMBER_TYPES, Var, Array, plain_arrays=True)
 OPERANDS = Types(*PASSIVE.types, Var, Array, plain_arrays=True)
 SCALARS = Types(*PASSIVE.types, Var)
 SIZED = Types(*_COLLECTIONS, Array, np.ndarray)
@@ -67,7 +62,7 @@ ITERABLE = Types(*_COLLECTIONS, *_ITERATORS, Array)
 
 # By the name under which they are usually called: functions that need no hook if the types of
 # all their arguments are in the set (None for any).
-SHORTCUTS: dict[str, tuple[Callable[..., Any], Types | None]] = {}
+SHORTCUTS: Table[str, tuple[Callable[..., Any], Types | None]] = Table()
 HOLDER_METHODS = frozenset({"append", "add", "get", "items", "keys", "pop", "setdefault", "values"})
 
 # Functions and classes can change between gradients, so what is known of them is then dropped.

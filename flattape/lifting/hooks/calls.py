@@ -23,13 +23,15 @@ from flattape.lifting.bytecode.tables import chosen_callees, hook, tracer
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_views
 from flattape.origins import Origin, origin_of
+from flattape.registry import Table
 from flattape.tape.recording import running
 
 Chooser = Callable[[Any, tuple[Any, ...]], Any]
-BY_CALLABLE: dict[Any, Chooser] = {}
-BY_TYPE: dict[type, Chooser] = {}  # by the callable's type
-BY_MODULE: dict[str, Chooser] = {}  # for Python functions; may return None to decline
+BY_CALLABLE: Table[Any, Chooser] = Table()
+BY_TYPE: Table[type, Chooser] = Table()  # by the callable's type
+BY_MODULE: Table[str, Chooser] = Table()  # for Python functions; may return None to decline
 
+PRIVATE_NAMES: dict[str, list[str]] = {}  # by module: those that `by_private_names` has entered
 _closed_off: set[FunctionType] = set()  # of the libraries that are loaded for good
 _MAX_CHOSEN = 1024  # a loop can make any number of closures
 _HEAP_TYPE = 1 << 9
@@ -81,7 +83,7 @@ def always(*functions: Any) -> Callable[[Any], Any]:
     """Register a substitute."""
 
     def register(substitute: Any) -> Any:
-        BY_CALLABLE.update(dict.fromkeys(functions, lambda function, args: substitute))
+        BY_CALLABLE.enter(functions, lambda function, args: substitute)
         return substitute
 
     return register
@@ -91,10 +93,25 @@ def when_traced(*functions: Any) -> Callable[[Any], Any]:
     """Register a substitute for calls with traced arguments. It sees no borrowed array."""
 
     def register(rule: Any) -> Any:
-        BY_CALLABLE.update(dict.fromkeys(functions, partial(rule_if_traced, rule)))
+        BY_CALLABLE.enter(functions, partial(rule_if_traced, rule))
         return rule
 
     return register
+
+
+def by_private_names(module: str, chooser: Chooser, *names: str) -> None:
+    """Register a chooser for a library's private functions, or for all methods of such classes.
+
+    They go by their qualified names, so that the library need not be imported. The tests check
+    that each name resolves.
+    """
+
+    def choose(function: FunctionType, args: tuple[Any, ...]) -> Any:
+        name = function.__qualname__
+        is_named = name in names or name.rpartition(".")[0] in names
+        return chooser(function, args) if is_named else None
+
+    BY_MODULE[module], PRIVATE_NAMES[module] = choose, list(names)
 
 
 def rule_if_traced(rule: Any, function: Any, args: tuple[Any, ...]) -> Any:
@@ -231,5 +248,5 @@ def lifted(function: Any) -> Any:
     return partial(call, function) if callable(function) else function
 
 
-BY_TYPE.update({type: for_class, partial: _for_partial})
+BY_TYPE[type], BY_TYPE[partial] = for_class, _for_partial
 BY_TYPE[staticmethod] = lambda function, args: callee(function.__func__, *args)

@@ -110,5 +110,6 @@ def printable(value: Any) -> Any:
 
 
 _PRINTERS: tuple[Any, ...] = (print, str, repr, ascii, format)
-BY_CALLABLE.update(dict.fromkeys(_PRINTERS, for_printing))
-BY_MODULE.update({"logging": _for_logger, "pprint": for_printing, "json": for_printing})
+BY_CALLABLE.enter(_PRINTERS, for_printing)
+BY_MODULE["logging"] = _for_logger
+BY_MODULE.enter(("pprint", "json"), for_printing)

@@ -9,6 +9,7 @@ import types
 import typing
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,10 +44,10 @@ _BLIND = (
     *(weakref.proxy, operator.is_, operator.is_not, operator.index, typing.cast),
     *(sys._getframe, sys.exc_info, warnings.warn),
 )
-BY_CALLABLE.update(dict.fromkeys(_BLIND, as_it_is))
+BY_CALLABLE.enter(_BLIND, as_it_is)
 
 
-always(abs)(HOOKS["abs"])
+always(abs)(unary("__abs__", operator.abs))
 always(round)(unary("__round__", round))
 always(bool)(lambda value=False, /: truth(value))
 always(pow)(
@@ -96,7 +97,7 @@ def _for_eval(function: Any, args: tuple[Any, ...]) -> Any:
     return function
 
 
-BY_CALLABLE.update(dict.fromkeys((eval, exec), _for_eval))
+BY_CALLABLE.enter((eval, exec), _for_eval)
 
 
 def _for_class_statement(function: Any, args: tuple[Any, ...]) -> Any:
@@ -156,12 +157,16 @@ def _for_attrgetter(getter: Any, args: tuple[Any, ...]) -> Any:
 
 
 BY_TYPE[weakref.ref] = as_it_is
-BY_TYPE.update({operator.itemgetter: _for_itemgetter, operator.attrgetter: _for_attrgetter})
+BY_TYPE[operator.itemgetter], BY_TYPE[operator.attrgetter] = _for_itemgetter, _for_attrgetter
 
 
-SHORTCUTS.update({f.__name__: (f, None) for f in (range, isinstance, super)})
-SHORTCUTS.update({f.__name__: (f, tables.SCALARS) for f in (abs, min, max, int, round, bool, pow)})
-SHORTCUTS.update({f.__name__: (f, tables.PASSIVE) for f in (float, str, divmod)})
-SHORTCUTS.update({f.__name__: (f, tables.ITERABLE) for f in (zip, enumerate, list, tuple)})
-SHORTCUTS["random"] = random.random, None
-SHORTCUTS["len"] = len, tables.SIZED
+def _add_shortcuts(types: tables.Types | None, *functions: Callable[..., object]) -> None:
+    for function in functions:
+        SHORTCUTS[function.__name__] = function, types
+
+
+_add_shortcuts(None, range, isinstance, super, random.random)
+_add_shortcuts(tables.SCALARS, abs, min, max, int, round, bool, pow)
+_add_shortcuts(tables.PASSIVE, float, str, divmod)
+_add_shortcuts(tables.ITERABLE, zip, enumerate, list, tuple)
+_add_shortcuts(tables.SIZED, len)

@@ -42,10 +42,10 @@ def iterating(callbacks: int, iterables: slice) -> Any:
 
 
 over_first, over_all = iterating(0, slice(1)), iterating(0, slice(None))
-BY_CALLABLE.update(dict.fromkeys((list, tuple, set, frozenset, deque, enumerate), over_first))
+BY_CALLABLE.enter((list, tuple, set, frozenset, deque, enumerate), over_first)
 _NAMES = "batched combinations combinations_with_replacement cycle islice pairwise permutations tee"
-for _name in _NAMES.split():
-    BY_CALLABLE[getattr(itertools, _name, list)] = over_first
+for _name in vars(itertools).keys() & _NAMES.split():  # `batched` came with Python 3.12
+    BY_CALLABLE[getattr(itertools, _name)] = over_first
 for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
     BY_CALLABLE[_function] = over_all
 BY_CALLABLE[map] = iterating(1, slice(1, None))
@@ -86,7 +86,7 @@ def of_pairs(function: Any, args: tuple[Any, ...]) -> Any:
     return lambda *sources, **kwargs: function(*map(_pairs, sources), **kwargs)
 
 
-BY_CALLABLE.update({dict: of_pairs, OrderedDict: of_pairs})
+BY_CALLABLE.enter((dict, OrderedDict), of_pairs)
 always(defaultdict)(lambda *args, **kw: defaultdict(*args[:1], *map(_pairs, args[1:]), **kw))
 
 
@@ -180,7 +180,7 @@ def _ordering(function: Any, args: tuple[Any, ...]) -> Any:
     return run
 
 
-BY_CALLABLE.update(dict.fromkeys((min, max, sorted), _ordering))
+BY_CALLABLE.enter((min, max, sorted), _ordering)
 
 
 always(any)(lambda items, /: any(map(truth, iterable(items))))

@@ -83,7 +83,8 @@ _STEPS = "isclose isfinite isinf isnan isnormal issubnormal signbit ulp"
 for _name, _function in vars(math).items():
     if not callable(_function) or _name.startswith("_"):
         continue
-    SHORTCUTS[_name] = SHORTCUTS.get(_name, (_function, PASSIVE))
+    if _name != "pow":  # that name usually means the built-in one
+        SHORTCUTS[_name] = _function, PASSIVE
     _row = BY_FUNCTION.get(_function)
     if _name in ("ceil", "floor", "trunc"):
         always(_function)(unary(f"__{_name}__", _function))
@@ -122,4 +123,4 @@ def _for_statistic(function: Any, args: tuple[Any, ...]) -> Any:
     return lambda data: _of_sequences(function, _STATISTICS[function], data)
 
 
-BY_CALLABLE.update(dict.fromkeys(_STATISTICS, _for_statistic))
+BY_CALLABLE.enter(_STATISTICS, _for_statistic)

@@ -26,10 +26,11 @@ from flattape.lifting.substitutes.for_iterables import (
     over_first,
     sort_key,
 )
+from flattape.registry import Table
 
 __tracebackhide__ = True
 
-BY_OWNER: dict[type, Callable[[Any, tuple[Any, ...]], Any]] = {}
+BY_OWNER: Table[type, Callable[[Any, tuple[Any, ...]], Any]] = Table()
 _COMPARING = {"index", "count", "remove", "__contains__", "__eq__", "__ne__", "__lt__", "__gt__"}
 _ITERATING = {"extend", "extendleft", "__iadd__", "fromkeys", "__init__", "update"}
 _OF_ANY_OBJECT = {"__init__", "__init_subclass__", "__reduce_ex__", "__reduce__", "__getstate__"}
@@ -112,7 +113,5 @@ def _for_unbound(descriptor: Any, args: tuple[Any, ...]) -> Any:
     return run if args else descriptor
 
 
-BY_TYPE.update(dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _for_compiled))
-BY_TYPE.update(
-    dict.fromkeys((types.MethodDescriptorType, types.WrapperDescriptorType), _for_unbound)
-)
+BY_TYPE.enter((types.BuiltinFunctionType, types.MethodWrapperType), _for_compiled)
+BY_TYPE.enter((types.MethodDescriptorType, types.WrapperDescriptorType), _for_unbound)

@@ -161,5 +161,5 @@ def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
     return handle_checked(function, args)
 
 
-BY_TYPE.update({np.ufunc: _for_ufunc, _OVERRIDABLE: _for_overridable})
+BY_TYPE[np.ufunc], BY_TYPE[_OVERRIDABLE] = _for_ufunc, _for_overridable
 BY_OWNER[np.ufunc] = _for_ufunc

@@ -40,5 +40,5 @@ def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
     return handle_checked(function, args)
 
 
-for _module in ("frame", "series", "indexing", "generic", "dtypes.missing"):
-    BY_MODULE[f"pandas.core.{_module}"] = _for_method
+_MODULES = ("frame", "series", "indexing", "generic", "dtypes.missing")
+BY_MODULE.enter([f"pandas.core.{name}" for name in _MODULES], _for_method)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -80,5 +81,6 @@ def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
 
 # Cython makes either kind of method, depending on its version.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
-BY_TYPE.setdefault(type(np.random.Generator.normal), _for_unbound)
-BY_OWNER.update(dict.fromkeys(_GENERATORS, _for_bound))
+if type(np.random.Generator.normal) is not MethodDescriptorType:
+    BY_TYPE[type(np.random.Generator.normal)] = _for_unbound
+BY_OWNER.enter(_GENERATORS, _for_bound)

@@ -9,13 +9,13 @@ import numpy as np
 from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.operands import as_real
 from flattape.eager.values.traced import Traced
-from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views
+from flattape.lifting.hooks.calls import by_private_names, on_traced_views
 from flattape.lifting.hooks.views import carries_traced
 
 
 def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
     """`@`, `*` and `dot` all end up in this private method."""
-    if function.__name__ == "_matmul_dispatch" and carries_traced(args[1:]):
+    if carries_traced(args[1:]):
         return partial(on_traced_views, _product)
     return None
 
@@ -27,4 +27,5 @@ def _product(matrix: Any, other: Any) -> Any:
     return dispatch(np.matmul, (matrix, other), {})
 
 
-BY_MODULE.update(dict.fromkeys(("scipy.sparse._base", "scipy.sparse._coo"), _for_method))
+by_private_names("scipy.sparse._base", _for_method, "_spbase._matmul_dispatch")
+by_private_names("scipy.sparse._coo", _for_method, "_coo_base._matmul_dispatch")

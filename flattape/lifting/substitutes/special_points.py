@@ -11,7 +11,7 @@ from flattape.eager.values.callers import caller
 from flattape.eager.values.dispatch import NO_RULE, RULES, rule
 from flattape.eager.values.operands import as_real, plain, traced_within, with_value
 from flattape.eager.values.traced import Traced
-from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views, when_traced
+from flattape.lifting.hooks.calls import by_private_names, on_traced_views, when_traced
 from flattape.lifting.hooks.views import carries_traced, traced_views
 
 
@@ -27,7 +27,7 @@ def _trimseq(seq: Any) -> Any:
 
 @rule(np.trim_zeros)
 def _trim_zeros(filt: Any, trim: str = "fb", **options: Any) -> Any:
-    if caller().f_code.co_qualname == "poly1d.__init__":
+    if caller().f_code.co_qualname == np.poly1d.__init__.__qualname__:
         return filt[len(filt) - len(np.trim_zeros(_is_needed(filt), "f")) :]
     return RULES[NO_RULE](np.trim_zeros, filt, trim, **options)
 
@@ -51,7 +51,7 @@ def _gradient(f: Any, *spacings: Any, **options: Any) -> Any:
 
 
 def _for_covariance(function: FunctionType, args: tuple[Any, ...]) -> Any:
-    if function.__qualname__ == "_PSD.__init__" and carries_traced(args):
+    if carries_traced(args):
         return partial(on_traced_views, partial(_whiten_by_cholesky, function))
     return None
 
@@ -67,14 +67,16 @@ def _whiten_by_cholesky(original: Any, self: Any, M: Any, *args: Any, **kwargs: 
     self.log_pdet = with_value(2 * np.sum(np.log(np.diag(factor))), self.log_pdet)
 
 
-BY_MODULE["scipy.stats._multivariate"] = _for_covariance
+by_private_names("scipy.stats._multivariate", _for_covariance, "_PSD.__init__")
 
 
-# By the start of a function's name: where its parameters begin among its arguments, and the values
-# at which it switches to a formula that does not have them.
-_SWITCHES = {
-    **dict.fromkeys(("skewnorm_gen._", "genpareto_gen._", "genextreme_gen._"), (slice(2, 3), [0])),
-    "kappa4_gen._": (slice(2, 4), [0]),
+# By a distribution's class or a function's name: where the parameters are among the arguments, and
+# the values at which it switches to a formula that does not have them.
+_DISTRIBUTIONS = {
+    **dict.fromkeys(("skewnorm_gen", "genpareto_gen", "genextreme_gen"), (slice(2, 3), [0])),
+    "kappa4_gen": (slice(2, 4), [0]),
+}
+_TRANSFORMS = {
     "_yeojohnson_transform": (slice(1, 2), [0, 2]),
     "yeojohnson_llf": (slice(1), [0, 2]),
     "boxcox_llf": (slice(1), [0]),
@@ -84,16 +86,18 @@ _DENSITIES = ("pdf", "cdf", "sf", "ppf")
 
 def _for_switch(function: FunctionType, args: tuple[Any, ...]) -> None:
     name = function.__qualname__
-    for start, (positions, values) in _SWITCHES.items():
-        if name == start or (name.startswith(start) and name.endswith(_DENSITIES)):
-            for parameter in traced_within(traced_views(args[positions])):
-                at_switch = np.ravel(parameter)[np.isin(np.ravel(plain(parameter)), values)]
-                if at_switch.is_active():
-                    parameter.lack_rule(
-                        f"the special case of {name} for the parameter {plain(at_switch)[0]:g}",
-                        "Start a little away from that value.",
-                    )
+    owner, _, method = name.rpartition(".")
+    if owner and not (method.startswith("_") and method.endswith(_DENSITIES)):
+        return
+    positions, values = _DISTRIBUTIONS[owner] if owner else _TRANSFORMS[name]
+    for parameter in traced_within(traced_views(args[positions])):
+        at_switch = np.ravel(parameter)[np.isin(np.ravel(plain(parameter)), values)]
+        if at_switch.is_active():
+            parameter.lack_rule(
+                f"the special case of {name} for the parameter {plain(at_switch)[0]:g}",
+                "Start a little away from that value.",
+            )
 
 
-for _module in ("_continuous_distns", "_morestats"):
-    BY_MODULE[f"scipy.stats.{_module}"] = _for_switch
+by_private_names("scipy.stats._continuous_distns", _for_switch, *_DISTRIBUTIONS)
+by_private_names("scipy.stats._morestats", _for_switch, *_TRANSFORMS)

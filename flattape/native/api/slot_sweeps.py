@@ -20,7 +20,7 @@ from flattape.tape.storage import Field
 from flattape_kernels.cpu import plain_sweep, segments, sweeps
 
 Typed = tuple[Any, Any]  # a Numba type and a value of it
-_PLAIN, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
+PLAIN_SWEEP, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
 
 
 def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
@@ -35,9 +35,9 @@ def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> 
             rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
             _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
         else:
-            _provide_plain()
+            provide_plain_sweep()
             address = builder.ptrtoint(header.pointer, INTEGER)
-            call_twin(context, builder, _PLAIN, [], _SIGNATURE, [address, node])
+            call_twin(context, builder, PLAIN_SWEEP, [], _SIGNATURE, [address, node])
 
 
 def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
@@ -49,14 +49,11 @@ def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
 
 
 @cache
-def _provide_plain() -> None:
+def provide_plain_sweep() -> None:
     """All gradients share it: a copy in each would take a third of their time to compile."""
     sources = Sources(plain_sweep.reverse_with_repeats, ())
-    code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, _PLAIN, for_python=False)
-    machine.add_symbol(_PLAIN, machine.load(code))
-
-
-machine.providers[_PLAIN] = _provide_plain
+    code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, PLAIN_SWEEP, for_python=False)
+    machine.add_symbol(PLAIN_SWEEP, machine.load(code))
 
 
 def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direction: Typed) -> Any:

@@ -1,0 +1,4 @@
+"""Finds what a twin is made from, and keeps its machine code on disk.
+
+Start with `sources`, which computes the key. `disk` reads and writes the files.
+"""

@@ -18,7 +18,6 @@ from flattape.native.calls.run import Owners, run
 from flattape.native.frontend import first_class
 from flattape.native.llvm.convention import forwarder
 from flattape.native.llvm.markers import CHECKS_NANS
-from flattape.native.runtime import requests
 from flattape.native.runtime.word_locations import holds_doubles
 from flattape.native.twins.entry_points import EntryPoints
 from flattape.native.twins.globals_audit import Audit
@@ -120,7 +119,7 @@ def _find(name: str, find: Any, doors: EntryPoints, kinds: Any, args: Any) -> An
 _answers: list[Any] = []  # call sites point to these, and know a function by its address
 
 
-def _first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
+def first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
     owner = function = ctypes.cast(question[0], ctypes.py_object).value
     signature, address = first_class.signatures[question[1]], 0
     if isinstance(function, ccallback.CFunc):
@@ -132,6 +131,3 @@ def _first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
     answer = (ctypes.c_int64 * 2)(question[2], address)
     _answers.append((owner, answer))
     return ctypes.addressof(answer)
-
-
-requests.handlers[requests.Request.TWIN] = _first_class_twin

@@ -17,10 +17,13 @@ from weakref import WeakKeyDictionary, ref
 from numba.core import dispatcher, registry, types
 from numba.extending import typeof_impl
 
+from flattape.origins import is_ours, module_of_frame
+from flattape.registry import Upcall
+
 TYPEOF = typeof_impl.__code__  # it is this code that asks
 TRACED = types.Opaque("traced value")
-recorders: list[Callable[..., Any]] = []  # the one that takes a function and its arguments
-
+# It takes an `@njit` function and its arguments, of which some are traced.
+call_compiled: Upcall[Callable[..., Any]] = Upcall("call_compiled")
 _ASKING = dispatcher._DispatcherBase.typeof_pyval.__code__
 _TYPING_FILES = (TYPEOF.co_filename, typeof_impl.__wrapped__.__code__.co_filename)
 _waiting: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()  # threads, about to miss
@@ -35,12 +38,13 @@ typeof_impl.register(_TypingMarker)(lambda value, context: TRACED)
 
 
 def class_for_numba(usual: type) -> type:
-    frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_filename in _TYPING_FILES:
+    """Return the class to tell Numba's `typeof`, which has asked a traced value for it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (is_ours(module_of_frame(frame)) or frame.f_code.co_filename in _TYPING_FILES):
         frame = frame.f_back
     if frame is None or frame.f_code is not _ASKING:
         return usual
-    function = frame.f_locals["self"]
+    function = frame.f_locals["self"]  # Numba gives the dispatcher to nothing that it calls
     if isinstance(function, registry.CPUDispatcher):
         _waiting.setdefault(function, set()).add(get_ident())
         setattr(function, _method_of(function), partial(_on_miss, function))
@@ -80,7 +84,7 @@ def _record(reference: Any, *args: Any) -> Any:
         given.pop()
     if function.py_func.__code__.co_flags & inspect.CO_VARARGS:
         given += given.pop()
-    return recorders[0](function, *given)
+    return call_compiled.call(function, *given)
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -1,7 +1,7 @@
 """What compiled code asks of Python while it records: room, blocks, twins and errors.
 
-A request is an array of integers: a count, that many headers (innermost first), and from `_REQUEST` on
-the question. Each rewrite adds its own header, so a request knows all the levels around it.
+A request is an array of integers: a count, that many headers (innermost first), and from `_REQUEST`
+on the question. Each rewrite adds its own header, so a request knows all the levels around it.
 An exception cannot pass through compiled code, and waits here until its thread is back in Python.
 """
 
@@ -21,6 +21,7 @@ from flattape.native.llvm import emitting, faults, machine, markers
 from flattape.native.llvm.emitting import INTEGER, VOID
 from flattape.native.runtime import slots
 from flattape.origins import module_of_frame
+from flattape.registry import Table
 from flattape.tape import words
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
@@ -34,7 +35,7 @@ class Request(IntEnum):
 
 
 # Each takes the levels and the question's integers, and returns the reply, which is not negative.
-handlers: dict[Request, Callable[[list[Recording], Sequence[int]], int]] = {}
+handlers: Table[Request, Callable[[list[Recording], Sequence[int]], int]] = Table()
 recordings: dict[int, Recording] = {}  # those that compiled code is writing, by their header
 _errors: dict[int, BaseException] = {}  # by thread
 _tried: dict[int, BaseException] = {}

@@ -13,8 +13,13 @@ from flattape.native.cache.sources import Sources
 from flattape.native.frontend import (
     copies,
     hazards,
-    substitutes,  # noqa: F401
     target,
+)
+from flattape.native.frontend.substitutes import (  # noqa: F401 (they register their overloads)
+    decompositions,
+    factorisations,
+    interpolation,
+    products,
 )
 from flattape.native.llvm import (
     ir,

@@ -24,6 +24,7 @@ from flattape.lifting.hooks.calls import BY_CALLABLE, BY_TYPE, as_it_is, constru
 from flattape.lifting.hooks.items import CONTAINERS
 from flattape.native.calls import call as native
 from flattape.origins import Origin, origin_of, origin_of_module, package_of
+from flattape.registry import Table
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
 from flattape.replay.outside import reads
 from flattape.replay.outside.shadows import Foreign
@@ -41,7 +42,7 @@ from flattape.replay.symbols.forms import NUMBERS
 from flattape.replay.symbols.symbol import apply
 
 # By a transform: what gives the callee, from the transform's result, its function and its options.
-TRANSFORMS: dict[Any, Callable[..., Any]] = {}
+TRANSFORMS: Table[Any, Callable[..., Any]] = Table()
 
 _BUILTINS = (
     "abs all any bool callable dict divmod enumerate filter frozenset int isinstance issubclass "
@@ -49,13 +50,13 @@ _BUILTINS = (
 )
 _PURE = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
-    *(x for x in BY_CALLABLE if package_of(x) in ("_operator", "itertools")),
     *(functools.reduce, partial, deque, Counter, OrderedDict, defaultdict, types.SimpleNamespace),
     *(math.floor, math.ceil, math.trunc, math.prod, operator.itemgetter, operator.attrgetter),
     *(itertools.count, typing.cast, complex, ord, chr),
     *(bisect.bisect_left, bisect.bisect_right, bisect.insort_left, bisect.insort_right),
     *(heapq.heapify, heapq.heappop, heapq.heappush, heapq.heappushpop, heapq.heapreplace),
 }
+_PURE_MODULES = ("_operator", "itertools")  # as far as lifted code has choosers for them
 # Those of NumPy and SciPy that read or change state, or hand out an array's memory.
 _STATEFUL = """
     as_strided frombuffer fromfile fromregex genfromtxt geterr load loadtxt may_share_memory memmap
@@ -109,7 +110,7 @@ def choose(tracing: Any, function: Any, args: tuple[Any, ...]) -> Any:
     if kind in (FunctionType, BuiltinFunctionType) or issubclass(kind, type):
         if function in SUBSTITUTES:
             return tracing.always(function, SUBSTITUTES[function])
-        if function in _PURE:
+        if function in _PURE or (function in BY_CALLABLE and package_of(function) in _PURE_MODULES):
             return _for_pure(tracing, function, args)
     if (
         package_of(function) == "optree"

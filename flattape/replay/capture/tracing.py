@@ -5,7 +5,6 @@ from enum import Enum
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
-from flattape.eager.values.operands import symbol_types
 from flattape.introspect.draws import Draws
 from flattape.introspect.objects import attributes_of
 from flattape.introspect.search import nearby_state
@@ -29,13 +28,10 @@ from flattape.replay.symbols.classify import ATOMS, is_atom
 from flattape.replay.symbols.deferred import Deferred
 from flattape.replay.symbols.forms import Form, forms_of
 from flattape.replay.symbols.operands import concrete, run_of
-from flattape.replay.symbols.scalar import Scalar
 from flattape.replay.symbols.symbol import Symbol
 from flattape.replay.symbols.tensor import Tensor
 from flattape.replay.symbols.trace import Trace
 
-jit_rewrite.admit(Scalar, Tensor)
-symbol_types.update((Scalar, Tensor))
 Enter = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # calls a function, lifted
 _MOST_CHOSEN = 1024  # a loop can make any number of closures
 __tracebackhide__ = True

@@ -9,7 +9,7 @@ from flattape.replay.rules import indexing
 from flattape.replay.rules.moves import ALIASING
 from flattape.replay.rules.opaque_calls import call_opaque
 from flattape.replay.symbols.scalar import Scalar
-from flattape.replay.symbols.symbol import RULES, dispatchers
+from flattape.replay.symbols.symbol import RULES
 from flattape.replay.symbols.tensor import Tensor
 
 _DEFAULTS = {"out": None, "dtype": None, "where": True}
@@ -57,6 +57,3 @@ def _into(out: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise ValueError("The result does not fit out.")
     out[...] = result if mask is True else np.where(mask, result, out)
     return out
-
-
-dispatchers.append(dispatch)

@@ -76,10 +76,11 @@ def _join(function: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
     return from_words(current_trace(), words, np.result_type(*{x.dtype for x in tensors}))
 
 
-for _name in [*moves.OF_ONE.split(), "atleast_1d", "atleast_2d", "atleast_3d", "real"]:
-    aliasing(getattr(np, _name))(partial(_of_one, getattr(np, _name)))
+for _name in [*moves.OF_ONE.split(), "real"]:
+    if _name not in ("take", "take_along_axis"):  # their indices may be symbols: see `indexing`
+        aliasing(getattr(np, _name))(partial(_of_one, getattr(np, _name)))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
-    rule(_function)(
+    aliasing(_function)(
         lambda *arrays, f=_function: (
             _of_one(f, *arrays) if len(arrays) == 1 else tuple(map(f, arrays))
         )

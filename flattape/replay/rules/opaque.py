@@ -10,11 +10,12 @@ import numpy as np
 
 from flattape.eager.values.layout import in_order_of
 from flattape.eager.values.operands import holds_traced
+from flattape.registry import Upcall
 from flattape.replay.symbols.forms import FLOAT64, Form, form_of, is_exact
 from flattape.tape.interrupts import raise_interrupt_behind
 
 Flat = Callable[[list[Any]], list[Any]]  # from operands to results
-recorders: list[Callable[..., Any]] = []  # `vjp`, which lives on a higher floor
+vjp: Upcall[Callable[..., Any]] = Upcall("vjp")
 
 
 class Opaque:
@@ -71,7 +72,7 @@ class Opaque:
             )
 
         smooth = [i for i, form in enumerate(self.results) if form.dtype == FLOAT64]
-        _, back, results = recorders[0](of_served, *[values[i] for i in served], has_aux=True)
+        _, back, results = vjp.call(of_served, *[values[i] for i in served], has_aux=True)
         return [_as(form, x) for form, x in zip(self.results, results, strict=True)], pull_back
 
     def pullback(self, is_active: Sequence[bool]) -> "Pullback":

@@ -164,7 +164,6 @@ def _unary(name: str, ufunc: np.ufunc) -> Callable[[Scalar], Any]:
     return method
 
 
-OPERANDS.add(Scalar)
 for _name, _ufunc in (OPERATORS | COMPARISONS).items():
     setattr(Scalar, f"__{_name}__", _operator(_name, _ufunc, False))
     if _name in OPERATORS:

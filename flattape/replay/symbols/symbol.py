@@ -8,21 +8,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flattape.eager.values.dispatch import registrar
 from flattape.eager.values.stand_in import SAME_AS_FUNCTION, StandIn
+from flattape.registry import Table, Upcall
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import NUMBERS
 from flattape.replay.symbols.trace import Trace
 
-RULES: dict[Any, Callable[..., Any]] = {}  # each may decline, by returning NotImplemented
-dispatchers: list[Callable[..., Any]] = []  # `dispatch`, which needs all the kinds of symbol
+RULES: Table[Any, Callable[..., Any]] = Table()  # each may decline, by returning NotImplemented
+dispatch: Upcall[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] = Upcall("dispatch")
 OPERANDS = {*NUMBERS, np.ndarray, list, tuple, range, complex}
-rule = registrar(RULES)
+rule = RULES.register
 
 
 def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One of NumPy's or SciPy's functions, of any mix of symbols and plain values."""
-    return dispatchers[0](function, args, kwargs)
+    return dispatch.call(function, args, kwargs)
 
 
 class Symbol(StandIn):
@@ -46,12 +46,12 @@ class Symbol(StandIn):
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return dispatchers[0](
+        return dispatch.call(
             ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
         )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return dispatchers[0](function, args, kwargs)
+        return dispatch.call(function, args, kwargs)
 
     def _exactly(self) -> Any:
         """For code that is not traced, and could drop a derivative."""
@@ -121,7 +121,7 @@ class Symbol(StandIn):
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: dispatchers[0](function, args, kwargs)
+    return lambda *args, **kwargs: dispatch.call(function, args, kwargs)
 
 
 for _name in SAME_AS_FUNCTION.split():

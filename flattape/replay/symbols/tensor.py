@@ -23,7 +23,7 @@ from flattape.replay.symbols.symbol import (
     UNARY,
     Symbol,
     apply,
-    dispatchers,
+    dispatch,
 )
 from flattape.replay.symbols.trace import NODE, Trace
 from flattape_kernels.cpu.replay import graph as g
@@ -241,7 +241,7 @@ def _operator(ufunc: np.ufunc, is_reflected: bool) -> Callable[[Tensor, Any], An
             if ufunc in (np.equal, np.not_equal):
                 raise Unreplayable("An array was compared with an object that is not a number.")
             return NotImplemented
-        return dispatchers[0](ufunc, (other, self) if is_reflected else (self, other), {})
+        return dispatch.call(ufunc, (other, self) if is_reflected else (self, other), {})
 
     return method
 
@@ -250,7 +250,6 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
     return lambda self, other: apply(ufunc, self, other, out=self)
 
 
-OPERANDS.add(Tensor)
 for _name, _ufunc in (OPERATORS | COMPARISONS).items():
     setattr(Tensor, f"__{_name}__", _operator(_ufunc, False))
     if _name in OPERATORS:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.operands import as_values, words_of
 from flattape.errors import ArgumentError, describe
@@ -56,7 +57,8 @@ def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
         cause = f"The number of steps cannot be a {n.__class__.__name__}."
         fix = "Call checkpointed_loop(step, state, n, *args) with an integer n."
         raise ArgumentError(describe(cause, fix)) from None
-    return _loop(step, step, state, count, args) if count > 0 else state
+    with announcing("checkpointed_loop", (state, *args)):
+        return _loop(step, step, state, count, args) if count > 0 else state
 
 
 def _loop(named: Function, step: Function, state: Any, count: int, args: Any) -> Any:
@@ -67,7 +69,7 @@ def _loop(named: Function, step: Function, state: Any, count: int, args: Any) ->
     return run_steps(step, state, 0, count, args)[0]
 
 
-def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) -> int:
+def record_loop(levels: list[Recording], question: Sequence[int]) -> int:
     def as_traced(word: Any) -> Any:
         if type(word) is np.ndarray and word.dtype == np.float64:
             return Array(levels[0], word) if word.flags.writeable else as_values(levels[0], word)
@@ -81,5 +83,4 @@ def _record_for_compiled_code(levels: list[Recording], question: Sequence[int]) 
     return 0
 
 
-requests.handlers[requests.Request.LOOP] = _record_for_compiled_code
 compiled_loop.compile_as_loop(checkpointed_loop)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
+from flattape.eager.values.announcements import announcing
 from flattape.errors import ArgnumsError, InputTypeError, NoRuleError, describe, name_of
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import (
@@ -66,9 +67,10 @@ class custom_vjp:
         if self._rule is None:
             cause = f"{name_of(self._f)} is a custom_vjp function, but has no rule yet."
             fail(NoRuleError, cause, "Call its .defvjp(fwd, bwd) first.", self._f)
-        return CustomRule(self._f, *self._rule).record(
-            self._by_position(args, kwargs), self._nondiff
-        )
+        with announcing(name_of(self._f), args):
+            return CustomRule(self._f, *self._rule).record(
+                self._by_position(args, kwargs), self._nondiff
+            )
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature | None:

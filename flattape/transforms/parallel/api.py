@@ -11,6 +11,7 @@ import optree
 
 from flattape.config import current_settings
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import append_nodes, holds_traced, open_operand, plain, words_of
 from flattape.errors import (
     ON_PURPOSE,
@@ -43,11 +44,13 @@ def parallel_sum(f: Function, shards: Iterable[Any], *params: Any, executor: Any
         return 0.0
     call, x = taken_apart(f, params)
     if x is not None and current_settings().debug_nans and not workers.is_on_cluster:
-        return _on_this_tape(f, workers.shards, params)
+        with announcing("parallel_sum", (shards, *params)):
+            return _on_this_tape(f, workers.shards, params)
     if hides_handles(call, workers.shards):
         _fail_as_hidden(call)
     try:
-        return _plain_total(call, workers) if x is None else _traced_total(call, workers, x)
+        with announcing("parallel_sum", (shards, *params)):
+            return _plain_total(call, workers) if x is None else _traced_total(call, workers, x)
     except TapeMismatchError as error:
         error.add_note(_ONLY_PARAMETERS)
         raise

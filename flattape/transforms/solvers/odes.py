@@ -12,6 +12,7 @@ import numpy as np
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import times
 from flattape.eager.rules.products import product
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.array import wrap
 from flattape.eager.values.operands import as_real, holds_traced, innermost, plain, words_of
 from flattape.errors import ArgumentError, describe
@@ -51,7 +52,8 @@ def odeint(
     tolerances = tolerance("rtol", rtol), tolerance("atol", atol, system.start.shape)
     stepping = Stepping(system, method, *tolerances, float(tolerance("max_step", max_step)))
     system.try_out(plain(ts)[0])
-    ys = _solve(system, stepping, system.start, ts, system.captures.values)
+    with announcing("odeint", (y0, ts, *params)):
+        ys = _solve(system, stepping, system.start, ts, system.captures.values)
     system.finish(ys[-1], ts[-1])
     return system.unpacked(ys)
 

@@ -8,6 +8,7 @@ import numpy as np
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.linalg.common import EPSILON
 from flattape.eager.rules.products import product
+from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import holds_traced, plain
 from flattape.errors import SolverError, describe
 from flattape.transforms.core.argnums import FIRST
@@ -35,7 +36,8 @@ def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: s
     system = System(f, x0, params, "x0")
     tol = EPSILON**0.5 if tol is None else float(tolerance("tol", tol))
     system.try_out()
-    x = _Root(system, tol, method)(system.captures.values)
+    with announcing("root", (x0, *params)):
+        x = _Root(system, tol, method)(system.captures.values)
     system.finish(x)
     return system.unpacked(x)
 

@@ -9,7 +9,6 @@ from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.callees import TRANSFORMS, as_user_code
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
-from flattape.replay.rules import opaque
 from flattape.replay.rules.ufuncs import stopped
 from flattape.replay.symbols.symbol import Symbol
 from flattape.replay.symbols.tensor import Tensor
@@ -66,7 +65,8 @@ for _transform, _symbolic in {
 TRANSFORMS[jit] = _inlined
 TRANSFORMS[checkpoint] = lambda function, f: as_user_code(function)
 
-SUBSTITUTES.update({jvp: derivatives.jvp, vjp: derivatives.vjp, stop_gradient: _stop_gradient})
+SUBSTITUTES[jvp], SUBSTITUTES[vjp] = derivatives.jvp, derivatives.vjp
+SUBSTITUTES[stop_gradient] = _stop_gradient
 for _function in (root, odeint, checkpointed_loop, parallel_sum):
     SUBSTITUTES[_function] = as_user_code(_function)
 SUBSTITUTES[custom_vjp.__call__] = lambda self, *args, **kwargs: as_user_code(self)(*args, **kwargs)
@@ -74,4 +74,3 @@ SUBSTITUTES[custom_vjp.__call__] = lambda self, *args, **kwargs: as_user_code(se
 for _function in (grad, value_and_grad, hvp, jacobian, hessian, jit, vmap, checkpoint, custom_vjp):
     SUBSTITUTES[_function] = _function
 SUBSTITUTES[custom_vjp.defvjp] = derivatives.define_vjp
-opaque.recorders.append(vjp)

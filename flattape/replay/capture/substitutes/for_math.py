@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -45,21 +46,20 @@ def _sum_exactly(items: Any, /) -> Any:
     )
 
 
+def _hypot(*sides: Any) -> Any:
+    if len(sides) > 2 and Scalar in map(type, sides):
+        pair = partial(_of_numbers, math.hypot)
+        return functools.reduce(pair, sides[1:], abs(to_float(sides[0])))
+    return _of_numbers(math.hypot, *sides)
+
+
+def _dist(p: Any, q: Any, /) -> Any:
+    return call(math.hypot, *[to_float(x) - to_float(y) for x, y in zip(p, q, strict=True)])
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {"hypot": _hypot, "dist": _dist, "fsum": _sum_exactly}
+for _name in ("isnan", "isinf", "isfinite"):
+    _SPECIAL[_name] = partial(_test, getattr(math, _name), getattr(np, _name))
 for _name, _function in vars(math).items():
     if callable(_function) and _name[0] != "_" and _name not in ("floor", "ceil", "trunc", "prod"):
-        substitutes(_function)(partial(_of_numbers, _function))
-for _name in ("isnan", "isinf", "isfinite"):
-    substitutes(getattr(math, _name))(partial(_test, getattr(math, _name), getattr(np, _name)))
-substitutes(math.hypot)(
-    lambda *sides: (
-        functools.reduce(partial(_of_numbers, math.hypot), sides[1:], abs(to_float(sides[0])))
-        if len(sides) > 2 and Scalar in map(type, sides)
-        else _of_numbers(math.hypot, *sides)
-    )
-)
-substitutes(math.dist)(
-    lambda p, q, /: call(
-        math.hypot, *[to_float(x) - to_float(y) for x, y in zip(p, q, strict=True)]
-    )
-)
-substitutes(math.fsum)(_sum_exactly)
+        substitutes(_function)(_SPECIAL.get(_name) or partial(_of_numbers, _function))

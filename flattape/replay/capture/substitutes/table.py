@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flattape.eager.values.dispatch import registrar
+from flattape.registry import Table
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
-substitutes = registrar(SUBSTITUTES)
+SUBSTITUTES: Table[Any, Callable[..., Any]] = Table()
+substitutes = SUBSTITUTES.register

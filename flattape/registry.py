@@ -1,0 +1,50 @@
+"""The two ways in which code reaches what lies above it: tables of rules, and upcalls."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, NoReturn, TypeVar, cast
+
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class Table(dict[Key, Entry]):
+    """A dict that refuses a second entry for a key, so that the order of imports cannot matter."""
+
+    def __setitem__(self, key: Key, entry: Entry) -> None:
+        if key in self:
+            raise KeyError(f"{key!r} has an entry already: {self[key]!r}")
+        super().__setitem__(key, entry)
+
+    def enter(self, keys: Iterable[Key], entry: Entry) -> None:
+        """Give each of the keys this entry. Two names for one function count as one key."""
+        for key in dict.fromkeys(keys):
+            self[key] = entry
+
+    def register(self, *keys: Key) -> Callable[[Function], Function]:
+        """Return a decorator that enters its function under each of the keys."""
+
+        def decorator(function: Function) -> Function:
+            self.enter(keys, cast(Entry, function))
+            return function
+
+        return decorator
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A Table is filled by item assignment, `enter` or `register`.")
+
+    update = setdefault = __ior__ = _refuse
+
+
+class Upcall(Generic[Function]):
+    """A function of a higher layer, which `flattape.wiring` supplies. Use it as `upcall.call`."""
+
+    def __init__(self, name: str) -> None:
+        def unset(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(f"{name} was called before flattape.wiring had connected it.")
+
+        self.call, self.is_connected = cast(Function, unset), False
+
+    def connect(self, function: Function) -> None:
+        assert not self.is_connected
+        self.call, self.is_connected = function, True

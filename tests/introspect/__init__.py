@@ -1,0 +1,1 @@
+"""Tests of finding what the user's objects hold, and what has changed in them."""
