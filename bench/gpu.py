@@ -66,7 +66,7 @@ def timings(device, first_edge, expr_index, partial, budget):
 
     def on_cpu():
         adjoints[:] = seeds
-        plain_sweep.reverse(first_edge, expr_index, partial, adjoints, 0, n_nodes - 1, False)
+        plain_sweep.reverse(first_edge, expr_index, partial, adjoints, 0, n_nodes - 1)
 
     arguments = first_edge, expr_index, [], LIMITS
     schedule = schedule_of(*arguments)

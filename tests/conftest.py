@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # The tests neither read nor fill the user's cache of twins.
 os.environ["FLATTAPE_CACHE_DIR"] = tempfile.mkdtemp()
@@ -27,6 +28,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# It would also draw the constants in our source, so that any edit changed the examples.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ from flattape.tape.recording import Recording, refused, running
 
 NUMBER_TYPES: set[type] = {float, int, bool, complex}
 NUMBER_TYPES |= {np.dtype(code).type for code in "?bhilqBHILQefdgFD"}
-PASSIVE_TYPES = NUMBER_TYPES | {str, type(None)}
+PASSIVE_TYPES: set[type] = {*NUMBER_TYPES, str, type(None)}
 LEAVES = {*PASSIVE_TYPES, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 LEAVES |= _GENERATORS

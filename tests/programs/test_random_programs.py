@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numba import njit
 
 import flattape as ft
-from flattape.eager.values.dispatch import RULES
+from flattape.eager.values import dispatch
 from flattape_kernels.cpu import plain_sweep, sweeps
 from tests.support.checks import close, directional
 
@@ -134,12 +134,12 @@ def assert_caught():
 
 
 def test_a_broken_partial_is_caught(monkeypatch):
-    sin = RULES[np.sin]
+    sin = dispatch.RULES[np.sin]
 
     def slope_slightly_off(x):
         return sin(x) + 1e-4 * (x - ft.stop_gradient(x))
 
-    monkeypatch.setitem(RULES, np.sin, slope_slightly_off)
+    monkeypatch.setattr(dispatch, "RULES", dispatch.RULES | {np.sin: slope_slightly_off})
     assert_caught()
 
 

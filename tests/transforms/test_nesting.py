@@ -119,10 +119,12 @@ def test_an_inner_sweep_leaves_the_outer_adjoints_alone():
 
 
 def test_a_hessian_is_recorded_once_and_swept_in_lanes(monkeypatch):
-    calls, sweeps, reverse = [], [], directions._reverse
-    monkeypatch.setattr(directions, "_reverse", lambda *args: sweeps.append(reverse(*args)))
+    calls, sweeps, sweep = [], [], directions._sweep_on_host
+    monkeypatch.setattr(
+        directions, "_sweep_on_host", lambda *args: sweeps.append(sweep(*args) or args[1])
+    )
     hessian = ft.hessian(lambda x: calls.append(None) or np.sum(x) ** 2)(np.ones(70))
-    assert (len(calls), len(sweeps)) == (1, 3) and (hessian == 2.0).all()
+    assert (len(calls), sweeps) == (1, [False] * 3) and (hessian == 2.0).all()
 
 
 def test_products_at_one_point_share_a_recording():
