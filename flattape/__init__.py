@@ -1,4 +1,7 @@
-"""Exact derivatives of Python, NumPy and Numba code, on a flat tape."""
+"""Exact derivatives of Python, NumPy and Numba code, on a flat tape.
+
+To read the code, start with `tape`, then `transforms`. `docs/design.md` has a map and a glossary.
+"""
 
 from flattape import (
     interop,
@@ -43,6 +46,8 @@ from flattape.transforms.solvers.odes import odeint
 from flattape.transforms.solvers.roots import root
 from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.tape import Tape
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "ArgnumsError",

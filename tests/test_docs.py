@@ -44,6 +44,7 @@ def test_the_enso_fit_finds_the_known_periods(run):
     assert fit.x[[3, 6]] == pytest.approx([44.3, 26.9], abs=0.3)  # NIST's least-squares values
 
 
+@pytest.mark.slow
 def test_the_sampler_finds_the_true_coefficients(run):
     (truth, chain), _ = run("hmc")
     assert (abs(chain.mean(axis=0) - truth) < 2 * chain.std(axis=0)).all()
@@ -66,6 +67,7 @@ def test_the_plates_conductivity_is_recovered(run):
     assert np.linalg.norm(field - truth) < 0.15 * np.linalg.norm(truth)
 
 
+@pytest.mark.slow
 def test_the_trial_finds_the_drugs_constants(run):
     (estimates, errors), example = run("drug_trial", size=201)
     assert (abs(estimates - example["TRUTH"]) < 3 * errors).all()

@@ -74,6 +74,7 @@ def outcome(process):
     return json.loads(process.communicate(timeout=200)[0])
 
 
+@pytest.mark.slow
 def test_later_processes(start, tmp_path, folder):
     together = [start() for _ in range(3)]
     assert [outcome(process)[0] for process in together] == [6.0] * 3

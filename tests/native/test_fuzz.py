@@ -3,10 +3,13 @@
 from collections import Counter
 from itertools import count, islice
 
+import pytest
+
 from flattape.native.llvm import markers
 from tests.support import fuzzing
 
 
+@pytest.mark.slow
 def test_random_programs_agree():
     counts = fuzzing.run(range(3))
     assert counts["failed"] == 0

@@ -17,6 +17,7 @@ from workloads import WORKLOADS
 X = np.array([0.5, -1.5, 2.0, 0.8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_benchmark_workloads(name):
     f, x, args = WORKLOADS[name]
@@ -109,6 +110,7 @@ def caught_exception(x):
         return x[2] ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f", [helpers, array_expressions, containers, seeded_noise, caught_exception]
 )

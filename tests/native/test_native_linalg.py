@@ -51,6 +51,7 @@ def operands(n):
     return np.eye(n) + rng.normal(size=(n, n)) / (4 * np.sqrt(n)), rng.normal(size=n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f", [products, solves, determinants, cholesky, symmetric, norms, rectangular]
 )
@@ -65,6 +66,7 @@ def test_against_eager_code(f):
         close(ft.jvp(compiled, (a, b), (a.T, b))[1], ft.jvp(f, (a, b), (a.T, b))[1], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def f(a, b):
         return np.linalg.solve(a @ a, b)[0] + np.linalg.eigh(a)[1][0, 0] ** 2
@@ -108,6 +110,7 @@ def test_a_block_that_fails_leaves_the_next_call_working():
     assert np.isfinite(f(np.array([[1.0, 0.3], [0.3, 2.0]]))).all()
 
 
+@pytest.mark.slow
 def test_complex_matrices():
     @njit
     def f(x):

@@ -26,6 +26,7 @@ def agrees_with_eager(f, *args, argnums=0):
     close(ft.grad(f, argnums)(*args), wanted, rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_loops(seed):
     loop_fuzzing.check(loop_fuzzing.generate(seed), second_order=seed == 1)
@@ -265,6 +266,7 @@ def test_a_stencil_beside_a_block():
     agrees_with_eager(f, workloads.wave(1601), workloads.wave(1600, 0.3).reshape(40, 40))
 
 
+@pytest.mark.slow
 def test_settings_that_outlive_their_block(shim):
     f = njit(lambda x: np.sum(np.square(np.diff(x))))
     gradient, x = ft.grad(f), workloads.wave(400_000)

@@ -106,6 +106,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", REFUSED, ids=lambda f: f.__name__)
 def test_refused_only_when_active(operation):
     helper = njit(operation)

@@ -229,6 +229,7 @@ def with_unrolled_loops(x):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f", [f for name, f in list(globals().items()) if name.startswith("with_")]
 )
@@ -236,6 +237,7 @@ def test_features(f):
     check_gradient(njit(f))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [with_a_jitclass, with_first_class_functions, with_complex_numbers])
 def test_features_in_every_mode(f):
     check_function(njit(f), X)

@@ -172,6 +172,7 @@ def compiled(op, function):
     return f
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "function"), NAMED)
 @settings(max_examples=15)
 @given(data=st.data())
@@ -210,6 +211,7 @@ def higher(f, which):
     return f
 
 
+@pytest.mark.slow
 @every_row
 @settings(max_examples=4, phases=[Phase.generate])
 @given(data=st.data())

@@ -15,6 +15,7 @@ def slope(f, x, args, i):
     return (4 * narrow - wide) / 3 / v[i]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", own.PROGRAMS + published.PROGRAMS, ids=lambda p: p.name)
 def test_program(program):
     f, x, args = program.f, program.x, program.args

@@ -86,6 +86,7 @@ MODELS = {
 compiled = cache(njit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 1])
 @pytest.mark.parametrize("recorder", ["eager", "native"])
 @pytest.mark.parametrize("name", MODELS)

@@ -88,6 +88,7 @@ def check_against_differences(source, seed):
     close(ft.jacobian(lambda x: np.full(2, f(x)))(x), [gradient] * 2, atol=1e-14)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(programs, seeds)
 def test_eager_matches_differences_and_its_sweeps_agree(source, seed):
@@ -114,6 +115,7 @@ def test_hessians_are_symmetric_and_all_their_forms_agree(source, seed):
     close(ft.hessian(ft.checkpoint(f))(x), hessian, rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])
 @given(programs, seeds)
 def test_native_equals_eager_and_the_plain_call(source, seed):

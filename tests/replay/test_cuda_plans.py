@@ -115,6 +115,7 @@ def in_python(compiled):
     return types.FunctionType(source.__code__, names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(cupy, name):
     f, x, args = WORKLOADS[name]
@@ -162,6 +163,7 @@ def test_arrays_to_second_order_and_in_lanes(cupy, limits, name):
     check_lanes(ft.value_and_grad(f), wave(3 * 120, 0.3).reshape(3, 120))
 
 
+@pytest.mark.slow
 def test_a_fan_in_of_200_000_and_a_chain_of_3_000(cupy):
     def chain(x):
         for _ in range(3000):

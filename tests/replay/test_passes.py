@@ -142,6 +142,7 @@ def test_the_intermediates_of_an_expression_take_no_memory():
     assert not any(sizes.name in ("peepholes", "fusion") for sizes in apart.passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", BATCHING)
 @pytest.mark.parametrize("optimize", [True, False])
 @settings(max_examples=12)

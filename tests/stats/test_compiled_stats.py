@@ -52,6 +52,7 @@ def multivariate(x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [continuous, discrete, shares, multivariate])
 def test_values_and_gradients(f):
     compiled = njit(f)
@@ -74,6 +75,7 @@ def test_one_edge_for_each_parameter_however_many_points():
     assert (tape.n_nodes, tape.n_edges) == (4, 2)
 
 
+@pytest.mark.slow
 def test_bad_arguments_raise_pythons_errors():
     f = njit(lambda x, k: stats.poisson_logpmf(k, x))
     for call in (f, ft.grad(f)):

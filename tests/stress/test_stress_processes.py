@@ -74,7 +74,7 @@ def run_checked(files):
     with pytest.raises(IndexError):  # or the checks are not on
         open_words(np.zeros(2), 1, 1, np.zeros(1), np.zeros(1), np.zeros(1, np.int64))
     paths = [str(next(Path(__file__).parents[1].glob(f"*/test_{name}.py"))) for name in files]
-    sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--tb=short", *paths]))
+    sys.exit(pytest.main(["-q", "-m", "not long", "-p", "no:cacheprovider", "--tb=short", *paths]))
 
 
 @pytest.mark.long

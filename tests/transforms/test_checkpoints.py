@@ -125,6 +125,7 @@ def test_a_loop_equals_the_plain_one(name, steps, short_tapes):
     check_same(lambda loop, x: programs(loop, *steps)[name](x), ft.checkpointed_loop, plain_loop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_a_loop_inside_compiled_code(name, short_tapes):
     f = njit(programs(ft.checkpointed_loop, *COMPILED.values())[name])
@@ -144,6 +145,7 @@ def with_everything(i, u, force, settings, weights):
     return u + settings.rate * force(u) * settings.table[i % 2] * weights[0]
 
 
+@pytest.mark.slow
 def test_compiled_loops_take_functions_and_containers_and_nest(short_tapes):
     def simulated(x, weights):
         settings = Settings(x[0], np.array([0.5, 2.0]))
@@ -329,6 +331,7 @@ def with_a_type_that_changes(loop, x):
 SPREAD = njit(lambda i, y, x: np.sin(y * x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program",
     [
@@ -392,6 +395,7 @@ def peak_bytes(f, *args):
     return peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 def test_memory_grows_as_the_logarithm(order, monkeypatch):
     monkeypatch.setattr(loop_tree, "COMPILED_BYTES", 1 << 17)

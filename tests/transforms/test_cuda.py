@@ -97,6 +97,7 @@ def tapes(draw):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(rows=tapes(), dtype=st.sampled_from([np.uint32, np.uint64]), data=st.data())
 def test_random_tapes_with_zeros_and_infinities(cupy, rows, dtype, data):

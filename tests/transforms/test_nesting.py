@@ -171,6 +171,7 @@ def odd_cases(x, work, case):
     return x[0, 0] * work[0] + 0.0 * np.sqrt(x[1, 1] * 0.0)
 
 
+@pytest.mark.slow
 def test_compiled_products_at_the_edges():
     product, work = ft.hvp(odd_cases), np.zeros(1)
     x, v = np.asfortranarray([[1.0, 2.0], [3.0, 4.0]]), np.array([[1.0, 10.0], [100.0, 1000.0]])

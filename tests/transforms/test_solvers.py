@@ -296,6 +296,7 @@ def robertson_differences():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("jit", "method"), [(njit, "LSODA"), (lambda f: f, "LSODA"), (njit, "BDF")]
 )

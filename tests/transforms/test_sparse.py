@@ -90,6 +90,7 @@ def wide_rows(x):
     return np.append(rows, np.sum(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "f", "most"),
     [
