@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +16,8 @@ from flattape.errors import ArgumentError, describe
 
 
 class Settings(NamedTuple):
+    """The options of `config`, checked and in the form in which recordings read them."""
+
     index_bytes: int = 4
     max_bytes: int | None = None  # None: half the memory available to the process
     device: Device | None = None  # None: the CPU
@@ -26,13 +28,16 @@ DEFAULTS = Settings()
 _SETTINGS = ContextVar("flattape_settings", default=DEFAULTS)
 current_settings = _SETTINGS.get
 
-# How many `config` blocks are open in any thread. If none is, compiled code need not ask Python.
+# How many uses of `config` are open in any thread. If none is, compiled code need not ask Python.
 open_configs = np.zeros(1, np.int64)
 _counting = threading.Lock()
 
 
 def options_in_force() -> dict[str, Any]:
-    """What to give `config` in another thread or process. Empty if nothing has been set."""
+    """Return the arguments with which `config` sets these settings in another thread or process.
+
+    The dict is empty if nothing has been set.
+    """
     settings = current_settings()
     return (
         {}
@@ -52,7 +57,7 @@ def settings_with(
     device: str | EllipsisType | None = ...,
     debug_nans: bool | EllipsisType = ...,
 ) -> Settings:
-    """The current settings, changed where an argument is not `...`."""
+    """Return the current settings, changed where an argument is not `...`."""
     settings = current_settings()
     if index_dtype is not ...:
         settings = settings._replace(index_bytes=_index_bytes(index_dtype))
@@ -76,7 +81,7 @@ def config(
     device: str | EllipsisType | None = ...,
     debug_nans: bool | EllipsisType = ...,
 ) -> Iterator[None]:
-    """Change, within a `with` block and for this thread alone, how tapes are recorded and swept.
+    """Change how this thread records and sweeps tapes, until the `with` statement ends.
 
     `max_bytes` bounds the size of each tape; `None` means half the memory available to the
     process. `index_dtype` is `np.int32` or `np.int64`. `device` is "cpu" or "cuda", where reverse
@@ -94,7 +99,7 @@ def config(
         _SETTINGS.reset(token)
 
 
-def _index_bytes(index_dtype: Any) -> int:
+def _index_bytes(index_dtype: DTypeLike) -> int:
     try:
         dtype = np.dtype(index_dtype)
     except (TypeError, ValueError):
@@ -107,7 +112,7 @@ def _index_bytes(index_dtype: Any) -> int:
     )
 
 
-def _count(max_bytes: Any) -> int:
+def _count(max_bytes: SupportsIndex | float) -> int:
     try:
         count = int(max_bytes) if isinstance(max_bytes, float) else operator.index(max_bytes)
     except (TypeError, ValueError, OverflowError):

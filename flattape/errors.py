@@ -5,9 +5,11 @@ import sys
 import traceback
 from contextvars import ContextVar
 from itertools import takewhile
-from typing import Any
+from types import CodeType
 
 from flattape.origins import is_installed, may_be_the_users
+
+Line = tuple[str, int]  # a file's name and a line number
 
 ON_PURPOSE = "To drop the derivative on purpose, use stop_gradient(x)."
 
@@ -67,7 +69,7 @@ class NonFiniteError(FlattapeError, FloatingPointError):
 class GradientCheckError(FlattapeError, AssertionError):
     """`check_grad` has found entries that disagree with finite differences."""
 
-    entries: list[str]  # the names of them all
+    entries: list[str]  # the names of all those entries
 
 
 class FrozenGlobalError(FlattapeError, ValueError):
@@ -99,20 +101,22 @@ class ReplayWarning(UserWarning):
 
 
 # In a worker: the line that gave it its task, and the code below which the stack is the pool's.
-on_behalf_of: ContextVar[Any] = ContextVar("flattape_on_behalf_of", default=(None, None))
+on_behalf_of: ContextVar[tuple[Line | None, CodeType | None]] = ContextVar(
+    "flattape_on_behalf_of", default=(None, None)
+)
 
 
-def describe(cause: str, fix: str, line: tuple[str, int] | None = None) -> str:
-    """An error's text. `line` is a file and line number; by default, the caller's."""
+def describe(cause: str, fix: str, line: Line | None = None) -> str:
+    """Return an error's text: the cause, a line and the fix. The default is the user's line."""
     filename, number = line or user_line()
     source = linecache.getline(filename, number).strip()
     place = f"{filename}:{number}" + (f": {source}" if source else "")
     return f"{cause}\n  {place}\n{fix}"
 
 
-def user_line() -> tuple[str, int]:
+def user_line() -> Line:
     """Return the innermost line that may be the user's, if possible in no installed package."""
-    # Its own frame would make a cycle, which keeps all the callers' arrays alive.
+    # This function's own frame would make a cycle, which keeps all the callers' arrays alive.
     stack, (line, worker) = traceback.walk_stack(sys._getframe(1)), on_behalf_of.get()
     frames = list(takewhile(lambda frame: frame.f_code is not worker, (x for x, _ in stack)))
     foreign = list(filter(may_be_the_users, frames))

@@ -17,9 +17,8 @@ _NEVER_LIFTED = {"pandas", "numba", "llvmlite"}
 OURS = frozenset({"flattape", "flattape_kernels"})
 _DEPENDENCIES = frozenset({"numpy", "scipy", "numba", "llvmlite"})
 _NEVER_THE_USERS = OURS | _DEPENDENCIES | {"optree", "pandas"} | sys.stdlib_module_names
-_HOLD_NO_DATA = (
-    OURS | {"numba"} | sys.stdlib_module_names
-)  # their objects are loggers, locks, tapes
+# The objects of these packages are machinery, such as loggers, locks and tapes.
+_HOLD_NO_DATA = OURS | {"numba"} | sys.stdlib_module_names
 # These parts of the standard library tell nothing of the world outside, as `os.getenv` does.
 _STANDARD_AND_PURE = {
     *("abc", "builtins", "cmath", "collections", "enum", "functools", "heapq", "itertools"),
@@ -28,12 +27,12 @@ _STANDARD_AND_PURE = {
 
 
 class Origin(Enum):
-    """Whose code something is, as far as that decides whether it is lifted."""
+    """The owner of some code, as far as that decides whether the code is lifted."""
 
     USER = auto()  # always lifted
     LIBRARY = auto()  # lifted if it can reach a traced value
-    FAMILIAR = auto()  # likewise, and known to keep none of the user's arrays in its globals
-    SEALED = auto()  # never lifted, and keeps none either
+    FAMILIAR = auto()  # lifted like a library, but keeps none of the user's arrays in its globals
+    SEALED = auto()  # never lifted, and keeps none of the user's arrays
     OURS = auto()
 
 
@@ -114,4 +113,5 @@ def origin_of_module(name: str) -> Origin:
 
 
 def may_keep_arrays(origin: Origin) -> bool:
+    """Say whether code of this origin may keep the user's arrays in its globals or attributes."""
     return origin is Origin.USER or origin is Origin.LIBRARY

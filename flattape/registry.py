@@ -46,5 +46,6 @@ class Upcall(Generic[Function]):
         self.call, self.is_connected = cast(Function, unset), False
 
     def connect(self, function: Function) -> None:
+        """Supply the function that `call` runs. This may be done only once."""
         assert not self.is_connected
         self.call, self.is_connected = function, True

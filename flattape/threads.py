@@ -5,6 +5,7 @@ then hangs. Here the threads share only locks and queues that are written in C.
 """
 
 import os
+from _thread import LockType
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,22 +13,27 @@ from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
-from typing import Any
+from typing import Generic, NoReturn, TypeVar
 
 from numba import config
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 # A job's number, and a call that returns or raises its outcome, once.
-Finished = tuple[int, Callable[[], Any]]
+Finished = tuple[int, Callable[[], Result]]
 
 # Work that has been shared out is not shared out again: it could wait for its own thread.
 is_shared_out = ContextVar("flattape_is_shared_out", default=False)
 
 
 def count() -> int:
+    """Return how many threads may share some work: 1 within work that is already shared out."""
     return 1 if is_shared_out.get() else int(config.NUMBA_NUM_THREADS)
 
 
 class _Pool:
+    """Daemon threads that take work from one queue."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -50,15 +56,16 @@ class _Pool:
 _pool = _Pool()
 
 
-class Batch:
-    """Jobs for the pool. Call `start` inside a `try` whose `finally` calls `stop`."""
+class Batch(Generic[Result]):
+    """Some jobs that run on the pool. Call `start` inside a `try` whose `finally` calls `stop`."""
 
-    def __init__(self, jobs: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, jobs: Sequence[Callable[[], Result]]) -> None:
         self._waiting, self._count = deque(enumerate(jobs)), len(jobs)
-        self._finished: SimpleQueue[Finished] = SimpleQueue()
+        self._finished: SimpleQueue[Finished[Result]] = SimpleQueue()
         self._shifts = [Lock() for _ in jobs[: config.NUMBA_NUM_THREADS]]  # held while working
 
-    def start(self) -> Iterator[Finished]:
+    def start(self) -> Iterator[Finished[Result]]:
+        """Hand the jobs to the pool, and return an iterator over their outcomes as they finish."""
         for shift in self._shifts:
             _pool.submit(partial(self._work, shift))
         return (self._finished.get() for _ in range(self._count))
@@ -70,24 +77,28 @@ class Batch:
             with shift:
                 pass
 
-    def _work(self, shift: Any) -> None:
+    def _work(self, shift: LockType) -> None:
+        """Run jobs until none is left, and hold `shift` meanwhile so that `stop` can wait."""
         with shift, suppress(IndexError):
             while True:
                 self._run(*self._waiting.popleft())
 
-    def _run(self, number: int, job: Callable[[], Any]) -> None:
+    def _run(self, number: int, job: Callable[[], Result]) -> None:
         try:
             self._finished.put((number, [job()].pop))
         except BaseException as error:
             self._finished.put((number, partial(_raise, [error])))
 
 
-def _raise(errors: list[BaseException]) -> None:
+def _raise(errors: list[BaseException]) -> NoReturn:
     raise errors.pop()  # a frame that kept it would be in a cycle with its traceback
 
 
-def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """This thread takes the first item. Whatever happens, none is running when this ends."""
+def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Call `function` on all the items in parallel, and return the results in order.
+
+    This thread takes the first item. Whatever happens, no call is still running when this one ends.
+    """
     if len(items) == 1:
         return [function(items[0])]
     batch = Batch([partial(function, item) for item in items[1:]])
@@ -100,7 +111,7 @@ def each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 def spans(whole: range) -> list[range]:
-    """One for each thread, of about equal lengths."""
+    """Cut a range into one span for each thread, of about equal lengths."""
     parts = max(1, min(count(), len(whole)))
     ends = [whole.start + len(whole) * i // parts for i in range(parts + 1)]
     return list(map(range, ends, ends[1:]))
