@@ -6,7 +6,7 @@ with respect to node expr_index[e] is partial[e]. Node 0 is reserved and means "
 
 Every edge points to an earlier node, so one backward loop visits each node after all its users.
 The tape holds no op codes and cannot be evaluated at new inputs. Matrix operations and custom
-rules have results without edges, and a row in a side table: see `segments`.
+rules have results without edges, and a row in the segment table: see `segments`.
 
 Start with `recording.Recording`.
 """

@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""Finds how much memory this process may use."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def available_bytes() -> int:
-    """The least of the physical memory, the control groups' limits and the resource limits."""
+    """Return the least of the physical memory and the control groups' and resource limits."""
     return min([sys.maxsize, *_machine_limits(), *_resource_limits()])
 
 
@@ -25,6 +25,7 @@ def _machine_limits() -> list[int]:
 
 
 def _control_group_files() -> Iterator[Path]:
+    """Yield the files that may hold memory limits of this process's groups and their parents."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -39,5 +40,5 @@ def _resource_limits() -> list[int]:
         return []
     import resource
 
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits = [resource.getrlimit(name)[0] for name in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return [limit for limit in limits if limit != resource.RLIM_INFINITY]

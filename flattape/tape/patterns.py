@@ -5,8 +5,6 @@ Carrying sets of inputs forwards is quadratic on a sum that keeps growing, as be
 So the two take turns with a growing allowance: small sets go forwards, and searches stop at them.
 """
 
-from typing import Any
-
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
@@ -20,7 +18,10 @@ _GROWTH = 4
 
 
 def pattern_of(recording: Recording, n_inputs: int, outputs: np.ndarray) -> csr_array:
-    """A boolean matrix with a row for each node in `outputs`, and sorted indices."""
+    """Return which inputs each node in `outputs` depends on, as a row of a boolean matrix.
+
+    The matrix has sorted indices. One that would outgrow the tape's `max_bytes` is refused.
+    """
     first_edge, expr_index, outputs = _graph(recording, outputs)
     graph, size = (first_edge, expr_index, n_inputs), len(first_edge) + len(expr_index)
     room = recording.max_bytes() // _BYTES_PER_ENTRY
@@ -51,6 +52,7 @@ def pattern_of(recording: Recording, n_inputs: int, outputs: np.ndarray) -> csr_
 
 
 def _from_counts(counts: np.ndarray, columns: np.ndarray, width: int) -> csr_array:
+    """Return the boolean matrix whose rows take their `counts` of entries from `columns`."""
     indptr = np.concatenate([[0], np.cumsum(counts)])
     index = np.int32 if max(indptr[-1], width) < 2**31 else np.int64
     parts = np.ones(indptr[-1], bool), columns[: indptr[-1]].astype(index), indptr.astype(index)
@@ -58,11 +60,12 @@ def _from_counts(counts: np.ndarray, columns: np.ndarray, width: int) -> csr_arr
 
 
 def _in_order(pieces: list[csr_array], rows: np.ndarray) -> csr_array:
+    """Stack the pieces and sort their rows, whose numbers are in `rows`."""
     return csr_array(vstack(pieces, format="csr"))[np.argsort(rows, kind="stable")]
 
 
-def _graph(recording: Recording, outputs: np.ndarray) -> tuple[Any, Any, np.ndarray]:
-    """The edges, with those of blocks filled in, and the outputs' places among them.
+def _graph(recording: Recording, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return `first_edge` and `expr_index` with the blocks filled in, and the renumbered outputs.
 
     Each of a block's links becomes a hub: a new node between its operands and its results.
     """

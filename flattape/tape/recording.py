@@ -6,13 +6,14 @@ has nothing to do with the outer one stays on the plain path.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.config import Settings
 from flattape.errors import (
@@ -32,6 +33,11 @@ from flattape.tape.storage import FREE_MEMORY, Field, Lease
 from flattape_kernels.cpu.append import append_staged
 from flattape_kernels.cpu.words import open_words
 
+if TYPE_CHECKING:
+    from weakref import ref
+
+    from flattape.transforms.sweep.device_sweep import ResidentTape
+
 STAGE_NODES = 1024  # scalar nodes that wait in a Python list before a flush
 STAGE_WIDTH = 5  # value, operand, partial, operand or 0, partial
 _SEGMENTS = int(Field.SEGMENTS)
@@ -42,12 +48,18 @@ running: ContextVar["Recording | None"] = ContextVar("flattape_running", default
 
 
 def refused(error: FlattapeError) -> FlattapeError:
-    """`Recording.refuse`, for an error that does not know its recording."""
+    """Return `error`, after the running recording, if there is one, has noted it with `refuse`."""
     recording = running.get()
     return error if recording is None else recording.refuse(error)
 
 
 class Recording:
+    """One tape, from its first node until its memory is released.
+
+    Scalar nodes wait in `stage` for a `flush`. Array operations call `reserve`, write at the
+    `cursor`, and then `advance`.
+    """
+
     __slots__ = (
         "constants",
         "edge_limit",
@@ -79,7 +91,7 @@ class Recording:
     def __init__(
         self, settings: Settings, may_nest: bool = True, begun: tuple[Lease, int] | None = None
     ) -> None:
-        """`begun` holds the memory and the tag of a tape that compiled code has begun."""
+        """Lease memory and take a tag, or adopt those in `begun` from compiled code."""
         self.settings = settings
         if begun is None:
             self.lease = Lease(settings.index_bytes)
@@ -91,18 +103,19 @@ class Recording:
         self.thread = get_ident()
         self.n_nodes = self.n_flushed = 1  # n_nodes counts staged nodes too
         self.n_edges = 0
-        self.stage: list[Any] = []
+        self.stage: list[Any] = []  # nodes as integers; numbers as floats or, if nested, `Var`s
         self.flush_at = STAGE_NODES  # 0 once ended, which sends every scalar operation to `flush`
         self.outer: Recording | None = None
         self.may_nest = may_nest
         self.runs_user_code = True  # false if the recorded function is just another transform
         self.was_written = False  # whether any traced array was changed in place
-        self.snapshots: tuple[Any, ...] = ()  # plain copies that stand in for views: see `Array`
+        # Plain copies that stand in for views, each with the words that it shows: see `Array`.
+        self.snapshots: tuple[tuple[ref[object], np.ndarray], ...] = ()
         self.refusal: FlattapeError | None = None
         self.segments = SegmentTable(storage)
         self.constants: Constants | None = None
         self.operand_mask: np.ndarray | None = None
-        self.resident: dict[Any, Any] = {}  # its copy on a GPU
+        self.resident: dict[Hashable, ResidentTape] = {}  # the tape's copy on a GPU
         self.saved_bytes = self.saved_limit = 0  # what blocks hold outside the five arrays
         limited = settings.max_bytes is not None  # then the first node works out the limits
         self.node_limit = 0 if limited else storage.node_capacity
@@ -117,12 +130,13 @@ class Recording:
             self.stage.clear()
 
     def release(self) -> None:
-        """End, and give up the memory even if traced values are still around."""
+        """End the recording and give up its memory, even if traced values are still around."""
         self.end()
         del self.storage, self.lease, self.segments
         del self.constants, self.operand_mask, self.resident
 
     def nbytes(self, n_nodes: int, n_edges: int) -> int:
+        """Return the bytes that the five arrays need for so many nodes and edges."""
         index_bytes = self.settings.index_bytes
         return n_nodes * (16 + index_bytes) + n_edges * (8 + index_bytes)
 
@@ -133,7 +147,7 @@ class Recording:
         return self.settings.max_bytes or available_bytes() // 2
 
     def levels(self) -> list["Recording"]:
-        """This recording and those outside it, innermost first."""
+        """Return this recording and those outside it, innermost first."""
         return [self, *self.outer.levels()] if self.outer else [self]
 
     def refuse(self, error: FlattapeError) -> FlattapeError:
@@ -143,6 +157,7 @@ class Recording:
         return error
 
     def check_live(self) -> None:
+        """Raise if the recording has ended, or belongs to another thread."""
         if not self.flush_at:
             cause = "This traced value was used after its tape had ended."
             fix = (
@@ -156,7 +171,7 @@ class Recording:
             raise self.refuse(TapeMismatchError(describe(cause, fix)))
 
     def meet(self, other: "Recording") -> "Recording":
-        """Nest two recordings whose values meet in one operation. Returns the inner one."""
+        """Nest two recordings whose values meet in one operation, and return the inner one."""
         if other is self:
             return self
         self.check_live()
@@ -182,7 +197,7 @@ class Recording:
             raise self.refuse(TapeMismatchError(describe(cause, fix)))
 
     def flush(self) -> None:
-        """Move the staged scalar nodes onto the arrays. Raises if the tape may not be used."""
+        """Move the staged scalar nodes onto the arrays, or raise if the tape may not be used."""
         if not self.flush_at or self.thread != get_ident():
             self.check_live()
         stage = self.stage
@@ -202,16 +217,19 @@ class Recording:
         self.flush_at = self.n_flushed + STAGE_NODES
 
     def flush_before(
-        self, entry: tuple[Any, ...], op: Op | None = None, operands: Sequence[Any] = ()
+        self,
+        entry: tuple[SupportsFloat, ...],
+        op: Op | None = None,
+        operands: Sequence[ArrayLike] = (),
     ) -> None:
         """Flush at `flush_at`, before `entry` is staged. Only `debug_nans` reads the arguments."""
         self.flush()
 
-    def note_row(self, op: Op, operands: Sequence[Any]) -> None:
+    def note_row(self, op: Op, operands: Sequence[ArrayLike]) -> None:
         """Tell `debug_nans` which row of the op table the next `advance` is for."""
 
     def cursor(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, int]:
-        """The leading arguments of the kernels that append nodes."""
+        """Return the leading arguments of the kernels that append nodes."""
         s = self.storage
         return s.values, s.first_edge, s.expr_index, s.partial, self.n_flushed, self.n_edges
 
@@ -226,7 +244,7 @@ class Recording:
         self.flush_at = n_nodes + STAGE_NODES
 
     def add_inputs(self, values: np.ndarray) -> int:
-        """Append a node without edges for each value, in C order. Returns the first."""
+        """Append a node without edges for each value, in C order, and return the first node."""
         self.flush()
         self.reserve(values.size, 0)
         start, storage = self.n_nodes, self.storage
@@ -238,7 +256,7 @@ class Recording:
         return start
 
     def open(self, array: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-        """The values and nodes of an array of words, in C order, and the count of its handles."""
+        """Return the values and nodes of an array of words, in C order, and count its handles."""
         self.flush()
         flat = (array if array.flags.carray else array.copy()).reshape(-1)
         values, nodes = np.empty(flat.size), np.empty(flat.size, np.int64)
@@ -246,7 +264,7 @@ class Recording:
         return values.reshape(array.shape), nodes.reshape(array.shape), active
 
     def open_word(self, word: float) -> tuple[float, int]:
-        """The value and node of one word. The stage must be empty."""
+        """Return a word's value and its node, which is 0 for a number. The stage must be empty."""
         node = words.to_bits(word) - self.tag
         return (self.storage.values.item(node), node) if 0 < node < self.n_nodes else (word, 0)
 
@@ -272,7 +290,7 @@ class Recording:
                 raise
 
     def keep(self, array: np.ndarray) -> np.ndarray:
-        """A copy of a passive array that lives as long as the tape, and must not be written to."""
+        """Return a copy of a passive array that lives as long as the tape. Do not write to it."""
         constants = self.constants or Constants()
         self.constants = None  # if the copy is refused, it must not be found later for free
         copy, size = constants.keep(array)
@@ -281,7 +299,7 @@ class Recording:
         return copy
 
     def is_operand(self) -> np.ndarray:
-        """For each node, whether an edge or a segment reads it. The stage must be empty."""
+        """Return a mask of the nodes that an edge or a segment reads. The stage must be empty."""
         mask = self.operand_mask
         if mask is None or len(mask) < self.n_nodes:
             mask = np.zeros(self.n_nodes, bool)
@@ -292,6 +310,7 @@ class Recording:
         return mask
 
     def _extend_limits(self, nodes: int, edges: int) -> None:
+        """Grow the storage to so many nodes and edges, and set how far the cursors may then go."""
         budget = self._checked_budget(nodes, edges)
         countable = largest_index(self.settings.index_bytes)
 
@@ -313,7 +332,7 @@ class Recording:
         self.edge_limit = min(edges + more_edges, countable, self.storage.edge_capacity)
 
     def _checked_budget(self, nodes: int, edges: int) -> int:
-        """The bytes that the tape may take. Raises if a tape of this size is not allowed."""
+        """Return the bytes that the tape may take, or raise if one of this size is not allowed."""
         index_bytes, max_bytes = self.settings.index_bytes, self.settings.max_bytes
         needs = f"The tape needs {_size(nodes, edges)}"
         if max(nodes, edges) > largest_index(index_bytes) or nodes > words.MAX_NODES:
@@ -341,4 +360,5 @@ def largest_index(index_bytes: int) -> int:
 
 @lru_cache(maxsize=64)
 def _stage_format(count: int) -> struct.Struct:
+    """Return the format that packs `count` staged nodes for `append_staged`."""
     return struct.Struct("dqdqd" * count)

@@ -12,22 +12,22 @@ _STRETCH = 512  # edges that are transposed at a time
 
 
 class Limits(NamedTuple):
-    """The most uses that a thread, a warp and a block sum, and that a narrow level has."""
+    """The most uses that a thread, a warp and a thread block sum, and that a narrow level has."""
 
     thread: int = 32
     warp: int = 1024
     block: int = 16384
-    narrow: int = 2048
+    narrow: int = 2048  # consecutive narrow levels share one launch
 
 
 class Schedule(NamedTuple):
-    """`levels` describes the three tables."""
+    """The tables and launches of a device's sweep. `flattape_kernels.cpu.levels` explains them."""
 
     bounds: np.ndarray
     use_lists: np.ndarray
     uses: np.ndarray
     launches: np.ndarray  # a row has a first level, a stop and a number of thread blocks
-    pauses: np.ndarray  # for each matrix block, last first, how many levels run before it
+    pauses: np.ndarray  # for each block of the tape, last first, how many levels run before it
     n_adjoints: int  # the tape's nodes, and the spare ones
 
     @property
@@ -41,7 +41,11 @@ def schedule_of(
     blocks: Sequence[tuple[int, int]],
     limits: Limits,
 ) -> Schedule:
-    """The arrays end where the tape does. `blocks` has the start and stop of each one's results."""
+    """Transpose a tape's edges into use lists, and sort these into levels and launches.
+
+    The arrays must end where the tape does. `blocks` has the start and stop of each block's
+    results.
+    """
     n_nodes, longest = len(first_edge) - 1, limits[:3]
     is_wide = first_edge.itemsize == 8 or n_nodes + len(expr_index) >= _WIDE_FROM
     index = np.int64 if is_wide else np.int32

@@ -93,7 +93,7 @@ class Storage:
         return self.first_edge, self.expr_index, self.partial
 
     def adjoints_for(self, count: int) -> np.ndarray:
-        """The adjoints array, at least `count` long. It is only allocated for a sweep."""
+        """Return the adjoints array, at least `count` long. It is only allocated for a sweep."""
         if count > len(self.adjoints):
             try:
                 self.adjoints = np.empty(count + count // 8)
@@ -103,12 +103,14 @@ class Storage:
         return self.adjoints
 
     def zeroed_adjoints(self, count: int) -> np.ndarray:
+        """Return the whole adjoints array, with its first `count` entries set to zero."""
         adjoints = self.adjoints_for(count)
         used = adjoints[:count]
         (used if count < _MEMSET_FROM else used.view(np.uint8)).fill(0)
         return adjoints
 
     def _publish(self) -> None:
+        """Note the arrays' capacities, and write their addresses to the header."""
         self.node_capacity = min(len(self.values), len(self.first_edge) - 1)
         self.edge_capacity = min(len(self.expr_index), len(self.partial))
         self.header[_SEGMENT_LIMIT] = len(self.segment_rows) // WIDTH
@@ -123,6 +125,8 @@ def _resized(array: np.ndarray, keep: int, size: int) -> np.ndarray:
 
 
 class _Pools(threading.local):
+    """A thread's idle storages, by the size of their indices."""
+
     def __init__(self) -> None:
         self.by_index_bytes: dict[int, list[Storage]] = {4: [], 8: []}
 
@@ -144,15 +148,17 @@ class Lease:
             self._pool.append(self.storage)
 
     def discard(self) -> None:
-        """Have the storage freed with the lease."""
+        """Have the storage freed with the lease, and not returned to the pool."""
         self._pool = []
 
     def view(self, array: np.ndarray) -> np.ndarray:
-        """A read-only view of part of the storage, which keeps this lease alive."""
+        """Return a read-only view of part of the storage, which keeps this lease alive."""
         return np.asarray(_LeasedMemory(self, array))
 
 
 class _LeasedMemory:
+    """The base of a leased view. It shows NumPy an array as read-only, and holds the lease."""
+
     def __init__(self, lease: Lease, array: np.ndarray) -> None:
         self._owners = lease, array
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, True)}

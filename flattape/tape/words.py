@@ -24,11 +24,11 @@ END_OF_TAGS = _INFINITY_BITS + (1 << 51)
 _PIECE = 8192
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
 next_serial = itertools.count().__next__
-tags_in_use: dict[int, int] = {}
+tags_in_use: dict[int, int] = {}  # each with its recording's serial number
 
 
 def take_tag() -> tuple[int, int]:
-    """A serial number, larger than any before, and a tag that no live recording has."""
+    """Return a serial number, larger than any before, and a tag that no live recording has."""
     while True:
         serial = next_serial()
         tag = FIRST_TAG + (serial % (TAG_COUNT - 1) << NODE_BITS)
@@ -49,12 +49,12 @@ def to_bits(word: float) -> int:
 
 
 def run_of_handles(first_bits: int, count: int) -> np.ndarray:
-    """The handles of `count` consecutive nodes."""
+    """Return the handles of `count` consecutive nodes."""
     return np.arange(first_bits, first_bits + count, dtype=np.int64).view(np.float64)
 
 
 def pieces(array: np.ndarray) -> list[np.ndarray]:
-    """Views that cover `array`. Restoring them in turn still works when memory has run out."""
+    """Cut `array` into small views, which can be restored in turn even when memory has run out."""
     if array.size <= _PIECE:
         return [array]
     axis = int(np.argmax(array.shape))

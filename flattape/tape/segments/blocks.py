@@ -25,12 +25,12 @@ class Place(NamedTuple):
     """The nodes of an array's entries."""
 
     shape: tuple[int, ...]
-    start: int  # if not 0, they are consecutive from here
+    start: int  # if not 0, the nodes are consecutive from here
     is_fortran: bool = False  # the order in which they are consecutive
     scattered: Any = None  # otherwise an array of each entry's node, 0 where it is passive
 
     def read(self, per_node: np.ndarray) -> np.ndarray:
-        """These entries of an array with an item for each node; a view, if they are consecutive."""
+        """Return these nodes' items of `per_node`, which are a view if they are consecutive."""
         shape, start = self.shape, self.start
         if not start:
             return np.asarray(per_node[self.scattered])
@@ -38,6 +38,7 @@ class Place(NamedTuple):
         return run.reshape(shape[::-1]).T if self.is_fortran else run.reshape(shape)
 
     def nodes(self) -> np.ndarray:
+        """Return each entry's node, in the array's shape."""
         if not self.start:
             return self.scattered
         run = np.arange(self.start, self.start + math.prod(self.shape))
@@ -71,6 +72,7 @@ class Block(Segment):
         return [Link(np.arange(self.start, self.stop)[None], self.operand_nodes(recording)[None])]
 
     def expand_to_edges(self, recording: "Recording") -> None:
+        """Return None, because a block's edges would be too many."""
         return None
 
 
@@ -81,10 +83,10 @@ class Constants:
     """
 
     def __init__(self) -> None:
-        self._by_sample: dict[Any, list[np.ndarray]] = {}
+        self._by_sample: dict[tuple[tuple[int, ...], np.dtype, bytes], list[np.ndarray]] = {}
 
     def keep(self, array: np.ndarray) -> tuple[np.ndarray, int]:
-        """A copy that nobody may write to, and how many new bytes it took."""
+        """Return a copy that nobody may write to, and how many new bytes it took."""
         if array.flags.fnc:
             transposed, size = self.keep(array.T)
             return transposed.T, size

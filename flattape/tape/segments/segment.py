@@ -1,4 +1,4 @@
-"""`Segment`, the base of every type of segment."""
+"""Defines `Segment`, the base of every type of segment."""
 
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 

@@ -45,6 +45,7 @@ class SegmentTable:
         return [segment for segment in self._payloads if isinstance(segment, Block)]
 
     def append(self, segment: Segment) -> None:
+        """Add a row for a segment, which must lie after all the others."""
         storage, payload = self._storage, len(self._payloads)
         storage.make_room_for_segment()
         count, row = storage.header[_COUNT], (segment.start, segment.stop, segment.type, payload)
@@ -90,7 +91,8 @@ class SegmentTable:
         return self._segments(WITH_EDGES)
 
     def _segments(self, but: Collection[int]) -> Iterator[Segment]:
-        if REPEAT in but or not self.has_repeats:  # they may be many, and have no objects
+        """Yield the segments in the tape's order, but not those of the types in `but`."""
+        if REPEAT in but or not self.has_repeats:  # repeats may be many, and have no objects
             return (segment for segment in self._payloads if segment.type not in but)
         rows = self._storage.segment_rows[: WIDTH * len(self)].reshape(-1, WIDTH)
         return (
