@@ -1,11 +1,9 @@
 """The rows for Bessel functions, which have slopes in their argument and not in their order."""
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import BELOW_OVERFLOW, ONE, ORDER, Interval, NoRule, Op, from_scipy
+from flattape.ops.op import BELOW_OVERFLOW, ONE, ORDER, Interval, NoRule, Op, Plain, from_scipy
 from flattape.ops.phrases import phrase
 
 _REAL_ORDER = Interval(-10.0, 10.0)
@@ -15,19 +13,22 @@ _HANKEL_TERMS = 21
 
 
 def _halves(function: str, v: str, x: str, sign: str = "+") -> str:
-    """The slope of J, Y (with the sign "-"), I or -K, from the orders on either side."""
+    """Write the slope of J, Y (with the sign "-"), I or -K, from the orders on either side."""
     return f"(0.5 * {function}({v} - 1, {x}) {sign} 0.5 * {function}({v} + 1, {x}))"
 
 
 def _of_any_order(function: str, sign: str) -> str:
-    """Near a whole order, J, Y and I are too sensitive for the rounding of x - 1."""
+    """Write the slope of J, Y or I. A fractional order x takes it from x and x + 1 alone.
+
+    Near a whole order, these functions are too sensitive for the rounding of x - 1.
+    """
     upwards = f"x / y * out {sign} {function}(x + 1, y)"
     return f"({_halves(function, 'x', 'y', sign)} if x == rint(x) or y == 0 else {upwards})"
 
 
 @phrase
 def _hankel_slope(v: str, x: str) -> str:
-    """The slope of Hankel's series for sqrt(2 / pi) * kve(v, x), times -x * sqrt(x)."""
+    """Write the slope of Hankel's series for sqrt(2 / pi) * kve(v, x), times -x * sqrt(x)."""
     terms = "".join(
         f"({k - 0.5} + (4 * {v} * {v} - {(2 * k - 1) ** 2}) / ({8 * k} * {x}) * "
         for k in range(1, _HANKEL_TERMS)
@@ -36,7 +37,7 @@ def _hankel_slope(v: str, x: str) -> str:
 
 
 def _is_far(v: str, x: str) -> str:
-    """Where the scaled functions are so flat that their recurrences cancel."""
+    """Write the test for where the scaled functions are so flat that their recurrences cancel."""
     return f"absolute({x}) > 22 + {v} * {v}"
 
 
@@ -50,11 +51,14 @@ def _kve_slope(v: str, x: str, neighbours: str) -> str:
     return f"{far} if {_is_far(v, x)} else out - {neighbours}"
 
 
-def _spherical(kind: str, signs: str, domain: Interval, formula: str) -> Op:
-    """`signs` are those of the lower and the higher order in the slope."""
-    name, n = f"spherical_{kind}n", "trunc(x)"
+def _spherical(letter: str, signs: str, domain: Interval, formula: str) -> Op:
+    """Return the row of a spherical Bessel function, whose `letter` is j, y, i or k.
 
-    def value(order: Any, z: Any) -> Any:
+    `signs` are those of the lower and the higher order in the slope.
+    """
+    name, n = f"spherical_{letter}n", "trunc(x)"
+
+    def value(order: Plain, z: Plain) -> Plain:
         return np.asarray(getattr(special, name)(order, z))[()]
 
     lower, higher = f"chain({n}, {name}(absolute({n} - 1), y))", f"({n} + 1) * {name}({n} + 1, y)"
@@ -63,10 +67,12 @@ def _spherical(kind: str, signs: str, domain: Interval, formula: str) -> Op:
 
 
 def _of_half_order(function: str) -> str:
+    """Write a spherical function at abs(y), from the cylindrical one of order x + 0.5."""
     return f"sqrt(0.5 * pi / absolute(y)) * {function}(x + 0.5, absolute(y))"
 
 
 def _regular(function: str) -> str:
+    """Write a spherical function that is finite at y = 0, for either sign of y."""
     return f"(1 if x == 0 else 0) if y == 0 else sign(y) ** x * {_of_half_order(function)}"
 
 

@@ -18,7 +18,7 @@ from flattape.ops.op import INFIX
 def as_function(
     tree: ast.expr, parameters: Sequence[str], rows: Mapping[str, Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """`tree` as a function that does all its arithmetic by calling `rows`."""
+    """Turn `tree` into a function that does all its arithmetic by calling `rows`."""
     source = ast.unparse(_Printer(tree).visit(tree))
     names = {**rows, "choose": _choose, "inf": math.inf, "__name__": __name__}
     return eval(f"lambda {', '.join(parameters)}: ({source})", names)
@@ -28,7 +28,8 @@ def call(name: str, *operands: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name), list(operands), [])
 
 
-def _choose(condition: Any, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+def _choose(condition: object, chosen: Callable[[], Any], other: Callable[[], Any]) -> object:
+    """Evaluate `a if condition else b` for each entry, without a branch that no entry takes."""
     if type(condition) is not np.ndarray:
         return chosen() if condition else other()
     count = np.count_nonzero(condition)
@@ -41,6 +42,8 @@ def _choose(condition: Any, chosen: Callable[[], Any], other: Callable[[], Any])
 
 
 class _Printer:
+    """Rewrites one tree as calls, and gives a name to each part that occurs again."""
+
     def __init__(self, tree: ast.expr) -> None:
         self._text = {part: ast.dump(part) for part in ast.walk(tree)}
         self._uses: Counter[str] = Counter()
@@ -85,7 +88,7 @@ class _Printer:
         raise ValueError(f"cannot print {ast.unparse(tree)} as calls")
 
     def _branch(self, tree: ast.expr) -> ast.expr:
-        """It may not run, so what it computes is forgotten after it."""
+        """Print a branch as a lambda. It may not run, so later code cannot use what it names."""
         before = dict(self._names)
         body = self.visit(tree)
         self._names = before

@@ -31,7 +31,7 @@ class _OnHostError(Exception):
 
 @cache
 def body(op: Op) -> str | None:
-    """An expression in the row's operands, or None if only the host can compute it."""
+    """Return a row's value as a C expression in its operands, or None if only the host has it."""
     symbols = [symbol for symbol in op.llvm if symbol in _IN_CUDA.split()]
     text = op.cuda or (symbols[0] if symbols else op.formula)
     if text is None:
@@ -45,7 +45,7 @@ def body(op: Op) -> str | None:
 
 
 def functions(rows: dict[int, Op]) -> str:
-    """A function `row_<name>` for each row that has a body, and `row`, which calls one by code."""
+    """Print `row_<name>` for each row that has a body, and `row`, which calls one by code."""
     heads, cases = {}, []
     for code, op in rows.items():
         if body(op):

@@ -2,18 +2,18 @@
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import BELOW_OVERFLOW, ONE, POSITIVE, REALS, TWO, UNIT, Interval, Op
+from flattape.ops.op import BELOW_OVERFLOW, ONE, POSITIVE, REALS, TWO, UNIT, Interval, Op, Plain
 from flattape.ops.phrases import polynomial
 
 
-def _chain(x: Any, y: Any) -> Any:
+def _chain(x: Plain, y: Plain) -> Plain:
+    """Multiply so that zero wins over inf and NaN."""
     product = np.multiply(x, y)
-    if np.ndim(x) == 0 and 0.0 < abs(x) < math.inf:
+    if np.ndim(x) == 0 and 0.0 < abs(x) < math.inf:  # type: ignore[operator]
         return product
     spoilt = np.isnan(product)
     if not np.count_nonzero(spoilt):
@@ -21,16 +21,17 @@ def _chain(x: Any, y: Any) -> Any:
     return np.where(spoilt & ((x == 0) | (y == 0)), 0.0, product)[()]
 
 
-def _ieee_remainder(x: Any, y: Any) -> Any:
+def _ieee_remainder(x: Plain, y: Plain) -> Plain:
     return np.vectorize(math.remainder, otypes=[float])(x, y)[()]
 
 
 def _intrinsic(name: str) -> list[str]:
+    """Return the names of LLVM's intrinsic and of the C function for one operation."""
     return [f"llvm.{name}.f64", name]
 
 
 def _share(selected: str) -> str:
-    """The partial of an extremum: tied operands share the slope."""
+    """Write the partial of an extremum: 1 where `selected` holds, which tied operands share."""
     return f"(0.5 if x == y else 1) if {selected} else 0"
 
 
@@ -46,11 +47,13 @@ _SINC = f"x * {polynomial(_SINC_SERIES, 'x * x')} if absolute(x) < 0.2 else (cos
 
 
 def _over_squared_radius(numerator: str) -> str:
+    """Write a partial of arctan2, which is 0 at the origin and at infinity."""
     radius = "hypot(x, y)"
     return f"0 if {radius} == 0 or {radius} == inf else {numerator} / {radius} / {radius}"
 
 
 def _softmax_weight(a: str, b: str, scale: str) -> str:
+    """Write the partial of logaddexp in `a`. Two equal infinities share the slope."""
     return f"0.5 if x == y and absolute(x) == inf else expit({scale}({a} - {b}))"
 
 

@@ -28,13 +28,13 @@ def _exprel_slope_near_zero(u: str) -> str:
 
 @phrase
 def _boxcox_in_exponent(base: str, log: str) -> str:
-    """The transform is log * exprel(y * log)."""
+    """Write the slope in y of a Box-Cox transform, which is log * exprel(y * log)."""
     near = f"{log} * {log} * {_exprel_slope_near_zero(f'y * {log}')}"
     return f"{near} if absolute(y * {log}) < 0.5 else (chain({log}, {base} ** y) - out) / y"
 
 
 def _inverse_boxcox(power: str) -> list[str]:
-    """The partials of `power`, which is (1 + x * y) ** (1 / y)."""
+    """Write the partials of `power`, which is (1 + x * y) ** (1 / y)."""
     return [
         f"{power} ** (1 - y) if x * y == -1 else {power} / (1 + x * y)",
         f"{power} ** (1 - y) * x / y if x * y == -1 else chain({power}, {log1p_gap('x', 'y')})",

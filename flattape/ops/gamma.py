@@ -1,19 +1,18 @@
 """The rows for the gamma and beta functions and their relatives."""
 
 import math
-from typing import Any
 
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import ORDER, POSITIVE, Interval, NoRule, Op, from_scipy
+from flattape.ops.op import ORDER, POSITIVE, Interval, NoRule, Op, Plain, from_scipy
 from flattape.ops.phrases import phrase
 from flattape_kernels.cpu.special import polygamma_step, polygamma_steps
 
 _MODERATE = Interval(-100.0, 100.0)
 
 
-def _polygamma_step(*operands: Any) -> Any:
+def _polygamma_step(*operands: Plain) -> Plain:
     if not any(getattr(x, "shape", ()) for x in operands):
         return np.float64(polygamma_step(*map(float, operands)))
     out = np.empty(np.broadcast(*operands).shape)
@@ -24,13 +23,13 @@ def _polygamma_step(*operands: Any) -> Any:
 
 @phrase
 def _turn(x: str) -> str:
-    """pi * x, less the nearest multiple of pi, which is taken off exactly."""
+    """Write pi * x less the nearest multiple of pi, which is taken off exactly."""
     return f"pi * ({x} - rint({x}))"
 
 
 @phrase
 def _digamma(x: str) -> str:
-    """SciPy's digamma loses digits near its poles, so negative arguments are reflected here."""
+    """Write digamma(x), reflected for a negative x, since SciPy's loses digits near its poles."""
     return f"digamma({x}) if {x} > 0 else digamma(1 - {x}) - pi * cos({_turn(x)}) / sin({_turn(x)})"
 
 
@@ -41,7 +40,7 @@ def _is_pole(x: str) -> str:
 
 @phrase
 def _rgamma_slope(x: str) -> str:
-    """The reflected form holds at the poles of gamma too."""
+    """Write the slope of 1 / gamma(x), in a reflected form that holds at gamma's poles too."""
     wave = f"cos({_turn(x)}) - digamma(1 - {x}) * sin({_turn(x)}) / pi"
     reflected = f"cos(pi * rint({x})) * gamma(1 - {x}) * ({wave})"
     return f"-rgamma({x}) * digamma({x}) if {x} > 0.5 else {reflected}"
@@ -49,7 +48,7 @@ def _rgamma_slope(x: str) -> str:
 
 @phrase
 def _ratio_slope(top: str, bottom: str) -> str:
-    """The slope of gamma(top) / gamma(bottom) as both move, for where the ratio is 0."""
+    """Write the slope of gamma(top) / gamma(bottom) as both move, for where the ratio is 0."""
     return f"gamma({top}) * (digamma({top}) * rgamma({bottom}) + {_rgamma_slope(bottom)})"
 
 

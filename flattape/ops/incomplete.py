@@ -5,14 +5,23 @@ Their slopes are densities, all built on one row, `gamma_density`.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 from scipy import special
 
 from flattape.ops import elementary, gamma
 from flattape.ops.call_printer import as_function
-from flattape.ops.op import POSITIVE, PROBABILITY, REALS, Interval, NoRule, Op, from_scipy, parse
+from flattape.ops.op import (
+    POSITIVE,
+    PROBABILITY,
+    REALS,
+    Interval,
+    NoRule,
+    Op,
+    Plain,
+    from_scipy,
+    parse,
+)
 from flattape.ops.phrases import log_ratio, phrase, polynomial, student_log_density
 
 _SHAPE = Interval(0.0, 200.0)
@@ -33,19 +42,19 @@ _GAMMA_DENSITY = (
 
 
 @cache
-def _printed_gamma_density() -> Callable[..., Any]:
+def _printed_gamma_density() -> Callable[[Plain, Plain], Plain]:
     rows = {op.name: op.numpy for op in (*elementary.ROWS, *gamma.ROWS)}
     return as_function(parse(_GAMMA_DENSITY), ["x", "y"], rows)
 
 
-def _gamma_density(x: Any, y: Any) -> Any:
+def _gamma_density(x: Plain, y: Plain) -> Plain:
     with np.errstate(all="ignore"):
         return np.full(np.broadcast(x, y).shape, _printed_gamma_density()(x, y))[()]
 
 
 @phrase
 def beta_density(a: str, b: str, x: str, rest: str) -> str:
-    """`rest` is 1 - x, which the caller may know more accurately."""
+    """Write the beta density at `x`. `rest` is 1 - x, which the caller may know more accurately."""
     total = f"({a} + {b})"
     return (
         f"gamma_density({a}, {total} * {x}) * ({total} / gamma_density({total}, {total})) "
@@ -54,6 +63,7 @@ def beta_density(a: str, b: str, x: str, rest: str) -> str:
 
 
 def _beta_quantile_slope(other_quantile: str) -> str:
+    """Write a beta quantile's slope. Near 1, `other_quantile` gives 1 - out more accurately."""
     rest = f"1 - out if out < 0.5 else {other_quantile}(y, x, z)"
     return f"1 / {beta_density('x', 'y', 'out', rest)}"
 
@@ -65,7 +75,7 @@ def _pair(
     domain: list[Interval],
     mirrored_slope: str = "",
 ) -> list[Op]:
-    """A function that rises with its last operand, and its complement, which falls."""
+    """Return the rows of a function that rises with its last operand, and of its complement."""
     slopes = slope, f"-({mirrored_slope or slope})"
     return [
         Op(name, getattr(special, name), [*fixed, partial], domain, llvm=from_scipy(name))

@@ -1,6 +1,6 @@
 """Prints a row's expressions as LLVM IR.
 
-Two kinds of call stay opaque until the last rewrite, so that no optimiser can lose a derivative:
+Two markers stay in the code until the last rewrite, so that no optimiser can lose a derivative:
 `@ft.fcmp.<predicate>(a, b)` is a comparison, and `@ft.rule.<row>(value, operands...)` returns
 `value` and says that its derivative is the row's.
 """
@@ -27,17 +27,21 @@ _PREDICATES = {
 
 
 def literal(number: float) -> str:
+    """Return a float as an exact constant of LLVM IR."""
     return f"0x{struct.unpack('<Q', struct.pack('<d', number))[0]:016X}"
 
 
 class LlvmPrinter:
-    """`emit` appends one instruction, given without its left side, and names the result."""
+    """Prints expressions through a function `emit`.
+
+    `emit` appends one instruction, given without its left side, and returns the result's name.
+    """
 
     def __init__(self, emit: Callable[[str], str]) -> None:
         self._emit = emit
 
     def expression(self, tree: ast.expr, names: Mapping[str, str]) -> str:
-        """Emit `tree`, with `names` giving the IR values of its variables."""
+        """Emit `tree` and return its IR value. `names` gives the IR values of its variables."""
 
         def each(*parts: ast.expr) -> list[str]:
             return [self.expression(part, names) for part in parts]
@@ -64,6 +68,7 @@ class LlvmPrinter:
         raise ValueError(f"cannot print {ast.unparse(tree)} as LLVM IR")
 
     def apply(self, op: Op, operands: Sequence[str]) -> str:
+        """Emit one row's value. A formula works on detached operands, and gets the row's rule."""
         if op.formula:
             detached = [self._call("double", DETACH, [operand]) for operand in operands]
             value = self.expression(

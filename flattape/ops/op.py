@@ -1,4 +1,4 @@
-"""What a row of the op table holds."""
+"""Defines `Op`, a row of the op table, and parses the expressions that rows hold."""
 
 import ast
 import math
@@ -6,6 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
+
+Plain = float | np.ndarray  # a number or an array that holds no traced value
 
 OPERANDS = ("x", "y", "z")
 CONSTANTS = {
@@ -29,6 +33,8 @@ INFIX = {
 
 
 class Interval(NamedTuple):
+    """The values of an operand that lie between `low` and `high`."""
+
     low: float = -math.inf
     high: float = math.inf
     whole: bool = False  # only whole numbers
@@ -44,7 +50,7 @@ ONE, TWO = [REALS], [REALS, REALS]
 
 
 class NoRule(NamedTuple):
-    """In place of a partial that is not known. The operand must then be passive."""
+    """The mark of a partial that is not known. Its operand must be passive."""
 
     parameter: str  # its name in the function's own documentation
 
@@ -71,7 +77,7 @@ class Op:
 
     @cached_property
     def trees(self) -> tuple[ast.expr | None, ...]:
-        """Each partial, parsed; None where the operand gets no edge."""
+        """Return each partial parsed, or None where the operand gets no edge."""
         return tuple(
             None if isinstance(text, NoRule) or text == "0" else parse(text)
             for text in self.partials
@@ -79,7 +85,7 @@ class Op:
 
     @cached_property
     def without_rule(self) -> dict[int, str]:
-        """For each operand that must be passive, how an error refers to it."""
+        """Map the position of each operand that must be passive to what an error calls it."""
         return {
             i: f"the parameter {partial.parameter} of {self.name}"
             for i, partial in enumerate(self.partials)
@@ -92,30 +98,33 @@ class Op:
 
     @property
     def functions(self) -> list[Callable[..., Any]]:
+        """Return every function that this row differentiates."""
         return [self.numpy, *([self.python] if self.python else []), *self.aliases]
 
     def computed_by(self, name: str, numpy: Callable[..., Any], **changes: Any) -> "Op":
-        """The row of another implementation, whose values may differ in the last place."""
+        """Return this row for another implementation, whose last digit may differ."""
         changes = {"cuda": f"{self.name}({', '.join(self.operands)})"} | changes
         return replace(self, name=name, numpy=numpy, python=None, aliases=(), llvm=(), **changes)
 
 
 def from_scipy(name: str) -> list[str]:
-    """The `llvm` of a row whose value compiled code gets from `scipy.special.cython_special`."""
+    """Return the `llvm` of a row that compiled code gets from `scipy.special.cython_special`."""
     return [SCIPY_SYMBOL + name]
 
 
 def parse(text: str) -> ast.expr:
-    """The expression's tree, with all numbers as floats and constant parts worked out."""
+    """Return an expression's tree, with all numbers as floats and constant parts worked out."""
     return _FoldConstants().visit(ast.parse(text, mode="eval").body)
 
 
 def is_trivial(tree: ast.expr | None) -> bool:
-    """Whether evaluating it takes no arithmetic, and so cannot fail or warn."""
+    """Say whether an expression takes no arithmetic, and so cannot fail or warn."""
     return tree is None or isinstance(tree, ast.Name | ast.Constant)
 
 
 class _FoldConstants(ast.NodeTransformer):
+    """Replaces named constants, and arithmetic on constants alone, with floats."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(CONSTANTS[node.id]) if node.id in CONSTANTS else node
 

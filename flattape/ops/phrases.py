@@ -10,25 +10,26 @@ def phrase(function: Callable[..., str]) -> Callable[..., str]:
 
 
 def polynomial(coefficients: Sequence[float], x: str) -> str:
-    """By Horner's rule. The constant term comes first."""
+    """Write a polynomial in `x` by Horner's rule. The constant term comes first."""
     *others, last = coefficients
     return "".join(f"({c!r} + ({x}) * " for c in others) + repr(last) + ")" * len(others)
 
 
 @phrase
 def over(a: str, b: str) -> str:
-    """a / b, in which a zero numerator wins and still has its slope."""
+    """Write a / b so that a zero numerator wins, and still has its slope."""
     return f"chain({a}, 1 / {b}) if {b} == 0 else {a} / {b}"
 
 
 @phrase
 def close_to(a: str, b: str) -> str:
+    """Write the test that `a` differs from `b` by less than half of `b`."""
     return f"absolute({a} - {b}) < 0.5 * {b}"
 
 
 @phrase
 def log_ratio(a: str, b: str) -> str:
-    """log(a / b), accurate near 1 and where the ratio is out of range."""
+    """Write log(a / b) so that it is accurate near 1, and where the ratio is out of range."""
     in_range = f"{a} / {b} > 1e-300 and {a} / {b} < inf"
     apart = f"log({a} / {b}) if {in_range} else log({a}) - log({b})"
     return f"log1p(({a} - {b}) / {b}) if {close_to(a, b)} else {apart}"
@@ -36,7 +37,7 @@ def log_ratio(a: str, b: str) -> str:
 
 @phrase
 def log1p_gap(a: str, b: str) -> str:
-    """The slope of log1p(a * b) / b in b, whose closed form cancels near 0."""
+    """Write the slope of log1p(a * b) / b in b, as a series where the closed form cancels."""
     u = f"({a} * {b})"
     series = polynomial([(-1) ** (k + 1) * (k + 1) / (k + 2) for k in range(18)], u)
     closed = f"({u} / (1 + {u}) - log1p({u})) / {b} / {b}"
@@ -50,6 +51,7 @@ STUDENT_SERIES = [-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88]
 
 @phrase
 def student_log_density(df: str, t: str) -> str:
+    """Write the log-density of Student's t, which stays accurate for a large or infinite `df`."""
     peak = (
         f"{polynomial(STUDENT_SERIES, f'1 / ({df} * {df})')} / {df} if {df} > {LARGE_FREEDOM} "
         f"else log(gamma(0.5 * {df} + 0.5) / gamma(0.5 * {df}) / sqrt(0.5 * {df}))"

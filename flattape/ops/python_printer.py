@@ -28,23 +28,25 @@ NUMPY_ROWS = {op.name: op.numpy for op in OPS}
 
 
 def float_source(tree: ast.expr) -> str:
-    """The expression as source code that needs the globals `FLOAT_NAMES`."""
+    """Return an expression as source code for floats, which needs the globals `FLOAT_NAMES`."""
     return ast.unparse(_PowersAsCalls().visit(copy.deepcopy(tree)))
 
 
 def partials_from(op: Op, rows: dict[str, Callable[..., Any]]) -> list[Partial | None]:
-    """The partials as functions that do all their arithmetic by calling `rows`."""
+    """Return a row's partials as functions that do all their arithmetic by calling `rows`."""
     parameters = [*op.operands, "out"]
     return [as_function(tree, parameters, rows) if tree else None for tree in op.trees]
 
 
 @cache
 def numpy_partials(op: Op) -> list[Partial | None]:
-    """The partials for plain arrays and scalars. Call them under `np.errstate`."""
+    """Return a row's partials for plain arrays and scalars. Call them under `np.errstate`."""
     return partials_from(op, NUMPY_ROWS)
 
 
 class _PowersAsCalls(ast.NodeTransformer):
+    """Replaces `**` with a call of `power`, which never gives a complex number."""
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         return call("power", node.left, node.right) if isinstance(node.op, ast.Pow) else node
