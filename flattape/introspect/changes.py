@@ -1,4 +1,4 @@
-"""Noticing what a call has changed in the user's arrays, objects and globals, and undoing it."""
+"""Notices what a call has changed in the user's arrays, objects and globals, and undoes it."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum, auto
@@ -19,7 +19,7 @@ Global = tuple[dict[str, object], str]  # a module's namespace, and a name in it
 
 
 class LargeArrays(Enum):
-    """How much of an array of more than `LARGE_ABOVE` entries is kept to compare with."""
+    """The choice of how much to keep of an array that has more than `LARGE_ABOVE` entries."""
 
     WHOLE = auto()
     SAMPLED = auto()  # for a check that is repeated for each of many calls
@@ -37,7 +37,7 @@ def same_contents(array: np.ndarray, other: np.ndarray) -> bool:
 
 
 class ArraySnapshot(Generic[Key]):
-    """What some plain arrays hold now. Each goes by its key."""
+    """A copy of what some plain arrays hold now, to compare with later. Each goes by its key."""
 
     def __init__(
         self, arrays: Mapping[Key, np.ndarray], large: LargeArrays = LargeArrays.WHOLE
@@ -54,6 +54,7 @@ class ArraySnapshot(Generic[Key]):
         return same_contents(self._compared_part(array), self._before[key])
 
     def undo(self) -> None:
+        """Put the old contents back. The snapshot must have kept its arrays whole."""
         assert self._large is LargeArrays.WHOLE
         for key in self.changed():
             self.arrays[key][...] = self._before[key]
@@ -71,11 +72,11 @@ class Change(NamedTuple):
     """An object that has changed, and its keys, attributes or positions that differ."""
 
     target: object
-    names: set[object]  # none for an array
+    names: set[object]  # empty for an array
 
 
 class Snapshot:
-    """What some objects and globals refer to now, and what the arrays within their reach hold."""
+    """A record of what some objects and globals refer to, and of the arrays within their reach."""
 
     def __init__(self, roots: Iterable[object], names: Iterable[Global] = ()) -> None:
         self._globals = [(space, name, space.get(name, _UNSET)) for space, name in names]
@@ -89,6 +90,7 @@ class Snapshot:
         )
 
     def changed(self) -> list[Change]:
+        """Return the objects, arrays and namespaces that have changed since the snapshot."""
         objects = self._graph.objects
         found = [Change(objects[key], names) for key, names in self._graph.changes().items()]
         found += [Change(objects[key], set()) for key in self.contents.changed()]
@@ -99,6 +101,7 @@ class Snapshot:
         ]
 
     def undo(self) -> None:
+        """Put the objects, arrays and globals back as they were."""
         self._graph.undo(self._graph.changed())
         self.contents.undo()
         for space, name, old in self._globals:

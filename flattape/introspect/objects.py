@@ -1,4 +1,4 @@
-"""What an object refers to, through containers, attributes and closures, and edited copies of it.
+"""Finds what an object refers to, through containers, attributes and closures, and edits copies.
 
 `deepcopy` will not do: it fails on a factorisation or a lock, frees a C handle twice, skips
 closures and breaks tests of identity. Here only what leads to an edit is copied.
@@ -9,7 +9,7 @@ import copy
 import ctypes
 import dataclasses
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -31,13 +31,16 @@ _ATOMS = frozenset({float, int, bool, str, bytes, complex, type(None), np.float6
 
 
 class ObjectGraph:
-    """Objects are known by their ids."""
+    """The objects within reach of a root, and what each referred to when the graph was made.
 
-    def __init__(self, root: Any) -> None:
+    An object's key is its id. Traced values, arrays, buffers and pandas tables are leaves.
+    """
+
+    def __init__(self, root: object) -> None:
         self._root = root
         self.objects: dict[int, Any] = {}  # which also keeps their ids from being reused
-        self.leaves: dict[int, Any] = {}  # the traced values, arrays and tables among them
-        self._parts: dict[int, list[Any]] = {}
+        self.leaves: dict[int, Any] = {}  # the objects that are leaves
+        self._parts: dict[int, list[object]] = {}
         self._holders: dict[int, list[int]] = {}
         pending = [root]
         while pending:
@@ -55,15 +58,18 @@ class ObjectGraph:
                         pending.append(part)
 
     def changed(self) -> set[int]:
-        """The objects that now refer to other things."""
+        """Return the keys of the objects that now refer to other things."""
         return {
             key
             for key, old in self._parts.items()
             if not same_parts(parts_of(self.objects[key]) or [], old)
         }
 
-    def changes(self) -> dict[int, set[Any]]:
-        """Those, each with the keys, attributes or positions that differ. None is a list's end."""
+    def changes(self) -> dict[int, set[object]]:
+        """Map each changed object to the keys, attributes or positions in it that differ.
+
+        None stands for the positions past a sequence's old end.
+        """
         found = {}
         for key in self.changed():
             item = self.objects[key]
@@ -73,14 +79,20 @@ class ObjectGraph:
             found[key] = {None if is_sequence and x not in old else x for x in names}
         return found
 
-    def rebuilt(self, leaves: dict[int, Any], changed: Iterable[int] = ()) -> Any:
-        """The root with these replacements, and with the `changed` objects as they were."""
+    def rebuilt(self, leaves: Mapping[int, object], changed: Iterable[int] = ()) -> Any:
+        """Return the root with these `leaves` replaced, and the `changed` objects as they were.
+
+        The objects that lead to them are copied, and the originals are left alone.
+        """
         return self.edited(leaves, changed).get(id(self._root), self._root)
 
     def edited(
-        self, leaves: dict[int, Any], changed: Iterable[int], is_current: bool = False
+        self, leaves: Mapping[int, object], changed: Iterable[int], is_current: bool = False
     ) -> dict[int, Any]:
-        """The replacements and copies that `rebuilt` is made of, or else as they are now."""
+        """Return by key the replacements and the copies that `rebuilt` is made of.
+
+        With `is_current`, a copy has the parts that its original has now, and not the old ones.
+        """
         pending, edited, made = [*leaves, *changed], set(), dict(leaves)
         while pending:
             if (key := pending.pop()) not in edited:
@@ -91,11 +103,15 @@ class ObjectGraph:
         return made
 
     def undo(self, keys: Iterable[int]) -> None:
+        """Have these objects refer again to what they did when the graph was made."""
         for key in keys:
             refill(self.objects[key], self._parts[key])
 
 
-def _copied(item: Any, edited: set[int], parts: Any, made: dict[int, Any]) -> Any:
+def _copied(
+    item: object, edited: set[int], parts: Mapping[int, Any], made: dict[int, object]
+) -> object:
+    """Return a copy of `item` if it is in `edited`, and else `item`. `made` gains each copy."""
     key = id(item)
     if key not in edited or key in made:
         return made.get(key, item)
@@ -111,7 +127,7 @@ def _copied(item: Any, edited: set[int], parts: Any, made: dict[int, Any]) -> An
     return made[key]
 
 
-def refill(item: Any, parts: list[Any]) -> None:
+def refill(item: object, parts: list[object]) -> None:
     """Have a container, a cell or an object refer to these parts, and to no others."""
     if isinstance(item, CONTAINERS):
         item.clear()
@@ -121,11 +137,12 @@ def refill(item: Any, parts: list[Any]) -> None:
     _fill(item, parts)
 
 
-def named_parts(item: Any) -> dict[Any, Any]:
+def named_parts(item: object) -> dict[object, object]:
+    """Return what an object refers to, by key, attribute or position."""
     return _by_name(item, parts_of(item) or [])
 
 
-def _by_name(item: Any, parts: list[Any]) -> dict[Any, Any]:
+def _by_name(item: object, parts: list[object]) -> dict[object, object]:
     if isinstance(
         item, list | tuple | deque | FunctionType | MethodType | partial | CellType
     ) or recipe_of(item):
@@ -133,51 +150,53 @@ def _by_name(item: Any, parts: list[Any]) -> dict[Any, Any]:
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def _is_table(item: Any) -> bool:
+def _is_table(item: object) -> bool:
     return package_of(type(item)) == "pandas" and hasattr(item, "iloc")
 
 
-def same_parts(parts: list[Any], old: list[Any]) -> bool:
+def same_parts(parts: Sequence[object], old: Sequence[object]) -> bool:
     """Say whether two lists have the very same objects, in the same order."""
     return len(parts) == len(old) and all(map(is_, parts, old))
 
 
-def parts_of(item: Any) -> list[Any] | None:
-    """What `item` refers to, with keys and values in turn; None if it is not looked into."""
-    kind = type(item)
+def parts_of(item: Any) -> list[object] | None:
+    """Return what `item` refers to, with keys and values in turn; None if it is not looked into."""
+    cls = type(item)
     if isinstance(item, list | tuple | deque):
         return list(item)
     if recipe := recipe_of(item):
         return [recipe.f]
-    if kind is FunctionType:
+    if cls is FunctionType:
         return [item.__defaults__, item.__kwdefaults__, *(item.__closure__ or ())]
-    if kind is MethodType:
+    if cls is MethodType:
         return [item.__func__, item.__self__]
-    if kind is partial:
+    if cls is partial:
         return [item.func, item.args, item.keywords]
-    if kind is CellType:
+    if cls is CellType:
         with suppress(ValueError):
             return [item.cell_contents]
         return []
     if isinstance(item, dict):
         return [part for pair in item.items() for part in pair]
-    is_data = kind is SimpleNamespace or dataclasses.is_dataclass(kind)
-    if isinstance(item, type | Enum) or (holds_no_data(kind) and not is_data):
+    is_data = cls is SimpleNamespace or dataclasses.is_dataclass(cls)
+    if isinstance(item, type | Enum) or (holds_no_data(cls) and not is_data):
         return None
     return [part for pair in attributes_of(item).items() for part in pair]
 
 
-def attributes_of(item: Any) -> dict[str, Any]:
+def attributes_of(item: object) -> dict[str, object]:
+    """Return the attributes in an object's `__dict__` and `__slots__`."""
     found = dict(getattr(item, "__dict__", ()))
     for base in type(item).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(member) is MemberDescriptorType:
                 with suppress(AttributeError):
-                    found[name] = slot.__get__(item)
+                    found[name] = member.__get__(item)
     return found
 
 
-def _made_from(item: Any, parts: list[Any]) -> Any:
+def _made_from(item: Any, parts: list[Any]) -> object:
+    """Make an object like `item` from new parts, where it cannot be made empty and then filled."""
     if isinstance(item, tuple):
         return tuple.__new__(type(item), parts)
     if recipe := recipe_of(item):
@@ -192,26 +211,28 @@ def _made_from(item: Any, parts: list[Any]) -> Any:
     return function
 
 
-def _shell_of(item: Any) -> Any:
-    kind = type(item)
-    if kind is CellType or kind is SimpleNamespace:
-        return kind()
+def _shell_of(item: object) -> object:
+    """Return an empty object of the class of `item`, or raise if there is no safe way to."""
+    cls = type(item)
+    if cls is CellType or cls is SimpleNamespace:
+        return cls()
     if isinstance(item, CONTAINERS):
         shell = copy.copy(item)
         shell.clear()
         return shell
-    if not hasattr(kind, "__del__"):  # a copy would release what the original still uses
+    if not hasattr(cls, "__del__"):  # a copy would release what the original still uses
         with suppress(TypeError):  # part of it is written in C
-            return object.__new__(kind)
+            return object.__new__(cls)
     cause = (
-        f"A {kind.__name__} that a derivative needs has changed or holds traced values, and "
+        f"A {cls.__name__} that a derivative needs has changed or holds traced values, and "
         "cannot be copied."
     )
     fix = "Take the arrays out of it, and pass them on in a tuple or dict."
     raise refused(ArgumentError(describe(cause, fix)))
 
 
-def _fill(shell: Any, parts: list[Any]) -> None:
+def _fill(shell: object, parts: list[Any]) -> None:
+    """Give an empty container, cell or object these parts, listed as `parts_of` lists them."""
     if type(shell) is CellType:
         for part in parts:
             shell.cell_contents = part

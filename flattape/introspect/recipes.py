@@ -1,4 +1,4 @@
-"""How transforms made their functions, so that these can be seen through and made again."""
+"""Remembers how transforms made their functions, so that these can be opened and made again."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -7,18 +7,19 @@ from weakref import WeakKeyDictionary
 
 
 class Recipe(NamedTuple):
-    """`transform(f, **options)`."""
+    """The call that made a function: `transform(f, **options)`."""
 
     transform: Callable[..., Any]
-    f: Any
+    f: Callable[..., Any]
     options: dict[str, Any]
 
 
 # Not an attribute, which `functools.wraps` would copy to a function that does something else.
-recipes: WeakKeyDictionary[Any, Recipe] = WeakKeyDictionary()
+recipes: WeakKeyDictionary[object, Recipe] = WeakKeyDictionary()
 
 
-def recipe_of(function: Any) -> Recipe | None:
-    kind = type(function)
-    is_ours = callable(function) and str(kind.__module__).startswith("flattape.transforms")
-    return recipes.get(function) if kind is FunctionType or is_ours else None
+def recipe_of(function: object) -> Recipe | None:
+    """Return the recipe of a function that a transform made, and None for anything else."""
+    cls = type(function)
+    is_ours = callable(function) and str(cls.__module__).startswith("flattape.transforms")
+    return recipes.get(function) if cls is FunctionType or is_ours else None

@@ -1,4 +1,4 @@
-"""Searching what a call could get at through its arguments, closures and globals."""
+"""Searches what a call could get at through its arguments, closures and globals."""
 
 import dis
 import gc
@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, GeneratorType, GetSetDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,12 @@ from flattape.native.calls.call import Dispatcher
 from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module
 from flattape.tape.recording import Recording, refused, running
 
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
+
+    from flattape.introspect.changes import Global
+    from flattape.introspect.draws import RandomGenerator
+
 NUMBER_TYPES: set[type] = {float, int, bool, complex}
 NUMBER_TYPES |= {np.dtype(code).type for code in "?bhilqBHILQefdgFD"}
 PASSIVE_TYPES: set[type] = {*NUMBER_TYPES, str, type(None)}
@@ -40,12 +46,13 @@ _NEARBY, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
 
 @lru_cache(maxsize=4096)
 def _names(code: CodeType) -> frozenset[str]:
+    """Return the global and attribute names that some code uses, with those of nested code."""
     nested = [_names(constant) for constant in code.co_consts if type(constant) is CodeType]
     return frozenset(code.co_names).union(*nested)
 
 
-def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) -> list[Any]:
-    """The globals that code with these names can read, also as attributes of modules."""
+def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) -> list[object]:
+    """Return the globals that code with these names can read, also as attributes of modules."""
     found = []
     for value in [namespace[name] for name in names if name in namespace]:
         if not issubclass(type(value), ModuleType):
@@ -56,9 +63,10 @@ def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) 
     return found
 
 
-def _parts(item: Any) -> list[Any]:
-    kind = type(item)
-    if kind is FunctionType:
+def _parts(item: Any) -> list[object]:
+    """Return the objects that code could get at in one step from `item`."""
+    cls = type(item)
+    if cls is FunctionType:
         if item.__code__ in safe_code:
             return []
         origin = origin_of(item)
@@ -66,42 +74,45 @@ def _parts(item: Any) -> list[Any]:
         if may_keep_arrays(origin):
             parts += [vars(item), *_named_in(item.__globals__, _names(item.__code__), set())]
         return parts
-    if issubclass(kind, type):
+    if issubclass(cls, type):
         keeps = may_keep_arrays(origin_of_module(item.__module__))
         return [*vars(item).values(), *item.__bases__] if keeps else []
-    if issubclass(kind, ModuleType):
+    if issubclass(cls, ModuleType):
         is_users = origin_of_module(item.__name__) is Origin.USER
         return list(vars(item).values()) if is_users else []
-    if issubclass(kind, np.ndarray):
+    if issubclass(cls, np.ndarray):
         entries: Any = np.asarray(item).ravel() if item.dtype.hasobject else ()
         is_text = len(entries) > _NEARBY and type(entries[0]) is type(entries[-1]) is str
         return ([] if is_text else list(entries)) + gc.get_referents(item)
     # The garbage collector does not see these references.
-    if kind is ContextVar:
+    if cls is ContextVar:
         return [item.get(None)]
-    if kind is np.flatiter:
+    if cls is np.flatiter:
         return [item.base]
-    if kind is np.nditer:
+    if cls is np.nditer:
         return [] if _has_ended(item) else list(item.operands)
-    if kind is np.broadcast:
+    if cls is np.broadcast:
         return list(item.iters)
-    if issubclass(kind, weakref.ref):
+    if issubclass(cls, weakref.ref):
         return [item()]
-    if kind in weakref.ProxyTypes:
+    if cls in weakref.ProxyTypes:
         return [item.__repr__.__self__]
-    if kind is GeneratorType and item.gi_code in safe_code:
+    if cls is GeneratorType and item.gi_code in safe_code:
         return []
-    if kind is Dispatcher:
+    if cls is Dispatcher:
         return _live_globals(item)
-    if kind is FrameType or str(kind.__module__).startswith("numba.core"):  # it froze its globals
+    if cls is FrameType or str(cls.__module__).startswith("numba.core"):  # it froze its globals
         return []
-    if hasattr(kind, "__reduce_cython__") or hasattr(kind, "__pyx_vtable__"):
+    if hasattr(cls, "__reduce_cython__") or hasattr(cls, "__pyx_vtable__"):
         return gc.get_referents(item) + _cython_fields(item)
     return gc.get_referents(item)
 
 
-def _live_globals(function: Any) -> list[Any]:
-    """Numba freezes the globals that it has compiled with, but not large or strided arrays."""
+def _live_globals(function: "CPUDispatcher") -> list[object]:
+    """Return the globals and closure values that an `@njit` function still reads as it runs.
+
+    Numba freezes those that it has compiled with, but not large or strided arrays.
+    """
     parts = _parts(function.py_func)
     parts += [cell.cell_contents for cell in function.py_func.__closure__ or ()]
 
@@ -114,8 +125,8 @@ def _live_globals(function: Any) -> list[Any]:
     return list(filter(is_live, parts)) if function.overloads else parts
 
 
-def _cython_fields(item: Any) -> list[Any]:
-    """Typed memoryviews are hidden from the garbage collector, but may be attributes."""
+def _cython_fields(item: Any) -> list[object]:
+    """Return a Cython object's attributes, since the garbage collector misses memoryviews."""
     if type(item).__name__ in ("memoryview", "_memoryviewslice"):
         return [item.base]
     fields = []
@@ -140,39 +151,44 @@ def _has_ended(iterator: np.nditer) -> bool:
 
 
 def _holds_handles(array: np.ndarray) -> bool:
+    """Say whether a plain array is borrowed by a recording of this thread, and may hold handles."""
     recording = borrower(array)
     if recording is None or recording.thread != threading.get_ident():
         return False
     return array.dtype != np.float64 or Array(recording, np.asarray(array)).is_active()
 
 
-def _hides_borrowed(container: Any) -> bool:
+def _hides_borrowed(container: object) -> bool:
+    """Say whether a Numba container holds handles of a recording that borrows in this thread."""
     lenders = {loan.recording for loan in loans.copy().values()}
     own = [x for x in lenders if x.thread == threading.get_ident()]
     return any(containers.holds_handles(container, level) for x in own for level in x.levels())
 
 
 def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None:
-    """Whether borrowed memory, or a traced value if wanted, is found; None if the limit is hit."""
+    """Say whether the roots lead to borrowed memory or, with `wants_traced`, to a traced value.
+
+    The answer is None if the search stops at `limit` objects.
+    """
     level, seen = list(roots), {}
     while level:
         following: list[Any] = []
         for item in level:
-            kind = type(item)
-            if kind in LEAVES or id(item) in seen:
+            cls = type(item)
+            if cls in LEAVES or id(item) in seen:
                 continue
-            if kind is Var or kind is Array:
+            if cls is Var or cls is Array:
                 if wants_traced:
                     return True
                 continue
-            if loans and issubclass(kind, np.ndarray) and _holds_handles(item):
+            if loans and issubclass(cls, np.ndarray) and _holds_handles(item):
                 return True
             if loans and containers.is_container(item) and _hides_borrowed(item):
                 return True
             seen[id(item)] = item
             if len(seen) > limit:
                 return None
-            is_long = kind in (list, tuple) and len(item) > limit and limit < _BEFORE_REFUSING
+            is_long = cls in (list, tuple) and len(item) > limit and limit < _BEFORE_REFUSING
             if is_long and loans:
                 return None
             parts = [*item[:limit], item[-1]] if is_long else _parts(item)
@@ -183,15 +199,17 @@ def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None
 
 
 class NearbyState(NamedTuple):
-    generators: list[Any]  # of random numbers
-    names: list[tuple[dict[str, Any], str]]  # globals that the user's functions only read
-    words: set[str]  # the attributes and strings that they mention
-    stored: list[tuple[dict[str, Any], str]]  # the globals that they write
+    """The generators, globals and user's functions that a short search finds from an object."""
+
+    generators: list["RandomGenerator"]
+    names: list["Global"]  # globals that the user's functions only read
+    mentioned: set[str]  # the attributes and strings in their code
+    stored: list["Global"]  # the globals that they write
     functions: list[FunctionType]
 
 
 def nearby_state(root: Any) -> NearbyState:
-    """What is within easy reach."""
+    """Search a few hundred objects from `root` for the state that a call may read or write."""
     items, seen = [root], {id(root)}
     for item in items:
         if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _NEARBY:
@@ -206,7 +224,7 @@ def nearby_state(root: Any) -> NearbyState:
     return NearbyState(
         [item for item in items if type(item) in _GENERATORS],
         [(namespace, name) for namespace, use in uses for name in use["LOAD_GLOBAL"] - stored],
-        {word for _, use in uses for word in use["LOAD_ATTR"] | use["LOAD_CONST"]},
+        {text for _, use in uses for text in use["LOAD_ATTR"] | use["LOAD_CONST"]},
         [(namespace, name) for namespace, use in uses for name in use["STORE_GLOBAL"]],
         functions,
     )
@@ -214,7 +232,7 @@ def nearby_state(root: Any) -> NearbyState:
 
 @lru_cache(maxsize=4096)
 def _uses(code: CodeType) -> dict[str, set[str]]:
-    """The names and strings in it, by the instruction that has them."""
+    """Return the names and strings in some code, by the name of the instruction that has them."""
     uses = defaultdict(set)
     for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
         if type(step.argval) is str:
@@ -223,25 +241,28 @@ def _uses(code: CodeType) -> dict[str, set[str]]:
 
 
 def are_plain_data(items: Iterable[Any]) -> bool:
-    """Whether all are numbers, text, or arrays of them that are not borrowed: the usual case."""
+    """Say whether all items are numbers, text, or arrays of those that are not borrowed.
+
+    That is the usual case, and needs no search.
+    """
     for item in items:
-        kind = type(item)
-        if kind is np.ndarray:
+        cls = type(item)
+        if cls is np.ndarray:
             if item.dtype.hasobject or (loans and borrower(item)):
                 return False
-        elif kind not in LEAVES:
+        elif cls not in LEAVES:
             return False
     return True
 
 
 def is_closed_off(function: Any) -> bool:
-    """Whether it is a library's, and can reach nothing but its arguments."""
+    """Say whether a function is a library's, and can reach nothing but its arguments."""
     is_bare = type(function) is FunctionType and function.__closure__ is None
     return is_bare and not may_keep_arrays(origin_of(function))
 
 
-def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a library's function might meet a traced value."""
+def needs_lifting(function: object, args: tuple[object, ...]) -> bool:
+    """Say whether a library's function might meet a traced value in this call."""
     if are_plain_data(args) and is_closed_off(function):
         return False
     if loans:
@@ -249,11 +270,12 @@ def needs_lifting(function: Any, args: tuple[Any, ...]) -> bool:
     return bool(_search((*args, function), True, _NEARBY))
 
 
-def hides_handles(*items: Any) -> bool:
+def hides_handles(*items: object) -> bool:
+    """Say whether these items may lead to borrowed memory that holds handles."""
     return bool(loans) and _search(items, False, _BEFORE_REFUSING) is not False
 
 
-def check_nothing_hidden(what: Any, *items: Any) -> None:
+def check_nothing_hidden(what: object, *items: object) -> None:
     """Refuse to hand `items` to `what`, which is not lifted, if it could find handles in them."""
     if running.get() is not None and hides_handles(*items):
         cause = (
