@@ -1,4 +1,4 @@
-"""Loops over plain arrays, for the CPU and for CUDA. They import nothing from flattape.
+"""Holds flattape's loops over plain arrays, which import nothing from flattape.
 
-Start with `cpu.sweeps`.
+`cpu` has those that Numba compiles, and `cuda` those in CUDA C. Start with `cpu.sweeps`.
 """

@@ -1,4 +1,4 @@
-"""Appending whole arrays of nodes to a tape, which must already have room for them.
+"""Appends whole arrays of nodes to a tape, which must already have room for them.
 
 `node` and `edge` are the tape's cursors. Operand node 0 is passive and gets no edge. Floats are
 only moved here, never computed with, so they may be the handles of an outer tape.
@@ -76,7 +76,7 @@ def append_staged(
     edge: int,
     staged: ndarray,
 ) -> int:
-    """Append records of (value, operand, partial, operand or 0, partial). Returns `edge`."""
+    """Append records of (value, operand, partial, operand or 0, partial); return the new `edge`."""
     integers = staged.view(uint64)
     n, e = uint64(node), uint64(edge)
     for at in range(0, staged.size, 5):
@@ -104,10 +104,10 @@ def append_rows(
     nodes: ndarray,
     partials: ndarray,
 ) -> tuple[int, int]:
-    """One node for each row of `nodes` that has an active operand. Returns the new cursors.
+    """Append a node for each row of `nodes` that has an active operand; return the new cursors.
 
-    `results` holds each row's value, and is turned into words. `partials` has the shape of
-    `nodes`, or one entry for all.
+    `results` holds each row's value, and is turned into words. `partials` has the shape of `nodes`,
+    or one entry for all.
     """
     bits = results.view(uint64)
     n, e = uint64(node), uint64(edge)

@@ -1,4 +1,4 @@
-"""Loops around blocks: searches that stop early, and moving derivatives to and from nodes."""
+"""Searches and compares the arrays of blocks, without the temporaries that NumPy would make."""
 
 from numpy import ndarray, uint64
 
@@ -9,7 +9,7 @@ CHUNK = 2048  # a search vectorises within a chunk, and stops between chunks
 
 @kernel
 def any_nonzero(bits: ndarray) -> bool:
-    """Whether any of the floats with these bits is not a plain zero."""
+    """Say whether any of the floats with these bits is not a plain zero."""
     for start in range(0, bits.size, CHUNK):
         found = uint64(0)
         for i in range(uint64(start), uint64(min(start + CHUNK, bits.size))):
@@ -29,6 +29,7 @@ def any_nan(floats: ndarray) -> bool:
 
 @kernel
 def same_bytes(a: ndarray, b: ndarray) -> bool:
+    """Say whether two flat arrays of bytes, of one length, are equal."""
     for start in range(0, a.size, CHUNK):
         differ = False
         for i in range(uint64(start), uint64(min(start + CHUNK, a.size))):

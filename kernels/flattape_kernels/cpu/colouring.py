@@ -1,4 +1,7 @@
-"""Sharing lanes among the rows of a pattern, which is given as `indptr` and `indices`."""
+"""Colours the rows of a sparsity pattern, so that those of one colour can share a direction.
+
+A pattern is given as the `indptr` and `indices` of a CSR matrix.
+"""
 
 import numpy as np
 from numpy import ndarray, uint64
@@ -9,14 +12,14 @@ _ALL = ~uint64(0)
 
 
 @kernel
-def colour_rows(indptr: ndarray, indices: ndarray, wanted: ndarray, counted: ndarray) -> ndarray:
-    """Greedy colours for the `wanted` rows, which differ where rows share a `counted` column.
+def colour_rows(indptr: ndarray, indices: ndarray, is_chosen: ndarray, counted: ndarray) -> ndarray:
+    """Colour the chosen rows greedily, so that two which share a `counted` column differ.
 
     Other rows, and those without such a column, get -1. Each pass gives out 64 colours, and keeps a
     bit for each of them in each column, so a long column costs no more than its length.
     """
-    colours = np.full(wanted.size, -1, np.int64)
-    waiting, first = np.flatnonzero(wanted), 0
+    colours = np.full(is_chosen.size, -1, np.int64)
+    waiting, first = np.flatnonzero(is_chosen), 0
     while waiting.size:
         taken, left = np.zeros(counted.size, np.uint64), 0
         for row in waiting:
@@ -43,7 +46,7 @@ def colour_rows(indptr: ndarray, indices: ndarray, wanted: ndarray, counted: nda
 
 @kernel
 def tallest_columns(indptr: ndarray, indices: ndarray, rows: ndarray, n_columns: int) -> ndarray:
-    """For each k from 0 on, the most entries that one column has among the first k of `rows`."""
+    """Return, for each k from 0 on, the most entries of one column among the first k `rows`."""
     heights, tallest = np.zeros(n_columns, np.int64), np.zeros(rows.size + 1, np.int64)
     for k, row in enumerate(rows):
         most = tallest[k]
@@ -63,12 +66,16 @@ def read_directions(
     is_forward: bool,
     colours: ndarray,
     start: int,
-    lanes: ndarray,
+    directions: ndarray,
 ) -> None:
-    """Fill in the entries whose column, or else whose row, has its colour among these lanes."""
+    """Copy into `data` the entries of a Jacobian that these swept directions hold.
+
+    Their colours count up from `start`. An entry has its column's colour after a forward sweep, and
+    its row's after a reverse one.
+    """
     for row in range(outputs.size):
         for at in range(uint64(indptr[row]), uint64(indptr[row + 1])):
             column = np.int64(indices[at])
-            lane = colours[column if is_forward else row] - start
-            if 0 <= lane < lanes.shape[1]:
-                data[at] = lanes[outputs[row] if is_forward else column + 1, lane]
+            direction = colours[column if is_forward else row] - start
+            if 0 <= direction < directions.shape[1]:
+                data[at] = directions[outputs[row] if is_forward else column + 1, direction]

@@ -1,15 +1,15 @@
-"""Transposing a tape's edges into levels, so that a device can gather where the CPU scatters.
+"""Transposes a tape's edges into levels, so that a device can gather where the CPU scatters.
 
-A use_list is the uses of one node, last use first. A level's use_lists read only adjoints that
+A use list is the uses of one node, last use first. A level's use lists read only adjoints that
 earlier levels have completed. Within a level they are sorted into three tiers by length: those
-for a thread, for a warp and for a block. Tier t of level l has the key 3 * l + t.
+for a thread, for a warp and for a thread block. Tier t of level l has the key 3 * l + t.
 
-    bounds[key]      the key's first use_list
-    use_lists[s]      its node, and its first row of `uses`; a last row closes the table
-    uses[u]          the node that uses it, and the edge; an edge of -1 has the partial 1
+    bounds[key]    the key's first use list
+    use_lists[i]   its node, and its first row of `uses`; a last row closes the table
+    uses[u]        the node that uses it, and the edge; an edge of -1 has the partial 1
 
-A use_list that is too long for one block is cut into pieces. Each piece sums into a spare node
-after the tape's own, and a level later the node sums those.
+A use list that is too long for one thread block is cut into pieces. Each piece sums into a spare
+node after the tape's own, and a level later the node sums those.
 
 `depths` and `lengths` have an entry for each node; one of depth d is summed in level d - 1. Tables
 of pairs are passed flat, since Numba would multiply by their widths at run time.
@@ -23,7 +23,7 @@ from flattape_kernels.cuda import BLOCK, WARP
 BY_THREAD_BLOCK = 2
 _ONE, _TWO = uint64(1), uint64(2)
 
-Lengths = tuple[int, int, int]  # the longest use_lists for a thread, a warp and a block
+Lengths = tuple[int, int, int]  # the longest use lists for a thread, a warp and a thread block
 Pair = tuple[ndarray, ndarray]  # first_edge and expr_index, or depths and lengths
 
 
@@ -55,6 +55,10 @@ def _tally(starts: ndarray, key: uint64, n_use_lists: int, n_uses: int) -> None:
 
 @bare()
 def _rank_span(edges: Pair, state: Pair, most: int, span: tuple[int, int], floor: int) -> int:
+    """Give a span's nodes depths of at least `floor`, and count their operands' uses.
+
+    Return the greatest depth in the span.
+    """
     (first_edge, expr_index), (depths, lengths) = edges, state
     deepest, node = floor, uint64(span[1])
     edge = uint64(first_edge[node])
@@ -75,10 +79,11 @@ def _rank_span(edges: Pair, state: Pair, most: int, span: tuple[int, int], floor
 
 @bare()
 def rank(edges: Pair, state: Pair, most: int, blocks: ndarray) -> int:
-    """Fill a zeroed `state`, for use_lists of at `most` so many uses. Returns the number of levels.
+    """Fill a zeroed `state` with each node's depth and uses, and return the number of levels.
 
-    A row of `blocks`, last block first, has the start and stop of its results. Its third entry
-    gets the number of levels that must run before the block. No earlier node is less deep.
+    A node with more than `most` uses takes two levels. A row of `blocks`, last block first, has the
+    start and stop of its results. Its third entry gets the number of levels that must run before
+    the block. No earlier node is less deep.
     """
     stop, floor, deepest = len(state[0]), 0, 0
     for b in range(len(blocks)):
@@ -91,7 +96,7 @@ def rank(edges: Pair, state: Pair, most: int, blocks: ndarray) -> int:
 
 @bare()
 def count(state: Pair, longest: Lengths, starts: ndarray) -> None:
-    """Fill zeroed `starts` with each key's first use_list and use."""
+    """Fill zeroed `starts` with each key's first use list and first use."""
     depths, lengths = state
     key, n_use_lists, n_uses = uint64(0), 0, 0  # neighbours share a key, so it stays in registers
     for node in range(_ONE, uint64(len(depths))):
@@ -115,6 +120,7 @@ def count(state: Pair, longest: Lengths, starts: ndarray) -> None:
 
 @bare(forceinline=True)
 def _append(starts: ndarray, use_lists: ndarray, key: uint64, node: int, length: int) -> int:
+    """Add a node's use list to those of `key`, and return the row of its first use."""
     use_list, use = _get(starts, key)
     _put(use_lists, uint64(use_list), node, use)
     _tally(starts, key, 1, length)
@@ -123,9 +129,9 @@ def _append(starts: ndarray, use_lists: ndarray, key: uint64, node: int, length:
 
 @bare()
 def place(state: Pair, longest: Lengths, starts: ndarray, use_lists: ndarray, uses: ndarray) -> int:
-    """Fill `use_lists`, and replace each length by the first use. It uses up `starts`.
+    """Fill `use_lists`, and return the number of nodes, with the spare ones.
 
-    Returns the number of nodes, with the spare ones.
+    Each of the `lengths` is replaced with the row of the node's first use, and `starts` is used up.
     """
     depths, lengths = state
     spare, key, use_list, use = len(depths), uint64(0), 0, 0
@@ -154,9 +160,10 @@ def place(state: Pair, longest: Lengths, starts: ndarray, use_lists: ndarray, us
 
 @bare()
 def transpose(edges: Pair, cursors: ndarray, uses: ndarray, rows: ndarray) -> None:
-    """Edges into the passive node are dropped. `rows` is room for a stretch of edges.
+    """Write each edge to `uses` at its operand's cursor, unless that is the passive node.
 
-    The rows are found first: a load would wait for each store whose address is still unknown.
+    `rows` is room for a stretch of edges. Their rows are found first, since a load would wait for
+    each store whose address is still unknown.
     """
     first_edge, expr_index = edges
     node, stop = uint64(len(cursors) - 1), uint64(len(expr_index))
@@ -177,10 +184,10 @@ def transpose(edges: Pair, cursors: ndarray, uses: ndarray, rows: ndarray) -> No
 
 @bare()
 def group(starts: ndarray, pauses: ndarray, narrow: int, launches: ndarray) -> int:
-    """Fill rows of `launches` with a first level, a stop and a grid. Returns how many.
+    """Fill rows of `launches` with a first level, a stop and a grid, and return how many.
 
-    Levels of at most `narrow` uses share one block's launch, unless the host has a turn between
-    them: `pauses` holds, in order, the levels before which it has.
+    Levels of at most `narrow` uses share a launch of one thread block, unless the host has a turn
+    between them: `pauses` holds, in order, the levels before which it has.
     """
     n_launches, pause, is_open = 0, 0, False
     for level in range(len(starts) // 3):

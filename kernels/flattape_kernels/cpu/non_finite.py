@@ -1,4 +1,4 @@
-"""Searching a tape for where a NaN or an infinity begins."""
+"""Searches a tape for where a NaN or an infinity begins."""
 
 from math import isfinite
 
@@ -16,7 +16,7 @@ def first_suspect(
     start: int,
     stop: int,
 ) -> int:
-    """The first node of finite operands whose value or partials are not finite, or 0."""
+    """Return the first node of finite operands whose value or partials are not finite, or 0."""
     for node in range(start, stop):
         is_spoilt, is_innocent = not isfinite(values[node]), False
         for edge in range(first_edge[node], first_edge[node + 1]):
@@ -36,7 +36,7 @@ def mark_operands(
     start: int,
     stop: int,
 ) -> None:
-    """From marked nodes back to their operands that are not finite."""
+    """Spread the marks back, from marked nodes to those of their operands that are not finite."""
     for node in range(stop - 1, start - 1, -1):
         if is_marked[node]:
             for edge in range(first_edge[node], first_edge[node + 1]):
@@ -53,7 +53,10 @@ def spoiling_edge(
     start: int,
     stop: int,
 ) -> int:
-    """The first edge that spoils a marked adjoint by itself, or -1. Marks those that pass it on."""
+    """Return the first edge that by itself makes a marked adjoint not finite, or -1.
+
+    A node that only passes such an adjoint on is marked in its turn.
+    """
     for node in range(start, stop):
         adjoint = adjoints[node]
         for edge in range(first_edge[node], first_edge[node + 1]):

@@ -1,4 +1,4 @@
-"""Which inputs each output depends on. The inputs are the nodes 1 to `n_inputs`.
+"""Finds which inputs each output depends on. The inputs are the nodes 1 to `n_inputs`.
 
 Node `i` of `sets` has the inputs `pool[starts[i] : starts[i] + sizes[i]]`, unless its size is
 `UNKNOWN`. With no sizes at all, no node has a set.
@@ -18,7 +18,7 @@ Sets = tuple[ndarray, ndarray, ndarray]  # starts, sizes and pool
 
 @kernel
 def live_nodes(first_edge: ndarray, expr_index: ndarray, outputs: ndarray) -> ndarray:
-    """A mask of the nodes that `outputs` depend on."""
+    """Return a mask of the nodes that `outputs` depend on."""
     live = np.zeros(first_edge.size - 1, np.bool_)
     for node in outputs:
         live[node] = True
@@ -33,7 +33,7 @@ def live_nodes(first_edge: ndarray, expr_index: ndarray, outputs: ndarray) -> nd
 def small_sets(
     first_edge: ndarray, expr_index: ndarray, n_inputs: int, live: ndarray, most: int, pool: ndarray
 ) -> Sets:
-    """The sets of the live nodes that have at most `most` inputs, as far as `pool` has room."""
+    """Return the sets of the live nodes with at most `most` inputs, as far as `pool` has room."""
     starts, sizes = np.zeros(live.size, np.int64), np.full(live.size, UNKNOWN, np.int64)
     met_by = np.zeros(n_inputs + 1, np.int64)
     for node in range(1, n_inputs + 1):
@@ -71,9 +71,9 @@ def search_rows(
     budget: int,
     columns: ndarray,
 ) -> ndarray:
-    """Search back from each output, as far as inputs and nodes with a set.
+    """Find each output's inputs by searching back as far as inputs and nodes with a set.
 
-    Each output's inputs go into `columns`, sorted and counted from 0, and their number is returned.
+    They go into `columns`, sorted and counted from 0, and their number is returned for each output.
     That is `UNKNOWN` where there was no room, or where `budget` steps had already been taken.
     """
     starts, sizes, pool = sets

@@ -1,10 +1,12 @@
-"""The reverse sweep of plain numbers. It uses vectors, so unlike `sweeps` it cannot be recorded."""
+"""Sweeps plain numbers in reverse. It uses vectors, so unlike `sweeps` it cannot be recorded."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numpy import float64, ndarray, uint64
 
@@ -17,19 +19,29 @@ STRIDE, TILE = uint64(16), uint64(256)
 
 @intrinsic
 def _pushed_as_a_run(
-    typing_context: Any, expr_index: Any, partial: Any, adjoints: Any, edge: Any, adjoint: Any
-) -> Any:
-    """Four edges in one vector, if their nodes are consecutive. Gives whether they are."""
+    typing_context: Context,
+    expr_index: types.Array,
+    partial: types.Array,
+    adjoints: types.Array,
+    edge: types.Integer,
+    adjoint: types.Float,
+) -> tuple[Signature, Callable[..., ir.Value]]:
+    """Push an adjoint along four edges in one vector, if their nodes are consecutive.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    Return whether they are.
+    """
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         arrays = zip(signature.args[:3], args, strict=False)
         nodes, partials, targets = (context.make_helper(builder, *pair).data for pair in arrays)
 
-        def four_at(data: Any, position: Any) -> Any:
-            kind = ir.VectorType(data.type.pointee, 4)
-            return builder.bitcast(builder.gep(data, [position]), kind.as_pointer())
+        def four_at(data: ir.Value, position: ir.Value) -> ir.Value:
+            llvm_type = ir.VectorType(data.type.pointee, 4)
+            return builder.bitcast(builder.gep(data, [position]), llvm_type.as_pointer())
 
-        def spread(x: Any) -> Any:
+        def spread(x: ir.Value) -> ir.Value:
             empty, zeros = ir.VectorType(x.type, 4)(None), ir.VectorType(ir.IntType(32), 4)(None)
             one = builder.insert_element(empty, x, ir.IntType(32)(0))
             return builder.shuffle_vector(one, empty, zeros)
@@ -67,6 +79,7 @@ def _push_fours(
     end: uint64,
     adjoint: float,
 ) -> None:
+    """Push an adjoint along the edges from `start` to `end`, whose number is a multiple of four."""
     while end >= start + TILE:
         # A load stalls on a recent store that it overlaps, so neighbouring runs go in other passes.
         for turn in range(FOUR, STRIDE + ONE, FOUR):
@@ -157,7 +170,7 @@ def reverse_with_repeats(
     first: int,
     last: int,
 ) -> None:
-    """Do as `reverse` does, and also sweep the repeats among these rows of the segment table."""
+    """Sweep nodes `last` down to `first`, with the repeats in these rows of the segment table."""
     row = len(rows) - WIDTH
     while last >= first:
         while row >= 0 and (rows[row + TYPE] != REPEAT or rows[row + START] > last):

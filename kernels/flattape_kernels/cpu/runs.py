@@ -1,4 +1,4 @@
-"""Appending and sweeping runs: consecutive nodes whose operands are consecutive too.
+"""Appends and sweeps runs: consecutive nodes whose operands are consecutive too.
 
 An operand is `size` nodes from `start` on. Broadcasting uses each of them `repeat` times in a row,
 and then begins again. `node` and `edge` are the tape's cursors, or the first ones of the run.
@@ -16,7 +16,7 @@ Three = tuple[uint64, uint64, uint64]
 def _after(
     length: uint64, entry: uint64, used: uint64, size: int, repeat: int
 ) -> tuple[uint64, uint64]:
-    """An operand's entry, and how often that has been used, `length` nodes later."""
+    """Return an operand's entry, and how often that has been used, `length` nodes later."""
     if repeat == 1:
         entry += length
     elif used + length == repeat:
@@ -40,7 +40,7 @@ def append_unary(
     slopes: ndarray,
     scale: float,
 ) -> None:
-    """`count` nodes of one edge. There is a slope for each, or one for all, to be scaled."""
+    """Append `count` nodes of one edge. Each has its slope, or all have one, times `scale`."""
     at, n = uint64(edge), uint64(count)
     for i in range(n):
         first_edge[uint64(node) + ONE + i] = at + ONE + i
@@ -64,6 +64,7 @@ def append_unary(
 def _interleave(
     out: ndarray, at: uint64, count: uint64, x: ndarray, x_step: uint64, y: ndarray, y_step: uint64
 ) -> None:
+    """Write entries of `x` and `y` in turn, from `at` on. A step of 0 repeats the first entry."""
     x_first, y_first = x[0], y[0]
     for i in range(count):
         out[at + TWO * i] = x[i] if x_step else x_first
@@ -87,7 +88,10 @@ def append_binary(
     y_repeat: int,
     y_slopes: ndarray,
 ) -> None:
-    """Likewise with two edges. Both are written at once, since stores with gaps are not SIMD."""
+    """Append `count` nodes of two edges. An operand has a slope for each, or one for all.
+
+    Both edges are written at once, since stores with gaps are not SIMD.
+    """
     if not count:
         return
     at, n = uint64(edge), uint64(count)
@@ -127,7 +131,7 @@ def append_total(
     size: int,
     slope: float,
 ) -> None:
-    """One node, with an edge to each of the operand's."""
+    """Append one node that has an edge of this slope to each of the operand's nodes."""
     first_edge[node + 1] = edge + size
     for i in range(uint64(size)):
         expr_index[uint64(edge) + i], partial[uint64(edge) + i] = uint64(start) + i, slope
@@ -135,7 +139,7 @@ def append_total(
 
 @bare(forceinline=True, fastmath={"contract"})
 def _plus_product(total: float, slope: float, adjoint: float) -> float:
-    """Zero wins."""
+    """Return `total + slope * adjoint`, in which a zero factor wins over inf and NaN."""
     return total if (slope == 0.0) | (adjoint == 0.0) else total + slope * adjoint
 
 

@@ -1,4 +1,7 @@
-"""The rows of the segment table, which are `WIDTH` integers each in one flat array."""
+"""Lays out the segment table, and sweeps repeats forwards.
+
+The table is one flat array, with `WIDTH` integers to a row.
+"""
 
 from numpy import ndarray
 

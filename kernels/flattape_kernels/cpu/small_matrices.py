@@ -1,4 +1,4 @@
-"""Appending small products and solves as nodes with edges, by the conventions of `append`."""
+"""Appends small products and solves as nodes with edges, by the conventions of `append`."""
 
 from numpy import ndarray, uint64
 
@@ -28,7 +28,7 @@ def append_product(
     right_nodes: ndarray,
     right_by_rows: bool,
 ) -> tuple[int, int]:
-    """A node for each entry of `left @ right` with an active factor. Returns the new cursors.
+    """Append a node for each entry of `left @ right` with an active factor; return the cursors.
 
     All arrays are flat, by rows or by columns. A side's nodes count up from its start or, if that
     is 0, are listed; the list of a passive side is empty. `results` is turned into words.
@@ -74,9 +74,9 @@ def append_solution(
     a_nodes: ndarray,
     b_nodes: ndarray,
 ) -> tuple[int, int, ndarray]:
-    """A node for each entry of the matrix `x` with `a @ x == b`, if it has an active operand.
+    """Append a node for each entry of the matrix `x` in `a @ x == b` that has an active operand.
 
-    The nodes of a passive side are empty. Returns the new cursors, and the flat words of `x`.
+    The nodes of a passive side are empty. Return the new cursors, and the flat words of `x`.
     """
     words = x.ravel().copy()
     bits = words.view(uint64)

@@ -1,4 +1,4 @@
-"""Special functions that SciPy does not have, or does not export to compiled code."""
+"""Computes special functions that SciPy does not have, or does not export to compiled code."""
 
 import math
 
@@ -11,7 +11,7 @@ BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 
 
 @kernel
 def polygamma(order: float, x: float) -> float:
-    """The derivative of digamma of the given whole order, 1 or more."""
+    """Return the derivative of digamma of the given whole order, 1 or more."""
     sign = 1.0 if order % 2.0 else -1.0
     if x >= 0.0:
         return sign * math.gamma(order + 1.0) * hurwitz_zeta(order + 1.0, x)
@@ -21,7 +21,7 @@ def polygamma(order: float, x: float) -> float:
 
 @kernel
 def hurwitz_zeta(s: float, x: float) -> float:
-    """The sum of (x + k)**-s over k >= 0: the first terms, then Euler-Maclaurin's tail."""
+    """Sum (x + k)**-s over k >= 0: the first terms, then Euler-Maclaurin's tail."""
     if not (s < math.inf and x > -1e9):  # the loop would not end
         return math.nan
     total = 0.0
@@ -37,7 +37,7 @@ def hurwitz_zeta(s: float, x: float) -> float:
 
 @kernel
 def polygamma_step(order: float, x: float, step: float) -> float:
-    """polygamma(order, x + step) - polygamma(order, x), which does not cancel for a small step."""
+    """Return polygamma(order, x + step) - polygamma(order, x), accurate for a small step too."""
     end = x + step
     if x > 0.0 and end > 0.0:
         return _rise(order, x, step) if step >= 0.0 else -_rise(order, end, -step)
@@ -60,7 +60,7 @@ def polygamma_steps(orders: np.ndarray, xs: np.ndarray, steps: np.ndarray, out: 
 
 @kernel
 def _rise(order: float, x: float, step: float) -> float:
-    """`polygamma_step` for positive arguments: the series of `hurwitz_zeta`, term by term."""
+    """Compute `polygamma_step` for positive arguments, by `hurwitz_zeta`'s series, term by term."""
     s, total = order + 1.0, 0.0
     while x < 12.0 + s:
         total += x**-s * _fall(s, x, step) if order else 1.0 / (x + x * (x / step))
@@ -78,13 +78,13 @@ def _rise(order: float, x: float, step: float) -> float:
 
 @kernel
 def _fall(s: float, x: float, step: float) -> float:
-    """The share of x**-s that is lost when x moves by `step`."""
+    """Return the share of x**-s that is lost when x moves by `step`."""
     return -math.expm1(-s * math.log1p(step / x))
 
 
 @kernel
 def _digamma_above_one(x: float) -> float:
-    """digamma(x) - digamma(1)."""
+    """Return digamma(x) - digamma(1)."""
     if x > 0.0:
         return _rise(0.0, 1.0, x) - 1.0 / x
     return _rise(0.0, 1.0, -x) - math.pi / math.tan(math.pi * (x - np.rint(x)))
@@ -92,13 +92,14 @@ def _digamma_above_one(x: float) -> float:
 
 @kernel
 def _sin_pi(x: float) -> float:
+    """Return sin(pi * x), which stays accurate near its zeros."""
     nearest = np.rint(x)
     return math.sin(math.pi * (x - nearest)) * (-1.0 if nearest % 2.0 else 1.0)
 
 
 @kernel
 def _cot_derivative(order: int, turns: float) -> float:
-    """That derivative of cot at pi * turns, as a polynomial in cot: cot' = -(1 + cot**2)."""
+    """Return a derivative of cot at pi * turns, as a polynomial in cot: cot' = -(1 + cot**2)."""
     coefficients = np.zeros(order + 3)
     coefficients[1] = 1.0
     for _ in range(order):

@@ -19,6 +19,7 @@ ORDINARY_BELOW = uint64((0x7FF << 53) - 1)
 
 @kernel
 def chain(a: float, b: float) -> float:
+    """Multiply so that zero wins over inf and NaN."""
     product = a * b
     return 0.0 if product != product and (a == 0.0 or b == 0.0) else product
 
@@ -99,7 +100,11 @@ def slope(
     node: int,
     holds_adjoints: bool,
 ) -> float:
-    """The derivative of `node` in a direction of the inputs, which are the nodes from 1 on."""
+    """Return the derivative of `node` in a direction of the inputs, the nodes from 1 on.
+
+    If `per_node` does not hold the adjoints of `node` already, it is overwritten by a forward
+    sweep.
+    """
     if holds_adjoints:
         total = 0.0
         for i in range(uint64(direction.size)):
@@ -120,18 +125,18 @@ def reverse_directions(
     first: int,
     last: int,
 ) -> None:
-    """`reverse` for each column of `adjoints` at once."""
-    flat, lanes = adjoints.reshape(-1), uint64(adjoints.shape[1])
+    """Push adjoints back from node `last` to `first`, for all columns of `adjoints` at once."""
+    flat, width = adjoints.reshape(-1), uint64(adjoints.shape[1])
     node = uint64(last)
     edge, end = uint64(first_edge[node + ONE]), uint64(first_edge[first])
     while edge > end:
         stop = uint64(first_edge[node])
         live = False
-        for lane in range(lanes):
-            live |= adjoints[node, lane] != 0.0
+        for direction in range(width):
+            live |= adjoints[node, direction] != 0.0
         while live and edge > stop:
             edge -= ONE
-            _add_row(flat, lanes, uint64(expr_index[edge]), partial[edge], node)
+            _add_row(flat, width, uint64(expr_index[edge]), partial[edge], node)
         edge = stop
         node -= ONE
 
@@ -145,37 +150,44 @@ def forward_directions(
     first: int,
     last: int,
 ) -> None:
-    """`forward` for each column of `tangents` at once. Rows from `first` on start as zero."""
-    flat, lanes = tangents.reshape(-1), uint64(tangents.shape[1])
+    """Compute the tangents of nodes `first` to `last`, for all columns of `tangents` at once.
+
+    The rows from `first` on must start as zero.
+    """
+    flat, width = tangents.reshape(-1), uint64(tangents.shape[1])
     for node in range(uint64(first), uint64(last) + ONE):
         for edge in range(uint64(first_edge[node]), uint64(first_edge[node + ONE])):
-            _add_row(flat, lanes, node, partial[edge], uint64(expr_index[edge]))
+            _add_row(flat, width, node, partial[edge], uint64(expr_index[edge]))
 
 
 @inlined
-def _add_row(flat: ndarray, lanes: uint64, target: uint64, factor: float, source: uint64) -> None:
-    to, at = target * lanes, source * lanes
+def _add_row(flat: ndarray, width: uint64, target: uint64, factor: float, source: uint64) -> None:
+    """Add `factor` times the row `source` to the row `target`, in a flat matrix."""
+    to, at = target * width, source * width
     if 0.0 < abs(factor) < np.inf:
-        for lane in range(lanes):
-            flat[to + lane] += factor * flat[at + lane]
+        for direction in range(width):
+            flat[to + direction] += factor * flat[at + direction]
     elif factor != 0.0:
-        for lane in range(lanes):
-            flat[to + lane] += chain(factor, flat[at + lane])
+        for direction in range(width):
+            flat[to + direction] += chain(factor, flat[at + direction])
 
 
 @kernel
 def add_seeds(adjoints: ndarray, nodes: ndarray, seeds: ndarray) -> None:
-    """`adjoints[nodes] += seeds`, where a node may repeat."""
+    """Do `adjoints[nodes] += seeds`, where a node may repeat."""
     for i in range(nodes.size):
         adjoints[nodes[i]] += seeds[i]
 
 
 @kernel
-def seed_directions(lanes: ndarray, nodes: ndarray, colours: ndarray, start: int) -> int:
-    """Add 1 for each node whose colour has a lane, from `start` on. Returns the last such node."""
+def seed_directions(directions: ndarray, nodes: ndarray, colours: ndarray, start: int) -> int:
+    """Add 1 to each node's row, in the direction of its colour, and return the last node seeded.
+
+    The colours of the directions count up from `start`. A node of any other colour is skipped.
+    """
     last = 0
     for i in range(nodes.size):
-        if nodes[i] and 0 <= colours[i] - start < lanes.shape[1]:
-            lanes[nodes[i], colours[i] - start] += 1.0
+        if nodes[i] and 0 <= colours[i] - start < directions.shape[1]:
+            directions[nodes[i], colours[i] - start] += 1.0
             last = max(last, nodes[i])
     return last

@@ -1,4 +1,4 @@
-"""Substitution in a small triangle, for many right sides."""
+"""Solves a small triangular system by substitution, for many right sides."""
 
 from numpy import ndarray, uint64
 
@@ -7,7 +7,10 @@ from flattape_kernels.cpu import bare
 
 @bare(fastmath={"contract"})
 def substitute(a: ndarray, x: ndarray, lower: bool, unit: bool) -> None:
-    """Overwrite the right sides `x`, a matrix in C order. Only the triangle of `a` is read."""
+    """Overwrite the right sides `x`, a matrix in C order, with the solution.
+
+    Only the triangle of `a` is read. With `unit`, its diagonal is taken to be 1.
+    """
     size, width = len(x), uint64(x.shape[1])
     for done in range(size):
         i = done if lower else size - 1 - done

@@ -1,4 +1,4 @@
-"""Reading words: a word is the handle of node `i` if its bits are `tag + i`, else a number."""
+"""Reads words: a word is the handle of node `i` if its bits are `tag + i`, else a number."""
 
 from numpy import ndarray, uint64
 
@@ -9,7 +9,7 @@ from flattape_kernels.cpu import kernel
 def open_words(
     words: ndarray, tag: int, n_nodes: int, tape_values: ndarray, values: ndarray, nodes: ndarray
 ) -> int:
-    """Fill in each word's value and node (0 for a number). Returns the count of handles."""
+    """Fill in each word's value and node (0 for a number), and return the count of handles."""
     bits = words.view(uint64)
     active = 0
     for i in range(uint64(words.size)):
@@ -24,7 +24,7 @@ def open_words(
 
 @kernel
 def run_start(words: ndarray, tag: int, n_nodes: int) -> int:
-    """The first node, if the words are the handles of consecutive nodes; otherwise 0."""
+    """Return the first node if the words are the handles of consecutive nodes, and else 0."""
     bits = words.view(uint64)
     if bits.size == 0:
         return 0

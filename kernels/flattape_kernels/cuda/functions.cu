@@ -1,4 +1,4 @@
-// What rows of the op table need beyond CUDA's own mathematical functions.
+// Defines what rows of the op table need beyond CUDA's own mathematical functions.
 
 __device__ double infinity() { return __longlong_as_double(0x7ffLL << 52); }
 
@@ -13,7 +13,7 @@ __device__ double exact_power(double x, double y) {
     return pow(x, y);
 }
 
-// As Python's % and //: the remainder has the divisor's sign.
+// These two compute Python's % and //, whose remainder has the divisor's sign.
 __device__ double floored_remainder(double x, double y) {
     const double rest = fmod(x, y);
     return rest == 0.0 ? copysign(0.0, y) : (rest < 0.0) != (y < 0.0) ? rest + y : rest;
@@ -37,7 +37,7 @@ __device__ double mantissa_of(double x) {
 
 __device__ double log_gamma(double x) { return x == -infinity() ? x : lgamma(x); }  // as SciPy
 
-// By reflection, recurrence and then Stirling's series.
+// Computes digamma by reflection, recurrence and then Stirling's series.
 __device__ double psi(double x) {
     const double pi = 3.141592653589793;
     if (x == 0.0) return -1.0 / x;

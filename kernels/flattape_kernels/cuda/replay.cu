@@ -11,7 +11,7 @@ struct Lane {
     double* shared;
     double* laned;  // its own first float
     Count n_lanes;
-    double* slots;
+    double* cells;
 
     __device__ double& operator()(Count place, Entry entry) const {
         const Count mask = (1 << KIND_BITS) - 1;
@@ -22,9 +22,9 @@ struct Lane {
             shift = (entry - row * width) * view[1];
             place = view[2 + (Count)row];
         }
-        const Count kind = place & mask, offset = place >> KIND_BITS;
-        if (kind == SLOT) return slots[offset];
-        return kind == LANED ? laned[(offset + shift) * n_lanes] : shared[offset + shift];
+        const Count region = place & mask, offset = place >> KIND_BITS;
+        if (region == SLOT) return cells[offset];
+        return region == LANED ? laned[(offset + shift) * n_lanes] : shared[offset + shift];
     }
 };
 
@@ -46,6 +46,7 @@ __device__ double elementwise(int code, double x, double y, double z) {
     }
 }
 
+// A running sum or maximum.
 struct Total {
     Count how;
     double value;
@@ -58,6 +59,7 @@ struct Total {
     }
 };
 
+// Computes an entry of an OVERLAY, SEGMENTS or FOLD, whose parameters are at `p`.
 __device__ double combined(const Lane& at, int code, Count x, const Count* p, Entry entry) {
     Total total(p[0]);
     if (code == OVERLAY) {
@@ -88,6 +90,7 @@ __device__ double product(const Lane& at, Count x, Count y, const Count* p, Entr
     return total;
 }
 
+// Computes an entry of a GATHER, SCATTER, HEADS or ADD_RUNS.
 // An index that is out of range has failed a guard, so any result will do.
 __device__ double indexed(const Lane& at, int code, Count x, Count y, const Count* p, Entry entry) {
     const Entry width = p[0], row = entry / width, column = entry % width;
@@ -125,6 +128,7 @@ __device__ double indexed(const Lane& at, int code, Count x, Count y, const Coun
     return 0.0;
 }
 
+// Computes an entry of a task that is not elementwise.
 __device__ double other(const Lane& at, const Count* task, Entry entry) {
     const int code = task[0];
     const Count x = task[2], y = task[3], *p = at.table + task[4];
@@ -134,17 +138,18 @@ __device__ double other(const Lane& at, const Count* task, Entry entry) {
     return product(at, x, y, p, entry);
 }
 
-// A block has `side` lanes, and BLOCK / side threads for each. `spread` blocks have the same lanes.
-// Several steps need a spread of 1, since a barrier holds no other block.
+// Runs some steps for all lanes. A thread block has `side` lanes, and BLOCK / side threads for
+// each. `spread` thread blocks have the same lanes. Several steps need a spread of 1, since a
+// barrier holds only its own thread block.
 extern "C" __global__ void __launch_bounds__(BLOCK) run_steps(
     Count first_step, Count stop_step, Count n_lanes, Count side, Count spread, const Count* steps,
     const Count* tasks, const Count* table, double* shared, double* laned
 ) {
     const Count lane = blockIdx.x / spread * side + threadIdx.x % side, depth = BLOCK / side;
     const Count first_entry = blockIdx.x % spread * depth + threadIdx.x / side;
-    double slots[N_SLOTS];
-    slots[0] = 0.0;
-    const Lane at = {table, shared, laned + lane, n_lanes, slots};
+    double cells[N_SLOTS];
+    cells[0] = 0.0;
+    const Lane at = {table, shared, laned + lane, n_lanes, cells};
     for (const Count* step = steps + 2 * first_step; step < steps + 2 * stop_step; step += 2) {
         const Count extent = lane < n_lanes ? step[1] : 0;
         for (Count i = first_entry; i < extent; i += spread * depth)

@@ -1,9 +1,9 @@
-"""The tables from which `replay.cu` runs a plan. All their entries are int64.
+"""Describes the tables from which `replay.cu` runs a plan. All their entries are int64.
 
 There are two arenas of floats. The SHARED one has what no lane changes. The LANED one has each
 float once for each lane, side by side, so that a warp's loads coalesce. A *place* is
-`offset << KIND_BITS | kind`: in an arena, in a SLOT of the thread's own, or in `table`, where a
-VIEW has its rows' width, their stride and their places.
+`offset << KIND_BITS | region`. The region is an arena; or SLOT, for a cell of the thread's own; or
+VIEW, for a record in `table` of some rows' width, their stride and their places.
 
     steps[s]   its first task and its extent; a last row closes the table
     tasks[t]   a code, the result's place, and x, y and z
@@ -24,9 +24,9 @@ ADDING, ADDING_IN_ORDER, PEAKING = range(3)  # how terms are combined
     SEGMENTS,  # how, and for each entry where in `table` the places of its terms begin
     FOLD,  # how, width, m: each row of x is combined into m entries
     PRODUCT,  # rows, inner, columns, flags
-    MEND,  # likewise, for the entries that BLAS has left NaN where zero should win
+    MEND,  # those of PRODUCT; it redoes the entries that BLAS has left NaN where zero should win
     GATHER,  # width, number of rows of x; y has the indices
     SCATTER,  # width, number of indices in y
     ADD_RUNS,  # width, number of indices in y, the place of their order, two strides
-    HEADS,  # likewise, without the strides: the totals that ADD_RUNS has left in x
+    HEADS,  # those of ADD_RUNS without the strides; it reads the totals left in x
 ) = range(-9, 0)

@@ -1,4 +1,4 @@
-"""Reverse mode on a graph: the nodes that compute its adjoints are appended to it.
+"""Differentiates a graph in reverse mode, by appending the nodes that compute its adjoints.
 
 The partials of the elementwise codes come as small programs. `recipes[code, side]` has the first
 and last step of one and its result, or `NO_PARTIAL` or `NO_RULE` in place of the first. A step is
@@ -45,13 +45,15 @@ Shares = tuple[list[tuple[int, ...]], list[int], ndarray]
 
 
 @kernel
-def needs_derivative(nodes: ndarray, edges: ndarray, recipes: ndarray, wanted: ndarray) -> ndarray:
-    """Which nodes move with the `wanted` inputs, and also move an output."""
+def needs_derivative(
+    nodes: ndarray, edges: ndarray, recipes: ndarray, is_chosen: ndarray
+) -> ndarray:
+    """Return a mask of the nodes that move with the chosen inputs, and also move an output."""
     is_active = np.zeros(len(nodes), np.bool_)
     carries = np.zeros(len(edges), np.bool_)
     for node in range(1, len(nodes)):
         code = nodes[node, CODE]
-        is_active[node] = code == g.INPUT and wanted[nodes[node, P0]]
+        is_active[node] = code == g.INPUT and is_chosen[nodes[node, P0]]
         for side, edge in enumerate(edges_of(nodes, node)):
             if code >= g.COPY:
                 is_smooth = recipes[code, side, 0] != NO_PARTIAL
@@ -72,6 +74,7 @@ def needs_derivative(nodes: ndarray, edges: ndarray, recipes: ndarray, wanted: n
 
 @kernel
 def _filled(nodes: Nodes, edges: Edges, word: int, size: int) -> int:
+    """Return an operand that has one float `size` times."""
     if size == 1:
         return word
     edges.append((word, size))
@@ -80,6 +83,7 @@ def _filled(nodes: Nodes, edges: Edges, word: int, size: int) -> int:
 
 @kernel
 def _sum_of_rows(nodes: Nodes, edges: Edges, word: int, count: int, width: int) -> int:
+    """Append the sum of `count` rows of this width, which lie from `word` on."""
     targets = add_rows(nodes, edges, np.zeros(count, int64), width, ONE)
     edges.append((word, count * width))
     edges.append((targets, count * width))
@@ -90,7 +94,7 @@ def _sum_of_rows(nodes: Nodes, edges: Edges, word: int, count: int, width: int) 
 def _pass_on(
     nodes: Nodes, edges: Edges, shares: Shares, is_active: ndarray, edge: int, adjoint: int
 ) -> None:
-    """Give an operand its adjoint."""
+    """Note `adjoint` as a share of each active node that the operand `edge` reads."""
     items, following, ends = shares
     view = nodes[edges[edge][WORD] >> SHIFT]
     first, count, step = edge, ONE, ONE
@@ -120,7 +124,7 @@ def _pass_on(
 
 @kernel
 def _total(nodes: Nodes, edges: Edges, shares: Shares, node: int) -> int:
-    """A node's adjoint, which may be a view."""
+    """Add up a node's shares, and return the word of its adjoint, which may be a view."""
     items, following, ends = shares
     size, total, at = nodes[node][SIZE], NONE, ends[node, 0]
     while at:  # those that cover the whole node are simply added
@@ -171,6 +175,7 @@ def _times_partial(
     registers: ndarray,
     adjoint: int,
 ) -> int:
+    """Append the steps of an elementwise partial, and return its product with `adjoint`."""
     size, first = nodes[node][SIZE], nodes[node][FIRST]
     if recipe[2] == ~POOLED_ONE:
         return adjoint
@@ -190,6 +195,7 @@ def _times_partial(
 
 @kernel
 def _through_product(nodes: Nodes, edges: Edges, node: int, side: int, adjoint: int) -> int:
+    """Append the product that gives the adjoint of one side of a PRODUCT."""
     _, size, first, _, stack, rows, inner, flags = nodes[node]
     columns, other = size // (stack * rows), edges[first + 1 - side]
     is_transposed, other_is = flags >> side & 1, flags >> 1 - side & 1
@@ -206,6 +212,7 @@ def _through_product(nodes: Nodes, edges: Edges, node: int, side: int, adjoint: 
 
 @kernel
 def _through_sum(nodes: Nodes, edges: Edges, edge: int, adjoint: int) -> int:
+    """Return the adjoint of some terms of a SUM: the result's, at the terms' offsets."""
     to = edges[edge + 1][WORD]
     view = nodes[to >> SHIFT]
     if view[CODE] != g.VIEW:
@@ -222,17 +229,17 @@ def with_adjoints(
     is_active: ndarray,
     recipes: ndarray,
     steps: ndarray,
-    pullbacks: ndarray,
+    reverse_calls: ndarray,
     is_served: ndarray,
     seeds: ndarray,
-    wanted: ndarray,
+    chosen: ndarray,
 ) -> tuple[tuple[ndarray, ndarray], int]:
-    """The graph with further outputs, and the code of an operation that has no rule, or 0.
+    """Return the graph with adjoints as further outputs, and a code that has no rule, or 0.
 
-    `seeds` has for each output the number of a new input, its cotangent; or -1 for none, or -2
-    for 1. `wanted` has the node, or 0, and the size of each input whose adjoint is wanted.
-    `pullbacks` has for each active CALL its pullback, which gives the adjoints of the edges that
-    are served.
+    `seeds` has for each output the number of a new input, its cotangent; or -1 for none, or -2 for
+    1. `chosen` has the node, or 0, and the size of each input whose adjoint is an output.
+    `reverse_calls` has for each active CALL the number of the function that gives the adjoints of
+    its served edges.
     """
     nodes, edges = g.begin()
     last, same = len(old_nodes) - 1, np.arange(len(old_nodes)) << SHIFT
@@ -263,7 +270,7 @@ def with_adjoints(
                 total += edges[-1][LENGTH] * is_served[old_nodes[node, FIRST] + side]
             edges.append((node << SHIFT, size))
             edges.append((adjoint, size))
-            adjoint = add_node(nodes, edges, g.CALL, total, (pullbacks[node], ZERO, ZERO, ZERO))
+            adjoint = add_node(nodes, edges, g.CALL, total, (reverse_calls[node], ZERO, ZERO, ZERO))
         for side in range(count):
             word, length = edges[first + side]
             if not is_active[word >> SHIFT]:
@@ -290,8 +297,8 @@ def with_adjoints(
             _pass_on(nodes, edges, shares, is_active, first + side, share)
 
     results = [edges[edge] for edge in range(outputs[FIRST], outputs[FIRST] + outputs[COUNT])]
-    for i in range(len(wanted)):
-        node, size = wanted[i, 0], wanted[i, 1]
+    for i in range(len(chosen)):
+        node, size = chosen[i, 0], chosen[i, 1]
         if shares[2][node, 0]:
             adjoint = _total(nodes, edges, shares, node)
         else:

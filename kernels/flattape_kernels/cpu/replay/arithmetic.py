@@ -1,4 +1,4 @@
-"""Elementwise operations on raw memory. Truth values and integers are floats too."""
+"""Runs elementwise operations on raw memory. Truth values and integers are floats too."""
 
 import math
 
@@ -11,7 +11,7 @@ from flattape_kernels.cpu.replay import graph as g
 
 @bare(forceinline=True)
 def scalar(code: int, x: float, y: float, z: float) -> float:
-    """For the codes below POWER."""
+    """Return the result of an elementwise operation on floats. Its code must be below POWER."""
     if code == g.ADD:
         return x + y
     if code == g.MULTIPLY:
@@ -59,6 +59,7 @@ def _each(code: int, count: int, out: int, x: int, y: int, z: int) -> None:
 
 @bare(forceinline=True)
 def _each_or_fixed(code: int, count: int, out: int, x: int, y: int, z: int, fixed: int) -> None:
+    """Apply a code to arrays. The operand numbered `fixed` is one float for all entries."""
     results, first, second, third = floats(out), floats(x), floats(y), floats(z)
     if fixed == 0:
         value = first[0]
@@ -78,22 +79,26 @@ def _each_or_fixed(code: int, count: int, out: int, x: int, y: int, z: int, fixe
 
 @bare(forceinline=True)
 def takes_fixed(code: int) -> bool:
+    """Say whether `apply` can take an operand of this code as one float for all entries."""
     return g.ADD <= code <= g.DIVIDE or code == g.SELECT
 
 
 @bare()
 def call_ufunc(loop: ndarray, spare: int, count: int, out: int, x: int, y: int, z: int) -> None:
-    """`loop` has a ufunc's inner loop, the data for it and its number of operands."""
-    frame = integers(spare)
-    frame[0], frame[1], frame[2], frame[4] = x, y, z, count
-    frame[loop[2]] = out
-    frame[5] = frame[6] = frame[7] = frame[8] = 8
+    """Run a ufunc's inner loop on `count` floats, with its arguments written at `spare`.
+
+    `loop` has the inner loop's address, the data for it and its number of operands.
+    """
+    arguments = integers(spare)
+    arguments[0], arguments[1], arguments[2], arguments[4] = x, y, z, count
+    arguments[loop[2]] = out
+    arguments[5] = arguments[6] = arguments[7] = arguments[8] = 8
     call_c(loop[0], spare, spare + 32, spare + 40, loop[1])
 
 
 @bare()
 def apply(code: int, count: int, out: int, x: int, y: int, z: int, fixed: int) -> None:
-    """`scalar` over arrays. With a constant code, each loop is compiled to SIMD instructions.
+    """Apply `scalar` to arrays. Each code has a branch, so that its loop is compiled to SIMD.
 
     If the code `takes_fixed`, the operand numbered `fixed` is one float for all entries.
     """

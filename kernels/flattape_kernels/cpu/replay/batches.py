@@ -1,4 +1,4 @@
-"""Making one node of each batch. Its members' results lie one after another, in their order."""
+"""Makes one node of each batch. Its members' results lie one after another, in their order."""
 
 import numpy as np
 from numpy import int64, ndarray
@@ -25,7 +25,7 @@ from flattape_kernels.cpu.replay.schedule import can_share
 
 @kernel
 def _rows_of(nodes: ndarray, edges: ndarray, edge: int) -> tuple[range, int, int]:
-    """With their width and stride."""
+    """Return the edges that an operand is made of, with their width and stride."""
     rows, view = g.rows_of(nodes, edges, edge), edges[edge, WORD] >> SHIFT
     return rows, edges[rows.start, LENGTH], nodes[view, P0] if nodes[view, CODE] == g.VIEW else ONE
 
@@ -34,7 +34,7 @@ def _rows_of(nodes: ndarray, edges: ndarray, edge: int) -> tuple[range, int, int
 def _joined(
     nodes: ndarray, edges: ndarray, members: ndarray, side: int, place: ndarray
 ) -> tuple[ndarray, int, int]:
-    """The rows of one operand of all the members."""
+    """Return the starts, width and stride of the rows of one operand of all the members."""
     leader = members[0]
     _, width, step = _rows_of(nodes, edges, nodes[leader, FIRST] + side)
     for node in members:
@@ -58,6 +58,7 @@ def _joined(
 
 @kernel
 def _shared_side(nodes: ndarray, edges: ndarray, members: ndarray) -> int:
+    """Return the side of an operand that all members have in common and can share, or -1."""
     leader = members[0]
     if g.PRODUCT <= nodes[leader, CODE] <= g.GATHER:
         for side in range(2):
@@ -79,6 +80,7 @@ def _add_batch(
     members: ndarray,
     place: ndarray,
 ) -> None:
+    """Append one node that does the work of all the members, and note their words in `place`."""
     leader, count = members[0], len(members)
     code, size, arity = old_nodes[leader, CODE], old_nodes[leader, SIZE], old_nodes[leader, COUNT]
     shared = _shared_side(old_nodes, old_edges, members) if count > 1 else -1
@@ -111,7 +113,10 @@ def _add_batch(
 def batched(
     old_nodes: ndarray, old_edges: ndarray, order: ndarray, ends: ndarray
 ) -> tuple[tuple[ndarray, ndarray], ndarray]:
-    """The graph, and each old node's word in it. `ends` cuts `order`, which has no views."""
+    """Return the batched graph, and each old node's word in it.
+
+    `order` lists the nodes but the views, and `ends` cuts it into batches.
+    """
     nodes, edges = g.begin()
     place, start = np.zeros(len(old_nodes), int64), 0
     for end in ends:

@@ -1,4 +1,4 @@
-"""A graph: two tables of integers.
+"""Defines a graph as two tables of integers, and builds one.
 
 A row of `nodes` is an operation whose result is SIZE floats. It owns the COUNT rows of `edges`
 from FIRST on, its operands, which lie in earlier nodes. An operand is LENGTH consecutive floats
@@ -10,7 +10,7 @@ with the stride P0. A view is used whole, and only by elementwise operations, SU
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsInt
 
 import numpy as np
 from numpy import int64, ndarray
@@ -22,7 +22,7 @@ WORD, LENGTH = range(2)
 SHIFT = 32
 OFFSET = (1 << SHIFT) - 1
 # Numba compiles a function again for each Python integer that it is called with.
-integer: Callable[[Any], int] = int64  # type: ignore[assignment]
+integer: Callable[[SupportsInt], int] = int64  # type: ignore[assignment]
 NONE, ZERO, ONE = integer(-1), integer(0), integer(1)
 NO_PARAMETERS = ZERO, ZERO, ZERO, ZERO
 
@@ -32,10 +32,10 @@ NO_PARAMETERS = ZERO, ZERO, ZERO, ZERO
     OUTPUT,
     VIEW,
     SUM,  # of pairs of operands: terms, and the offsets in the result at which they are added
-    PEAK,  # likewise, but keeps the largest
+    PEAK,  # like SUM, but keeps the largest term
     PRODUCT,  # of a stack of P0 matrices of P1 rows and P2 columns, and another; flags in P3
     GATHER,  # rows of P0 floats, from a table, by indices
-    SCATTER,  # its transpose, of rows and indices
+    SCATTER,  # the transpose of GATHER, of rows and indices
     CALL,  # of the Python function numbered P0, unless the first operand is not zero
     COPY,  # this and all later codes are elementwise
     STOP,  # a copy without a derivative
@@ -75,7 +75,7 @@ def takes_views(code: int) -> bool:
 
 @kernel
 def regularity(starts: ndarray, width: int, step: int) -> tuple[int, int]:
-    """How many of these rows at a time continue each other, and with what stride."""
+    """Return how many of these rows at a time continue each other, and with what stride."""
     if width == 1:
         step = starts[1] - starts[0] if len(starts) > 1 else 1
         if abs(step) > OFFSET >> 1:
@@ -91,6 +91,7 @@ def regularity(starts: ndarray, width: int, step: int) -> tuple[int, int]:
 
 @kernel
 def begin() -> tuple[Nodes, Edges]:
+    """Return the nodes and edges of a new graph, which has only the pool."""
     edges: Edges = [(ZERO, ZERO)]
     edges.pop()
     return [(POOL, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO)], edges
@@ -98,7 +99,7 @@ def begin() -> tuple[Nodes, Edges]:
 
 @kernel
 def add_node(nodes: Nodes, edges: Edges, code: int, size: int, p: tuple[int, ...]) -> int:
-    """The word of a new node, whose operands are the edges that have no node yet."""
+    """Append a node whose operands are the edges that have no node yet, and return its word."""
     first = nodes[-1][FIRST] + nodes[-1][COUNT]
     nodes.append((code, size, first, len(edges) - first, p[0], p[1], p[2], p[3]))
     return len(nodes) - 1 << SHIFT
@@ -108,6 +109,7 @@ def add_node(nodes: Nodes, edges: Edges, code: int, size: int, p: tuple[int, ...
 def add_elementwise(
     nodes: Nodes, edges: Edges, code: int, size: int, x: int, y: int, z: int
 ) -> int:
+    """Append an elementwise node, and return its word. An operand of `NONE` is left out."""
     for word in (x, y, z):
         if word != NONE:
             edges.append((word, size))
@@ -116,7 +118,7 @@ def add_elementwise(
 
 @kernel
 def add_rows(nodes: Nodes, edges: Edges, starts: ndarray, width: int, step: int) -> int:
-    """An operand of these rows: where they lie if they are consecutive, and else a new view."""
+    """Return the word of an operand of these rows: a new view, unless they are consecutive."""
     group, step = regularity(starts, width, step)
     if group == len(starts) and step == 1:
         return starts[0]
@@ -127,7 +129,7 @@ def add_rows(nodes: Nodes, edges: Edges, starts: ndarray, width: int, step: int)
 
 @kernel
 def in_memory(nodes: Nodes, edges: Edges, word: int) -> int:
-    """The operand, copied if it is a view."""
+    """Return an operand's word or, if it is a view, that of a copy in consecutive memory."""
     node = nodes[word >> SHIFT]
     if node[CODE] != VIEW:
         return word
@@ -136,6 +138,7 @@ def in_memory(nodes: Nodes, edges: Edges, word: int) -> int:
 
 @kernel
 def finish(nodes: Nodes, edges: Edges) -> tuple[ndarray, ndarray]:
+    """Turn the lists of a graph that has been built into its two tables."""
     node_table, edge_table = np.empty((len(nodes), 8), int64), np.empty((len(edges), 2), int64)
     for i, node in enumerate(nodes):
         for column in range(8):
@@ -147,7 +150,7 @@ def finish(nodes: Nodes, edges: Edges) -> tuple[ndarray, ndarray]:
 
 @bare(forceinline=True)
 def moved(place: ndarray, word: int) -> int:
-    """`place` has the new word of each node's first entry."""
+    """Translate an old graph's word. `place` has the new word of each node's first entry."""
     return place[word >> SHIFT] + (word & OFFSET)
 
 
@@ -158,7 +161,7 @@ def edges_of(nodes: ndarray, node: int) -> range:
 
 @bare(forceinline=True)
 def rows_of(nodes: ndarray, edges: ndarray, edge: int) -> range:
-    """The edges that an operand is made of: a view's, or just its own."""
+    """Return the edges that an operand is made of: a view's, or just its own."""
     view = edges[edge, WORD] >> SHIFT
     return edges_of(nodes, view) if nodes[view, CODE] == VIEW else range(edge, edge + 1)
 
@@ -172,6 +175,7 @@ def parameters(nodes: ndarray, node: int) -> tuple[int, ...]:
 def add_copy_of(
     nodes: Nodes, edges: Edges, old_nodes: ndarray, old_edges: ndarray, node: int, place: ndarray
 ) -> int:
+    """Append a copy of an old graph's node, with its operands `moved`, and return its word."""
     for edge in edges_of(old_nodes, node):
         edges.append((moved(place, old_edges[edge, WORD]), old_edges[edge, LENGTH]))
     code, size = old_nodes[node, CODE], old_nodes[node, SIZE]
@@ -187,7 +191,10 @@ def copy_in(
     node: int,
     edge: int,
 ) -> tuple[ndarray, int, int]:
-    """Append a copy of `graph` for each row of input words. Returns their outputs, and the ends."""
+    """Write a copy of `graph` at the cursors `node` and `edge`, for each row of input words.
+
+    Return the words of the copies' outputs, and the new cursors.
+    """
     old_nodes, old_edges = graph
     place, last = np.zeros(len(old_nodes), int64), len(old_nodes) - 1
     outputs = np.empty((len(feeds), old_nodes[last, COUNT]), int64)
@@ -211,17 +218,17 @@ def copy_in(
 
 @kernel
 def mixed(seed: int, value: int) -> int:
-    """One step of a hash."""
+    """Mix a value into a hash."""
     seed = (seed ^ value) * -7046029254386353131
     return seed ^ (seed >> 29 & (1 << 35) - 1)
 
 
 @kernel
 def unpack(stage: ndarray, nodes: ndarray, edges: ndarray, node: int, edge: int) -> int:
-    """Append staged nodes. Returns the new number of edges.
+    """Append staged nodes to the tables, and return the new number of edges.
 
-    A scalar is its code and two words, of which the second may be -1. Any other is its negated
-    code, size, parameters and count, and then its edges.
+    A scalar is staged as its code and two words, of which the second may be -1. Any other node is
+    its negated code, size, parameters and count, and then its edges.
     """
     at = 0
     while at < len(stage):

@@ -1,4 +1,4 @@
-"""Fusing operations into groups, and giving each result a place in an arena. See `machine`."""
+"""Fuses operations into groups, and gives each result a place in an arena. See `machine`."""
 
 import numpy as np
 from numpy import int64, ndarray
@@ -28,6 +28,7 @@ _TILES = 63  # the class of sizes that tiles have to themselves
 
 @kernel
 def extent_of(nodes: ndarray, edges: ndarray, loops: ndarray, node: int) -> int:
+    """Return the number of entries over which a node loops, or IDLE, IN_PYTHON or ALONE."""
     code = nodes[node, CODE]
     if code >= g.COPY:
         return nodes[node, SIZE] if code < g.POWER or loops[code, 0] else IN_PYTHON
@@ -46,7 +47,7 @@ def extent_of(nodes: ndarray, edges: ndarray, loops: ndarray, node: int) -> int:
 def one_by_one(
     nodes: ndarray, edges: ndarray, loops: ndarray, addresses: ndarray, start: int, stop: int
 ) -> tuple[ndarray, ndarray]:
-    """Steps for the nodes that have no address yet, and new memory for all their results."""
+    """Return unfused steps for the nodes that have no address yet, and memory for their results."""
     total = 0
     for node in range(start, stop):
         if nodes[node, CODE] > g.VIEW and not addresses[node]:
@@ -65,6 +66,7 @@ def one_by_one(
 
 @kernel
 def extents_of(nodes: ndarray, edges: ndarray, loops: ndarray, is_outside: ndarray) -> ndarray:
+    """Return each node's extent. An elementwise float is SCALAR if it reads only the arena."""
     extents = np.full(len(nodes), IDLE)
     for node in range(1, len(nodes) - 1):
         extent = extent_of(nodes, edges, loops, node)
@@ -79,6 +81,7 @@ def extents_of(nodes: ndarray, edges: ndarray, loops: ndarray, is_outside: ndarr
 
 @kernel
 def mark_dependents(nodes: ndarray, edges: ndarray, is_marked: ndarray) -> None:
+    """Mark every node that depends on a marked one, except the OUTPUT."""
     for node in range(1, len(nodes) - 1):
         for edge in edges_of(nodes, node):
             is_marked[node] |= is_marked[edges[edge, WORD] >> SHIFT]
@@ -86,7 +89,7 @@ def mark_dependents(nodes: ndarray, edges: ndarray, is_marked: ndarray) -> None:
 
 @kernel
 def groups(nodes: ndarray, edges: ndarray, extents: ndarray, fuses: bool) -> ndarray:
-    """Each node's group. It joins the latest group of its extent, if it can."""
+    """Return each node's group. A node joins the latest group of its extent, if it can."""
     group = np.full(len(nodes), -1)
     latest = np.zeros(_RECENT, int64)  # the first node of a group, by its extent
     count = 0
@@ -123,7 +126,7 @@ def lay_out(
     tile: int,
     most_tiles: int,
 ) -> tuple[ndarray, int]:
-    """The steps, and the arena's size. Fills in the `offsets` that are -1.
+    """Fill in the `offsets` that are -1, and return the steps and the arena's size.
 
     What the nodes of `later` read is kept. A result that is a tile takes `tile` floats, and gets
     the tile's number, from 1 on, as its P3.

@@ -1,4 +1,4 @@
-"""The loop that runs a graph.
+"""Runs a graph, by interpreting its steps.
 
 `addresses` says where each node's result lies. `steps` has five integers for each operation:
 
@@ -32,9 +32,10 @@ from flattape_kernels.cpu.replay.products import multiply
 
 GROUP, PYTHON = 0, 1
 TILE = 512
-SPARE = 3 * (TILE + 8) + 16  # floats: a tile for each operand that is a view, and a call's frame
+# In floats: a tile for each operand that is a view, and then the arguments of a ufunc's loop.
+SPARE = 3 * (TILE + 8) + 16
 _SHORT = 8  # floats in a row, up to which starting a SIMD loop costs more than it saves
-_SLOT, _FRAME = 8 * (TILE + 8), 24 * (TILE + 8)
+_TILE_BYTES, _UFUNC_AT = 8 * (TILE + 8), 24 * (TILE + 8)
 
 
 @bare(forceinline=True)
@@ -46,7 +47,10 @@ def address_of(addresses: ndarray, word: int) -> int:
 def read_view(
     nodes: ndarray, edges: ndarray, addresses: ndarray, view: int, start: int, count: int, out: int
 ) -> int:
-    """The address of `count` entries from `start` on. Unless consecutive, they go to `out`."""
+    """Return the address of `count` entries of a view, from `start` on.
+
+    Unless they are consecutive, they are copied to `out`.
+    """
     first, step, target = nodes[view, FIRST], nodes[view, P0], floats(out)
     width = edges[first, LENGTH]
     if width == 1:
@@ -90,6 +94,7 @@ def read_view(
 def _read(
     nodes: ndarray, edges: ndarray, addresses: ndarray, word: int, start: int, count: int, out: int
 ) -> int:
+    """Return the address of `count` entries of any operand, from `start` on."""
     node = uint32(word >> SHIFT)
     if nodes[node, CODE] == g.VIEW:
         return read_view(nodes, edges, addresses, g.integer(node), start, count, out)
@@ -107,6 +112,7 @@ def _total(address: int, count: int) -> float:
 
 @bare(forceinline=True)
 def _combine_row(code: int, in_order: int, target: int, step: int, source: int, count: int) -> None:
+    """Combine `count` terms into results that are `step` apart; with a step of 0, into one."""
     results, terms = floats(target), floats(source)
     if step == 0:
         value = results[0]
@@ -165,7 +171,7 @@ def _combine(
 
 @bare()
 def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> None:
-    """A PRODUCT, GATHER or SCATTER. An index that is out of range has been flagged before."""
+    """Run a PRODUCT, GATHER or SCATTER. An index out of range has already failed a guard."""
     first, code, width = nodes[node, FIRST], nodes[node, CODE], nodes[node, P0]
     x, y = address_of(addresses, edges[first, WORD]), address_of(addresses, edges[first + 1, WORD])
     if code == g.PRODUCT:
@@ -189,7 +195,10 @@ def _whole(nodes: ndarray, edges: ndarray, addresses: ndarray, node: int) -> Non
 def _first_reached(
     nodes: ndarray, edges: ndarray, node: int, start: int, count: int
 ) -> tuple[int, int]:
-    """The entries of a SUM or PEAK to clear for this tile, which then finds them in the cache."""
+    """Return the entries of a SUM or PEAK that this tile is the first to reach.
+
+    They are cleared only now, so that the tile finds them in the cache.
+    """
     size, first, lead, extent = nodes[node, SIZE], nodes[node, FIRST], g.ZERO, g.ZERO
     for edge in range(first, first + nodes[node, COUNT], 2):
         lead = max(lead, edges[edge + 1, WORD])  # a view's word is larger than any size
@@ -209,6 +218,7 @@ def _run_tile(
     start: int,
     count: int,
 ) -> None:
+    """Run one node of a group on `count` entries from `start` on."""
     code, first, arity = nodes[node, CODE], nodes[node, FIRST], nodes[node, COUNT]
     if code >= g.COPY:
         x = y = z = fixed = g.NONE
@@ -221,13 +231,13 @@ def _run_tile(
             if is_fixed and fixed < 0 and takes_fixed(code):
                 z, fixed = address_of(addresses, edges[nodes[view, FIRST], WORD]), side
             else:
-                z = _read(nodes, edges, addresses, word, start, count, spare + side * _SLOT)
+                z = _read(nodes, edges, addresses, word, start, count, spare + side * _TILE_BYTES)
             x, y = z if side == 0 else x, z if side <= 1 else y
         out = addresses[node] + (0 if nodes[node, P3] else 8 * start)
         if code < g.POWER:
             apply(code, count, out, x, y, z, fixed)
         else:
-            call_ufunc(loops[code], spare + _FRAME, count, out, x, y, z)
+            call_ufunc(loops[code], spare + _UFUNC_AT, count, out, x, y, z)
     elif code <= g.PEAK:
         results = floats(addresses[node])
         neutral = -float("inf") if code == g.PEAK else -0.0 if nodes[node, P0] else 0.0
@@ -248,6 +258,7 @@ def _run_tile(
 def _run_scalars(
     steps: ndarray, loops: ndarray, arena: int, spare: int, position: int, stop: int
 ) -> int:
+    """Run steps from `position` on while they are scalars, and return where that ends."""
     memory = floats(arena)
     while position < stop:
         step = steps[uint32(position)]
@@ -265,7 +276,7 @@ def _run_scalars(
         else:
             out, x = arena + 8 * g.integer(step[1]), arena + 8 * g.integer(step[2])
             y, z = arena + 8 * g.integer(step[3]), arena + 8 * g.integer(step[4])
-            call_ufunc(loops[code], spare + _FRAME, g.ONE, out, x, y, z)
+            call_ufunc(loops[code], spare + _UFUNC_AT, g.ONE, out, x, y, z)
         position += 1
     return position
 
@@ -281,7 +292,10 @@ def run(
     position: int,
     stop: int,
 ) -> int:
-    """Returns where it stopped. The arena begins with the pool."""
+    """Run the steps from `position` to `stop` or to one for Python, and return where that is.
+
+    The arena begins with the pool, so `addresses[0]` is its address.
+    """
     while position < stop and steps[position, 0] != PYTHON:
         if steps[position, 0] != GROUP:
             position = _run_scalars(steps, loops, addresses[0], spare, position, stop)
@@ -298,5 +312,6 @@ def run(
 
 @bare()
 def read_words(addresses: ndarray, words: ndarray, values: ndarray) -> None:
+    """Copy into `values` the float that each word names."""
     for i in range(len(words)):
         values[i] = floats(address_of(addresses, words[i]))[0]

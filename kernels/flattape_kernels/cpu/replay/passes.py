@@ -1,4 +1,4 @@
-"""The loops of the passes. All but the last change the tables that they are given."""
+"""Simplifies a graph. All passes but `with_fused_sums` change the tables that they are given."""
 
 import math
 
@@ -30,7 +30,7 @@ SHORTEST_SUM = 32  # additions in a row that become one node
 
 @kernel
 def drop_dead_code(nodes: ndarray, edges: ndarray) -> tuple[int, int]:
-    """Moves the live nodes and their edges to the front, and returns their numbers."""
+    """Move the live nodes and their edges to the front, and return how many there are of each."""
     place = np.zeros(len(nodes), np.int32)  # at first, whether it is live
     place[0] = place[-1] = 1
     for node in range(len(nodes) - 1, 0, -1):
@@ -67,26 +67,27 @@ def _are_alike(nodes: ndarray, edges: ndarray, a: int, b: int) -> bool:
 
 @kernel
 def share_common(nodes: ndarray, edges: ndarray) -> None:
+    """Point every operand at the first of the nodes that compute the same thing."""
     mask = 1
     while mask < 2 * len(nodes):
         mask += mask + 1
     seen, place = np.zeros(mask + 1, np.int32), np.zeros(len(nodes), int64)
     for node in range(1, len(nodes)):
-        slot = mixed(mixed(nodes[node, CODE] << SHIFT, nodes[node, SIZE]), nodes[node, P0])
+        bucket = mixed(mixed(nodes[node, CODE] << SHIFT, nodes[node, SIZE]), nodes[node, P0])
         for edge in edges_of(nodes, node):
             edges[edge, WORD] = moved(place, edges[edge, WORD])
-            slot = mixed(slot, edges[edge, WORD])
-        slot = mixed(slot, slot >> SHIFT) & mask
-        while seen[slot] and not _are_alike(nodes, edges, node, int64(seen[slot])):
-            slot = slot + 1 & mask
-        if not seen[slot]:
-            seen[slot] = node
-        place[node] = int64(seen[slot]) << SHIFT
+            bucket = mixed(bucket, edges[edge, WORD])
+        bucket = mixed(bucket, bucket >> SHIFT) & mask
+        while seen[bucket] and not _are_alike(nodes, edges, node, int64(seen[bucket])):
+            bucket = bucket + 1 & mask
+        if not seen[bucket]:
+            seen[bucket] = node
+        place[node] = int64(seen[bucket]) << SHIFT
 
 
 @kernel
 def _constant(nodes: ndarray, edges: ndarray, edge: int) -> int:
-    """The place in the pool that all of an operand's entries come from, or -1."""
+    """Return the place in the pool that all of an operand's entries come from, or -1."""
     word = edges[edge, WORD]
     view = word >> SHIFT
     if nodes[view, CODE] == g.VIEW and nodes[view, COUNT] == 1 and nodes[view, P0] == 0:
@@ -98,7 +99,7 @@ def _constant(nodes: ndarray, edges: ndarray, edge: int) -> int:
 
 @kernel
 def fold_constants(nodes: ndarray, edges: ndarray, pool: ndarray) -> ndarray:
-    """Returns what must be appended to the pool."""
+    """Work out arithmetic on constants, and return the results, to be appended to the pool."""
     may_be_view = np.ones(len(nodes), np.bool_)
     for node in range(len(nodes)):
         for edge in edges_of(nodes, node):
@@ -130,7 +131,7 @@ def fold_constants(nodes: ndarray, edges: ndarray, pool: ndarray) -> ndarray:
 
 @kernel
 def _simpler(code: int, number: float, is_second: bool) -> int:
-    """The code of an operation with a constant operand, if it has one that does without it."""
+    """Return the code that does an operation's work without its constant operand, or NONE."""
     if code == g.MULTIPLY or code == g.CHAIN or (code == g.DIVIDE and is_second):
         return g.COPY if number == 1.0 else g.NEGATIVE if number == -1.0 else NONE
     if code == g.POWER and is_second:
@@ -142,6 +143,7 @@ def _simpler(code: int, number: float, is_second: bool) -> int:
 
 @kernel
 def apply_peepholes(nodes: ndarray, edges: ndarray, pool: ndarray) -> None:
+    """Bypass copies, drop neutral constants, and merge negations into the nodes that use them."""
     for node in range(1, len(nodes)):
         code, first = nodes[node, CODE], nodes[node, FIRST]
         for edge in edges_of(nodes, node):
@@ -172,7 +174,10 @@ def apply_peepholes(nodes: ndarray, edges: ndarray, pool: ndarray) -> None:
 
 @kernel
 def with_fused_sums(old_nodes: ndarray, old_edges: ndarray) -> tuple[ndarray, ndarray]:
-    """A running total of scalars becomes one SUM, so that its terms no longer wait for it."""
+    """Return the graph with each long running total of scalars as one SUM.
+
+    Its terms then no longer wait for the total.
+    """
     uses = np.zeros(len(old_nodes), int64)
     for node in range(len(old_nodes)):
         for edge in edges_of(old_nodes, node):

@@ -1,4 +1,4 @@
-"""The products that are too small for a call of BLAS to pay."""
+"""Computes the matrix products that are too small for a call of BLAS to pay."""
 
 from numpy import ndarray
 
@@ -14,6 +14,7 @@ _MOST_BY_MATRIX, _MOST_BY_VECTOR = 1 << 10, 1 << 14
 
 @bare()
 def is_small(nodes: ndarray, node: int) -> bool:
+    """Say whether a PRODUCT is for `multiply`, and not for BLAS."""
     results, rows = nodes[node, SIZE] // nodes[node, P0], nodes[node, P1]
     by_vector = rows == 1 or rows == results
     return results * nodes[node, P2] <= (_MOST_BY_VECTOR if by_vector else _MOST_BY_MATRIX)
@@ -41,6 +42,7 @@ def _times_vector(
 
 @bare()
 def multiply(nodes: ndarray, node: int, left: int, right: int, out: int) -> None:
+    """Run a PRODUCT on the operands at these addresses. Under ZERO_WINS a NaN entry is redone."""
     stack, rows, inner, flags = nodes[node, P0], nodes[node, P1], nodes[node, P2], nodes[node, P3]
     columns = nodes[node, SIZE] // (stack * rows)
     a_is_transposed, b_is_transposed = flags & g.LEFT_TRANSPOSED, flags & g.RIGHT_TRANSPOSED

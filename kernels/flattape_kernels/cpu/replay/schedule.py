@@ -1,4 +1,4 @@
-"""Finding like operations, and the turns in which they can run together."""
+"""Finds like operations, and the turns in which they can run together."""
 
 import numpy as np
 from numpy import int64, ndarray
@@ -24,7 +24,7 @@ LARGE = 4096  # floats, from which an operand is not worth copying into a batch
 
 @kernel
 def can_share(nodes: ndarray, node: int, side: int) -> bool:
-    """Whether a batch that has this operand in common is one operation with longer others."""
+    """Say whether nodes with this operand in common make one operation, with the other longer."""
     if nodes[node, CODE] != g.PRODUCT:
         return side == 0
     if nodes[node, P0] > 1:
@@ -36,7 +36,10 @@ def can_share(nodes: ndarray, node: int, side: int) -> bool:
 
 @kernel
 def signatures(nodes: ndarray, edges: ndarray, shared: ndarray, is_active: ndarray) -> ndarray:
-    """Equal for nodes that may be batched. `shared` has the side that they must have in common."""
+    """Return a hash for each node, which is equal for nodes that may be batched.
+
+    `shared` has the side of the operand that they must have in common, or -1.
+    """
     found = np.empty(len(nodes), int64)
     for node in range(len(nodes)):
         code, size, first = nodes[node, CODE], nodes[node, SIZE], nodes[node, FIRST]
@@ -60,7 +63,7 @@ def signatures(nodes: ndarray, edges: ndarray, shared: ndarray, is_active: ndarr
 
 @kernel
 def depths(nodes: ndarray, edges: ndarray) -> ndarray:
-    """The longest way from an input."""
+    """Return the length of each node's longest way from an input. Views do not count."""
     depth = np.zeros(len(nodes), int64)
     for node in range(1, len(nodes)):
         for edge in edges_of(nodes, node):
@@ -71,7 +74,7 @@ def depths(nodes: ndarray, edges: ndarray) -> ndarray:
 
 @kernel
 def heights(nodes: ndarray, edges: ndarray) -> ndarray:
-    """The longest way to the end."""
+    """Return the length of each node's longest way to the end. Views do not count."""
     height = np.zeros(len(nodes), int64)
     for node in range(len(nodes) - 1, 0, -1):
         step = int64(nodes[node, CODE] != g.VIEW)
@@ -83,17 +86,18 @@ def heights(nodes: ndarray, edges: ndarray) -> ndarray:
 
 @kernel
 def agenda(
-    nodes: ndarray, edges: ndarray, kinds: ndarray, counts: ndarray, by_urgency: ndarray
+    nodes: ndarray, edges: ndarray, signature_of: ndarray, counts: ndarray, by_urgency: ndarray
 ) -> ndarray:
-    """Each node's turn. One that cannot wait opens a turn, and all of its kind that are ready join.
+    """Return each node's turn. One that cannot wait opens a turn, which ready like nodes join.
 
-    `counts` has the number of nodes of each kind. One that is alone of its kind holds nothing up:
-    it runs as soon as it can, in an odd turn, which is no batch.
+    The signatures are numbered from 0, and `counts` has how many nodes have each. A node whose
+    signature no other has holds nothing up: it runs as soon as it can, in an odd turn, which is no
+    batch.
     """
     begins, total = np.empty(len(counts), int64), 0
-    for kind in range(len(counts)):
-        begins[kind], total = total, total + counts[kind]
-    ends, turns_by_kind = begins.copy(), np.empty(total, int64)
+    for signature in range(len(counts)):
+        begins[signature], total = total, total + counts[signature]
+    ends, turns_by_signature = begins.copy(), np.empty(total, int64)
     turn, opened = np.zeros(len(nodes), int64), 0
     for node in by_urgency:
         ready = 0
@@ -102,16 +106,16 @@ def agenda(
         if nodes[node, CODE] == g.VIEW or node == 0:
             turn[node] = ready
             continue
-        if counts[kinds[node]] == 1:
+        if counts[signature_of[node]] == 1:
             turn[node] = ready | 1
             continue
-        low, high = begins[kinds[node]], ends[kinds[node]]
-        if low == high or turns_by_kind[high - 1] <= ready:
+        low, high = begins[signature_of[node]], ends[signature_of[node]]
+        if low == high or turns_by_signature[high - 1] <= ready:
             opened += 2
-            turns_by_kind[high], low = opened, high
-            ends[kinds[node]] += 1
+            turns_by_signature[high], low = opened, high
+            ends[signature_of[node]] += 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if turns_by_kind[middle] > ready else (middle + 1, high)
-        turn[node] = turns_by_kind[low]
+            low, high = (low, middle) if turns_by_signature[middle] > ready else (middle + 1, high)
+        turn[node] = turns_by_signature[low]
     return turn
