@@ -1,4 +1,4 @@
-"""The releases of Numba whose internals this package has been tested with."""
+"""Checks that Numba is a release whose internals this package has been tested with."""
 
 import re
 
@@ -10,6 +10,7 @@ OLDEST, NEWEST = (0, 66), (0, 68)  # as in pyproject.toml
 
 
 def check_numba() -> None:
+    """Raise `VersionError` if the installed Numba is not among the tested releases."""
     release = tuple(map(int, re.findall(r"\d+", numba.__version__)[:2]))
     if not OLDEST <= release <= NEWEST:
         oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))

@@ -1,21 +1,34 @@
-"""Numba's calling convention, which a twin follows after the headers of its levels."""
+"""Emits calls and functions in Numba's calling convention.
+
+A twin follows that convention too, after one leading argument for the header of each level.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FunctionType
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, imputils, types
+from numba.core.base import BaseContext
+from numba.core.callconv import Status
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from flattape.native.llvm import emitting
 
-Emit = Callable[[Any, Any, Sequence[Any]], Any]  # takes a context, a builder and the arguments
+Emit = Callable[[BaseContext, IRBuilder, Sequence[Value]], Value]  # writes a body, given arguments
+Lowering = Callable[[BaseContext, IRBuilder, Signature, Sequence[Value]], Value]  # emits one call
+TypedLowering = tuple[Signature, Lowering]  # what the definition of an `@intrinsic` returns
 
 
 def call_with(
-    context: Any, builder: Any, signature: Any, values: Any, call: Callable[[list[Any]], Any]
-) -> tuple[Any, Any]:
-    """The status and the result. `call` is given Numba's usual arguments, and emits the call."""
+    context: BaseContext,
+    builder: IRBuilder,
+    signature: Signature,
+    values: Sequence[Value],
+    call: Callable[[list[Value]], Value],
+) -> tuple[Status, Value]:
+    """Have `call` emit a call with Numba's usual arguments, and return its status and result."""
     plain = context.call_conv.get_function_type(signature.return_type, signature.args)
     result, exception = (
         cgutils.alloca_once(builder, x.pointee, zfill=True) for x in plain.args[:2]
@@ -28,43 +41,61 @@ def call_with(
 
 
 def call_twin(
-    context: Any, builder: Any, twin: str | int, headers: list[Any], signature: Any, values: Any
-) -> tuple[Any, Any]:
-    """`twin` is a symbol or an address, and `headers` come innermost first."""
+    context: BaseContext,
+    builder: IRBuilder,
+    twin: str | int,
+    headers: Sequence[Value],
+    signature: Signature,
+    values: Sequence[Value],
+) -> tuple[Status, Value]:
+    """Emit a call of a twin, and return its status and result.
 
-    def call(usual: list[Any]) -> Any:
+    `twin` is a symbol or an address, and `headers` come innermost first.
+    """
+
+    def call(usual: list[Value]) -> Value:
         arguments = [*reversed(headers), *usual]
         if isinstance(twin, str):
             return emitting.call(builder, twin, ir.IntType(32), *arguments)
         # Given an address in this way, Numba knows not to cache the caller.
         address = context.add_dynamic_addr(builder, twin, info="a recording twin")
-        kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
-        return builder.call(builder.bitcast(address, kind.as_pointer()), arguments)
+        llvm_type = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
+        return builder.call(builder.bitcast(address, llvm_type.as_pointer()), arguments)
 
     return call_with(context, builder, signature, values, call)
 
 
-def forwarder(callee: Any, count: int) -> Any:
-    """`lambda a0, a1, ...: callee(a0, a1, ...)`. With `*args`, Numba would type them as a tuple."""
+def forwarder(callee: object, count: int) -> FunctionType:
+    """Return `lambda a0, a1, ...: callee(a0, a1, ...)`, as Numba would type `*args` as a tuple."""
     names = ", ".join(f"a{i}" for i in range(count))
     return eval(f"lambda callee: lambda {names}: callee({names})", {"__name__": __name__})(callee)
 
 
-def release_arguments(context: Any, builder: Any, kinds: Any, values: Any) -> None:
-    """Before `emit` leaves with an error, past the end of the function where Numba does this."""
-    for kind, value in zip(kinds, values, strict=True):
-        context.nrt.decref(builder, kind, value)
+def release_arguments(
+    context: BaseContext,
+    builder: IRBuilder,
+    numba_types: Sequence[types.Type],
+    values: Sequence[Value],
+) -> None:
+    """Drop the references to a function's arguments, before an `Emit` returns an error.
+
+    Numba drops them at the end of the function, which such a return skips.
+    """
+    for numba_type, value in zip(numba_types, values, strict=True):
+        context.nrt.decref(builder, numba_type, value)
 
 
-def function_of(signature: Any, emit: Emit) -> Any:
-    """A Python function for Numba to compile, whose body is what `emit` writes."""
+def function_of(signature: Signature, emit: Emit) -> FunctionType:
+    """Return a Python function for Numba to compile, whose body is what `emit` writes."""
     packed = types.StarArgTuple(signature.args)
 
-    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def lower(
+        context: BaseContext, builder: IRBuilder, _: Signature, args: Sequence[Value]
+    ) -> Value:
         return emit(context, builder, cgutils.unpack_tuple(builder, args[0], len(packed)))
 
     @intrinsic
-    def body(typing_context: Any, *kinds: Any) -> Any:
+    def body(typing_context: Context, *numba_types: types.Type) -> TypedLowering:
         return signature.return_type(packed), lower
 
     return forwarder(body, len(signature.args))

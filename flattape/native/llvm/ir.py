@@ -1,4 +1,4 @@
-"""LLVM IR, as LLVM prints it, parsed just far enough to rewrite its floating-point instructions.
+"""Parses the IR that LLVM prints, just far enough to rewrite its floating-point instructions.
 
 Local names are replaced by plain ones. Promises that a twin might break (fast-math flags, value
 ranges, function attributes, metadata other than branch weights) are dropped on the way in.
@@ -30,6 +30,8 @@ CONVERSIONS = {"bitcast", "fpext", "fptosi", "fptoui", "fptrunc", "sitofp", "uit
 
 @dataclass
 class Instruction:
+    """One instruction: its text, and those of its parts that a rewrite needs."""
+
     result: str | None
     opcode: str
     text: str  # all that stands right of the "="
@@ -38,27 +40,33 @@ class Instruction:
     operands: list[str] = field(default_factory=list)
     callee: str | None = None  # without "@"; None if the call is indirect
     condition: str = ""  # of a select
-    sources: list[str] = field(default_factory=list)  # of a phi: the blocks
+    sources: list[str] = field(default_factory=list)  # of a phi: the basic blocks
 
     def uses(self) -> list[str]:
+        """Return the local names that the instruction reads, labels included."""
         return [name for name in _LOCAL.findall(self.text) if name[0] == "%"]
 
     def substituted(self, replace: Callable[[str], str]) -> str:
-        """The text, with each local name passed through `replace`."""
+        """Return the instruction's text, with each local name passed through `replace`."""
         return _LOCAL.sub(lambda m: replace(m[0]) if m[0][0] == "%" else m[0], self.text)
 
 
 @dataclass
 class BasicBlock:
+    """A label and its instructions, of which only the last may branch."""
+
     label: str  # with "%"
     instructions: list[Instruction]
 
     def successors(self) -> list[str]:
+        """Return the labels to which the last instruction may branch."""
         return re.findall(r"label (%[\w.]+)", self.instructions[-1].text)
 
 
 @dataclass
 class Parameter:
+    """One parameter of a function's definition."""
+
     type: str
     attributes: list[str]
     name: str
@@ -69,6 +77,8 @@ class Parameter:
 
 @dataclass
 class Function:
+    """The definition of a function, both parsed and as its `source` text."""
+
     name: str
     return_type: str
     parameters: list[Parameter]
@@ -76,16 +86,21 @@ class Function:
     source: str
 
     def instructions(self) -> list[Instruction]:
-        return [instruction for block in self.blocks for instruction in block.instructions]
+        return [
+            instruction for basic_block in self.blocks for instruction in basic_block.instructions
+        ]
 
 
 @dataclass
 class Module:
+    """The functions that a module defines, by name, and the rest of its text."""
+
     preamble: str  # globals, declarations, attributes and metadata
     functions: dict[str, Function]
 
 
 def parse(text: str) -> Module:
+    """Parse the text of a module. Named types are replaced by their definitions."""
     while named := _NAMED_TYPE.search(text):  # pointers are opaque, so none contains itself
         text = text.replace(named[0], "")
         text = _LOCAL.sub(lambda m, named=named: named[2] if m[0] == named[1] else m[0], text)  # type: ignore[misc]
@@ -94,18 +109,19 @@ def parse(text: str) -> Module:
 
 
 def symbol(name: str) -> str:
+    """Spell the name of a global as the IR does."""
     return f'@"{name}"'
 
 
 def constant(operand: str) -> float | None:
-    """The number that a double operand spells, if it is one."""
+    """Return the number that a double operand spells, or None if it is not a literal."""
     if operand.startswith("0x"):
         return struct.unpack(">d", bytes.fromhex(operand[2:].zfill(16)))[0]
     return float(operand) if re.fullmatch(r"-?\d\.\d+e[-+]\d+", operand) else None
 
 
 def with_callee(call: str, name: str, first_argument: str) -> str:
-    """The text of a call, turned into one to `name` with a further argument in front."""
+    """Turn the text of a call into a call of `name`, with a further argument in front."""
     match = _CALLEE.search(call)
     assert match is not None
     arguments = _enclosed(call, match.end() - 1)
@@ -133,14 +149,15 @@ def _split(text: str) -> list[str]:
 
 
 def _enclosed(text: str, opening: int) -> list[str]:
+    """Return the comma-separated items inside the bracket at position `opening`."""
     return _split(text[opening + 1 :])
 
 
 def _take_type(text: str) -> tuple[str, str]:
-    """The type that `text` begins with, and the rest."""
+    """Split `text` into the type that it begins with and the rest."""
     if text[0] not in "[{<":
-        kind, _, rest = text.partition(" ")
-        return kind, rest
+        llvm_type, _, rest = text.partition(" ")
+        return llvm_type, rest
     depth = 0
     for match in _PUNCTUATION.finditer(text):
         depth += (match[0] in "[({<") - (match[0] in "])}>")
@@ -161,7 +178,7 @@ def _function(match: re.Match[str]) -> Function:
     assert callee is not None
     lines = _logical_lines(match[2])
     parameters = _enclosed(header, callee.end() - 1)
-    if not _LABEL.match(lines[0]):  # an unnamed entry block takes the next free number
+    if not _LABEL.match(lines[0]):  # an unnamed first basic block takes the next free number
         lines.insert(0, f"{sum(bool(re.search(r'%[0-9]+$', p)) for p in parameters)}:")
 
     defined = [_LOCAL.findall(parameter)[-1] for parameter in parameters]
@@ -175,22 +192,23 @@ def _function(match: re.Match[str]) -> Function:
     def renamed(text: str) -> str:
         return _LOCAL.sub(lambda name: names.get(name[0], name[0]), text)
 
-    blocks: list[BasicBlock] = []
+    basic_blocks: list[BasicBlock] = []
     for line in lines:
         if label := _LABEL.match(line):
-            blocks.append(BasicBlock(names["%" + label[1]], []))
+            basic_blocks.append(BasicBlock(names["%" + label[1]], []))
         else:
-            blocks[-1].instructions.append(parse_instruction(renamed(_drop_promises(line))))
+            basic_blocks[-1].instructions.append(parse_instruction(renamed(_drop_promises(line))))
     return Function(
         callee[1][1:].strip('"'),
         _return_type(_LINKAGE.sub("", header[: callee.start()])),
         [_parameter(renamed(parameter)) for parameter in parameters],
-        blocks,
+        basic_blocks,
         match[0],
     )
 
 
 def _logical_lines(body: str) -> list[str]:
+    """Return one line for each label or instruction of a body, without the debug records."""
     lines: list[str] = []
     for line in body.splitlines():
         if line.startswith(("    ", "  ]")) and "#dbg_" not in line:  # the cases of a switch
@@ -201,18 +219,19 @@ def _logical_lines(body: str) -> list[str]:
 
 
 def _return_type(text: str) -> str:
-    """The type at the end of `text`, after any attributes."""
+    """Return the type at the end of `text`, after any attributes."""
     aggregate = re.search(r"[\[{<]", text)
     return text[aggregate.start() :].strip() if aggregate else text.split()[-1]
 
 
 def _parameter(text: str) -> Parameter:
-    kind, rest = _take_type(text)
+    llvm_type, rest = _take_type(text)
     *attributes, name = rest.split(" ")
-    return Parameter(kind, attributes, name)
+    return Parameter(llvm_type, attributes, name)
 
 
 def parse_instruction(line: str) -> Instruction:
+    """Parse one instruction. Only those that may give a float get a type or operands."""
     result, _, text = line.partition(" = ") if line[0] == "%" else ("", "", line)
     opcode, _, rest = text.partition(" ")
     parsed = Instruction(result or None, opcode, text)

@@ -1,4 +1,4 @@
-"""From a finished LLVM module to an object file, and from that to running code.
+"""Turns a finished LLVM module into an object file, and that into running code.
 
 Fresh and cached code take the same way in. Each piece has an engine of its own, so that no two
 symbols can clash, and is never unloaded: an object that it made may yet need its destructor.
@@ -8,10 +8,11 @@ import ctypes
 import re
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from numba.core import registry
+from numba.core.codegen import JITCPUCodegen
 from numba.core.environment import Environment
 from numba.core.runtime import rtsys
 
@@ -23,32 +24,35 @@ _ENVIRONMENT = re.compile(r'^(@"?_ZN08NumbaEnv[^ ]*) = common global ptr null.*$
 
 add_symbol = llvm.add_symbol
 providers: dict[str, Callable[[], None]] = {}  # each defines its symbol, when that is first needed
-_kept: list[Any] = []
+_kept: list[ctypes.py_object | llvm.ExecutionEngine] = []
 
 
 class Code(NamedTuple):
+    """An object file, with what a process must provide in order to load it."""
+
     object_file: bytes
     externals: list[str]
-    constants: dict[str, list[Any]]  # of each of Numba's environments that it reads, by symbol
+    constants: dict[str, list[object]]  # of each Numba environment that it reads, by symbol
     is_portable: bool  # whether it holds no address of this process
 
 
-def codegen() -> Any:
+def codegen() -> JITCPUCodegen:
+    """Return Numba's code generator for this CPU."""
     return registry.cpu_target.target_context.codegen()
 
 
 @cache
 def neutral_machine() -> llvm.TargetMachine:
-    """For the passes before a rewrite.
+    """Return the target machine for the passes before a rewrite.
 
-    For most CPUs LLVM unrolls long loops in part, which hides what kind of loop they are. For the
-    ones named here it only unrolls short loops, and whole.
+    For most CPUs LLVM unrolls long loops in part, which hides them from the analysis of loops. For
+    the ones named here it only unrolls short loops, and whole.
     """
     return _target().create_target_machine(cpu="k8" if _target().name == "x86-64" else "")
 
 
 def without_environments(text: str) -> str:
-    """With the environments only declared, the optimiser drops those that are not read."""
+    """Turn Numba's environments into declarations, so that the optimiser drops the unread ones."""
     return _ENVIRONMENT.sub(r"\1 = external global ptr", text)
 
 
@@ -59,8 +63,11 @@ def keep_only(module: llvm.ModuleRef, entry: str) -> None:
             value.linkage = "external" if value.name == entry else "internal"
 
 
-def assemble(text: str, entry: str, environments: Mapping[str, Any]) -> Code:
-    """One round of passes, where Numba would take three: a twin is large, and half optimised."""
+def assemble(text: str, entry: str, environments: Mapping[str, Environment]) -> Code:
+    """Optimise a module and compile it to an object file, which exports only `entry`.
+
+    It gets one round of passes, where Numba would take three: a twin is large, and half optimised.
+    """
     module = llvm.parse_assembly(text)
     module.get_function(entry).name = ENTRY
     keep_only(module, ENTRY)
@@ -79,7 +86,10 @@ def assemble(text: str, entry: str, environments: Mapping[str, Any]) -> Code:
 
 
 def load(code: Code) -> int:
-    """The address of the entry. Raises `LookupError` if this process lacks a symbol."""
+    """Load an object file into this process, and return the address of its entry.
+
+    Raises `LookupError` if the process lacks a symbol that the code needs.
+    """
     context = registry.cpu_target.target_context
     rtsys.initialize(context)
     for name in code.externals:

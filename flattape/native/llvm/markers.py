@@ -1,8 +1,8 @@
-"""The calls that keep LLVM's optimiser from losing derivatives, and the optimiser itself.
+"""Defines the markers that keep LLVM's optimiser from losing derivatives, and runs the optimiser.
 
 An optimiser keeps values, not derivatives: under `if a == 1.0` it turns `a * b` into `b`. So
-comparisons are hidden behind calls to undefined functions, as are the marks that the rewrite reads.
-`reveal` defines them all after the last rewrite.
+comparisons are hidden behind *markers*, which are calls of undefined functions. Other markers carry
+instructions for the rewrite. `reveal` defines them all after the last rewrite.
 
 A plain `bitcast` of a double moves a word. The user's own casts, which read bits, are refused.
 """
@@ -26,9 +26,9 @@ SIZE = "ft.size"  # (): the bytes of the innermost tape's nodes and edges
 OUTER = "ft.outer"  # (x): x, with its derivatives at all levels but the innermost
 INDIRECT = "ft.indirect"  # (arguments..., address): calls the twin at that address
 STATEMENT = "ft.statement"  # (line): becomes a LINE for `debug_nans`, and is otherwise dropped
-CHECK = "ft.check"  # (name, out, x, y, z): see `watching`, which defines the next two
+CHECK = "ft.check"  # (name, out, x, y, z): see `rewrite.nan_checks`, which defines the next two
 INSPECT, NOTE = "ft.inspect", "ft.note"
-# These are defined in `requests`.
+# These are defined in `runtime.requests`.
 GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
 CHECKS_NANS = 0  # after the index widths of a twin's levels: it is for `debug_nans`
 
@@ -44,6 +44,7 @@ RULES = ChainMap(BY_NAME, {op.name: op for op in (WITH_SLOPE, SWEPT_CHAIN)})
 
 _POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 
+# The markers that return nothing and must stay in order, with their parameters.
 _MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64", CHECK: "i64" + ", double" * 4}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
@@ -61,7 +62,7 @@ _ALLOCATION = re.compile(
     r'^  (%"[^"]*"|%\S+) = call ptr @NRT_MemInfo_alloc(?:_safe)?_aligned\((i64 [^,]+),.*$', re.M
 )
 
-# Freed memory may hold this recording's handles, which a guard would take for active values.
+# Freed memory may hold this recording's handles, which a handle check would take for active values.
 _SCRUB = """
 define internal void @ft.scrub(ptr %meminfo, i64 %size) {
 entry:
@@ -78,7 +79,11 @@ done:
 
 
 def hide(text: str, keeps_lines: bool) -> str:
-    """Make unoptimised IR safe to optimise."""
+    """Make unoptimised IR safe to optimise, and to search for handles.
+
+    Comparisons become markers, fast-math flags go, casts that would drop a derivative refuse an
+    active value, and fresh memory is cleared. `keeps_lines` keeps every line for `debug_nans`.
+    """
     text = _STATEMENT.sub(rf"  call void @{LINE}(\1)\n" if keeps_lines else "", text)
     reasons = {
         "fptrunc": faults.lost(
@@ -95,7 +100,7 @@ def hide(text: str, keeps_lines: bool) -> str:
 
 
 def reveal(text: str) -> str:
-    """Define the opaque functions, for inlining."""
+    """Define the markers, for inlining, once no rewrite needs them any more."""
     text = _INDIRECT_CALL.sub(r"call i32 \2(\1)", _MARKER_DECLARATION.sub("", text))
     for name in sorted(set(_MARKER_USE.findall(text))):
         result, parameters = _signature(name)
@@ -110,7 +115,7 @@ def reveal(text: str) -> str:
 
 
 def declared(text: str) -> str:
-    """Declare the opaque functions, with what the optimiser may assume of them."""
+    """Declare the markers, with what the optimiser may assume of them."""
     text = text.replace("call double @llvm.pow.f64(", f"call double @{_POWER}(")
     text = _declare_externals(_MARKER_DECLARATION.sub("", text))
     for name in sorted(set(_MARKER_USE.findall(text))):
@@ -122,7 +127,7 @@ def declared(text: str) -> str:
 def run_passes(
     module: llvm.ModuleRef, machine: llvm.TargetMachine, unroll: bool, vectorise: bool = False
 ) -> None:
-    """Inline and simplify. Unrolling lets a sum's terms share a node."""
+    """Inline and simplify a module in place. Unrolling lets a sum's terms share a node."""
     tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unroll else 2)
     tuning.loop_vectorization, tuning.slp_vectorization = vectorise, False
     tuning.loop_unrolling = unroll
@@ -147,6 +152,7 @@ def close_loops(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 
 def _signature(name: str) -> tuple[str, str]:
+    """Return a marker's result type and parameter list, as IR."""
     if name in _MARKS:
         return "void", _MARKS[name]
     if name == _POWER or name.startswith(COMPARE):

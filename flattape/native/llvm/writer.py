@@ -1,6 +1,6 @@
-"""Writing the body of a twin: fresh names and blocks, and access to the tape.
+"""Writes the body of a twin as text: fresh names and basic blocks, and access to the tape.
 
-`%H` is the address of the tape's header. A twin keeps the fields that it needs in local slots,
+`%H` is the address of the tape's header. A twin keeps the fields that it needs in local variables,
 which LLVM turns into registers, and exchanges them with the header around calls and returns.
 """
 
@@ -23,17 +23,18 @@ def _type_of(field: Field) -> str:
     return "ptr" if field in (*_ARRAYS, Field.SEGMENT_ROWS) else "i64"
 
 
-def type_of(kind: str, width: int) -> str:
-    return kind if width == 1 else f"<{width} x {kind}>"
+def type_of(llvm_type: str, width: int) -> str:
+    """Return the type of a vector of `width` such elements, or the scalar type for a width of 1."""
+    return llvm_type if width == 1 else f"<{width} x {llvm_type}>"
 
 
 def end_of(label: str) -> str:
-    """Phis need a fixed name for the last of the parts that a block is cut into."""
+    """Return the label of the last part that a basic block is cut into, which phis must name."""
     return f"{label}.end"
 
 
 class Arrival(NamedTuple):
-    """One more choice for a phi."""
+    """One more choice for a phi: the value and the node that come from a basic block."""
 
     block: str
     value: str
@@ -41,73 +42,88 @@ class Arrival(NamedTuple):
 
 
 class Writer:
+    """Collects the lines of a function's IR. Values, types and labels are all strings."""
+
     def __init__(self, index_bytes: int) -> None:
         self.index_bytes = index_bytes
         self.lines: list[str] = []
-        self.block = ""
+        self.block = ""  # the label of the basic block that is being written
         self.printer = LlvmPrinter(self.value)
         self._numbers = count()
 
     def fresh(self) -> str:
+        """Return an unused name, for a value or a label."""
         return f"%t{next(self._numbers)}"
 
     def do(self, *lines: str) -> None:
+        """Append lines as they are."""
         self.lines += lines
 
     def value(self, text: str) -> str:
+        """Append an instruction, given without its left side, and return the name of its result."""
         name = self.fresh()
         self.do(f"{name} = {text}")
         return name
 
     def begin(self, label: str) -> None:
+        """Start a basic block. The one before must have ended in a branch or a return."""
         self.block = label
         self.do(f"{label[1:]}:")
 
     def go_on(self, label: str) -> None:
+        """End the current basic block with a branch to a new one, and start that."""
         self.do(f"br label {label}")
         self.begin(label)
 
     def leave_if(self, condition: str, target: str, rarely: bool = True) -> None:
-        """Branch to `target`, or else carry on in a new block."""
+        """Branch to `target` if `condition` holds, or else carry on in a new basic block."""
         if rarely:
             condition = self.value(f"call i1 @llvm.expect.i1(i1 {condition}, i1 false)")
         onward = self.fresh()
         self.do(f"br i1 {condition}, label {target}, label {onward}")
         self.begin(onward)
 
-    def load_at(self, array: str, position: str, kind: str, width: int = 1) -> str:
-        address = self._element(array, position, kind)
-        return self.value(f"load {type_of(kind, width)}, ptr {address}, align 8")
+    def load_at(self, array: str, position: str, llvm_type: str, width: int = 1) -> str:
+        address = self._element(array, position, llvm_type)
+        return self.value(f"load {type_of(llvm_type, width)}, ptr {address}, align 8")
 
-    def store_at(self, array: str, position: str, kind: str, value: str, width: int = 1) -> None:
-        address = self._element(array, position, kind)
-        alignment = 4 if kind == "i32" else 8
-        self.do(f"store {type_of(kind, width)} {value}, ptr {address}, align {alignment}")
+    def store_at(
+        self, array: str, position: str, llvm_type: str, value: str, width: int = 1
+    ) -> None:
+        address = self._element(array, position, llvm_type)
+        alignment = 4 if llvm_type == "i32" else 8
+        self.do(f"store {type_of(llvm_type, width)} {value}, ptr {address}, align {alignment}")
 
     def store_index_at(self, array: str, position: str, index: str, width: int = 1) -> None:
+        """Store a 64-bit index, or a vector of them, at the tape's index width."""
         if self.index_bytes == 4:
             index = self.value(f"trunc {type_of('i64', width)} {index} to {type_of('i32', width)}")
         self.store_at(array, position, f"i{8 * self.index_bytes}", index, width)
 
-    def spread(self, scalar: str, kind: str, width: int) -> str:
+    def spread(self, scalar: str, llvm_type: str, width: int) -> str:
+        """Return a vector with `scalar` in each of its `width` elements."""
         if width == 1:
             return scalar
-        vector, zeros = type_of(kind, width), f"<{width} x i32> zeroinitializer"
-        first = self.value(f"insertelement {vector} poison, {kind} {scalar}, i64 0")
+        vector, zeros = type_of(llvm_type, width), f"<{width} x i32> zeroinitializer"
+        first = self.value(f"insertelement {vector} poison, {llvm_type} {scalar}, i64 0")
         return self.value(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
 
-    def _element(self, array: str, position: str, kind: str) -> str:
-        return self.value(f"getelementptr {kind}, ptr {array}, i64 {position}")
+    def _element(self, array: str, position: str, llvm_type: str) -> str:
+        return self.value(f"getelementptr {llvm_type}, ptr {array}, i64 {position}")
 
 
 class TwinWriter(Writer):
-    """Each twin has the block `%abort`, which returns at once. Callers check the header's fault."""
+    """A `Writer` that also emits a twin's reads and writes of its tape.
+
+    Each twin has the basic block `%abort`, which returns at once. Callers check the header's fault.
+    """
 
     def __init__(self, index_bytes: int, make_room_name: str) -> None:
         super().__init__(index_bytes)
         self.make_room_name = make_room_name
 
     def enter(self) -> None:
+        """Start a twin: make the local copies of the header's fields, and fill them."""
         self.begin("%entry")
         self.do(*(f"%{field.name} = alloca {_type_of(field)}" for field in _CACHED))
         self.do("%safe_edges = alloca i64")
@@ -115,9 +131,11 @@ class TwinWriter(Writer):
         self.reload()
 
     def get(self, field: Field) -> str:
+        """Load the local copy of a field of the header."""
         return self.value(f"load {_type_of(field)}, ptr %{field.name}")
 
     def set(self, field: Field, value: str) -> None:
+        """Store to the local copy of a field of the header."""
         self.do(f"store {_type_of(field)} {value}, ptr %{field.name}")
 
     def read_header(self, field: Field) -> str:
@@ -127,16 +145,18 @@ class TwinWriter(Writer):
         self.store_at("%H", str(+field), "i64", value)
 
     def bytes_in_use(self) -> str:
-        """The text of an instruction."""
+        """Return the text of an instruction that gives the bytes of the tape's nodes and edges."""
         nodes = self.value(f"mul i64 {self.get(Field.NODES)}, {16 + self.index_bytes}")
         edges = self.value(f"mul i64 {self.get(Field.EDGES)}, {8 + self.index_bytes}")
         return f"add i64 {nodes}, {edges}"
 
     def publish(self) -> None:
+        """Write the local counts of nodes and edges to the header, for other code to see."""
         for field in _CURSORS:
             self.write_header(field, self.get(field))
 
     def reload(self) -> None:
+        """Refresh the local copies from the header, which other code may have changed."""
         for field in _CACHED:
             self.set(field, self.read_header(field))
         # Each node takes an edge at least, so one bound on the edges can stand for both limits.
@@ -147,6 +167,7 @@ class TwinWriter(Writer):
         self.do(f"store i64 {safe}, ptr %safe_edges")
 
     def abort_if(self, condition: str, fault: str) -> None:
+        """Give up with `fault` if `condition` holds."""
         failed, onward = self.fresh(), self.fresh()
         self.leave_if(condition, failed)
         self.do(f"br label {onward}")
@@ -157,6 +178,7 @@ class TwinWriter(Writer):
         self.begin(onward)
 
     def offset(self, word: str) -> str:
+        """Return a word's bits less the tag, which is its node if the word is a handle."""
         bits = self.value(f"bitcast double {word} to i64")
         bits = self.value(f"freeze i64 {bits}")  # the word may be uninitialised
         return self.value(f"sub i64 {bits}, %tag")
@@ -180,10 +202,11 @@ class TwinWriter(Writer):
         self.do(f"{node} = phi i64 [{offset}, {looked}], [0, {before}]")
 
     def assume_node(self, node: str) -> None:
+        """Tell LLVM that `node` is not 0, so that it drops later tests for a passive value."""
         self.do(f"call void @llvm.assume(i1 {self.value(f'icmp ne i64 {node}, 0')})")
 
     def box(self, value: str, node: str) -> str:
-        """The word for a value and its node."""
+        """Return the word for a value and its node: a handle, or the value if it is passive."""
         is_active = self.value(f"icmp ne i64 {node}, 0")
         handle = self.value(f"add i64 {node}, %tag")
         number = self.value(f"bitcast double {value} to i64")
@@ -200,23 +223,28 @@ class TwinWriter(Writer):
         self.go_on(done)
 
     def leave_unless_room(self, count: int, target: str) -> None:
-        """For so many nodes and so many edges."""
+        """Branch to `target` unless `count` more nodes and as many edges surely fit."""
         needed = self.value(f"add i64 {self.get(Field.EDGES)}, {count}")
         safe = self.value("load i64, ptr %safe_edges")
         self.leave_if(self.value(f"icmp sgt i64 {needed}, {safe}"), target)
 
     def ask_for_room(self, edges: str) -> None:
+        """Have the tape grow if one more node with so many edges does not fit, or else give up."""
         self.publish()
         self.do(f"call void {symbol(self.make_room_name)}(ptr %H, i64 {edges})")
         self.abort_on_fault()
         self.reload()
 
     def count_nodes_without_edges(self, count: int = 1) -> None:
+        """Lower the bound on the edges, which assumes that each node takes at least one."""
         safe = self.value(f"sub i64 {self.value('load i64, ptr %safe_edges')}, {count}")
         self.do(f"store i64 {safe}, ptr %safe_edges")
 
     def close_node(self, value: str, width: int = 1) -> str:
-        """A node for the edges that have been written since the last, and any more without."""
+        """Append a node that owns the edges written since the last node, and return it.
+
+        If `width` is above 1, `value` is a vector, whose further elements get nodes without edges.
+        """
         node, edges = self.get(Field.NODES), self.spread(self.get(Field.EDGES), "i64", width)
         self.store_at(self.get(Field.VALUES), node, "double", value, width)
         following = self.value(f"add i64 {node}, 1")
@@ -256,11 +284,12 @@ class TwinWriter(Writer):
         self.store_at(request, count, "ptr", "%H")
 
     def abort_on_fault(self) -> None:
+        """Return at once if a callee has left a fault in the header."""
         self.leave_if(self.value(f"icmp ne i64 {self.read_header(Field.FAULT)}, 0"), "%abort")
 
 
 def make_room_function(name: str, index_bytes: int) -> str:
-    """The cold part of `make_room`: it asks for room if the exact limits say so."""
+    """Return the IR of `make_room`'s cold part, which tests the exact limits and asks Python."""
     out = TwinWriter(index_bytes, name)
 
     def leave_if_room() -> None:
