@@ -1,4 +1,4 @@
-"""The disk cache of machine code: a file for each key, which begins with a checksum.
+"""Keeps machine code on disk, in a file for each key, which begins with a checksum.
 
 Whatever goes wrong here, the caller just compiles. A file appears by renaming, so that other
 processes see all of it or none. The least recently used ones go when the folder is too large.
@@ -24,6 +24,7 @@ _PREFIX, _CHECKSUM_BYTES = "flattape-", 32
 
 
 def folder() -> Path:
+    """Return the cache's folder: `FLATTAPE_CACHE_DIR`, or one in Numba's or the user's cache."""
     if chosen := os.environ.get("FLATTAPE_CACHE_DIR"):
         return Path(chosen).expanduser()
     if config.CACHE_DIR:
@@ -32,6 +33,7 @@ def folder() -> Path:
 
 
 def most_bytes() -> int:
+    """Return the limit on the cache's size. A limit of 0 turns the cache off."""
     text = os.environ.get("FLATTAPE_CACHE_BYTES") or str(DEFAULT_BYTES)
     if not text.isdecimal():
         fix = "Set it to a whole number of bytes, or to 0 to turn the cache off."
@@ -40,7 +42,7 @@ def most_bytes() -> int:
 
 
 def read(key: str | None, classes: Sequence[type]) -> Any:
-    """What `write` was given for this key, or None."""
+    """Return the value that `write` stored under `key`, or None if there is no usable one."""
     if key is None or not most_bytes():
         return None
     try:
@@ -59,8 +61,8 @@ def read(key: str | None, classes: Sequence[type]) -> Any:
         return None
 
 
-def write(key: str | None, classes: Sequence[type], value: Any) -> None:
-    """`classes` are the user's that `value` may refer to."""
+def write(key: str | None, classes: Sequence[type], value: object) -> None:
+    """Store `value` under `key`, if possible. `classes` are the user's that it may refer to."""
     if key is None or not (limit := most_bytes()):
         return
     with suppress(Exception):
@@ -82,11 +84,15 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _stands_for(identity: str, cls: type) -> bool:
-    """Numba pickles a script's classes by value. Have them come back as this process's own."""
+    """Have the class pickled as `identity` come back as `cls`, and say whether it will.
+
+    Numba pickles a script's classes by value, so they would otherwise come back as copies.
+    """
     return cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.setdefault(identity, cls) is cls
 
 
 def _shrink_to(limit: int) -> None:
+    """Delete the least recently used files that do not fit in `limit` bytes."""
     files = []
     for path in folder().glob(_PREFIX + "*"):
         with suppress(OSError):  # another process may be doing the same

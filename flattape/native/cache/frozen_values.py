@@ -1,13 +1,13 @@
-"""What Numba has kept of the globals that it froze, compared with what a twin is made from."""
+"""Compares what Numba has kept of the globals that it froze with what a twin is made from."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Number
-from typing import Any
 
 import numpy as np
 from numba.core import ir, registry
+from numba.core.codegen import CodeLibrary
 
 from flattape.native.cache.reads import with_nested
 from flattape.native.cache.sources import LARGEST_FROZEN, Sources
@@ -17,7 +17,7 @@ _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 
 
 def difference(sources: Sources) -> str | None:
-    """Says what differs, if anything is known to."""
+    """Describe a global that Numba froze with another value, or return None if none is known."""
     # A compilation also holds the statements of inlined functions, so go by their lines.
     readers = defaultdict(list)
     for function, values in sources.reads.items():
@@ -43,26 +43,33 @@ def difference(sources: Sources) -> str | None:
     return _array_that_differs(sources)
 
 
-def _globals_in(blocks: Any) -> Iterator[Any]:
-    """There are no blocks if the compilation came from disk."""
-    for statement in (statement for block in blocks for statement in block.body):
+def _globals_in(basic_blocks: Iterable[ir.Block]) -> Iterator[ir.Global | ir.FreeVar]:
+    """Yield the loads of globals and closure variables in Numba's IR.
+
+    A compilation that came from disk has no IR, and so yields none.
+    """
+    for statement in (statement for basic_block in basic_blocks for statement in basic_block.body):
         if hasattr(statement, "loop_body"):  # a parallel loop
             yield from _globals_in([statement.init_block, *statement.loop_body.values()])
         elif isinstance(getattr(statement, "value", None), ir.Global | ir.FreeVar):
             yield statement.value
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
+    """Say whether two frozen values are equal, with NaN equal to NaN. Objects must be identical."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, np.ndarray | Number) and isinstance(b, np.ndarray | Number):
-        a, b = np.asarray(a), np.asarray(b)
-        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc" and b.dtype.kind in "fc")
+        x, y = np.asarray(a), np.asarray(b)
+        return np.array_equal(x, y, equal_nan=x.dtype.kind in "fc" and y.dtype.kind in "fc")
     return a == b if isinstance(a, str) else a is b
 
 
 def _array_that_differs(sources: Sources) -> str | None:
-    """An array that was changed in place has left its old bytes, unless they were folded away."""
+    """Describe a global array that has changed in place since Numba froze it, if one is found.
+
+    Its old bytes are still in the compiled module, unless they were folded away.
+    """
     ours = {
         function: [(name, data) for name, value in values.items() for data in _bytes_of(value)]
         for function, values in sources.reads.items()
@@ -77,7 +84,8 @@ def _array_that_differs(sources: Sources) -> str | None:
     return None
 
 
-def _bytes_of(value: Any) -> Iterator[bytes]:
+def _bytes_of(value: object) -> Iterator[bytes]:
+    """Yield the bytes of each array in `value` that Numba would freeze."""
     if isinstance(value, tuple):
         for item in value:
             yield from _bytes_of(item)
@@ -85,7 +93,8 @@ def _bytes_of(value: Any) -> Iterator[bytes]:
         yield value.tobytes("A")
 
 
-def _constant_arrays(library: Any) -> Iterator[bytes]:
+def _constant_arrays(library: CodeLibrary) -> Iterator[bytes]:
+    """Yield the bytes of each array that is frozen in a compiled library."""
     for variable in library._get_module_for_linking().global_variables:
         match = variable.name.startswith(".const.array.data") and _ARRAY_DATA.search(str(variable))
         if match and match[2] is None:

@@ -1,11 +1,10 @@
-"""What a function reads from outside: globals, closure variables and attributes of modules."""
+"""Finds what a function reads from outside: globals, closure variables and modules' attributes."""
 
 import dis
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Number
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from flattape.origins import is_pure, is_stable
 
@@ -13,8 +12,8 @@ _IMPURE_BUILTINS = {"eval", "exec", "globals", "input", "open", "__import__"}
 UNKNOWN = object()  # in place of what the bytecode does not tell
 
 
-def reads_of(function: FunctionType) -> dict[str, Any]:
-    """By name; an attribute of a module as "module.name"."""
+def reads_of(function: FunctionType) -> dict[str, object]:
+    """Return the values that a function reads, by name. A module's attribute is "module.name"."""
     cells = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is still empty
@@ -35,12 +34,16 @@ def reads_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def _namespace(opname: str, names: dict[str, Any], cells: dict[str, Any]) -> Any:
+def _namespace(
+    opname: str, names: dict[str, object], cells: dict[str, object]
+) -> dict[str, object] | None:
+    """Return the globals or the cells, if the instruction loads from one of them."""
     return names if opname == "LOAD_GLOBAL" else cells if opname == "LOAD_DEREF" else None
 
 
-def _attributes(value: Any, steps: list[dis.Instruction], position: int) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _attributes(value: object, steps: list[dis.Instruction], position: int) -> dict[str, object]:
+    """Return the attributes that the instructions from `position` on read of a module."""
+    found: dict[str, object] = {}
     while isinstance(value, ModuleType):
         step, module = steps[position], value.__name__
         is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
@@ -58,6 +61,7 @@ def _attributes(value: Any, steps: list[dis.Instruction], position: int) -> dict
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object and all those that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,4 +1,4 @@
-"""Everything that a twin is made from, found without compiling, and its fingerprint.
+"""Finds everything that a twin is made from, without compiling, and takes its fingerprint.
 
 The walk follows what each function reads, and the overloads of what it calls. If it meets an
 object that it does not understand there is no fingerprint, and the twin is not cached.
@@ -9,12 +9,11 @@ import hashlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from inspect import ismodule
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 from weakref import ReferenceType, WeakSet
 
 import llvmlite
@@ -36,8 +35,8 @@ LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its ad
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), np.dtype)
 
 
-def _contents(value: Any) -> Any:
-    """Equal for as long as the value is, within this process."""
+def _contents(value: object) -> object:
+    """Return a summary of `value` that stays equal, in this process, until the value changes."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         is_frozen = value.nbytes <= LARGEST_FROZEN
         data = hashlib.sha256(value.tobytes()).hexdigest() if is_frozen else id(value)
@@ -50,42 +49,49 @@ def _contents(value: Any) -> Any:
 
 
 class Sources:
-    """Those of `function` when it is called with arguments of these Numba types."""
+    """The code and the values that a function is compiled from, for arguments of given types.
 
-    def __init__(self, function: Any, kinds: tuple[Any, ...]) -> None:
+    With None for the function, these are the sources of the types alone.
+    """
+
+    def __init__(
+        self, function: dispatcher.Dispatcher | None, numba_types: tuple[types.Type, ...]
+    ) -> None:
         entrypoints.init_all()
-        self.dispatchers: WeakSet[Any] = WeakSet()
+        self.dispatchers: WeakSet[registry.CPUDispatcher | UFuncDispatcher] = WeakSet()
         self.classes: list[type] = []  # the user's
-        self.class_types: list[Any] = []  # of jitclasses
-        self.reads: dict[FunctionType, dict[str, Any]] = {}
-        self.contents: dict[FunctionType, Any] = {}  # of those reads
+        self.class_types: list[types.ClassType] = []  # of jitclasses
+        self.reads: dict[FunctionType, dict[str, object]] = {}
+        self.contents: dict[FunctionType, object] = {}  # a summary of each function's reads
         self.is_complete = True  # whether the fingerprint tells all
         self._hash = hashlib.sha256(_platform().encode())
         self._note([(op.partials, op.formula, op.llvm) for op in BY_NAME.values()])
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
         self._in_library = False
         self._overloads, extensions = _foreign_registrations()
-        self._visit((function, kinds, extensions, config.BOUNDSCHECK, config.NRT_STATS))
+        self._visit((function, numba_types, extensions, config.BOUNDSCHECK, config.NRT_STATS))
         del self._seen, self._overloads
 
-    def key(self, *details: Any) -> str | None:
-        """The name under which to cache what is made from these sources and these literals."""
+    def key(self, *details: object) -> str | None:
+        """Return the cache key for these sources and these literals, or None if there is none."""
         if not self.is_complete:
             return None
         return hashlib.sha256(repr((self._hash.digest(), details)).encode()).hexdigest()
 
     def is_current(self) -> bool:
+        """Say whether every function still reads the values that it read during the walk."""
         return all(_contents(reads_of(f)) == then for f, then in self.contents.items())
 
     def covers(self, compiled: Iterable[CodeType]) -> bool:
-        """Whether the walk found all these functions, if need be nested in others."""
+        """Say whether the walk saw the file of each of these functions, which may be nested."""
         files = {function.__code__.co_filename for function in self.reads}
         return all(code.co_filename in files for code in compiled)
 
-    def _note(self, *parts: Any) -> None:
+    def _note(self, *parts: object) -> None:
         self._hash.update(repr(parts).encode())
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: object) -> None:
+        """Add `value` and all that it refers to to the fingerprint."""
         self._note(type(value).__name__)
         if isinstance(value, enum.Enum):
             self._visit((type(value), value.name))
@@ -115,7 +121,8 @@ class Sources:
             self._seen[id(value)] = len(self._seen), value
             self._visit_object(value)
 
-    def _visit_object(self, value: Any) -> None:
+    def _visit_object(self, value: object) -> None:
+        """Visit an object that has an identity, when the walk first meets it."""
         if isinstance(value, ModuleType):
             self._note(value.__name__)
             self._require(is_pure(value.__name__))  # which of its attributes are read is unknown
@@ -146,6 +153,7 @@ class Sources:
             self._require(False)
 
     def _require(self, is_understood: bool) -> None:
+        """Give up the fingerprint for what is not understood, except in an installed library."""
         self.is_complete &= is_understood or self._in_library  # whose files have been noted
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -165,7 +173,7 @@ class Sources:
         self._in_library = was_in_library
         self._visit_overloads(function)
 
-    def _visit_overloads(self, key: Any) -> None:
+    def _visit_overloads(self, key: FunctionType | type) -> None:
         for template in self._overloads.get(key, ()):
             self._visit((_definition_of(template), getattr(template, "_jit_options", None)))
             for compiled, _ in getattr(template, "_impl_cache", {}).values():
@@ -190,23 +198,30 @@ class Sources:
             self._visit(tuple(x for x in members if callable(x[1]) or x[0][:2] != "__"))
 
 
-def _parts_of_type(kind: Any) -> tuple[Any, ...]:
-    """What tells a Numba type from others, with no address in it."""
-    if isinstance(kind, types.ClassInstanceType):
-        return (kind.class_type,)
-    if isinstance(kind, types.ClassType):
-        members = kind.jit_methods, kind.jit_props, kind.jit_static_methods
-        return kind.class_name, kind.struct, *members
-    if isinstance(kind, types.Omitted | types.Literal):
-        return type(kind), kind.value if isinstance(kind, types.Omitted) else kind.literal_value
-    if isinstance(kind, types.Function):
-        return (kind.typing_key,)
-    if isinstance(kind, types.Record):
-        return kind.size, kind.aligned, {name: tuple(field) for name, field in kind.fields.items()}
-    return type(kind), kind.key
+def _parts_of_type(numba_type: types.Type) -> tuple[object, ...]:
+    """Return what tells a Numba type from others, with no address in it."""
+    if isinstance(numba_type, types.ClassInstanceType):
+        return (numba_type.class_type,)
+    if isinstance(numba_type, types.ClassType):
+        members = numba_type.jit_methods, numba_type.jit_props, numba_type.jit_static_methods
+        return numba_type.class_name, numba_type.struct, *members
+    if isinstance(numba_type, types.Omitted | types.Literal):
+        return type(numba_type), numba_type.value if isinstance(
+            numba_type, types.Omitted
+        ) else numba_type.literal_value
+    if isinstance(numba_type, types.Function):
+        return (numba_type.typing_key,)
+    if isinstance(numba_type, types.Record):
+        return (
+            numba_type.size,
+            numba_type.aligned,
+            {name: tuple(field) for name, field in numba_type.fields.items()},
+        )
+    return type(numba_type), numba_type.key
 
 
-def _parts_of_object(value: Any) -> tuple[Any, ...] | None:
+def _parts_of_object(value: object) -> tuple[object, ...] | None:
+    """Return what an object is made from, or None if its class is not one that the walk knows."""
     if isinstance(value, list):
         return tuple(value)
     if isinstance(value, dict):
@@ -226,15 +241,17 @@ def _parts_of_object(value: Any) -> tuple[Any, ...] | None:
         loops = [x.signature for x in inner.overloads.values()] if value._frozen else None
         return inner, loops, value.signature, value.identity
     if isinstance(value, StencilFunc):
-        statements = [s for block in value.kernel_ir.blocks.values() for s in block.body]
+        statements = [
+            s for basic_block in value.kernel_ir.blocks.values() for s in basic_block.body
+        ]
         sources = [getattr(statement, "value", None) for statement in statements]
         frozen = [x.value for x in sources if isinstance(x, ir.Global | ir.FreeVar)]
         return value.kernel_ir.func_id.func, frozen, value.mode, value.options
     return None
 
 
-def _foreign_registrations() -> tuple[dict[Any, list[Any]], list[Any]]:
-    """What others have taught Numba: the overloads of their own functions, and all the rest."""
+def _foreign_registrations() -> tuple[dict[object, list[type]], list[Callable[..., object]]]:
+    """Return what others have taught Numba: their own functions' overloads, and all the rest."""
     overloads, rest = defaultdict(list), []
     for template in (*builtin_registry.functions, *builtin_registry.attributes):
         definition = _definition_of(template)
@@ -252,11 +269,13 @@ def _foreign_registrations() -> tuple[dict[Any, list[Any]], list[Any]]:
     return overloads, rest
 
 
-def _definition_of(template: Any) -> Any:
+def _definition_of(template: type) -> Callable[..., object]:
+    """Return the function behind an `@overload`'s template, or any other template itself."""
     return getattr(template, "_overload_func", template)
 
 
 def stamp(filename: str) -> tuple[int, int] | None:
+    """Return a file's size and time of change, or None if it cannot be found."""
     try:
         status = os.stat(filename)
     except OSError:
@@ -266,7 +285,7 @@ def stamp(filename: str) -> tuple[int, int] | None:
 
 @cache
 def _platform() -> str:
-    """The versions, the processor, and flattape's own source."""
+    """Describe what all twins depend on: the versions, the processor, and flattape's own source."""
     own = hashlib.sha256()
     for package in sorted(OURS):
         for path in sorted(Path(sys.modules[package].__path__[0]).rglob("*.py")):
