@@ -1,4 +1,4 @@
-"""The states of Numba's own generators in this thread."""
+"""Saves and restores the states of Numba's own random generators in this thread."""
 
 import ctypes
 
@@ -8,10 +8,12 @@ _BYTES = 2516
 
 
 def get() -> list[bytes]:
+    """Return copies of the states behind compiled code's `np.random` and `random`."""
     return [ctypes.string_at(address, _BYTES) for address in _addresses()]
 
 
 def put(states: list[bytes]) -> None:
+    """Restore the states that `get` returned."""
     for address, state in zip(_addresses(), states, strict=True):
         ctypes.memmove(address, state, _BYTES)
 

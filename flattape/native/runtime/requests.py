@@ -1,4 +1,4 @@
-"""What compiled code asks of Python while it records: room, blocks, twins and errors.
+"""Answers what compiled code asks of Python while it records: room, blocks, twins and errors.
 
 A request is an array of integers: a count, that many headers (innermost first), and from `_REQUEST`
 on the question. Each rewrite adds its own header, so a request knows all the levels around it.
@@ -15,6 +15,7 @@ from threading import get_ident
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils
 
 from flattape.native.llvm import emitting, faults, machine, markers
@@ -28,6 +29,8 @@ from flattape.tape.storage import Field
 
 
 class Request(IntEnum):
+    """What compiled code can ask for. `flattape.wiring` gives each member a handler."""
+
     BLOCK = 0  # record a matrix operation
     SWEEP = 1  # sweep a compiled gradient's tape, if it has blocks
     TWIN = 2  # find the twin of a first-class function
@@ -46,49 +49,61 @@ _NODES, _EDGES = int(Field.NODES), int(Field.EDGES)
 _write_fields = struct.Struct(f"{Field.INSPECTED + 1 - _NODES}q").pack_into
 
 
-def ask(builder: Any, kind: Request, question: Sequence[Any], header: Any = None) -> Any:
-    """Emit a request, with `header` as its first level. The reply is negative if it failed."""
-    request = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, _QUESTION + len(question)))
-    request = builder.bitcast(request, INTEGER.as_pointer())
+def ask(
+    builder: IRBuilder,
+    request: Request,
+    question: Sequence[Value | int],
+    header: Value | None = None,
+) -> Value:
+    """Emit a request, with `header` as its first level, and return the reply.
+
+    The reply is negative if the request failed.
+    """
+    array = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, _QUESTION + len(question)))
+    array = builder.bitcast(array, INTEGER.as_pointer())
     fields = {0: 0} if header is None else {0: 1, 1: builder.ptrtoint(header, INTEGER)}
-    fields |= {_REQUEST: kind, _REPLY: -1, _LENGTH: len(question)} | dict(
+    fields |= {_REQUEST: request, _REPLY: -1, _LENGTH: len(question)} | dict(
         enumerate(question, _QUESTION)
     )
     for position, value in fields.items():
-        builder.store(emitting.as_value(value), builder.gep(request, [INTEGER(position)]))
-    emitting.call(builder, markers.REQUEST, VOID, request)
-    return builder.load(builder.gep(request, [INTEGER(_REPLY)]))
+        builder.store(emitting.as_value(value), builder.gep(array, [INTEGER(position)]))
+    emitting.call(builder, markers.REQUEST, VOID, array)
+    return builder.load(builder.gep(array, [INTEGER(_REPLY)]))
 
 
-def ask_or_give_up(builder: Any, kind: Request, question: Sequence[Any]) -> Any:
-    """`ask`, from code that is being recorded."""
-    reply = ask(builder, kind, question)
+def ask_or_give_up(builder: IRBuilder, request: Request, question: Sequence[Value | int]) -> Value:
+    """Emit a request from recorded code, which gives up if it fails, and return the reply."""
+    reply = ask(builder, request, question)
     with cgutils.if_unlikely(builder, cgutils.is_neg_int(builder, reply)):
         emitting.reject(builder, faults.FAILED)
     return reply
 
 
 def hand_over(level: Recording) -> None:
-    """Write the header, for compiled code to go on from there."""
+    """Write a recording's cursors, limits and tag to its header, for compiled code to go on."""
     level.flush()
     cursors = level.n_nodes, level.n_edges, level.node_limit, level.edge_limit
     _write_fields(level.storage.header, 8 * _NODES, *cursors, level.tag, level.n_nodes)
 
 
 def take_back(level: Recording) -> Recording:
+    """Advance a recording over what compiled code has written, and return the recording."""
     header = level.storage.header
     level.advance(header[_NODES], header[_EDGES])
     return level
 
 
 def line_of(level: Recording) -> tuple[str, int] | None:
-    """The latest of the user's lines that compiled code has noted, if such code is writing."""
+    """Return the user's file and line that compiled code last noted, if such code is writing."""
     is_compiled = level.storage.header_address in recordings
     return faults.meanings.get(level.storage.header[Field.LINE]) if is_compiled else None
 
 
 def error_of(level: Recording, function_name: str) -> BaseException:
-    """What the fault in the header stands for. Gradients that it cut short give up their slots."""
+    """Return the exception for the fault in a recording's header.
+
+    The inner gradients that the fault cut short give up their slots.
+    """
     header = level.storage.header
     _free_inside(level.storage.header_address)
     if header[Field.FAULT] == faults.FAILED:
@@ -97,9 +112,12 @@ def error_of(level: Recording, function_name: str) -> BaseException:
 
 
 class Failed(Exception):
-    """Compiled code can only raise a class. Making this one gives the exception that waits."""
+    """Stands for the exception that waits for this thread: calling the class returns that one.
 
-    def __new__(cls, *args: Any) -> Any:
+    Compiled code can only raise a class, not an instance.
+    """
+
+    def __new__(cls, *args: BaseException) -> Any:
         if args:  # Python 3.11 finds that the instance has another class, and tries again
             return args[0]
         if get_ident() in _errors:  # Numba makes one on trial first
@@ -114,6 +132,7 @@ def _take_error() -> BaseException:
 
 
 def _free_inside(address: int) -> None:
+    """Free the slots of all the gradients that were running inside the tape with this header."""
     for inner in slots.owned_by(address):
         _free_inside(inner)
         recordings.pop(inner, None)
@@ -122,20 +141,23 @@ def _free_inside(address: int) -> None:
 
 
 def _level_at(address: int) -> Recording:
+    """Return the up-to-date recording of a header, and make one first if it is a slot's."""
     if slots.awaits_adoption(address):
         recordings[address] = slots.adopt(address)
     return take_back(recordings[address])
 
 
-def _callback(symbol: str, count: int) -> Callable[[Any], Any]:
-    def define(function: Any) -> Any:
-        def guarded(*args: int) -> None:
+def _callback(symbol: str, count: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return a decorator that makes a function of `count` integers the C function `symbol`."""
+
+    def define(function: Callable[..., None]) -> Callable[..., None]:
+        def keeping_errors(*args: int) -> None:
             try:
                 function(*args)
             except BaseException as error:
                 _errors[get_ident()] = error
 
-        pointer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(guarded)
+        pointer = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(keeping_errors)
         machine.add_symbol(symbol, ctypes.cast(pointer, ctypes.c_void_p).value)
         return pointer
 
@@ -144,7 +166,7 @@ def _callback(symbol: str, count: int) -> Callable[[Any], Any]:
 
 @_callback(markers.GROW, 3)
 def _grow(address: int, more_nodes: int, more_edges: int) -> None:
-    """Compiled code sees for itself whether it got the room."""
+    """Make room on a tape. There is no reply: compiled code sees for itself whether it got any."""
     level = _level_at(address)
     level.storage.make_room_for_segment()
     level.reserve(more_nodes, more_edges)
@@ -153,6 +175,7 @@ def _grow(address: int, more_nodes: int, more_edges: int) -> None:
 
 @_callback(markers.REQUEST, 1)
 def _answer(address: int) -> None:
+    """Link the levels of the request at `address`, run its handler, and write the reply."""
     request = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
     levels = [_level_at(header) for header in request[1 : 1 + request[0]]]
     for outer, inner in zip(levels[:0:-1], levels[-2::-1], strict=True):
@@ -170,7 +193,7 @@ def _answer(address: int) -> None:
 
 @_callback(markers.FINISH, 2)
 def _finish(address: int, function_name: int) -> None:
-    """The end of a compiled gradient that has asked for something, or given up."""
+    """End a compiled gradient that has asked for something or given up, and keep any error."""
     level = _level_at(address)
     failed = bool(level.storage.header[Field.FAULT])
     if failed:

@@ -1,4 +1,4 @@
-"""The matrix routines that compiled code hands to Python, and how their arrays travel."""
+"""Lists the matrix routines that compiled code hands to Python, and unpacks their arrays."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -10,7 +10,7 @@ ARRAY_FIELDS = 6  # address, number of axes, and two each of lengths and strides
 
 
 class Routine(IntEnum):
-    """Each has its name in `np.linalg`."""
+    """A matrix routine that Python records as a block. Each has its name in `np.linalg`."""
 
     matmul = 0
     solve = 1
@@ -27,7 +27,7 @@ class Routine(IntEnum):
 
 
 def arrays_at(fields: Sequence[int]) -> Iterator[np.ndarray]:
-    """Views of compiled code's memory, which must not outlive the request."""
+    """Yield views of the arrays that a request describes. They must not outlive the request."""
     for start in range(0, len(fields), ARRAY_FIELDS):
         address, ndim, *sizes = fields[start : start + ARRAY_FIELDS]
         layout = {"shape": tuple(sizes[:ndim]), "strides": tuple(sizes[2 : 2 + ndim])}

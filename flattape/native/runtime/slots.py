@@ -1,12 +1,12 @@
-"""The tapes of compiled gradients, which take and return them without Python.
+"""Keeps the tapes of compiled gradients, which take and return them without Python.
 
 A slot is a header in a table that all threads share. It has tags of its own, and no memory until
 its first request for room. Python makes a `Recording` of a slot only when asked for something.
 """
 
-from typing import Any
-
 import numpy as np
+from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils
 
 from flattape.config import current_settings, open_configs
@@ -30,29 +30,31 @@ machine.add_symbol(_OPEN_CONFIGS, open_configs.ctypes.data)
 
 
 class Header:
-    """Compiled access to a header's fields."""
+    """Emits loads and stores of a tape header's fields, as `header[field]`."""
 
-    def __init__(self, builder: Any, pointer: Any) -> None:
+    def __init__(self, builder: IRBuilder, pointer: Value) -> None:
         self._builder, self.pointer = builder, pointer
 
     @classmethod
-    def at(cls, builder: Any, address: Any) -> "Header":
+    def at(cls, builder: IRBuilder, address: Value) -> "Header":
+        """Return the header at an address that is given as an integer."""
         return cls(builder, builder.inttoptr(address, INTEGER.as_pointer()))
 
-    def address(self, field: int) -> Any:
+    def address(self, field: int) -> Value:
         return self._builder.gep(self.pointer, [INTEGER(int(field))])
 
-    def array(self, field: Field, element: Any) -> Any:
+    def array(self, field: Field, element: ir.Type) -> Value:
+        """Load a field that holds an array's address, as a pointer to such elements."""
         return self._builder.inttoptr(self[field], element.as_pointer())
 
-    def __getitem__(self, field: int) -> Any:
+    def __getitem__(self, field: int) -> Value:
         return self._builder.load(self.address(field))
 
-    def __setitem__(self, field: int, value: Any) -> None:
+    def __setitem__(self, field: int, value: Value | int) -> None:
         self._builder.store(emitting.as_value(value), self.address(field))
 
 
-def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
+def acquire(builder: IRBuilder, owner: Value, may_repeat: bool) -> Header:
     """Emit the search for a free slot, and the start of an empty tape in it."""
     table = emitting.external_integer(builder, _TABLE)
     before = builder.block
@@ -83,7 +85,8 @@ def acquire(builder: Any, owner: Any, may_repeat: bool) -> Header:
     return header
 
 
-def release(builder: Any, header: Header) -> None:
+def release(builder: IRBuilder, header: Header) -> None:
+    """Emit the store that makes a slot free again."""
     builder.store_atomic(INTEGER(0), header.address(OWNER), "release", 8)
 
 
@@ -92,11 +95,13 @@ def _index_of(address: int) -> int:
 
 
 def awaits_adoption(address: int) -> bool:
+    """Say whether the header at `address` is a slot's, and has no `Recording` yet."""
     index = _index_of(address)
     return 0 <= index < _COUNT and not _table[index, ADOPTED]
 
 
 def adopt(address: int) -> Recording:
+    """Make a `Recording` that continues a slot's tape, and give the slot memory if it has none."""
     index = _index_of(address)
     header = _table[index]
     if index not in _storages:
@@ -124,9 +129,10 @@ def disown(address: int, failed: bool) -> None:
 
 
 def owned_by(address: int) -> list[int]:
-    """The headers of the slots that were in use inside that tape when it gave up."""
+    """Return the headers of the slots that are in use directly inside the tape at `address`."""
     return [_table[index].ctypes.data for index in np.flatnonzero(_table[:, OWNER] == address)]
 
 
 def free(address: int) -> None:
+    """Free a slot from Python, for a gradient that was cut short before it could release it."""
     _table[_index_of(address), OWNER] = 0

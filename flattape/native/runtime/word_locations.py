@@ -1,13 +1,14 @@
-"""Where a value of a Numba type keeps its words, and compiled loops over all of them."""
+"""Knows where a value of a Numba type keeps its words, and emits loops over all of them."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import _helperlib
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
 from numba.core.datamodel import default_manager, models
 
 from flattape.native.llvm import emitting
@@ -19,195 +20,220 @@ MUTABLE = types.Buffer | types.List | CONTAINERS
 _VISITING = 1 << 40  # added to an object's reference count, to stop at cycles
 
 
-def parts_of(kind: Any) -> list[Any]:
-    """The types of what a value holds. Keys and members of sets are hashed, and so passive."""
-    if isinstance(kind, types.Record):
-        return [kind.typeof(name) for name in kind.fields]
-    if isinstance(kind, types.Buffer | types.List | types.ListType):
-        return [kind.dtype]
-    if isinstance(kind, types.DictType):
-        return [kind.value_type]
-    if isinstance(kind, types.DeferredType):
-        return [kind.get()]
-    if isinstance(kind, _OBJECTS):
-        return [kind.get_data_type()]
-    if isinstance(kind, types.BaseTuple):
-        return list(kind)
-    if isinstance(kind, types.BoundFunction):
-        return [kind.this]
-    if isinstance(kind, types.Generator):
-        return [*kind.arg_types, *kind.state_types]
-    if isinstance(kind, types.Set | types.SetType):
+def parts_of(numba_type: types.Type) -> list[types.Type]:
+    """Return the types of what a value holds directly.
+
+    Keys and members of sets are left out: they are hashed, and so passive.
+    """
+    if isinstance(numba_type, types.Record):
+        return [numba_type.typeof(name) for name in numba_type.fields]
+    if isinstance(numba_type, types.Buffer | types.List | types.ListType):
+        return [numba_type.dtype]
+    if isinstance(numba_type, types.DictType):
+        return [numba_type.value_type]
+    if isinstance(numba_type, types.DeferredType):
+        return [numba_type.get()]
+    if isinstance(numba_type, _OBJECTS):
+        return [numba_type.get_data_type()]
+    if isinstance(numba_type, types.BaseTuple):
+        return list(numba_type)
+    if isinstance(numba_type, types.BoundFunction):
+        return [numba_type.this]
+    if isinstance(numba_type, types.Generator):
+        return [*numba_type.arg_types, *numba_type.state_types]
+    if isinstance(numba_type, types.Set | types.SetType):
         return []
     try:
-        model = default_manager.lookup(kind)
+        model = default_manager.lookup(numba_type)
     except KeyError:
         return []
     return list(model._members) if isinstance(model, models.StructModel) else []
 
 
-def types_within(kind: Any) -> list[Any]:
-    """Those at any depth. Among them is `kind` itself only if it is recursive."""
-    found = list(dict.fromkeys(parts_of(kind)))
+def types_within(numba_type: types.Type) -> list[types.Type]:
+    """Return the types that a value holds at any depth, its own only if that is recursive."""
+    found = list(dict.fromkeys(parts_of(numba_type)))
     for part in found:
         found += [inner for inner in dict.fromkeys(parts_of(part)) if inner not in found]
     return found
 
 
-def with_parts(kinds: Iterable[Any]) -> list[Any]:
-    return [part for kind in kinds for part in [kind, *types_within(kind)]]
+def with_parts(numba_types: Iterable[types.Type]) -> list[types.Type]:
+    """Return these types and all the types within them."""
+    return [part for numba_type in numba_types for part in [numba_type, *types_within(numba_type)]]
 
 
-def holds_doubles(kind: Any) -> bool:
-    """Whether a value of this Numba type could hold a handle."""
-    return kind == types.float64 or types.float64 in types_within(kind)
+def holds_doubles(numba_type: types.Type) -> bool:
+    """Say whether a value of this Numba type could hold a handle."""
+    return numba_type == types.float64 or types.float64 in types_within(numba_type)
 
 
-def can_walk(kind: Any) -> bool:
-    return not any(isinstance(x, types.Generator) for x in with_parts([kind]))
+def can_walk(numba_type: types.Type) -> bool:
+    """Say whether a `Walk` reaches all the words of such a value. It cannot enter a generator."""
+    return not any(isinstance(x, types.Generator) for x in with_parts([numba_type]))
 
 
-Visit = Callable[[Any, Any, Any], None]
+OnWord = Callable[[IRBuilder, Value, Value], None]
+OnObject = Callable[[IRBuilder, types.Type, Value], None]
 
 
 class Walk:
     """Emits `on_word(builder, address, state)` for the address of each word in a value.
 
-    `on_object(builder, kind, value)` is emitted for each array and container that is not recursive.
-    `state` is a pointer that reaches `on_word` through recursive calls.
+    `on_object(builder, numba_type, value)` is emitted for each array and container that is not
+    recursive. `state` is a pointer that reaches `on_word` through recursive calls.
     """
 
     def __init__(
-        self, context: Any, on_word: Visit | None = None, on_object: Visit | None = None
+        self, context: BaseContext, on_word: OnWord | None = None, on_object: OnObject | None = None
     ) -> None:
         self._context, self._on_word, self._on_object = context, on_word, on_object
-        self._functions: dict[Any, Any] = {}
+        self._functions: dict[types.Type, ir.Function] = {}
 
-    def value(self, builder: Any, kind: Any, value: Any, state: Any = None) -> Any:
-        """Returns `value` with the changes that `on_word` made."""
-        if not holds_doubles(kind):
+    def value(
+        self, builder: IRBuilder, numba_type: types.Type, value: Value, state: Value | None = None
+    ) -> Value:
+        """Emit the walk over `value`, and return it with the changes that `on_word` made."""
+        if not holds_doubles(numba_type):
             return value
         state = builder.bitcast(state or cgutils.voidptr_t(None), cgutils.voidptr_t)
-        if isinstance(kind, types.Record):  # the value is its address
-            self._at(builder, kind, value, state)
-        elif isinstance(kind, types.BaseTuple):
-            for i, part in enumerate(kind):
+        if isinstance(numba_type, types.Record):  # the value is its address
+            self._at(builder, numba_type, value, state)
+        elif isinstance(numba_type, types.BaseTuple):
+            for i, part in enumerate(numba_type):
                 member = self.value(builder, part, builder.extract_value(value, i), state)
                 value = builder.insert_value(value, member, i)
         else:
-            model = self._context.data_model_manager[kind]
-            slot = cgutils.alloca_once_value(builder, model.as_data(builder, value))
-            self._at(builder, kind, slot, state)
-            value = model.load_from_data_pointer(builder, slot)
+            model = self._context.data_model_manager[numba_type]
+            cell = cgutils.alloca_once_value(builder, model.as_data(builder, value))
+            self._at(builder, numba_type, cell, state)
+            value = model.load_from_data_pointer(builder, cell)
         return value
 
-    def _at(self, builder: Any, kind: Any, address: Any, state: Any) -> None:
-        if not holds_doubles(kind):
+    def _at(self, builder: IRBuilder, numba_type: types.Type, address: Value, state: Value) -> None:
+        """Walk the value that is stored at `address`."""
+        if not holds_doubles(numba_type):
             return
-        model = self._context.data_model_manager[kind]
-        if kind == types.float64:
+        model = self._context.data_model_manager[numba_type]
+        if numba_type == types.float64:
             if self._on_word:
                 self._on_word(builder, builder.bitcast(address, INTEGER.as_pointer()), state)
-        elif isinstance(kind, types.Record):
-            for name in kind.fields:
-                field = cgutils.pointer_add(builder, address, kind.offset(name))
-                self._at(builder, kind.typeof(name), field, state)
-        elif isinstance(kind, types.NestedArray):
-            self._run(builder, kind.dtype, address, INTEGER(kind.nitems), state)
-        elif isinstance(kind, types.DeferredType | types.BoundFunction):
-            self._at(builder, parts_of(kind)[0], address, state)
-        elif isinstance(kind, MUTABLE):
+        elif isinstance(numba_type, types.Record):
+            for name in numba_type.fields:
+                field = cgutils.pointer_add(builder, address, numba_type.offset(name))
+                self._at(builder, numba_type.typeof(name), field, state)
+        elif isinstance(numba_type, types.NestedArray):
+            self._run(builder, numba_type.dtype, address, INTEGER(numba_type.nitems), state)
+        elif isinstance(numba_type, types.DeferredType | types.BoundFunction):
+            self._at(builder, parts_of(numba_type)[0], address, state)
+        elif isinstance(numba_type, MUTABLE):
             address = builder.bitcast(address, model.get_data_type().as_pointer())
-            self._object(builder, kind, model.load_from_data_pointer(builder, address), state)
-        elif isinstance(kind, types.Optional):
+            self._object(builder, numba_type, model.load_from_data_pointer(builder, address), state)
+        elif isinstance(numba_type, types.Optional):
             address = builder.bitcast(address, model.get_data_type().as_pointer())
             is_valid = builder.load(cgutils.gep_inbounds(builder, address, 0, 1))
             with builder.if_then(cgutils.is_not_null(builder, is_valid)):
-                self._at(builder, kind.type, address, state)
-        elif not isinstance(kind, types.Generator):
+                self._at(builder, numba_type.type, address, state)
+        elif not isinstance(numba_type, types.Generator):
             self._members(
-                builder, kind, builder.bitcast(address, model.get_data_type().as_pointer()), state
+                builder,
+                numba_type,
+                builder.bitcast(address, model.get_data_type().as_pointer()),
+                state,
             )
 
-    def _members(self, builder: Any, kind: Any, address: Any, state: Any) -> None:
-        for i, part in enumerate(parts_of(kind)):
+    def _members(
+        self, builder: IRBuilder, numba_type: types.Type, address: Value, state: Value
+    ) -> None:
+        for i, part in enumerate(parts_of(numba_type)):
             self._at(builder, part, cgutils.gep_inbounds(builder, address, 0, i), state)
 
-    def _run(self, builder: Any, kind: Any, first: Any, count: Any, state: Any) -> None:
-        if self._on_word or any(isinstance(x, MUTABLE) for x in with_parts([kind])):
-            first = builder.bitcast(first, self._context.get_data_type(kind).as_pointer())
+    def _run(
+        self, builder: IRBuilder, numba_type: types.Type, first: Value, count: Value, state: Value
+    ) -> None:
+        """Walk `count` values that lie side by side from the address `first` on."""
+        if self._on_word or any(isinstance(x, MUTABLE) for x in with_parts([numba_type])):
+            first = builder.bitcast(first, self._context.get_data_type(numba_type).as_pointer())
             with cgutils.for_range(builder, count) as loop:
-                self._at(builder, kind, builder.gep(first, [loop.index]), state)
+                self._at(builder, numba_type, builder.gep(first, [loop.index]), state)
 
-    def _object(self, builder: Any, kind: Any, value: Any, state: Any) -> None:
-        """The fields of an object may still be null."""
-        fields = self._context.make_helper(builder, kind, value)
-        is_set = fields.nitems if isinstance(kind, types.Buffer) else fields.meminfo
+    def _object(
+        self, builder: IRBuilder, numba_type: types.Type, value: Value, state: Value
+    ) -> None:
+        """Walk an array or a container, unless it is null, as an object's unset fields are."""
+        fields = self._context.make_helper(builder, numba_type, value)
+        is_set = fields.nitems if isinstance(numba_type, types.Buffer) else fields.meminfo
         with builder.if_then(cgutils.is_not_null(builder, is_set)):
-            if isinstance(kind, _OBJECTS) and kind in types_within(kind):
-                builder.call(self._recursive(builder.module, kind), [value, state])
+            if isinstance(numba_type, _OBJECTS) and numba_type in types_within(numba_type):
+                builder.call(self._recursive(builder.module, numba_type), [value, state])
                 return
             if self._on_object:
-                self._on_object(builder, kind, value)
-            self._contents(builder, kind, value, state)
+                self._on_object(builder, numba_type, value)
+            self._contents(builder, numba_type, value, state)
 
-    def _contents(self, builder: Any, kind: Any, value: Any, state: Any) -> None:
+    def _contents(
+        self, builder: IRBuilder, numba_type: types.Type, value: Value, state: Value
+    ) -> None:
         from numba.cpython.listobj import ListInstance  # these imports are slow
 
         context = self._context
-        fields = context.make_helper(builder, kind, value)
-        if isinstance(kind, types.Buffer) and kind.layout in "CF":
-            self._run(builder, kind.dtype, fields.data, fields.nitems, state)
-        elif isinstance(kind, types.Buffer):
-            with elements(context, builder, kind, value) as address:
-                self._at(builder, kind.dtype, address, state)
-        elif isinstance(kind, types.List):
-            items = ListInstance(context, builder, kind, value)
-            self._run(builder, kind.dtype, items.data, items.size, state)
-        elif isinstance(kind, types.ListType):
+        fields = context.make_helper(builder, numba_type, value)
+        if isinstance(numba_type, types.Buffer) and numba_type.layout in "CF":
+            self._run(builder, numba_type.dtype, fields.data, fields.nitems, state)
+        elif isinstance(numba_type, types.Buffer):
+            with elements(context, builder, numba_type, value) as address:
+                self._at(builder, numba_type.dtype, address, state)
+        elif isinstance(numba_type, types.List):
+            items = ListInstance(context, builder, numba_type, value)
+            self._run(builder, numba_type.dtype, items.data, items.size, state)
+        elif isinstance(numba_type, types.ListType):
             first = emitting.call(builder, "numba_list_base_ptr", cgutils.voidptr_t, fields.data)
             count = emitting.call(builder, "numba_list_length", INTEGER, fields.data)
-            self._run(builder, kind.dtype, first, count, state)
-        elif isinstance(kind, types.DictType):
+            self._run(builder, numba_type.dtype, first, count, state)
+        elif isinstance(numba_type, types.DictType):
             with _dict_values(builder, fields.data) as address:
-                self._at(builder, kind.value_type, address, state)
+                self._at(builder, numba_type.value_type, address, state)
         else:
-            payload = kind.get_data_type()
+            payload = numba_type.get_data_type()
             data = context.nrt.meminfo_data(builder, fields.meminfo)
             layout = context.data_model_manager[payload].get_value_type()
             self._members(builder, payload, builder.bitcast(data, layout.as_pointer()), state)
 
-    def _recursive(self, module: Any, kind: Any) -> Any:
-        if kind not in self._functions:
-            parameters = [self._context.get_value_type(kind), cgutils.voidptr_t]
+    def _recursive(self, module: ir.Module, numba_type: types.Type) -> ir.Function:
+        """Return the function that walks an object of a recursive type, and stops at cycles."""
+        if numba_type not in self._functions:
+            parameters = [self._context.get_value_type(numba_type), cgutils.voidptr_t]
             signature = ir.FunctionType(VOID, parameters)
             function = ir.Function(module, signature, module.get_unique_name("ft.walk"))
             function.linkage = "internal"
-            self._functions[kind] = function
+            self._functions[numba_type] = function
             builder = ir.IRBuilder(function.append_basic_block("entry"))
-            meminfo = self._context.make_helper(builder, kind, function.args[0]).meminfo
+            meminfo = self._context.make_helper(builder, numba_type, function.args[0]).meminfo
             count = builder.bitcast(meminfo, INTEGER.as_pointer())
             before = builder.atomic_rmw("add", count, INTEGER(_VISITING), "monotonic")
             on_object, self._on_object = self._on_object, None  # it belongs to another function
             with builder.if_then(builder.icmp_unsigned("<", before, INTEGER(_VISITING))):
-                self._contents(builder, kind, *function.args)
+                self._contents(builder, numba_type, *function.args)
             self._on_object = on_object
             builder.atomic_rmw("sub", count, INTEGER(_VISITING), "monotonic")
             builder.ret_void()
-        return self._functions[kind]
+        return self._functions[numba_type]
 
 
 @contextmanager
-def elements(context: Any, builder: Any, kind: Any, value: Any) -> Iterator[Any]:
-    """A loop over the addresses of an array's elements, in C order."""
-    array = context.make_array(kind)(context, builder, value)
-    shape = cgutils.unpack_tuple(builder, array.shape, kind.ndim)
+def elements(
+    context: BaseContext, builder: IRBuilder, numba_type: types.Buffer, value: Value
+) -> Iterator[Value]:
+    """Emit a loop over an array in C order, and give its body the address of the element."""
+    array = context.make_array(numba_type)(context, builder, value)
+    shape = cgutils.unpack_tuple(builder, array.shape, numba_type.ndim)
     with cgutils.loop_nest(builder, shape, INTEGER) as indices:
-        yield cgutils.get_item_pointer(context, builder, kind, array, indices)
+        yield cgutils.get_item_pointer(context, builder, numba_type, array, indices)
 
 
 @contextmanager
-def _dict_values(builder: Any, table: Any) -> Iterator[Any]:
+def _dict_values(builder: IRBuilder, table: Value) -> Iterator[Value]:
+    """Emit a loop over a typed dict, and give its body the address of the entry's value."""
     size = ctypes.CFUNCTYPE(ctypes.c_size_t)(_helperlib.c_helpers["dict_iter_sizeof"])()
     iterator = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, size // 8 + 1))
     iterator = builder.bitcast(iterator, cgutils.voidptr_t)
