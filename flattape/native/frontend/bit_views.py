@@ -1,4 +1,4 @@
-"""Views of floats as something else, or the reverse, through which code would read handles as bits.
+"""Checks views of floats as another type, or the reverse, in which handles would be read as bits.
 
 A handle can be written to that memory long after the view was made. So the view, and whatever may
 be a view of it, is searched each time it is used. One that could leave the function is refused.
@@ -6,7 +6,10 @@ be a view of it, is searched each time it is used. One that could leave the func
 
 from typing import Any
 
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, ir, types
+from numba.core.base import BaseContext
+from numba.core.lowering import Lower
 
 from flattape.native.frontend import handle_checks, hazards, probes
 from flattape.native.llvm import emitting, faults, markers
@@ -20,21 +23,22 @@ _ITEMS = (ir.SetItem, ir.StaticSetItem)
 
 
 class BitViews:
-    """Those of the function that `lower` is lowering."""
+    """Finds the variables that may be such views in the function that `lower` is lowering."""
 
-    def __init__(self, lower: Any) -> None:
+    def __init__(self, lower: Lower) -> None:
         self._lower, self._typeof = lower, lower.typeof
         self._what: dict[str, str] = {}  # for each variable: how it reinterprets its memory
         self._packed: set[str] = set()  # those whose doubles may lie anywhere
-        blocks = lower.func_ir.blocks.values()
-        assignments = [s for block in blocks for s in block.find_insts(ir.Assign)]
+        basic_blocks = lower.func_ir.blocks.values()
+        assignments = [s for basic_block in basic_blocks for s in basic_block.find_insts(ir.Assign)]
         for statement in assignments:
             self._note_view(statement)
         while self._what and (aliases := [s for s in assignments if self._is_new_alias(s)]):
             for statement in aliases:
                 self._what[statement.target.name] = self._what[self.used_by(statement)[0]]
 
-    def _note_view(self, statement: Any) -> None:
+    def _note_view(self, statement: ir.Assign) -> None:
+        """Note the assigned variable, if the statement makes a view that reinterprets words."""
         call, result = statement.value, self._typeof(statement.target.name)
         callee = self._typeof(call.func.name) if hazards.is_call(call) else None
         if hazards.name_of(callee) not in ("array.view", "frombuffer"):
@@ -51,42 +55,53 @@ class BitViews:
                 offsets = [before.size, *map(before.offset, before.fields)]
                 self._packed |= {statement.target.name} if any(x % 8 for x in offsets) else set()
 
-    def _is_new_alias(self, statement: Any) -> bool:
+    def _is_new_alias(self, statement: ir.Assign) -> bool:
+        """Say whether the assigned variable may share memory with a view, and is not yet noted."""
         name, used = statement.target.name, self.used_by(statement)
         if name in self._what or not used or getattr(statement.value, "op", None) in _FRESH:
             return False
-        kind = self._typeof(name)
-        memories = [x for x in word_locations.with_parts([kind]) if isinstance(x, _MEMORY)]
+        numba_type = self._typeof(name)
+        memories = [x for x in word_locations.with_parts([numba_type]) if isinstance(x, _MEMORY)]
         if isinstance(statement.value, ir.Var) or not hazards.is_call(statement.value):
             return bool(memories)
         is_view = hazards.name_of(self._typeof(statement.value.func.name)) == "array.view"
         dtypes = {getattr(_array_of(self._typeof(x)), "dtype", None) for x in used}
         return any(is_view or getattr(x, "dtype", x) in dtypes for x in memories)
 
-    def used_by(self, statement: Any) -> list[str]:
+    def used_by(self, statement: ir.Stmt) -> list[str]:
+        """Return the names of the views that a statement uses."""
         source = statement.value if isinstance(statement, ir.Assign) else statement
         if not self._what or isinstance(source, ir.Del) or not isinstance(source, ir.Inst | ir.Var):
             return []
         used = [source] if isinstance(source, ir.Var) else source.list_vars()
         return [variable.name for variable in used if variable.name in self._what]
 
-    def guard(self, statement: Any, is_done: bool) -> None:
-        """Emit straight-line code before the statement, or after it."""
+    def check(self, statement: ir.Stmt, is_done: bool) -> None:
+        """Emit the handle checks of the views that a statement uses, as straight-line code.
+
+        They come before the statement, and again when it `is_done`. A handle that it has written
+        through a view is then restored before the refusal, since no later walk would find it.
+        """
         context, builder = self._lower.context, self._lower.builder
         for name in self.used_by(statement):
-            kind, reason = self._typeof(name), faults.no_rule(self._what[name])
+            numba_type, reason = self._typeof(name), faults.no_rule(self._what[name])
             if self._escapes(statement, name):
                 fix = "Use that view within the function that makes it, or make a copy of it."
                 emitting.reject(builder, faults.no_rule(self._what[name], "An array", fix))
-            elif not is_done or word_locations.holds_doubles(kind):
+            elif not is_done or word_locations.holds_doubles(numba_type):
                 values = [self._lower.loadvar(name), *self._position(statement, name)]
                 with handle_checks.separate_function(builder, *values) as (body, parameters):
-                    _search(context, body, kind, reason, is_done, *parameters)
+                    _search(context, body, numba_type, reason, is_done, *parameters)
 
-    def _escapes(self, statement: Any, name: str) -> bool:
-        kind = self._typeof(name)
-        source: Any = getattr(statement, "value", None)
-        if name in self._packed or _array_of(kind) is None or isinstance(statement, ir.Return):
+    def _escapes(self, statement: ir.Stmt, name: str) -> bool:
+        """Say whether the statement could take a view to where its uses cannot be checked."""
+        numba_type = self._typeof(name)
+        source: object = getattr(statement, "value", None)
+        if (
+            name in self._packed
+            or _array_of(numba_type) is None
+            or isinstance(statement, ir.Return)
+        ):
             return True
         if isinstance(statement, (*_ITEMS, ir.SetAttr)):
             target = self._typeof(statement.target.name)
@@ -103,13 +118,13 @@ class BitViews:
         )
         return can_write or not all(isinstance(x, types.Buffer) for x in mutable)
 
-    def _position(self, statement: Any, name: str) -> list[Any]:
-        """The index, if the statement touches one element of a vector."""
-        kind = self._typeof(name)
+    def _position(self, statement: ir.Stmt, name: str) -> list[Value]:
+        """Return a list of the index if the statement touches one entry of a vector, or else []."""
+        numba_type = self._typeof(name)
         source: Any = getattr(statement, "value", None)
         access = statement if isinstance(statement, ir.SetItem) else source
         is_item = access is statement or getattr(source, "op", None) == "getitem"
-        if is_item and isinstance(kind, types.Array) and kind.ndim == 1:
+        if is_item and isinstance(numba_type, types.Array) and numba_type.ndim == 1:
             index, owner = access.index.name, access.target if access is statement else access.value
             if owner.name == name and isinstance(self._typeof(index), types.Integer):
                 lower = self._lower
@@ -121,29 +136,37 @@ class BitViews:
         return []
 
 
-def _array_of(kind: Any) -> Any:
-    """The array that this is, is a method of, or iterates over."""
-    if isinstance(kind, types.BoundFunction | types.ArrayIterator):
-        kind = kind.this if isinstance(kind, types.BoundFunction) else kind.array_type
-    return kind if isinstance(kind, _MEMORY) else None
+def _array_of(numba_type: types.Type) -> types.Array | types.Record | None:
+    """Return the array or record type that this type is, is a method of, or iterates over."""
+    if isinstance(numba_type, types.BoundFunction | types.ArrayIterator):
+        numba_type = (
+            numba_type.this
+            if isinstance(numba_type, types.BoundFunction)
+            else numba_type.array_type
+        )
+    return numba_type if isinstance(numba_type, _MEMORY) else None
 
 
 def _search(
-    context: Any,
-    builder: Any,
-    kind: Any,
+    context: BaseContext,
+    builder: IRBuilder,
+    numba_type: types.Type,
     reason: int,
     restores: bool,
-    value: Any,
-    index: Any = None,
+    value: Value,
+    index: Value | None = None,
 ) -> None:
-    if isinstance(kind, types.ArrayIterator):
-        value = context.make_helper(builder, kind, value).array
-    kind = _array_of(kind)
+    """Emit a search that refuses any handle in a view, or in its entry at `index`.
+
+    With `restores`, the handles are first turned back into their values.
+    """
+    if isinstance(numba_type, types.ArrayIterator):
+        value = context.make_helper(builder, numba_type, value).array
+    numba_type = _array_of(numba_type)
 
     last = cgutils.alloca_once_value(builder, DOUBLE(0.0))
 
-    def check(dtype: Any, address: Any) -> None:
+    def check(dtype: types.Type, address: Value) -> None:
         first = builder.ptrtoint(address, INTEGER)
         if dtype not in _WORDS:
             first = builder.and_(first, INTEGER(-8))
@@ -158,16 +181,19 @@ def _search(
                 with builder.if_then(builder.not_(probes.is_handle(builder, word))):
                     builder.store(found, last)
 
-    if isinstance(kind, types.Record):
-        check(kind, value)
+    if isinstance(numba_type, types.Record):
+        check(numba_type, value)
     elif index is None:
-        with word_locations.elements(context, builder, kind, value) as address:
-            check(kind.dtype, address)
+        with word_locations.elements(context, builder, numba_type, value) as address:
+            check(numba_type.dtype, address)
     else:
-        array = context.make_array(kind)(context, builder, value)
+        array = context.make_array(numba_type)(context, builder, value)
         index = builder.select(
             cgutils.is_neg_int(builder, index), builder.add(index, array.nitems), index
         )
         with builder.if_then(builder.icmp_unsigned("<", index, array.nitems)):
-            check(kind.dtype, cgutils.get_item_pointer(context, builder, kind, array, [index]))
+            check(
+                numba_type.dtype,
+                cgutils.get_item_pointer(context, builder, numba_type, array, [index]),
+            )
     emitting.call(builder, markers.REFUSE, VOID, reason, builder.load(last))

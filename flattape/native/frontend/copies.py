@@ -1,14 +1,18 @@
-"""Private copies of what is not a plain `@njit` function: ufuncs, stencils and jitclasses."""
+"""Makes private copies of what is not a plain `@njit` function: ufuncs, stencils, jitclasses."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from llvmlite.ir import IRBuilder, Value
 from numba.core import compiler, types
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 from numba.np import npyimpl
 from numba.np.ufunc.ufunc_base import UfuncBase
 from numba.stencils.stencil import StencilFunc, StencilFuncLowerer
@@ -16,12 +20,12 @@ from numba.stencils.stencil import StencilFunc, StencilFuncLowerer
 from flattape.native.cache.sources import Sources
 from flattape.native.frontend import lowering, target
 
-_frozen: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # what each function read
+_frozen: WeakKeyDictionary[FunctionType, object] = WeakKeyDictionary()  # what each function read
 
 
 @contextmanager
 def compiling(sources: Sources) -> Iterator[None]:
-    """Compile privately, with these sources as they are now."""
+    """Compile for the private target inside the `with`, from these sources as they are now."""
     with target.separately():
         if any(_frozen.get(f, now) != now for f, now in sources.contents.items()):
             # Old values hide in callers, and in Numba's caches of overloads. Start afresh.
@@ -30,7 +34,7 @@ def compiling(sources: Sources) -> Iterator[None]:
             target.contexts.cache_clear()
         _frozen.update(sources.contents)
         # Numba reads a jitclass's methods from its type, whatever the target.
-        tables = [table for kind in sources.class_types for table in _methods_of(kind)]
+        tables = [table for numba_type in sources.class_types for table in _methods_of(numba_type)]
         before = [dict(table) for table in tables]
         try:
             for table in tables:
@@ -44,28 +48,32 @@ def compiling(sources: Sources) -> Iterator[None]:
                 table.update(methods)
 
 
-def _methods_of(kind: Any) -> list[dict[str, Any]]:
-    return [kind.jit_methods, kind.jit_static_methods, *kind.jit_props.values()]
+def _methods_of(numba_type: types.ClassType) -> list[dict[str, Dispatcher]]:
+    """Return a jitclass's tables of methods, static methods and each property's accessors."""
+    return [numba_type.jit_methods, numba_type.jit_static_methods, *numba_type.jit_props.values()]
 
 
-def private_type(kind: Any) -> Any:
-    """A function that is passed as an argument is swapped for its private copy too."""
-    return with_functions(target.private_copy, kind)
+def private_type(numba_type: types.Type) -> types.Type:
+    """Return an argument's type with each function in it swapped for its private copy."""
+    return with_functions(target.private_copy, numba_type)
 
 
-def with_functions(change: Any, kind: Any) -> Any:
-    if type(kind) is types.Dispatcher:
-        return types.Dispatcher(change(kind.dispatcher))
-    if isinstance(kind, types.BaseTuple):
-        members = [with_functions(change, member) for member in kind]
-        if members != list(kind):
-            return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
-    return kind
+def with_functions(
+    change: Callable[[Dispatcher], Dispatcher], numba_type: types.Type
+) -> types.Type:
+    """Return the type with `change` applied to each function in it, also inside tuples."""
+    if type(numba_type) is types.Dispatcher:
+        return types.Dispatcher(change(numba_type.dispatcher))
+    if isinstance(numba_type, types.BaseTuple):
+        members = [with_functions(change, member) for member in numba_type]
+        if members != list(numba_type):
+            return types.BaseTuple.from_types(members, getattr(numba_type, "instance_class", None))
+    return numba_type
 
 
 @target.private_value.register(UfuncBase)
-def _ufunc(ufunc: Any) -> Any:
-    """It keeps its type and its choice of loops, but each loop calls a private kernel."""
+def _ufunc(ufunc: UfuncBase) -> UfuncBase:
+    """Make a ufunc's loops call a private kernel. It keeps its type and its choice of loops."""
     original = ufunc._dispatcher
     if original not in target.copies:
         options = original.targetoptions | {"error_model": "numpy"}
@@ -73,7 +81,7 @@ def _ufunc(ufunc: Any) -> Any:
         target.copies[original] = kernel
 
         class Kernel(ufunc._lower_me.kernel):
-            def __init__(self, context: Any, builder: Any, outer: Any) -> None:
+            def __init__(self, context: BaseContext, builder: IRBuilder, outer: Signature) -> None:
                 super().__init__(context, builder, outer)
                 kernel.compile(self.inner_sig)
                 self.cres = kernel.overloads[tuple(self.inner_sig.args)]
@@ -85,15 +93,23 @@ def _ufunc(ufunc: Any) -> Any:
     return ufunc
 
 
-def _loop(make: Any, ufunc: Any, kernel: type[npyimpl._Kernel], *lowering: Any) -> Any:
+def _loop(
+    make: Callable[..., Value | None],
+    ufunc: UfuncBase,
+    kernel: type[npyimpl._Kernel],
+    *lowering: object,
+) -> Value | None:
     return make(*lowering, ufunc, kernel)
 
 
 class _PrivateStencil(StencilFunc):
-    """Numba offers no choice of pipeline, so its method runs with another `compiler` in scope."""
+    """A stencil that is compiled with the private pipeline.
+
+    Numba offers no choice of pipeline, so its method runs with another `compiler` in scope.
+    """
 
     @staticmethod
-    def _compile(*args: Any) -> Any:
+    def _compile(*args: Any) -> compiler.CompileResult:
         *leading, flags, variables = args
         flags = flags.copy()
         flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
@@ -105,7 +121,8 @@ class _PrivateStencil(StencilFunc):
 
 
 @target.private_value.register(StencilFunc)
-def _stencil(original: Any) -> Any:
+def _stencil(original: StencilFunc) -> StencilFunc:
+    """Return the private copy of a stencil."""
     if original not in target.copies:
         private = target.copies[original] = copy.copy(original)
         private.__class__ = _PrivateStencil

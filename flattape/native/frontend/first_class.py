@@ -1,14 +1,16 @@
-"""Calls through first-class function values, whose callee is only known at run time.
+"""Emits calls through first-class function values, whose callee is only known at run time.
 
 Such a value holds the address of the user's Python object. A request finds the address of that
 object's twin, and each call site remembers the answers.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
-from numba.core import cgutils
+from llvmlite.ir import IRBuilder, Value
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
 from flattape.native.llvm import markers
 from flattape.native.llvm.convention import call_with
@@ -16,16 +18,21 @@ from flattape.native.llvm.emitting import INTEGER
 from flattape.native.runtime import requests
 
 _REMEMBERED = 61  # answers for each call site: pointers to pairs of a key and an address
-signatures: dict[int, Any] = {}  # by their id
+signatures: dict[int, Signature] = {}  # by their id
 
 
 def call(
-    context: Any, builder: Any, kind: Any, function: Any, values: Any, unrecorded: Callable[[], Any]
-) -> Any:
-    """`unrecorded` emits the call of a function that has no twin."""
-    signature = kind.get_precise().signature
+    context: BaseContext,
+    builder: IRBuilder,
+    numba_type: types.FunctionType,
+    function: Value,
+    values: Sequence[Value],
+    unrecorded: Callable[[], Value],
+) -> Value:
+    """Emit a call of a function value's twin. `unrecorded` emits the call for one that has none."""
+    signature = numba_type.get_precise().signature
     signatures[id(signature)] = signature
-    address = _twin_address(context, builder, kind, function, signature)
+    address = _twin_address(context, builder, numba_type, function, signature)
     result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
     with builder.if_else(cgutils.is_null(builder, address)) as (foreign, recorded):
         with foreign:
@@ -46,8 +53,15 @@ def call(
     return builder.load(result)
 
 
-def _twin_address(context: Any, builder: Any, kind: Any, function: Any, signature: Any) -> Any:
-    fields = context.make_helper(builder, kind, function)
+def _twin_address(
+    context: BaseContext,
+    builder: IRBuilder,
+    numba_type: types.FunctionType,
+    function: Value,
+    signature: Signature,
+) -> Value:
+    """Emit the look-up of a function value's twin, and return its address, or null for none."""
+    fields = context.make_helper(builder, numba_type, function)
     owner, code = (builder.ptrtoint(x, INTEGER) for x in (fields.py_addr, fields.jit_addr))
     key = builder.add(owner, builder.shl(code, INTEGER(16)))  # new code after `recompile`
     name = builder.module.get_unique_name("ft.twins")
@@ -56,7 +70,7 @@ def _twin_address(context: Any, builder: Any, kind: Any, function: Any, signatur
     place = builder.gep(table, [INTEGER(0), builder.urem(key, INTEGER(_REMEMBERED))])
     pair = cgutils.alloca_once_value(builder, builder.load_atomic(place, "acquire", 8))
 
-    def field(position: int) -> Any:
+    def field(position: int) -> Value:
         first = builder.inttoptr(builder.load(pair), INTEGER.as_pointer())
         return builder.load(builder.gep(first, [INTEGER(position)]))
 

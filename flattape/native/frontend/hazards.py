@@ -1,13 +1,14 @@
-"""Which statements could take handles to code that is not recorded.
+"""Tells which statements could take handles to code that is not recorded.
 
 To such code a handle is just a NaN, from which it may well compute a plausible number. Foreign
 calls are recognised from the instructions that a statement emitted, so an unknown library counts.
 """
 
-from typing import Any
+from typing import TypeGuard
 
 from llvmlite import ir as llvm_ir
 from numba.core import ir, types
+from numba.core.funcdesc import FunctionDescriptor
 
 from flattape.native.llvm import emitting, markers
 from flattape.ops.table import BY_LLVM
@@ -32,8 +33,13 @@ compiled_names: set[str] = set()  # the symbols of functions compiled for the pr
 never_refuse: set[str] = set()  # those of them in which nothing can be refused
 
 
-def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any) -> str | None:
-    """The name of what the statement does, if none of its variables may then hold a handle."""
+def unrecorded_operation(
+    inst: ir.Stmt,
+    callee: types.Type | None,
+    emitted: list[llvm_ir.Instruction],
+    within: FunctionDescriptor,
+) -> str | None:
+    """Name what a statement does, if none of its variables may hold a handle; else return None."""
     module, name = within.modname, name_of(callee)
     if takes_address(getattr(inst, "value", None)):
         if module == "numba.np.linalg":
@@ -56,15 +62,17 @@ def unrecorded_operation(inst: Any, callee: Any, emitted: list[Any], within: Any
     return None
 
 
-def is_call(value: Any) -> bool:
+def is_call(value: object) -> TypeGuard[ir.Expr]:
     return isinstance(value, ir.Expr) and value.op == "call"
 
 
-def takes_address(value: Any) -> bool:
+def takes_address(value: object) -> TypeGuard[ir.Expr]:
+    """Say whether `value` is an expression that reads `.ctypes`."""
     return isinstance(value, ir.Expr) and value.op == "getattr" and value.attr == "ctypes"
 
 
-def may_refuse(instruction: Any) -> bool:
+def may_refuse(instruction: llvm_ir.Instruction) -> bool:
+    """Say whether the twin could give up at this instruction, or in what it calls."""
     if isinstance(instruction, llvm_ir.CallInstr):
         name = getattr(instruction.callee, "name", "")
         refuses = name in compiled_names and name not in never_refuse
@@ -73,12 +81,14 @@ def may_refuse(instruction: Any) -> bool:
     return narrows and instruction.operands[0].type == emitting.DOUBLE
 
 
-def name_of(callee: Any) -> Any:
+def name_of(callee: types.Type | None) -> object:
+    """Return the name under which Numba types a callee, or the key itself if that has no name."""
     key = getattr(callee, "typing_key", None)
     return key[-1] if type(key) is tuple else getattr(key, "__name__", key)
 
 
-def _is_foreign(call: Any) -> bool:
+def _is_foreign(call: llvm_ir.CallInstr) -> bool:
+    """Say whether a call goes to code that is neither recorded nor known to be harmless."""
     callee = call.callee
     if not isinstance(callee, llvm_ir.Function):
         return True
@@ -86,6 +96,7 @@ def _is_foreign(call: Any) -> bool:
     return callee.is_declaration and not known and not callee.name.startswith(_HARMLESS)
 
 
-def _takes_memory_abroad(call: Any) -> bool:
+def _takes_memory_abroad(call: llvm_ir.CallInstr) -> bool:
+    """Say whether a call passes anything but numbers to foreign code."""
     scalars = (llvm_ir.IntType, llvm_ir.FloatType, llvm_ir.DoubleType)
     return _is_foreign(call) and not all(isinstance(x.type, scalars) for x in call.args)

@@ -7,10 +7,12 @@ multiple. So it computes the value from detached operands, and the row is attach
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
 from flattape.native.frontend import complex_power
 from flattape.native.llvm import emitting
@@ -21,7 +23,7 @@ from flattape.ops.table import BY_FUNCTION, BY_NAME
 Rows = Sequence[Op | None]  # one for each result; None if that result has no derivative
 
 _DIVMOD = (BY_NAME["floor_divide"], BY_NAME["remainder"])
-_ROWS: dict[Any, Rows] = {
+_ROWS: dict[object, Rows] = {
     function: [op]
     for function, op in BY_FUNCTION.items()
     # Numba lowers these to the row's own instruction, or multiplies a whole power out.
@@ -38,13 +40,13 @@ _ROWS |= {
 
 
 def with_rule(
-    function: Any,
-    context: Any,
-    builder: Any,
-    signature: Any,
-    lower: Callable[[Any], Any],
-    args: Any,
-) -> Any:
+    function: object,
+    context: BaseContext,
+    builder: IRBuilder,
+    signature: Signature,
+    lower: Callable[[Sequence[Value]], Value],
+    args: Sequence[Value],
+) -> Value:
     """Emit `lower`, Numba's code for a call of `function`, with the right derivatives."""
     if complex_power.is_power(function, signature):
         return complex_power.attached(context, builder, signature, lower, args)
@@ -52,13 +54,14 @@ def with_rule(
     return _attached(context, builder, signature, rows, lower, args) if rows else lower(args)
 
 
-def has_rule(function: Any, signature: Any) -> bool:
+def has_rule(function: object, signature: Signature) -> bool:
+    """Say whether `with_rule` would change the derivatives of this call."""
     return bool(complex_power.is_power(function, signature) or _rows_for(function, signature))
 
 
-def _rows_for(function: Any, signature: Any) -> Rows | None:
-    """The rows to attach to this call, if it is one of a row on scalars, one of them a double."""
-    arguments = [types.unliteral(kind) for kind in signature.args]
+def _rows_for(function: object, signature: Signature) -> Rows | None:
+    """Return the rows to attach to a call on real scalars of which one is a double, or None."""
+    arguments = [types.unliteral(numba_type) for numba_type in signature.args]
     if types.float64 in arguments and all(
         isinstance(x, types.Integer | types.Float) for x in arguments
     ):
@@ -69,19 +72,22 @@ def _rows_for(function: Any, signature: Any) -> Rows | None:
 
 
 def _attached(
-    context: Any,
-    builder: Any,
-    signature: Any,
+    context: BaseContext,
+    builder: IRBuilder,
+    signature: Signature,
     rows: Rows,
-    lower: Callable[[list[Any]], Any],
-    operands: Any,
-) -> Any:
+    lower: Callable[[Sequence[Value]], Value],
+    operands: Sequence[Value],
+) -> Value:
+    """Emit `lower` on detached operands, and attach each row to its part of the result."""
     result = lower([emitting.detach(builder, operand) for operand in operands])
     parts = cgutils.unpack_tuple(builder, result, len(rows)) if len(rows) > 1 else [result]
     for i, (op, part) in enumerate(zip(rows, parts, strict=True)):
         if op is not None and part.type == emitting.DOUBLE:
             typed = zip(operands, signature.args, strict=True)
-            doubles = [context.cast(builder, x, kind, types.float64) for x, kind in typed]
+            doubles = [
+                context.cast(builder, x, numba_type, types.float64) for x, numba_type in typed
+            ]
             part = emitting.attach(builder, op, part, doubles)
             result = builder.insert_value(result, part, i) if len(rows) > 1 else part
     return result

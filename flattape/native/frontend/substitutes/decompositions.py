@@ -1,14 +1,23 @@
-"""Eigenvalues, singular values, QR and least squares. As in `factorisations`, Numba's run first."""
+"""Replaces the eigenvalues, singular values, QR and least squares of Numba's `np.linalg`.
 
+Numba's own version runs first, on values, and gives the results or the error. The derivatives then
+come from a block or, for a small `eigh`, from one recorded step of refinement.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.core import types
 from numba.np import linalg
 
 from flattape.native.frontend.detaching import without_derivative as values_of
 from flattape.native.frontend.probes import for_outer, may_be_active
 from flattape.native.frontend.substitutes.common import (
     MOST_TERMS,
+    Arrays,
+    Implementation,
+    Overload,
     are_real,
     attach_to,
     numbas,
@@ -23,8 +32,12 @@ _SMALLEST_GAP = 1e-6  # between eigenvalues, as a share of the largest; the bloc
 
 
 @private
-def _can_refine(a: Any, values: Any) -> bool:
-    """One step of refinement has the right first derivatives, but no higher ones."""
+def _can_refine(a: np.ndarray, values: np.ndarray) -> bool:
+    """Say whether one step of refinement can give the derivatives of `eigh`, in place of a block.
+
+    The matrix must be small, its eigenvalues apart, and no outer level may be active in it, because
+    the step has the right first derivatives but no higher ones.
+    """
     is_easy, scale = len(a) ** 4 // 4 <= MOST_TERMS, max(-values[0], values[-1])
     for i in range(len(a) if is_easy else 0):
         is_easy &= i == 0 or values[i] - values[i - 1] > _SMALLEST_GAP * scale
@@ -34,8 +47,8 @@ def _can_refine(a: Any, values: Any) -> bool:
 
 
 @private
-def _coupling(a: Any, vectors: Any, i: int, j: int) -> float:
-    """An entry of `vectors.T @ a @ vectors`, from the lower triangle of `a`."""
+def _coupling(a: np.ndarray, vectors: np.ndarray, i: int, j: int) -> float:
+    """Return the entry `[i, j]` of `vectors.T @ a @ vectors`, from the lower triangle of `a`."""
     total = 0.0
     for p in range(len(a)):
         total += a[p, p] * (vectors[p, i] * vectors[p, j])
@@ -45,8 +58,8 @@ def _coupling(a: Any, vectors: Any, i: int, j: int) -> float:
 
 
 @substitute(np.linalg.eigh)
-def _eigh(a: Any) -> Any:
-    def eigh(a: Any) -> Any:
+def _eigh(a: types.Type) -> Implementation | None:
+    def eigh(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, vectors = plain(values_of(a))
         if not may_be_active(a):
             return values, vectors
@@ -70,8 +83,8 @@ def _eigh(a: Any) -> Any:
 
 
 @substitute(np.linalg.eigvalsh)
-def _eigvalsh(a: Any) -> Any:
-    def eigvalsh(a: Any) -> Any:
+def _eigvalsh(a: types.Type) -> Implementation | None:
+    def eigvalsh(a: np.ndarray) -> np.ndarray:
         values = plain(values_of(a))
         if may_be_active(a):
             attach_to(values, np.linalg.eigh(a)[0])
@@ -81,13 +94,18 @@ def _eigvalsh(a: Any) -> Any:
     return eigvalsh if plain else None
 
 
-def _as_block(routine: Routine, function: Any, choose: Any, is_tuple: bool = False) -> None:
-    """For a routine of one real matrix, whose results are arrays."""
+def _as_block(
+    routine: Routine, function: Callable[..., object], choose: Overload, is_tuple: bool = False
+) -> None:
+    """Register a substitute that records `function`, of one real matrix, as a block.
+
+    Its result is an array or, with `is_tuple`, a tuple of arrays.
+    """
     number, as_tuple = routine.value, private(lambda x: x) if is_tuple else private(lambda x: (x,))
 
     @substitute(function)
-    def _(a: Any) -> Any:
-        def with_block(a: Any) -> Any:
+    def _(a: types.Type) -> Implementation | None:
+        def with_block(a: np.ndarray) -> np.ndarray | Arrays:
             result = plain(values_of(a))
             if may_be_active(a):
                 record_block(number, (a,), as_tuple(result))
@@ -102,8 +120,8 @@ _as_block(Routine.svdvals, linalg._compute_singular_values, linalg._compute_sing
 
 
 @substitute(np.linalg.svd)
-def _svd(a: Any, full_matrices: Any = 1) -> Any:
-    def svd(a: Any, full_matrices: Any = 1) -> Any:
+def _svd(a: types.Type, full_matrices: types.Type | int = 1) -> Implementation | None:
+    def svd(a: np.ndarray, full_matrices: int = 1) -> Arrays:
         result = plain(values_of(a), full_matrices)
         if may_be_active(a):
             record_block(Routine.svd.value, (a, np.full(1, 1.0 if full_matrices else 0.0)), result)
@@ -114,8 +132,8 @@ def _svd(a: Any, full_matrices: Any = 1) -> Any:
 
 
 @substitute(np.linalg.pinv)
-def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
-    def pinv(a: Any, rcond: Any = 1e-15) -> Any:
+def _pinv(a: types.Type, rcond: types.Type | float = 1e-15) -> Implementation | None:
+    def pinv(a: np.ndarray, rcond: float = 1e-15) -> np.ndarray:
         result = plain(values_of(a), values_of(rcond))
         if may_be_active(a):
             record_block(Routine.pinv.value, (a, np.full(1, float(values_of(rcond)))), (result,))
@@ -126,8 +144,10 @@ def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
 
 
 @substitute(np.linalg.lstsq)
-def _lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
-    def lstsq(a: Any, b: Any, rcond: Any = -1.0) -> Any:
+def _lstsq(a: types.Type, b: types.Type, rcond: types.Type | float = -1.0) -> Implementation | None:
+    def lstsq(
+        a: np.ndarray, b: np.ndarray, rcond: float = -1.0
+    ) -> tuple[np.ndarray, np.ndarray, int, np.ndarray]:
         x, residuals, rank, sizes = plain(values_of(a), values_of(b), values_of(rcond))
         if may_be_active((a, b)):
             operands = a, b, np.full(1, float(values_of(rcond)))

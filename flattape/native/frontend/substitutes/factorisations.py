@@ -1,18 +1,18 @@
-"""`np.linalg`'s solvers and factorisations.
+"""Replaces the solvers and factorisations of Numba's `np.linalg`.
 
 Numba's own version runs first, on values, and gives the results or the error. The derivatives
 then come from a small elimination that is recorded, or from a block.
 """
 
-from typing import Any
-
 import numpy as np
+from numba.core import types
 from numba.np import linalg
 
 from flattape.native.frontend.detaching import without_derivative as values_of
 from flattape.native.frontend.probes import may_be_active
 from flattape.native.frontend.substitutes.common import (
     MOST_TERMS,
+    Implementation,
     are_words,
     attach_to,
     block_for,
@@ -28,8 +28,11 @@ _SMALLEST_PIVOT = 1e-5
 
 
 @private
-def _eliminate(a: Any, b: Any) -> tuple[float, bool]:
-    """Make `a` upper triangular, in place and with `b`. Returns the sign and whether it is safe."""
+def _eliminate(a: np.ndarray, b: np.ndarray) -> tuple[float, bool]:
+    """Make `a` upper triangular in place, and apply the same row operations to `b`.
+
+    Returns the sign of the row swaps, and whether no pivot was too small for accurate derivatives.
+    """
     n, sign, largest, smallest = len(a), 1.0, 0.0, np.inf
     for k in range(n):
         best, size = k, 0.0
@@ -53,7 +56,8 @@ def _eliminate(a: Any, b: Any) -> tuple[float, bool]:
 
 
 @private
-def _solve_in_place(a: Any, b: Any) -> None:
+def _solve_in_place(a: np.ndarray, b: np.ndarray) -> None:
+    """Overwrite `b` with the solution of `a @ x = b`. This spoils `a`."""
     _eliminate(a, b)
     for i in range(len(a) - 1, -1, -1):
         for j in range(b.shape[1]):
@@ -65,16 +69,17 @@ def _solve_in_place(a: Any, b: Any) -> None:
 
 @private
 def _is_large(n: int, columns: int) -> bool:
+    """Say whether an elimination of order `n`, with so many right-hand sides, calls for a block."""
     return n * n * (n // 3 + columns) > MOST_TERMS
 
 
 @substitute(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Any:
+def _solve(a: types.Type, b: types.Type) -> Implementation | None:
     if not are_words(a, b):
         return None
     plain, (has_block, block) = numbas(linalg.solve_impl, a, b), block_for(a, b)
 
-    def solve(a: Any, b: Any) -> Any:
+    def solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         x = plain(values_of(a), values_of(b))
         if x.size and may_be_active((a, b)):
             if has_block and _is_large(len(a), b.size // len(b)):
@@ -89,12 +94,12 @@ def _solve(a: Any, b: Any) -> Any:
 
 
 @substitute(np.linalg.inv)
-def _inv(a: Any) -> Any:
+def _inv(a: types.Type) -> Implementation | None:
     if not are_words(a):
         return None
     plain, (has_block, block) = numbas(linalg.inv_impl, a), block_for(a)
 
-    def inv(a: Any) -> Any:
+    def inv(a: np.ndarray) -> np.ndarray:
         inverse = plain(values_of(a))
         if may_be_active(a):
             if has_block and _is_large(len(a), len(a)):
@@ -111,12 +116,12 @@ def _inv(a: Any) -> Any:
 
 
 @substitute(np.linalg.cholesky)
-def _cholesky(a: Any) -> Any:
+def _cholesky(a: types.Type) -> Implementation | None:
     if not are_words(a):
         return None
     plain, (has_block, block) = numbas(linalg.cho_impl, a), block_for(a)
 
-    def cholesky(a: Any) -> Any:
+    def cholesky(a: np.ndarray) -> np.ndarray:
         factor = plain(values_of(a))
         if may_be_active(a):
             if has_block and len(a) ** 3 // 6 > MOST_TERMS:
@@ -135,12 +140,12 @@ def _cholesky(a: Any) -> Any:
 
 
 @substitute(np.linalg.slogdet)
-def _slogdet(a: Any) -> Any:
+def _slogdet(a: types.Type) -> Implementation | None:
     if not are_words(a):
         return None
     plain, (has_block, block) = numbas(linalg.slogdet_impl, a), block_for(a)
 
-    def slogdet(a: Any) -> Any:
+    def slogdet(a: np.ndarray) -> tuple[float | complex, float]:
         sign, logarithm = plain(values_of(a))
         if not may_be_active(a):
             return sign, logarithm
@@ -160,13 +165,16 @@ def _slogdet(a: Any) -> Any:
 
 
 @substitute(np.linalg.det)
-def _det(a: Any) -> Any:
-    """Numba's is the exponential of `slogdet`, which has no slope at a singular matrix."""
+def _det(a: types.Type) -> Implementation | None:
+    """Differentiate `det` as the product of the pivots, or as a block where that is not safe.
+
+    Numba's version is the exponential of `slogdet`, which has no slope at a singular matrix.
+    """
     if not are_words(a):
         return None
     plain, (has_block, block) = numbas(linalg.det_impl, a), block_for(a)
 
-    def det(a: Any) -> Any:
+    def det(a: np.ndarray) -> float | complex:
         value = plain(values_of(a))
         if not may_be_active(a):
             return value
