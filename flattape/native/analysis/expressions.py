@@ -1,4 +1,4 @@
-"""Which doubles of a function may be active, and which expression trees become one node each."""
+"""Finds the doubles of a function that may be active, and the trees that become one node each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container
@@ -14,16 +14,16 @@ from flattape.ops.table import BY_LLVM
 
 _MOVES = {"load", "bitcast", "extractvalue", "extractelement", "freeze"}
 _CHOICES = {"phi", "select"}
-_READS = {"fcmp", "fptosi", "fptoui", "fptrunc"}  # `opaque.hide` has put a guard before fptrunc
+_READS = {"fcmp", "fptosi", "fptoui", "fptrunc"}  # `markers.hide` has put REFUSE before fptrunc
 _READING_CALLS = (
     *(COMPARE, DETACH, OUTER, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
     "numba_poisson_ptrs",  # draws a whole number
-    *("PyFloat_FromDouble", "PyComplex_FromDoubles"),  # for print; objmode has a guard before it
+    *("PyFloat_FromDouble", "PyComplex_FromDoubles"),  # for print; objmode has a handle check first
 )
 
 
 class Step(NamedTuple):
-    """An instruction that is a row of the op table."""
+    """A step is an instruction that computes a row of the op table."""
 
     instruction: Instruction
     op: Op
@@ -34,6 +34,7 @@ class Step(NamedTuple):
 
 
 def as_step(instruction: Instruction) -> Step | None:
+    """Return the instruction as a step, or None if it computes no row of the op table."""
     if instruction.type != "double":
         return None
     name, operands = instruction.callee or "", instruction.operands
@@ -45,16 +46,17 @@ def as_step(instruction: Instruction) -> Step | None:
 
 
 def is_choice(instruction: Instruction) -> bool:
+    """Say whether the instruction is a phi or a select of doubles."""
     return instruction.opcode in _CHOICES and instruction.type == "double"
 
 
 def reads_values(instruction: Instruction) -> bool:
-    """Whether it computes from its doubles something that has no derivative."""
+    """Say whether the instruction computes from its doubles something that has no derivative."""
     return instruction.opcode in _READS or (instruction.callee or "").startswith(_READING_CALLS)
 
 
 class Expressions:
-    """The analysis of one function. `twinned` holds the callees that may return handles."""
+    """Holds one function's active values and trees. `twinned` callees may return handles."""
 
     def __init__(self, function: Function, twinned: Container[str | None]) -> None:
         instructions = function.instructions()
@@ -72,11 +74,13 @@ class Expressions:
         self.optional = self._only_selected(function)
 
     def _derivative_inputs(self, instruction: Instruction) -> list[str] | None:
+        """Return the operands that pass a derivative to a step or a choice, and otherwise None."""
         if instruction.result in self.steps:
             return self.steps[instruction.result].differentiable_operands()
         return instruction.operands if is_choice(instruction) else None
 
     def _spread_activity(self, instructions: list[Instruction]) -> set[str]:
+        """Return the words, and all the values that a derivative can reach from them."""
         dependents = defaultdict(list)
         for instruction in instructions:
             for name in self._derivative_inputs(instruction) or ():
@@ -90,7 +94,7 @@ class Expressions:
         return active
 
     def _useful(self, instructions: list[Instruction]) -> set[str]:
-        """The words, and all whose derivative can reach memory or a call."""
+        """Return the words, and all the values whose derivative can reach memory or a call."""
         inputs: dict[str | None, list[str] | None]
         inputs = {i.result: self._derivative_inputs(i) for i in instructions if i.result}
         ends = [i for i in instructions if inputs.get(i.result) is None and not reads_values(i)]
@@ -102,23 +106,26 @@ class Expressions:
         return useful
 
     def _only_selected(self, function: Function) -> set[str]:
-        """The roots that one select reads, and nothing else. They need no node unless chosen."""
+        """Return the roots that only one select reads, which need no node unless it picks them."""
         counts = Counter(x for i in function.instructions() for x in i.uses() if x in self.trees)
         found: set[str] = set()
-        for block in function.blocks:
-            own = {i.result for i in block.instructions}
-            for select in (i for i in block.instructions if i.opcode == "select"):
+        for basic_block in function.blocks:
+            own = {i.result for i in basic_block.instructions}
+            for select in (i for i in basic_block.instructions if i.opcode == "select"):
                 found.update(x for x in select.operands if counts[x] == 1 and x in own)
         return found
 
     def _grow_trees(self, function: Function) -> dict[str, list[str]]:
-        """A step joins a tree if all its users are steps of that tree, in the same loop."""
+        """Group the active steps into trees, by their roots.
+
+        A step joins a tree if all its users are steps of that tree, in the same loop.
+        """
         steps = [name for name in self.steps if name in self.active]
         users: dict[str, set[str]] = {name: set() for name in steps}
         needs_node, loop_of, loops = set[str](), {}, self.graph.in_loops
-        for block in function.blocks:
-            loop = next((x.header for x in loops(block.label)), None)
-            for instruction in block.instructions:
+        for basic_block in function.blocks:
+            loop = next((x.header for x in loops(basic_block.label)), None)
+            for instruction in basic_block.instructions:
                 name = instruction.result
                 if name in users:
                     loop_of[name] = loop
@@ -151,11 +158,11 @@ class Expressions:
 
 def _graph_of(function: Function) -> CFGraph:
     graph = CFGraph()
-    for block in function.blocks:
-        graph.add_node(block.label)
-    for block in function.blocks:
-        for successor in block.successors():
-            graph.add_edge(block.label, successor)
+    for basic_block in function.blocks:
+        graph.add_node(basic_block.label)
+    for basic_block in function.blocks:
+        for successor in basic_block.successors():
+            graph.add_edge(basic_block.label, successor)
     graph.set_entry_point(function.blocks[0].label)
     graph.process()
     return graph

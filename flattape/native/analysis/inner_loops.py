@@ -1,4 +1,4 @@
-"""The innermost loops of a function in LLVM's loop-closed form."""
+"""Finds the innermost loops of a function that is in LLVM's loop-closed form."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,35 +15,38 @@ _PURE_CALLS = (
 
 
 class Loop(NamedTuple):
-    entrance: str  # the one block that leads to it, and nowhere else
-    blocks: list[BasicBlock]  # the header first, and each after all that lead to it in an iteration
+    """An innermost loop has one way in, and basic blocks in the order of an iteration."""
+
+    entrance: str  # the one basic block that leads to it, and nowhere else
+    basic_blocks: list[BasicBlock]  # the header first, and each after its forward predecessors
     exits: list[BasicBlock]
 
     def instructions(self) -> dict[str, Instruction]:
-        """Those with a result."""
-        return {i.result: i for block in self.blocks for i in block.instructions if i.result}
+        """Return the loop's instructions that have a result, by that result's name."""
+        return {i.result: i for x in self.basic_blocks for i in x.instructions if i.result}
 
 
 def innermost_loops(function: Function, expressions: Expressions) -> Iterator[Loop]:
-    by_label, graph = {block.label: block for block in function.blocks}, expressions.graph
+    """Yield each loop that contains no other loop and has one entrance."""
+    by_label, graph = {x.label: x for x in function.blocks}, expressions.graph
     for header, loop in sorted(graph.loops().items()):
-        doors = [
+        ways_in = [
             (x, at) for at in loop.body for x, _ in graph.predecessors(at) if x not in loop.body
         ]
-        blocks = _in_order(header, {label: by_label[label] for label in loop.body})
-        if blocks and len(doors) == 1 and by_label[doors[0][0]].successors() == [header]:
-            yield Loop(doors[0][0], blocks, [by_label[label] for label in sorted(loop.exits)])
+        basic_blocks = _in_order(header, {label: by_label[label] for label in loop.body})
+        if basic_blocks and len(ways_in) == 1 and by_label[ways_in[0][0]].successors() == [header]:
+            yield Loop(ways_in[0][0], basic_blocks, [by_label[x] for x in sorted(loop.exits)])
 
 
 def _in_order(header: str, body: dict[str, BasicBlock]) -> list[BasicBlock]:
-    """Empty if there is a loop within."""
+    """Sort a loop's basic blocks topologically, or return [] if it contains another loop."""
     waiting = dict.fromkeys(body, 0)
-    for block in body.values():
-        for label in block.successors():
+    for basic_block in body.values():
+        for label in basic_block.successors():
             waiting[label] = waiting.get(label, 0) + 1
     ordered = [body[header]]
-    for block in ordered:
-        for label in block.successors():
+    for basic_block in ordered:
+        for label in basic_block.successors():
             waiting[label] -= 1
             if not waiting[label] and label != header and label in body:
                 ordered.append(body[label])
@@ -51,6 +54,7 @@ def _in_order(header: str, body: dict[str, BasicBlock]) -> list[BasicBlock]:
 
 
 def is_pure(instruction: Instruction, expressions: Expressions) -> bool:
+    """Say whether the instruction has no effect, so that a copy of its loop may run it again."""
     if instruction.opcode == "call":
         callee = instruction.callee or ""
         return instruction.result in expressions.steps or callee.startswith(_PURE_CALLS)

@@ -1,7 +1,7 @@
-"""Dropping the atomic reference counts of a function that cannot free anything.
+"""Finds the functions that cannot free anything, whose atomic reference counts a twin may drop.
 
-Numba keeps them in a function that is not inlined, where they can be most of a recursion's time.
-And when it raises, it leaks them.
+Numba keeps the counts in a function that is not inlined, where they can be most of a recursion's
+time. And when it raises, it leaks them.
 """
 
 from flattape.native.analysis.expressions import Expressions
@@ -19,7 +19,7 @@ def is_counting(instruction: Instruction) -> bool:
 
 
 def only_borrows(function: Function, expressions: Expressions) -> bool:
-    """Whether it counts only its arguments, keeps none of them, and calls nothing that frees."""
+    """Say whether a function counts only its arguments, keeps none of them, and frees nothing."""
     instructions = function.instructions()
     counted = {i.operands[0] for i in instructions if is_counting(i)}
     parameters = {parameter.name for parameter in function.parameters}

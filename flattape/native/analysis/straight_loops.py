@@ -1,4 +1,4 @@
-"""Which loops can run several iterations side by side, and which of their parts go in vectors."""
+"""Finds the loops that can run several iterations side by side, and their parts for vectors."""
 
 import re
 from collections.abc import Sequence
@@ -19,25 +19,32 @@ _MOST_INSTRUCTIONS = 150
 
 
 class Counter(NamedTuple):
+    """A loop's counter goes by ones towards a bound that the loop does not change."""
+
     tested: str
     bound: str
     rises: bool
 
 
 def address_of(access: Instruction) -> str:
+    """Return the pointer operand of a load or a store, or "" if that is not a plain name."""
     match = re.search(r", ptr ([%@][^ ,]+)(, align \d+)?$", access.text)
     return match[1] if match else ""
 
 
 class StraightLoop:
-    """One whose branches all leave it. `carried` names a sum that is added up lane by lane."""
+    """Splits a loop into scalar and wide instructions, and says if it `is_fit` for vectors.
+
+    All the branches of a fit loop leave it. `carried` names the values of a running sum, which is
+    added up one vector element after another.
+    """
 
     def __init__(self, loop: Loop, expressions: Expressions, carried: Sequence[str] = ()) -> None:
         self._expressions, self.carried = expressions, set(carried)
-        self.header, self.latch = loop.blocks[0].label, loop.blocks[-1].label
-        self.labels, self.defined = {x.label for x in loop.blocks}, loop.instructions()
-        body = [i for block in loop.blocks for i in block.instructions if i.callee != "llvm.assume"]
-        self.phis = [i for i in loop.blocks[0].instructions if i.opcode == "phi"]
+        self.header, self.latch = loop.basic_blocks[0].label, loop.basic_blocks[-1].label
+        self.labels, self.defined = {x.label for x in loop.basic_blocks}, loop.instructions()
+        body = [i for x in loop.basic_blocks for i in x.instructions if i.callee != "llvm.assume"]
+        self.phis = [i for i in loop.basic_blocks[0].instructions if i.opcode == "phi"]
         self.body = body[len(self.phis) :]
         self.scalar: list[Instruction] = []  # all that reads no double of the loop's
         self.wide: list[Instruction] = []
@@ -52,10 +59,11 @@ class StraightLoop:
         self.is_fit = len(body) <= _MOST_INSTRUCTIONS and self._is_fit()
 
     def following(self, phi: Instruction) -> str:
+        """Return the value that a phi of the header takes in the next iteration."""
         return phi.operands[phi.sources.index(self.latch)]
 
     def counter(self) -> Counter | None:
-        """What the last branch tests, if that is a count by ones towards a fixed bound."""
+        """Return the counter that the last branch tests, or None if it tests something else."""
         branch = BRANCH.match(self.body[-1].text)
         test = self.defined.get(branch[1]) if branch else None
         match = test and re.fullmatch(r"icmp (?:samesign )?(\w+) i64 (\S+), (\S+)", test.text)
@@ -90,9 +98,10 @@ class StraightLoop:
         )
 
     def _may_test_late(self, branch: Instruction) -> bool:
-        """All lanes are loaded before a double is tested, so no address may depend on that test.
+        """Say whether a branch on a double may wait until all vector elements have been loaded.
 
-        That holds for Numba's own rare errors, in a counted loop that loads no indices.
+        No address may then depend on the test. That holds for Numba's own rare errors, in a counted
+        loop that loads no indices.
         """
         has_indices = any(i.opcode == "load" for i in self.scalar)
         return "!prof" in branch.text and bool(self.counter()) and not has_indices
@@ -108,8 +117,8 @@ class StraightLoop:
             case "load" | "store":
                 return i.text.startswith(f"{i.opcode} double") and bool(address_of(i))
             case "call":
-                is_mark = (i.callee or "").startswith((COMPARE, DETACH, RULE))
-                return is_mark or i.callee in VECTOR_CALLS
+                is_marker = (i.callee or "").startswith((COMPARE, DETACH, RULE))
+                return is_marker or i.callee in VECTOR_CALLS
             case "sitofp" | "uitofp":
                 return i.type == "double" and not any({x.result for x in self.wide} & {*i.uses()})
             case "select":

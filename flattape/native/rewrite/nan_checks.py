@@ -1,4 +1,4 @@
-"""Twins for `debug_nans`: a check follows each floating-point operation of the unoptimised code.
+"""Makes twins for `debug_nans`, with a check after each operation of the unoptimised code.
 
 A check uses its operation's result, so each operation gets a node of its own.
 """
@@ -26,6 +26,8 @@ _OWN_NODE, _CONSTANT = -1, -2  # otherwise `_inspect` gives the first of some ea
 
 
 def with_checks(text: str) -> str:
+    """Return the IR with a `CHECK` marker after each instruction that is a row of the op table."""
+
     def checked(match: re.Match[str]) -> str:
         step = as_step(ir.parse_instruction(match[1]))
         if step is None:
@@ -41,7 +43,10 @@ def with_checks(text: str) -> str:
 
 @cfunc("int64(int64, int64, int64, float64, float64, float64, float64)")
 def _inspect(address: int, width: int, node: int, out: float, x: float, y: float, z: float) -> int:
-    """Under nesting, an operation's partials are nodes too, which have no checks of their own."""
+    """Look for a NaN or an infinity in an operation's node, then in all nodes since the last check.
+
+    Under nesting, an operation's partials are nodes too, which have no checks of their own.
+    """
     header = integers(address)
     start, stop, n_edges = header[_INSPECTED], header[_NODES], header[_EDGES]
     header[_INSPECTED] = stop
@@ -66,7 +71,8 @@ def _inspect(address: int, width: int, node: int, out: float, x: float, y: float
 
 @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4, *[ctypes.c_double] * 3)
 def _note(address: int, found: int, name: int, node: int, *operands: float) -> None:
-    recording: Any = requests.recordings[address]
+    """Add the operation that `_inspect` has found to its recording's suspects."""
+    recording: Any = requests.recordings[address]  # a `NanCheckingRecording`
     suspects, op = recording.suspects, markers.RULES[faults.meanings[name]]
     values = [np.array(x) for x in operands[: len(op.operands)]]
     suspect = Suspect(op.name, values, requests.line_of(recording), op)

@@ -1,4 +1,4 @@
-"""Recording one expression tree as one node: reverse mode over the tree, at compile time.
+"""Records one expression tree as one node, by reverse mode over the tree at compile time.
 
 The tree's active leaves become the node's edges. Work that serves a single edge is done only if
 that leaf turns out to be active. Where zero times infinity could arise, a NaN partial sends the
@@ -22,6 +22,8 @@ Factor = float | str  # known at compile time, or an IR value
 
 
 class Tree:
+    """Holds the active steps below one root, and the leaves that become its node's edges."""
+
     def __init__(self, expressions: Expressions, root: str, active: set[str] | None = None) -> None:
         self.root, active = root, expressions.active if active is None else active
         self.steps = {x: expressions.steps[x] for x in expressions.trees[root] if x in active}
@@ -38,7 +40,7 @@ class Tree:
                 self.leaves_below.setdefault(user, set()).update(self.leaves_below[name])
 
     def adds_to(self, leaf: str) -> bool:
-        """Whether the root is that leaf plus something that does not depend on it."""
+        """Say whether the root is `leaf` plus something that does not depend on `leaf`."""
         while leaf != self.root:
             if len(self.uses[leaf]) != 1:
                 return False
@@ -48,25 +50,27 @@ class Tree:
         return True
 
     def is_costly(self, leaf: str) -> bool:
-        """Whether the work for that leaf alone has a call, a power or a division."""
+        """Say whether the work that serves only `leaf` has a call, a power or a division."""
         own = [name for name in self.uses if self.leaves_below[name] == {leaf}]
         parts = [x for name in own for _, partial in self.uses[name] for x in ast.walk(partial)]
         return any(isinstance(part, ast.Call | ast.Div | ast.Pow) for part in parts)
 
     def inputs(self) -> list[str]:
-        """All the values that the tree reads, passive ones too."""
+        """Return all the values that the tree reads, passive ones too."""
         used = [x for step in self.steps.values() for x in step.instruction.uses()]
         return [name for name in dict.fromkeys(used) if name not in self.steps]
 
 
 class Emitter(Protocol):
+    """Writes the arithmetic and the branches of `Adjoints`, for scalars or for vectors."""
+
     printer: LlvmPrinter
 
     def leave_if(self, condition: str, target: str, /) -> None: ...
 
 
 class Adjoints:
-    """The derivatives of a tree's root, emitted on demand."""
+    """Emits the derivatives of a tree's root in its steps and leaves, on demand."""
 
     def __init__(
         self, tree: Tree, out: Emitter, value: Callable[[str], str], on_nan: str | None
@@ -78,6 +82,7 @@ class Adjoints:
         self.has_checks = False
 
     def compute_shared(self, checks: bool = True) -> None:
+        """Emit the adjoints of the steps that several leaves need. Call this before `of_leaf`."""
         for name in self._tree.steps:
             if len(self._tree.leaves_below[name]) > 1:
                 self._compute(name)
@@ -87,6 +92,7 @@ class Adjoints:
                     self._check(name)  # one test serves both leaves of a sum or a difference
 
     def of_leaf(self, leaf: str, checks: bool = True) -> str:
+        """Emit the root's partial in `leaf`. With `checks`, a NaN there goes to `on_nan`."""
         for name in (*self._tree.steps, leaf):
             if self._tree.leaves_below[name] == {leaf}:
                 self._compute(name)
@@ -132,6 +138,7 @@ class Adjoints:
 
 
 def is_ordinary(factor: Factor) -> bool:
+    """Say whether a factor is a finite constant other than zero, and so cannot make a new NaN."""
     return isinstance(factor, float) and 0.0 < abs(factor) < math.inf
 
 
@@ -146,7 +153,10 @@ def write_edges(
     node_of: Callable[[str], str],
     place: tuple[str, str, str],
 ) -> str:
-    """Write the edges at `place`: expr_index, partial and the cursor. Returns the new cursor."""
+    """Emit an edge for each active leaf, and return the cursor after them.
+
+    `place` holds the addresses of `expr_index` and `partial`, and the cursor to start from.
+    """
     expr_index, partials, edge = place
     for leaf in leaves:
         before, done = out.block, out.fresh()
@@ -167,17 +177,18 @@ def record(
     node_of: Callable[[str], str],
     careful_name: str,
     shortcut: Callable[[Callable[[str], str], str], None] | None,
-    is_wanted: str,
+    is_needed: str,
 ) -> str:
-    """Emit code that defines the root's node. Returns the cold function's text, if it needs one.
+    """Emit code that defines the root's node, and return the text of its cold function, or "".
 
-    `shortcut` may emit a jump to the label that it is given, past the edges.
+    The node is 0 unless `is_needed` holds at run time. `shortcut` may emit a jump to the label that
+    it is given, past the edges.
     """
     any_node = "0"
     for leaf in tree.leaves:
         any_node = out.value(f"or i64 {any_node}, {node_of(leaf)}")
     before, redo, finish, done = out.block, out.fresh(), out.fresh(), out.fresh()
-    any_node = out.value(f"select i1 {is_wanted}, i64 {any_node}, i64 0")
+    any_node = out.value(f"select i1 {is_needed}, i64 {any_node}, i64 0")
     out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
     out.make_room(len(tree.leaves))
     if shortcut:
@@ -205,7 +216,10 @@ def record(
 
 
 def _careful_function(name: str, tree: Tree, out: Writer) -> str:
-    """It works the tree's values out again, so that the hot path need not keep them."""
+    """Return the text of the cold function that writes a tree's edges with zero winning.
+
+    The function works the tree's values out again, so that the hot path need not keep them.
+    """
     parameters = ["ptr %expr_index", "ptr %partial", "i64 %edge"]
     parameters += [f"double {name}" for name in tree.inputs()]
     parameters += [f"i64 {leaf}.node" for leaf in tree.leaves]

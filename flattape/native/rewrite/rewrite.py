@@ -1,8 +1,8 @@
-"""The rewrite of a module into recording twins.
+"""Rewrites the functions of a module into recording twins.
 
 A twin takes the address of a tape's header as a further first argument. In its registers a double
 that may be active is a value and a node, 0 if passive; in memory and across calls it is a word.
-Its output is fit to be optimised and rewritten again, for the level outside.
+The rewrite's output is fit to be optimised and rewritten again, for the level outside.
 """
 
 from itertools import count
@@ -37,15 +37,18 @@ _rewrites = count()  # twins of several rewrites can meet in one module
 
 
 def rewrite(
-    module: Module, entry: str, index_bytes: int, is_last: bool, kind: "type[Body] | None" = None
+    module: Module, entry: str, index_bytes: int, is_last: bool, cls: "type[Body] | None" = None
 ) -> tuple[str, str]:
-    """The module's text with a twin in place of `entry`, and that twin's name."""
-    twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".taped{next(_rewrites)}"
-    wanted, pending = {entry, INDIRECT}, [entry]
+    """Return the module's text with twins of `entry` and its callees, and the entry twin's name.
+
+    `is_last` says that no rewrite for an outer level follows. `cls` writes each twin, if given.
+    """
+    twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".twin{next(_rewrites)}"
+    reached, pending = {entry, INDIRECT}, [entry]
     while pending:
         for instruction in module.functions[pending.pop()].instructions():
-            if instruction.callee in twinned - wanted:
-                wanted.add(instruction.callee)
+            if instruction.callee in twinned - reached:
+                reached.add(instruction.callee)
                 pending.append(instruction.callee)
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
@@ -55,15 +58,15 @@ def rewrite(
     for name, function in module.functions.items():
         # Originals stay for whatever takes their address; LLVM drops the rest.
         parts.append(function.source)
-        if name in wanted:
+        if name in reached:
             out = TwinWriter(index_bytes, make_room)
-            body = (kind or Body)(function, twinned, suffix, out, is_last, name == entry)
+            body = (cls or Body)(function, twinned, suffix, out, is_last, name == entry)
             parts.append(body.text())
     return "\n".join(parts), entry + suffix
 
 
 def _needing_twins(module: Module) -> set[str]:
-    """The functions that touch a double or may refuse, and their callers."""
+    """Return the names of the functions that touch a double or may refuse, and of their callers."""
     callees = {
         name: {instruction.callee for instruction in function.instructions()}
         for name, function in module.functions.items()
@@ -95,11 +98,12 @@ class Body:
         self._out, self._is_last, self._is_entry = out, is_last, is_entry
         self._helpers: list[str] = []
         self._borrows = only_borrows(function, self._expressions)
-        self._quick_loops: dict[str, QuickLoop] = {}  # by the block before each
+        self._quick_loops: dict[str, QuickLoop] = {}  # by the basic block before each
         self._repeats: dict[str, Repeats] = {}  # by their tree's root
         self._find_loops()
 
     def _find_loops(self) -> None:
+        """Choose the loops that get a quick copy, and those whose nodes may repeat."""
         function, out, is_last = self._function, self._out, self._is_last
         for loop in pure_loops(function, self._expressions):
             # A further rewrite could not take vectors apart.
@@ -111,9 +115,10 @@ class Body:
         self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
 
     def text(self) -> str:
+        """Return the twin's definition, followed by those of its cold functions."""
         function, out = self._function, self._out
         out.enter()
-        # An alloca is only cheap, and only turned into registers, in the entry block.
+        # An alloca is only cheap, and only turned into registers, in the entry basic block.
         allocas = [i for i in function.blocks[0].instructions if _is_fixed_alloca(i)]
         out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
         for loop in self._quick_loops.values():
@@ -125,35 +130,31 @@ class Body:
         out.do(f"br label {function.blocks[0].label}")
         for loop in self._quick_loops.values():
             loop.write()
-        for block in function.blocks:
-            out.begin(block.label)
-            phis = [i for i in block.instructions if i.opcode == "phi"]
+        for basic_block in function.blocks:
+            out.begin(basic_block.label)
+            phis = [i for i in basic_block.instructions if i.opcode == "phi"]
             for phi in phis:
                 self._phi(phi)
-            for repeats in (x for x in self._repeats.values() if x.header == block.label):
+            for repeats in (x for x in self._repeats.values() if x.header == basic_block.label):
                 repeats.repeat_in_vectors(self._value)
-            for instruction in block.instructions[len(phis) : -1]:
-                if block is not function.blocks[0] or not _is_fixed_alloca(instruction):
+            for instruction in basic_block.instructions[len(phis) : -1]:
+                if basic_block is not function.blocks[0] or not _is_fixed_alloca(instruction):
                     self._instruction(instruction)
-            for repeats in (x for x in self._repeats.values() if x.entrance == block.label):
+            for repeats in (x for x in self._repeats.values() if x.entrance == basic_block.label):
                 repeats.begin(self._node)
-            quick = self._quick_loops.get(block.label)
-            out.do(f"br label {quick.entry if quick else end_of(block.label)}")
-            out.begin(end_of(block.label))
-            self._instruction(block.instructions[-1])
+            quick = self._quick_loops.get(basic_block.label)
+            out.do(f"br label {quick.entry if quick else end_of(basic_block.label)}")
+            out.begin(end_of(basic_block.label))
+            self._instruction(basic_block.instructions[-1])
         out.begin("%abort")
-        kind = function.return_type
-        out.do(
-            "ret void"
-            if kind == "void"
-            else f"ret {kind} {-1 if kind == 'i32' else 'zeroinitializer'}"
-        )
+        llvm_type = function.return_type
+        result = -1 if llvm_type == "i32" else "zeroinitializer"
+        out.do("ret void" if llvm_type == "void" else f"ret {llvm_type} {result}")
 
         parameters = ", ".join(["ptr %H", *map(str, function.parameters)])
         attributes = "cold noinline" if function.name.startswith(nodes.CAREFUL) else ""
-        header = (
-            f"define {kind} {symbol(function.name + self._suffix)}({parameters}) {attributes} {{"
-        )
+        name = symbol(function.name + self._suffix)
+        header = f"define {llvm_type} {name}({parameters}) {attributes} {{"
         return "\n".join([header, *out.lines, "}", *self._helpers])
 
     def _value(self, name: str) -> str:
@@ -163,11 +164,13 @@ class Body:
         return f"{name}.node" if name in self._expressions.active else "0"
 
     def _word(self, name: str) -> str:
+        """Return a value as memory or a callee must get it, emitting its handle if it has one."""
         if name in self._expressions.words or name not in self._expressions.active:
             return name
         return self._out.box(name, self._node(name))
 
     def _open(self, name: str | None) -> None:
+        """Emit the value and the node of `name`, if it arrives as a word."""
         if name in self._expressions.words:
             self._out.open(name, self._value(name), self._node(name))
 
@@ -212,16 +215,17 @@ class Body:
         if name in self._expressions.trees and name not in self._expressions.optional:
             self._record(name, "true")
 
-    def _record(self, root: str, is_wanted: str) -> None:
+    def _record(self, root: str, is_needed: str) -> None:
         tree = nodes.Tree(self._expressions, root)
         careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{root[1:]}"
         shortcut = self._repeats[root].leave_if_repeated if root in self._repeats else None
         helper = nodes.record(
-            self._out, tree, self._value, self._node, careful, shortcut, is_wanted
+            self._out, tree, self._value, self._node, careful, shortcut, is_needed
         )
         self._helpers.append(helper)
 
     def _select(self, select: Instruction) -> None:
+        """Emit a select of values and nodes. An `optional` operand gets a node only if chosen."""
         out, name = self._out, str(select.result)
         self._emit(select, select.substituted(self._value))
         for operand, unless in zip(select.operands, ("false", "true"), strict=True):
@@ -248,7 +252,7 @@ class Body:
             self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
 
     def _check(self, call: Instruction) -> None:
-        """Only the outermost tape holds plain numbers."""
+        """Emit a check for NaNs, or pass it on: only the outermost tape holds plain numbers."""
         out, (name, result, *operands) = self._out, call.operands
         if not self._is_last:
             out.do(call.substituted(self._value))
@@ -273,7 +277,10 @@ class Body:
         self._open(call.result)
 
     def _call_other(self, call: Instruction) -> None:
-        """A mark, or code that is not recorded. Marks stay, for the level outside."""
+        """Emit a call of a marker or of unrecorded code, which gives up if an operand is active.
+
+        Markers stay in the twin, for the level outside.
+        """
         out = self._out
         if call.callee == LINE:
             out.write_header(Field.LINE, call.operands[0])

@@ -1,4 +1,4 @@
-"""Twins that carry one tangent forwards and record no edges, for the inner level of `hvp`.
+"""Makes twins that carry one tangent forwards and record no edges, for the inner level of `hvp`.
 
 A double in registers is a value, a tangent and a node. It gets a node only on its way to memory,
 and that node's tangent lies in `partial`, at the node's own index. Python cannot read such a tape,
@@ -21,15 +21,17 @@ _NO_NODE_YET = -1
 
 
 def with_tangents(module: Module, entry: str, index_bytes: int) -> tuple[str, str] | None:
-    """As `rewrite` gives them, or None if the code needs a real tape."""
+    """Return the text and name of a twin with tangents, or None if the code needs a real tape."""
     if any(i.callee == REQUEST for x in module.functions.values() for i in x.instructions()):
         return None
-    return rewrite(module, entry, index_bytes, is_last=False, kind=_TangentBody)
+    return rewrite(module, entry, index_bytes, is_last=False, cls=_TangentBody)
 
 
 class _TangentBody(Body):
+    """Writes one function's twin, with a tangent beside each active value."""
+
     def _find_loops(self) -> None:
-        """Loops leave no edges to be spared."""
+        """Treat no loop specially, since this twin has no edges to spare."""
 
     def _tangent(self, name: str) -> str:
         return f"{name}.tangent" if name in self._expressions.active else "0.0"
@@ -44,6 +46,7 @@ class _TangentBody(Body):
         return self._boxed(name, name)
 
     def _boxed(self, name: str, value: str) -> str:
+        """Emit the word for `value`, first making a node with the tangent of `name` if need be."""
         out, before, done = self._out, self._out.block, self._out.fresh()
         has_node = out.value(f"icmp ne i64 {self._node(name)}, {_NO_NODE_YET}")
         out.leave_if(has_node, done, rarely=False)
@@ -86,7 +89,10 @@ class _TangentBody(Body):
         out.do(f"{self._node(name)} = sext i1 {out.value(f'icmp ne i64 {any_node}, 0')} to i64")
 
     def _term_if_active(self, step: Step, operand: str, partial: ast.expr) -> str:
-        """A passive exponent must not cost a logarithm."""
+        """Emit an operand's term, skipping a costly one if the operand is passive.
+
+        A passive exponent must not cost a logarithm.
+        """
         if not any(isinstance(part, ast.Call | ast.Pow) for part in ast.walk(partial)):
             return self._term(step, operand, partial)
         out, before, done = self._out, self._out.block, self._out.fresh()
@@ -96,6 +102,7 @@ class _TangentBody(Body):
         return out.value(f"phi double [{term}, {computed}], [0.0, {before}]")
 
     def _term(self, step: Step, operand: str, partial: ast.expr) -> str:
+        """Emit an operand's tangent times the step's partial in that operand."""
         printer, tangent = self._out.printer, self._tangent(operand)
         if isinstance(partial, ast.UnaryOp) and isinstance(partial.operand, ast.Constant):
             partial = ast.Constant(ast.literal_eval(partial))
@@ -110,8 +117,8 @@ class _TangentBody(Body):
             choices = ", ".join(f"double {self._tangent(x)}" for x in select.operands)
             self._out.do(f"{self._tangent(select.result)} = select {select.condition}, {choices}")
 
-    def _record(self, root: str, is_wanted: str) -> None:
-        """A select's operands have their tangents already."""
+    def _record(self, root: str, is_needed: str) -> None:
+        """Record nothing, since a select's operands have their tangents already."""
 
     def _phi(self, phi: Instruction) -> None:
         super()._phi(phi)

@@ -1,4 +1,4 @@
-"""Innermost loops that change no memory, and how their derivatives can stay in registers.
+"""Finds the innermost loops that change no memory, whose slopes can stay in registers.
 
 What such a loop computes depends on a few *seeds*, the doubles that no iteration changes, and on
 the *data* that it loads. Each value carries its slopes in the seeds, and the data is expected to be
@@ -20,9 +20,11 @@ _PRODUCTS_PER_EDGE = 4  # what writing an edge and sweeping it cost
 
 
 class PureLoop:
+    """Holds a pure loop's seeds, data and running sum, and the slopes that each value carries."""
+
     def __init__(self, expressions: Expressions, loop: Loop) -> None:
-        self.expressions, self.entrance, self.blocks = expressions, loop.entrance, loop.blocks
-        self.loop = loop
+        self.expressions, self.loop = expressions, loop
+        self.entrance, self.basic_blocks = loop.entrance, loop.basic_blocks
         self.defined, self.exits = loop.instructions(), self._exit_values(loop.exits)
         self._inputs = {
             name: inputs for name, i in self.defined.items() if (inputs := self._inputs_of(i))
@@ -39,25 +41,29 @@ class PureLoop:
         carried = [x for x in self._inputs if x not in self.streamed]
         operands = dict.fromkeys(x for name in carried for x in self._inputs[name])
         self.seeds = [x for x in operands if x not in self.defined or x in words - self.data]
-        self.lanes: dict[str, set[int]] = {x: set() for x in self.sum}
-        for lane, seed in enumerate(self.seeds):
+        # For each value with slopes: the positions in `seeds` of those that it may depend on.
+        self.directions: dict[str, set[int]] = {x: set() for x in self.sum}
+        for direction, seed in enumerate(self.seeds):
             for name in self._downstream([seed]) - self.streamed:
-                self.lanes.setdefault(name, set()).add(lane)
+                self.directions.setdefault(name, set()).add(direction)
         active = self._on_the_way_to_roots()
         self.trees = {x: Tree(expressions, x, active) for x in expressions.trees if x in carried}
-        self.trees = {root: tree for root, tree in self.trees.items() if root in self.lanes}
+        self.trees = {root: tree for root, tree in self.trees.items() if root in self.directions}
 
     def _exit_values(self, exits: list[BasicBlock]) -> dict[tuple[str, str], dict[str, str]]:
-        """For each edge that leaves the loop, the phis at its end and what they get."""
+        """Return, for each branch that leaves the loop, what the phis at its target get."""
         found = {}
-        for block in self.blocks:
-            for target in (x for x in exits if x.label in block.successors()):
+        for basic_block in self.basic_blocks:
+            for target in (x for x in exits if x.label in basic_block.successors()):
                 phis = [i for i in target.instructions if i.opcode == "phi"]
-                values = {str(i.result): i.operands[i.sources.index(block.label)] for i in phis}
-                found[block.label, target.label] = values
+                values = {
+                    str(i.result): i.operands[i.sources.index(basic_block.label)] for i in phis
+                }
+                found[basic_block.label, target.label] = values
         return found
 
     def _inputs_of(self, instruction: Instruction) -> list[str]:
+        """Return the active values that a root or a choice comes from, and [] for anything else."""
         name, active = str(instruction.result), self.expressions.active
         if name in self.expressions.trees:
             return Tree(self.expressions, name).leaves
@@ -65,6 +71,7 @@ class PureLoop:
         return [x for x in instruction.operands if x in active] if is_chosen else []
 
     def _unchanging(self) -> set[str]:
+        """Return the loop's own values that are the same in every iteration."""
         found: set[str] = set()
         for name, instruction in self.defined.items():
             uses = [x for x in instruction.uses() if x in self.defined]
@@ -81,8 +88,8 @@ class PureLoop:
         return found
 
     def _on_the_way_to_roots(self) -> set[str]:
-        """What is active if all data but the streamed is passive, with the steps within trees."""
-        active = self.lanes.keys() | self.streamed
+        """Return the values that are active if only streamed data is, steps within trees too."""
+        active = self.directions.keys() | self.streamed
         for name in self.defined.keys() & self.expressions.trees.keys():
             for step in reversed(self.expressions.trees[name]):
                 if not active.isdisjoint(self.expressions.steps[step].differentiable_operands()):
@@ -90,7 +97,8 @@ class PureLoop:
         return active
 
     def _find_stream(self) -> None:
-        for phi in filter(is_choice, self.blocks[0].instructions):
+        """Set `sum` and `streamed`, if all the loop's data goes straight into one running sum."""
+        for phi in filter(is_choice, self.basic_blocks[0].instructions):
             family = self._downstream([str(phi.result)])
             if phi.opcode == "phi" and (root := self._root_of_sum(str(phi.result), family)):
                 streamed = self._feeding_only(root, family)
@@ -99,7 +107,10 @@ class PureLoop:
                     self.sum, self.streamed = family, streamed
 
     def _root_of_sum(self, phi: str, family: set[str]) -> str | None:
-        """The one tree that adds to `phi`, if the edges so far then stay a part of every member."""
+        """Return the root of the one tree that adds to `phi`, or None if `phi` is no running sum.
+
+        The edges written so far must stay a part of every member of `family`.
+        """
         roots = [name for name in family if name in self.expressions.trees]
         if len(roots) != 1 or family.intersection(self._inputs[roots[0]]) != {phi}:
             return None
@@ -112,7 +123,7 @@ class PureLoop:
         return roots[0] if leaves_once and Tree(self.expressions, roots[0]).adds_to(phi) else None
 
     def _feeding_only(self, root: str, family: set[str]) -> set[str]:
-        """The data, and choices among it, that no other tree reads."""
+        """Return the data, and the choices among it, that no tree but that of `root` reads."""
         found = self._downstream(self.data) - family - self.expressions.trees.keys()
         while unfit := {
             name
@@ -124,40 +135,45 @@ class PureLoop:
         return found if found.intersection(self._inputs[root]) else set()
 
     def leaving(self) -> set[str]:
-        """The values with slopes that are used after the loop, each of which gets a node."""
+        """Return the values with slopes that are used after the loop. Each gets a node."""
         values = {x for values in self.exits.values() for x in values.values()}
-        return values & self.lanes.keys() & self._inputs.keys()
+        return values & self.directions.keys() & self._inputs.keys()
 
     def chunks(self, name: str, width: int) -> list[int]:
-        return sorted({lane // width for lane in self.lanes.get(name, ())})
+        """Return the indices of the registers, of `width` slopes each, that a value needs."""
+        return sorted({direction // width for direction in self.directions.get(name, ())})
 
     def products(self, width: int) -> int:
-        """In an iteration. For a vector, the partial has to be broadcast too."""
+        """Count the multiplications in an iteration, and for vectors the partials' broadcasts."""
         leaves = [leaf for tree in self.trees.values() for leaf in tree.leaves]
-        return sum(len(self.chunks(x, width)) + (width > 1) for x in leaves if x in self.lanes)
+        return sum(len(self.chunks(x, width)) + (width > 1) for x in leaves if x in self.directions)
 
     def is_worthwhile(self, width: int) -> bool:
-        """The nodes that it leaves must not outweigh the edges of two iterations."""
+        """Say whether carrying slopes is cheaper than writing edges.
+
+        The nodes that the loop leaves must also not outweigh the edges of two iterations.
+        """
         edges = sum(len(tree.leaves) for tree in self.trees.values())
-        closing = sum(len(self.lanes[name]) for name in self.leaving())
+        closing = sum(len(self.directions[name]) for name in self.leaving())
         is_cheap = self.products(width) <= _PRODUCTS_PER_EDGE * edges and closing <= 2 * edges
         return bool(edges) and is_cheap and len(self.seeds) <= _MOST_SEEDS
 
     def moves_a_carried_value(self) -> bool:
-        """As a word, which takes a node."""
+        """Say whether the loop uses a value with slopes as a word, which would take a node."""
         steps = self.expressions.steps
         return any(
             name in self._inputs and name not in self.streamed
-            for block in self.blocks
-            for i in block.instructions
+            for basic_block in self.basic_blocks
+            for i in basic_block.instructions
             if not (i.result in steps or is_choice(i) or reads_values(i))
             for name in i.uses()
         )
 
 
 def pure_loops(function: Function, expressions: Expressions) -> Iterator[PureLoop]:
+    """Yield the innermost loops for which a quick copy can be written."""
     for loop in innermost_loops(function, expressions):
-        instructions = [i for block in loop.blocks for i in block.instructions]
+        instructions = [i for basic_block in loop.basic_blocks for i in basic_block.instructions]
         is_small = len(instructions) <= _MOST_INSTRUCTIONS
         if is_small and all(is_pure(i, expressions) for i in instructions):
             found = PureLoop(expressions, loop)

@@ -1,7 +1,7 @@
-"""The quick copy of a pure loop, which carries slopes in registers and leaves a node at its end.
+"""Writes the quick copy of a pure loop, which keeps slopes in registers and makes nodes at its end.
 
-If it meets active data that it cannot stream, or a slope that is not finite, it is given up. As it
-has changed nothing, the recorded loop then starts from the beginning.
+The copy gives up if it meets active data that it cannot stream, or a slope that is not finite. As
+it has changed nothing, the recorded loop then starts from the beginning.
 """
 
 import sys
@@ -22,13 +22,18 @@ _FLUSHED_FROM = 1e-150  # the size of a value beside which a subnormal slope is 
 
 
 class Slopes(NamedTuple):
-    chunks: dict[int, str]  # each of `width` lanes; a missing one is zero
+    """Names the IR values that hold one double's slopes in the seeds."""
+
+    chunks: dict[int, str]  # each of `width` directions; a missing one is zero
     mask: str = "0"  # a bit for each active seed that it has come from
     cursor: str = ""  # for the running sum: the end of its edges
 
 
 class QuickLoop:
-    """`value` and `node` give the twin's own names, for what was defined before the loop."""
+    """Writes one pure loop's quick copy, and collects its `arrivals` at the phis after the loop.
+
+    `value` and `node` give the twin's own names for what was defined before the loop.
+    """
 
     def __init__(
         self,
@@ -42,19 +47,20 @@ class QuickLoop:
         self._loop, self._out, self._outer_value, self._outer_node = loop, out, value, node
         self._width, self._is_last = width, is_last
         self._type = type_of("double", width)
-        self._labels = {block.label for block in loop.blocks}
-        self._give_up, self.entry = end_of(loop.entrance), f"{loop.blocks[0].label}.enter"
+        self._labels = {basic_block.label for basic_block in loop.basic_blocks}
+        self._give_up, self.entry = end_of(loop.entrance), f"{loop.basic_blocks[0].label}.enter"
         self._slopes: dict[str, Slopes] = {}
         self._unfinished: list[tuple[int, str, Instruction, Callable[[str], str]]] = []
         self.arrivals: dict[str, list[Arrival]] = defaultdict(list)
 
     def allocate(self) -> None:
-        """A seed that is loaded in the loop may never be reached, so its node is noted there."""
+        """Emit a cell for the node of each seed that the loop loads, and may never reach."""
         for seed in self._loop.seeds:
             if seed in self._loop.defined:
                 self._out.do(f"{seed}.seen = alloca i64")
 
     def write(self) -> None:
+        """Emit the copy, from the label `entry` to the loop's exits."""
         loop, out = self._loop, self._out
         out.begin(self.entry)
         any_node = "1" if loop.streamed else "0"
@@ -71,9 +77,9 @@ class QuickLoop:
         wide = WideSum.of(loop, out) if self._is_last else None
         starts = self._begin_wide(wide) if wide else {}
         out.go_on(end_of(self.entry))
-        out.do(f"br label {self._own(loop.blocks[0].label)}")
-        for block in loop.blocks:
-            self._block(block.label, block.instructions)
+        out.do(f"br label {self._own(loop.basic_blocks[0].label)}")
+        for basic_block in loop.basic_blocks:
+            self._basic_block(basic_block.label, basic_block.instructions)
         for line, head, phi, part in self._unfinished:
             pairs = zip(phi.operands, phi.sources, strict=True)
             ends = [
@@ -89,20 +95,20 @@ class QuickLoop:
             out.do(f"br label {target}")
 
     def _begin_wide(self, wide: WideSum) -> dict[str, str]:
-        """What the header's phis start from, after the terms that go in vectors."""
-        loop, out, kind = self._loop, self._out, self._type
+        """Emit the terms that go in vectors, and return what the header's phis then start from."""
+        loop, out, llvm_type = self._loop, self._out, self._type
         done = wide.write(self._value, self._node, self._start, self._limit)
         phi = loop.defined[wide.total]
         first = self._of(phi.operands[phi.sources.index(loop.entrance)])
         indices, mask = loop.chunks(wide.total, self._width), first.mask
         chunks = {index: first.chunks.get(index, "zeroinitializer") for index in indices}
         for seed, slope in done.slopes.items():
-            index, lane = divmod(loop.seeds.index(seed), self._width)
+            index, element = divmod(loop.seeds.index(seed), self._width)
             if self._width > 1:
                 slope = out.value(
-                    f"insertelement {kind} zeroinitializer, double {slope}, i64 {lane}"
+                    f"insertelement {llvm_type} zeroinitializer, double {slope}, i64 {element}"
                 )
-            chunks[index] = out.value(f"fadd {kind} {chunks[index]}, {slope}")
+            chunks[index] = out.value(f"fadd {llvm_type} {chunks[index]}, {slope}")
             bit = out.value(f"select i1 {done.has_terms}, i64 {self._of(seed).mask}, i64 0")
             mask = out.value(f"or i64 {mask}, {bit}")
         total = done.phis[wide.total]
@@ -117,6 +123,7 @@ class QuickLoop:
         return done.phis
 
     def _own(self, name: str) -> str:
+        """Return the copy's name for a value or a label of the loop. Other names stay."""
         return f"{name}.quick" if name in self._loop.defined or name in self._labels else name
 
     def _has_node(self, name: str) -> bool:
@@ -139,12 +146,12 @@ class QuickLoop:
             return self._own(name)
         return self._out.box(self._value(name), self._node(name))
 
-    def _block(self, label: str, instructions: list[Instruction]) -> None:
+    def _basic_block(self, label: str, instructions: list[Instruction]) -> None:
         out, phis = self._out, [i for i in instructions if i.opcode == "phi"]
         out.begin(self._own(label))
         for phi in phis:
             self._choose(phi)
-        for phi in phis if self._is_last and label == self._loop.blocks[0].label else ():
+        for phi in phis if self._is_last and label == self._loop.basic_blocks[0].label else ():
             self._flush_decayed(phi)
         for instruction in instructions[len(phis) : -1]:
             self._instruction(instruction)
@@ -171,11 +178,12 @@ class QuickLoop:
             out.leave_if(out.is_handle(self._own(name)), self._give_up)
 
     def _begin_seed(self, seed: str) -> None:
-        lane, out = self._loop.seeds.index(seed), self._out
-        unit = [1.0 * (i == lane % self._width) for i in range(self._width)]
+        """Give a seed the slope 1 in its own direction, and its bit if it is active."""
+        direction, out = self._loop.seeds.index(seed), self._out
+        unit = [1.0 * (i == direction % self._width) for i in range(self._width)]
         is_active = out.value(f"icmp ne i64 {self._node(seed)}, 0")
-        mask = out.value(f"select i1 {is_active}, i64 {1 << lane}, i64 0")
-        self._slopes[seed] = Slopes({lane // self._width: self._constant(unit)}, mask)
+        mask = out.value(f"select i1 {is_active}, i64 {1 << direction}, i64 0")
+        self._slopes[seed] = Slopes({direction // self._width: self._constant(unit)}, mask)
 
     def _constant(self, numbers: list[float]) -> str:
         parts = ", ".join(f"double {literal(number)}" for number in numbers)
@@ -185,17 +193,19 @@ class QuickLoop:
         return self._slopes.get(name) or Slopes({})
 
     def _choose(self, choice: Instruction) -> None:
-        """Each part of a value is chosen as the value is."""
+        """Emit a phi or a select for a value, and one like it for its node or its slopes."""
         name, loop, out = str(choice.result), self._loop, self._out
 
-        def chosen(kind: str, part: Callable[[str], str], result: str = "") -> str:
+        def chosen(llvm_type: str, part: Callable[[str], str], result: str = "") -> str:
             result = result or out.fresh()
             if choice.opcode == "phi":
-                self._unfinished.append((len(out.lines), f"{result} = phi {kind} ", choice, part))
+                self._unfinished.append(
+                    (len(out.lines), f"{result} = phi {llvm_type} ", choice, part)
+                )
                 out.do("")
             else:
                 condition = " ".join(map(self._own, choice.condition.split(" ")))
-                choices = ", ".join(f"{kind} {part(x)}" for x in choice.operands)
+                choices = ", ".join(f"{llvm_type} {part(x)}" for x in choice.operands)
                 out.do(f"{result} = select {condition}, {choices}")
             return result
 
@@ -205,7 +215,7 @@ class QuickLoop:
         chosen(choice.type, self._value, self._own(name))
         if name in loop.streamed:
             chosen("i64", self._node, self._node(name))
-        elif name in loop.lanes:
+        elif name in loop.directions:
             self._slopes[name] = Slopes(
                 {index: chunk(index) for index in loop.chunks(name, self._width)},
                 chosen("i64", lambda x: self._of(x).mask),
@@ -215,11 +225,16 @@ class QuickLoop:
             )
 
     def _flush_decayed(self, phi: Instruction) -> None:
-        """The slope in a forgotten first state would stay subnormal, which is slow on many CPUs."""
-        loop, out, name, kind = self._loop, self._out, str(phi.result), self._type
+        """Emit code that sets a phi's subnormal slopes in the loop's first state to zero.
+
+        The slope in a forgotten first state would stay subnormal, which is slow on many CPUs.
+        """
+        loop, out, name, llvm_type = self._loop, self._out, str(phi.result), self._type
         if name not in self._slopes or name in loop.sum:
             return
-        firsts = [x for i in loop.blocks[0].instructions if i.opcode == "phi" for x in i.operands]
+        firsts = [
+            x for i in loop.basic_blocks[0].instructions if i.opcode == "phi" for x in i.operands
+        ]
         decaying = {loop.seeds.index(x) // self._width for x in firsts if x in loop.seeds}
         for index in decaying & self._slopes[name].chunks.keys():
             slope, size = self._slopes[name].chunks[index], self._size(self._own(name), "double")
@@ -227,19 +242,24 @@ class QuickLoop:
             least = out.value(
                 f"select i1 {is_large}, double {literal(sys.float_info.min)}, double 0.0"
             )
-            is_tiny = out.value(f"fcmp olt {kind} {self._size(slope, kind)}, {self._spread(least)}")
-            flushed = f"select {kind.replace('double', 'i1')} {is_tiny}, {kind} zeroinitializer"
-            self._slopes[name].chunks[index] = out.value(f"{flushed}, {kind} {slope}")
+            is_tiny = out.value(
+                f"fcmp olt {llvm_type} {self._size(slope, llvm_type)}, {self._spread(least)}"
+            )
+            flushed = (
+                f"select {llvm_type.replace('double', 'i1')} {is_tiny}, {llvm_type} zeroinitializer"
+            )
+            self._slopes[name].chunks[index] = out.value(f"{flushed}, {llvm_type} {slope}")
 
-    def _size(self, number: str, kind: str) -> str:
-        suffix = "f64" if kind == "double" else f"v{self._width}f64"
-        return self._out.value(f"call {kind} @llvm.fabs.{suffix}({kind} {number})")
+    def _size(self, number: str, llvm_type: str) -> str:
+        suffix = "f64" if llvm_type == "double" else f"v{self._width}f64"
+        return self._out.value(f"call {llvm_type} @llvm.fabs.{suffix}({llvm_type} {number})")
 
     def _spread(self, number: str) -> str:
         return self._out.spread(number, "double", self._width)
 
     def _differentiate(self, tree: nodes.Tree) -> None:
-        loop, out, kind = self._loop, self._out, self._type
+        """Emit the slopes of a tree's root, and for the running sum the streamed data's edges."""
+        loop, out, llvm_type = self._loop, self._out, self._type
         adjoints = nodes.Adjoints(tree, out, self._value, on_nan=self._give_up)
         adjoints.compute_shared(checks=tree.root in loop.sum)
         chunks: dict[int, str] = {}
@@ -250,9 +270,9 @@ class QuickLoop:
         ):
             slopes, partial = self._slopes[leaf], self._spread(self._partial(adjoints, tree, leaf))
             for index, chunk in slopes.chunks.items():
-                term = out.value(f"fmul contract {kind} {partial}, {chunk}")
+                term = out.value(f"fmul contract {llvm_type} {partial}, {chunk}")
                 if index in chunks:
-                    term = out.value(f"fadd contract {kind} {chunks[index]}, {term}")
+                    term = out.value(f"fadd contract {llvm_type} {chunks[index]}, {term}")
                 chunks[index] = term
             mask = out.value(f"or i64 {mask or 0}, {slopes.mask}")
             cursor = cursor or slopes.cursor
@@ -265,7 +285,11 @@ class QuickLoop:
         self._slopes[tree.root] = Slopes(chunks, mask, cursor)
 
     def _start_again_unless_it_fits(self, end: str) -> None:
-        """A call that came back into the loop would cost it its registers. Tapes grow by half."""
+        """Emit code that grows the tape and restarts the copy, if the edges up to `end` do not fit.
+
+        A call that came back into the loop would cost it its registers. Tapes grow by half, so
+        restarts are few.
+        """
         out, is_full, fits = self._out, self._out.fresh(), self._out.fresh()
         out.leave_if(out.value(f"icmp sgt i64 {end}, {self._limit}"), is_full)
         out.do(f"br label {fits}")
@@ -275,7 +299,10 @@ class QuickLoop:
         out.begin(fits)
 
     def _partial(self, adjoints: nodes.Adjoints, tree: nodes.Tree, leaf: str) -> str:
-        """A passive exponent must not cost a logarithm, nor give its NaN."""
+        """Emit the root's partial in `leaf`, skipping a costly one if `leaf` is a passive seed.
+
+        A passive exponent must not cost a logarithm, nor give its NaN.
+        """
         out = self._out
         if leaf not in self._loop.seeds or not tree.is_costly(leaf):
             return adjoints.of_leaf(leaf, checks=False)
@@ -286,12 +313,13 @@ class QuickLoop:
         return out.value(f"phi double [{partial}, {computed}], [0.0, {before}]")
 
     def _leave(self, values: dict[str, str], value: Callable[[str], str]) -> None:
+        """Emit one exit: give up unless all slopes are finite, then make the results' nodes."""
         loop, out = self._loop, self._out
         # The running sum is first: its node must close the edges that are open.
         names = sorted({*values.values()} & loop.leaving(), key=lambda x: (x not in loop.sum, x))
-        slopes = {name: self._by_lane(name) for name in names}
+        slopes = {name: self._by_direction(name) for name in names}
         total = "0.0"
-        for slope in [slope for by_lane in slopes.values() for slope in by_lane.values()]:
+        for slope in [slope for by_direction in slopes.values() for slope in by_direction.values()]:
             total = out.value(f"fadd double {total}, {slope}")
         if total != "0.0":
             spoilt = out.value(f"fsub double {total}, {total}")
@@ -302,19 +330,19 @@ class QuickLoop:
                 Arrival(out.block, value(name), made.get(name) or self._node(name))
             )
 
-    def _by_lane(self, name: str) -> dict[int, str]:
+    def _by_direction(self, name: str) -> dict[int, str]:
         chunks, width = self._slopes[name].chunks, self._width
         return {
-            lane: chunks[lane]
+            k: chunks[k]
             if width == 1
             else self._out.value(
-                f"extractelement {self._type} {chunks[lane // width]}, i64 {lane % width}"
+                f"extractelement {self._type} {chunks[k // width]}, i64 {k % width}"
             )
-            for lane in sorted(self._loop.lanes[name])
+            for k in sorted(self._loop.directions[name])
         }
 
     def _close(self, name: str, value: str, slopes: dict[int, str]) -> str:
-        """Its node, or 0."""
+        """Emit a node whose edges are a value's slopes, and return it, or 0 if none is active."""
         loop, out, (_, mask, cursor) = self._loop, self._out, self._slopes[name]
         streamed = out.value(f"sub i64 {cursor}, {self._start}") if cursor else "0"
         before, done = out.block, out.fresh()
@@ -326,8 +354,8 @@ class QuickLoop:
         if cursor:  # its edges may all lie before that check
             out.count_nodes_without_edges()
         edge = out.get(Field.EDGES)
-        for lane, slope in slopes.items():  # an edge that is not wanted is overwritten
-            seed = loop.seeds[lane]
+        for direction, slope in slopes.items():  # an edge that is not needed is overwritten
+            seed = loop.seeds[direction]
             node = (
                 out.value(f"load i64, ptr {seed}.seen")
                 if seed in loop.defined
@@ -335,8 +363,8 @@ class QuickLoop:
             )
             out.store_index_at(out.get(Field.EXPR_INDEX), edge, node)
             out.store_at(out.get(Field.PARTIAL), edge, "double", slope)
-            is_wanted = out.value(f"and i64 {out.value(f'lshr i64 {mask}, {lane}')}, 1")
-            edge = out.value(f"add i64 {edge}, {is_wanted}")
+            is_needed = out.value(f"and i64 {out.value(f'lshr i64 {mask}, {direction}')}, 1")
+            edge = out.value(f"add i64 {edge}, {is_needed}")
         out.set(Field.EDGES, edge)
         node, closed = out.close_node(value), out.block
         out.go_on(done)

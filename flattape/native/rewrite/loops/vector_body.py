@@ -1,7 +1,7 @@
-"""Several iterations of a straight loop side by side, with their doubles in vectors.
+"""Writes several iterations of a straight loop side by side, with their doubles in vectors.
 
-Integers and addresses are worked out for each lane in turn, and LLVM folds what it can of that.
-Whatever does not fit, such as the loop's end, leads to a fallback before anything has changed.
+Integers and addresses are worked out for each vector element in turn, and LLVM folds what it can of
+that. Whatever does not fit, such as the loop's end, leads to a fallback before any change.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,11 +19,14 @@ from flattape.ops.llvm_printer import COMPARE, DETACH, RULE, LlvmPrinter
 from flattape.tape.words import MAX_NODES
 
 WIDTH = 4
-DOUBLES, INTEGERS, TRUTHS = (type_of(kind, WIDTH) for kind in ("double", "i64", "i1"))
+DOUBLES, INTEGERS, TRUTHS = (type_of(llvm_type, WIDTH) for llvm_type in ("double", "i64", "i1"))
 
 
 class VectorBody:
-    """`outer` gives the twin's name for a value from before the loop."""
+    """Writes `WIDTH` iterations of a loop at once, each as one vector element.
+
+    `outer` gives the twin's name for a value from before the loop.
+    """
 
     def __init__(
         self, loop: StraightLoop, out: TwinWriter, outer: Callable[[str], str], fallback: str
@@ -36,38 +39,39 @@ class VectorBody:
         self.printer = LlvmPrinter(self._widened)
 
     def count(self, starts: dict[str, str], may_end: bool = False) -> dict[str, str]:
-        """Emit the integers, from the phis' values. Returns those for the next iteration.
+        """Emit the loop's integers from its phis' `starts`, and return the next iteration's starts.
 
-        With `may_end`, the last lane may be the last iteration of a loop that has a counter.
+        With `may_end`, the last element may be the last iteration of a loop that has a counter.
         """
         loop, out, counter = self._loop, self._out, self._loop.counter()
-        for lane in range(WIDTH):
+        for element in range(WIDTH):
             self._scalars.append(dict(starts))
-            for i in loop.scalar[:-1] if counter and lane else loop.scalar:
+            for i in loop.scalar[:-1] if counter and element else loop.scalar:
                 if branch := BRANCH.match(i.text):
-                    condition = self._scalar(branch[1], lane)
+                    condition = self._scalar(branch[1], element)
                     leaves = out.value(f"xor i1 {condition}, {int(branch[2] in loop.labels)}")
                     out.leave_if(leaves, self._fallback)
                 elif i.result:
-                    self._scalars[lane][i.result] = self.in_lane(i, lane)
-            if counter and not lane:  # one test stands for the last branches of the other lanes
+                    self._scalars[element][i.result] = self.for_element(i, element)
+            if counter and not element:  # one test stands for the other elements' last branches
                 ends = [self._scalar(x, 0) for x in (counter.tested, counter.bound)]
                 ahead = out.value(f"sub i64 {', '.join(ends[::-1] if counter.rises else ends)}")
                 out.leave_if(out.value(f"icmp ult i64 {ahead}, {WIDTH - may_end}"), self._fallback)
                 self.has_ended = out.value(f"icmp eq i64 {ahead}, {WIDTH - 1}")
             counters = [i for i in loop.phis if i.result not in loop.carried]
-            starts = {str(i.result): self._scalar(loop.following(i), lane) for i in counters}
+            starts = {str(i.result): self._scalar(loop.following(i), element) for i in counters}
         return starts
 
     def places(self, access: Instruction) -> list[str]:
-        return [self._scalar(address_of(access), lane) for lane in range(WIDTH)]
+        """Return the address of a load or a store in each vector element."""
+        return [self._scalar(address_of(access), element) for element in range(WIDTH)]
 
     def run_of(self, access: Instruction, otherwise: str) -> str:
-        """The first lane's address. Goes `otherwise` unless the others follow on from it."""
+        """Return the first element's address, and go `otherwise` unless the others follow on."""
         out, places = self._out, self.places(access)
-        for lane, place in enumerate(places):
-            wanted = out.value(f"getelementptr double, ptr {places[0]}, i64 {lane}")
-            out.leave_if(out.value(f"icmp ne ptr {place}, {wanted}"), otherwise, rarely=False)
+        for element, place in enumerate(places):
+            expected = out.value(f"getelementptr double, ptr {places[0]}, i64 {element}")
+            out.leave_if(out.value(f"icmp ne ptr {place}, {expected}"), otherwise, rarely=False)
         return places[0]
 
     def compute(self, values_of: Callable[[Instruction], str]) -> None:
@@ -77,7 +81,7 @@ class VectorBody:
             if i.opcode == "load":
                 self._values[name] = self.marked(values_of(i))
             elif i.opcode in ("sitofp", "uitofp"):
-                self._values[name] = self.joined([self.in_lane(i, k) for k in range(WIDTH)])
+                self._values[name] = self.joined([self.for_element(i, k) for k in range(WIDTH)])
             elif branch := BRANCH.match(i.text):
                 stays = int(branch[2] in self._loop.labels)
                 leaves = self._widened(f"xor i1 {self.value(branch[1])}, {stays}")
@@ -86,34 +90,37 @@ class VectorBody:
                 self._values[name] = self._widened(i.substituted(self.value))
 
     def add_up(self, phi: Instruction, total: str) -> str:
-        """The carried sum after these iterations, rounded as the plain loop rounds it."""
+        """Emit the carried sum after these iterations, rounded as the plain loop rounds it."""
         loop = self._loop
-        for lane, own in enumerate(self._scalars):
+        for element, own in enumerate(self._scalars):
             own[str(phi.result)] = total
             for i in (x for x in loop.wide if x.result in loop.carried):
-                own[str(i.result)] = self.in_lane(i, lane)
+                own[str(i.result)] = self.for_element(i, element)
             total = own[loop.following(phi)]
         return total
 
     def value(self, name: str) -> str:
-        """A vector, or one scalar for all lanes."""
+        """Return the vector for a name, or one scalar if it is the same in all elements."""
         if name in self._values or name not in self._loop.defined:
             return self._values.get(name) or self._outer(name)
         if name in self._loop.carried:
             return "poison"  # no partial of a sum reads it
-        return self.joined(
-            [self._scalar(name, lane) for lane in range(WIDTH)], "i1"
-        )  # a test of integers
+        # What is left is a test of integers.
+        return self.joined([self._scalar(name, element) for element in range(WIDTH)], "i1")
 
-    def wide(self, name: str, kind: str = "double") -> str:
-        return name if name in self._vectors else self.marked(self._out.spread(name, kind, WIDTH))
+    def wide(self, name: str, llvm_type: str = "double") -> str:
+        """Return `name` as a vector, spreading it over the elements if it is a scalar."""
+        return (
+            name if name in self._vectors else self.marked(self._out.spread(name, llvm_type, WIDTH))
+        )
 
     def first_in_all(self, integers: str) -> str:
+        """Emit a vector that has the first of the `integers` in every element."""
         pair = f"{INTEGERS} {integers}, {INTEGERS} poison"
         return self._vector(f"shufflevector {pair}, <{WIDTH} x i32> zeroinitializer")
 
     def leave_if(self, truths: str, target: str, rarely: bool = True) -> None:
-        """If it holds in any lane."""
+        """Emit a branch to `target`, taken if any element of `truths` is true."""
         out = self._out
         truths = out.value(f"freeze {TRUTHS} {self.wide(truths, 'i1')}")
         bits = out.value(f"bitcast {TRUTHS} {truths} to i{WIDTH}")
@@ -124,24 +131,29 @@ class VectorBody:
         return self._vector(f"freeze {INTEGERS} {bits}")  # the words may be uninitialised
 
     def leave_unless_plain(self, bits: str, target: str) -> None:
-        """Tags are multiples of `MAX_NODES`, and a mask is quicker than an unsigned comparison."""
+        """Emit a branch to `target`, taken if any of the words has the tape's tag.
+
+        Tags are multiples of `MAX_NODES`, and a mask is quicker than an unsigned comparison.
+        """
         tags = self.integers("and", bits, str(-MAX_NODES))
         self.leave_if(self.integers("icmp eq", tags, "%tag"), target)
 
     def integers(self, operation: str, left: str, right: str) -> str:
+        """Emit a binary operation on vectors of integers. Either operand may be a scalar."""
         left, right = (self.wide(x, "i64") for x in (left, right))
         return self._vector(f"{operation} {INTEGERS} {left}, {right}")
 
-    def _scalar(self, name: str, lane: int) -> str:
+    def _scalar(self, name: str, element: int) -> str:
         if name in self._values:
-            return self.lane(self._values[name], lane)
-        return self._scalars[lane].get(name) or self._outer(name)
+            return self.extract(self._values[name], element)
+        return self._scalars[element].get(name) or self._outer(name)
 
-    def in_lane(self, instruction: Instruction, lane: int) -> str:
-        return self._out.value(instruction.substituted(lambda x: self._scalar(x, lane)))
+    def for_element(self, instruction: Instruction, element: int) -> str:
+        """Emit a scalar copy of an instruction for one vector element."""
+        return self._out.value(instruction.substituted(lambda x: self._scalar(x, element)))
 
     def _widened(self, text: str) -> str:
-        """Emit a scalar instruction for all lanes."""
+        """Emit a scalar instruction for all vector elements."""
         if match := LOGIC.fullmatch(text):
             left, right = (self.wide(x, "i1") for x in match.groups()[1:])
             return self._vector(f"{match[1]} {TRUTHS} {left}, {right}")
@@ -157,26 +169,28 @@ class VectorBody:
             callee = f"llvm.{VECTOR_CALLS[callee]}.v{WIDTH}f64"
             return self._vector(f"call {DOUBLES} @{callee}({typed})")
         if callee:
-            lanes = [[f"double {self.lane(x, k)}" for x in operands] for k in range(WIDTH)]
-            calls = [f"call double @{callee}({', '.join(arguments)})" for arguments in lanes]
+            per_element = [[f"double {self.extract(x, k)}" for x in operands] for k in range(WIDTH)]
+            calls = [f"call double @{callee}({', '.join(arguments)})" for arguments in per_element]
             return self.joined([self._out.value(call) for call in calls])
         if i.opcode == "select":
             condition = self.wide(i.condition.removeprefix("i1 "), "i1")
             return self._vector(f"select {TRUTHS} {condition}, {typed}")
         return self._vector(f"{i.opcode} {DOUBLES} {', '.join(operands)}")
 
-    def lane(self, vector: str, lane: int) -> str:
-        return self._out.value(f"extractelement {DOUBLES} {vector}, i64 {lane}")
+    def extract(self, vector: str, element: int) -> str:
+        return self._out.value(f"extractelement {DOUBLES} {vector}, i64 {element}")
 
-    def joined(self, each: Sequence[str], kind: str = "double") -> str:
-        vector, whole = "poison", type_of(kind, WIDTH)
-        for lane, x in enumerate(each):
-            vector = self._vector(f"insertelement {whole} {vector}, {kind} {x}, i64 {lane}")
+    def joined(self, each: Sequence[str], llvm_type: str = "double") -> str:
+        """Emit a vector of these scalars."""
+        vector, whole = "poison", type_of(llvm_type, WIDTH)
+        for element, x in enumerate(each):
+            vector = self._vector(f"insertelement {whole} {vector}, {llvm_type} {x}, i64 {element}")
         return vector
 
     def _vector(self, text: str) -> str:
         return self.marked(self._out.value(text))
 
     def marked(self, vector: str) -> str:
+        """Note that a name stands for a vector, so that `wide` leaves it alone, and return it."""
         self._vectors.add(vector)
         return vector

@@ -1,7 +1,7 @@
-"""The start of a running sum's quick copy, which takes several terms at a time.
+"""Writes the start of a running sum's quick copy, which takes several terms at a time.
 
-It appends their edges leaf by leaf, and keeps a vector of slopes for each seed. The quick copy goes
-on from wherever it stops.
+That part appends the terms' edges leaf by leaf, and keeps a vector of slopes for each seed. The
+scalar quick copy goes on from wherever it stops.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _FLAGS = ("has_terms", "has_ended")
 
 
 class Progress(NamedTuple):
+    """Names the IR values that say how far the vectors got, for the scalar copy to go on from."""
+
     phis: dict[str, str]
     cursor: str
     slopes: dict[str, str]  # of the terms so far, in each seed
@@ -27,6 +29,8 @@ class Progress(NamedTuple):
 
 
 class WideSum:
+    """Writes the loop that adds `WIDTH` terms at a time to the phi `total`."""
+
     def __init__(self, loop: PureLoop, out: TwinWriter, tree: nodes.Tree, total: str) -> None:
         self._loop, self._out, self._tree, self.total = loop, out, tree, total
         carried = [total, *(x for x in tree.steps if total in tree.leaves_below[x])]
@@ -40,6 +44,7 @@ class WideSum:
 
     @classmethod
     def of(cls, loop: PureLoop, out: TwinWriter) -> "WideSum | None":
+        """Return the writer for a loop, or None unless it is one running sum that fits vectors."""
         if len(loop.trees) != 1 or len(loop.sum) != 2 or loop.defined.keys() & {*loop.seeds}:
             return None
         (tree,) = loop.trees.values()
@@ -49,25 +54,25 @@ class WideSum:
     def write(
         self, value: Callable[[str], str], node: Callable[[str], str], start: str, limit: str
     ) -> Progress:
-        """`start` and `limit` bound the edges."""
+        """Emit the vector loop, whose edges begin at `start` and must end by `limit`."""
         out, straight, before = self._out, self._straight, self._out.block
-        kinds = {str(i.result): i.type for i in straight.phis}
+        llvm_types = {str(i.result): i.type for i in straight.phis}
         firsts = {
             str(i.result): value(i.operands[i.sources.index(self._loop.entrance)])
             for i in straight.phis
         }
-        kinds |= (
+        llvm_types |= (
             dict.fromkeys(self._seeds, DOUBLES) | {"cursor": "i64"} | dict.fromkeys(_FLAGS, "i1")
         )
         firsts |= dict.fromkeys(self._seeds, "zeroinitializer")
         firsts |= {"cursor": start} | dict.fromkeys(_FLAGS, "false")
-        now, header, done = {x: out.fresh() for x in kinds}, out.fresh(), out.fresh()
+        now, header, done = {x: out.fresh() for x in llvm_types}, out.fresh(), out.fresh()
         out.go_on(header)
         place = len(out.lines)
         then = self._terms(VectorBody(straight, out, value, done), now, node, limit, done)
         out.lines[place:place] = [
-            f"{now[x]} = phi {kind} [{firsts[x]}, {before}], [{then[x]}, {out.block}]"
-            for x, kind in kinds.items()
+            f"{now[x]} = phi {llvm_type} [{firsts[x]}, {before}], [{then[x]}, {out.block}]"
+            for x, llvm_type in llvm_types.items()
         ]
         out.do(f"br label {header}")
         out.begin(done)
@@ -78,25 +83,26 @@ class WideSum:
 
     def _terms(
         self,
-        lanes: VectorBody,
+        body: VectorBody,
         now: dict[str, str],
         node: Callable[[str], str],
         limit: str,
         done: str,
     ) -> dict[str, str]:
+        """Emit one round of terms from the phis' values `now`, and return their next values."""
         out, cursor = self._out, now["cursor"]
         out.leave_if(now["has_ended"], done)
-        then = lanes.count({x: now[x] for x in now if x in self._loop.defined}, bool(self.end))
+        then = body.count({x: now[x] for x in now if x in self._loop.defined}, bool(self.end))
         end = out.value(f"add i64 {cursor}, {WIDTH * len(self._streamed)}")
         out.leave_if(out.value(f"icmp sgt i64 {end}, {limit}"), done)
-        loads = WideLoads(lanes, out, done)
-        lanes.compute(loads.values_of)
-        adjoints = nodes.Adjoints(self._tree, lanes, lanes.value, on_nan=done)
+        loads = WideLoads(body, out, done)
+        body.compute(loads.values_of)
+        adjoints = nodes.Adjoints(self._tree, body, body.value, on_nan=done)
         adjoints.compute_shared()
         for leaf in self._streamed:
             before, onward = out.block, out.fresh()
             out.leave_if(loads.is_passive[leaf], onward, rarely=False)
-            partials = lanes.wide(adjoints.of_leaf(leaf))
+            partials = body.wide(adjoints.of_leaf(leaf))
             out.store_index_at(out.get(Field.EXPR_INDEX), cursor, loads.nodes[leaf], WIDTH)
             out.store_at(out.get(Field.PARTIAL), cursor, "double", partials, WIDTH)
             following, wrote = out.value(f"add i64 {cursor}, {WIDTH}"), out.block
@@ -106,16 +112,16 @@ class WideSum:
             before, onward = out.block, out.fresh()
             if self._tree.is_costly(seed):
                 out.leave_if(out.value(f"icmp eq i64 {node(seed)}, 0"), onward, rarely=False)
-            partials = lanes.wide(adjoints.of_leaf(seed, checks=False))
+            partials = body.wide(adjoints.of_leaf(seed, checks=False))
             then[seed], added = out.value(f"fadd {DOUBLES} {now[seed]}, {partials}"), out.block
             out.go_on(onward)
             if self._tree.is_costly(seed):
                 choices = f"[{then[seed]}, {added}], [{now[seed]}, {before}]"
                 then[seed] = out.value(f"phi {DOUBLES} {choices}")
-        total = lanes.add_up(self._loop.defined[self.total], now[self.total])
+        total = body.add_up(self._loop.defined[self.total], now[self.total])
         return then | {
             self.total: total,
             "cursor": cursor,
             "has_terms": "true",
-            "has_ended": lanes.has_ended,
+            "has_ended": body.has_ended,
         }
