@@ -1,12 +1,16 @@
-"""Log-densities in compiled code. Python's versions of them say what is wrong with an argument."""
+"""Compiles the log-densities. Python's versions say what is wrong with an argument."""
 
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.extending import _Intrinsic
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, overload
 
 from flattape.errors import ArgumentError
@@ -16,13 +20,16 @@ from flattape.native.frontend.detaching import without_derivative
 from flattape.native.frontend.probes import for_outer, may_be_active
 from flattape.native.llvm import emitting, faults, markers
 
-_in_python: dict[str, Callable[..., Any]] = {}
+if TYPE_CHECKING:
+    from flattape.stats.formulas import Parameter
+
+_in_python: dict[str, Callable[..., object]] = {}
 
 
 class Invalid(Exception):
     """`Invalid(name, *arguments)` gives the error that Python's version raises for them."""
 
-    def __new__(cls, name: Any, *arguments: Any) -> Any:
+    def __new__(cls, name: str | BaseException, *arguments: object) -> Any:
         if isinstance(name, BaseException):  # Python 3.11 may make it twice
             return name
         function = _in_python[name]
@@ -33,42 +40,55 @@ class Invalid(Exception):
         return ArgumentError(f"{name}: an argument is out of range: {arguments}.")
 
 
-def compile_as(function: Any, choose: Callable[..., Any]) -> None:
-    """`choose` takes the numbers of the arguments' axes, or None for None, and returns the code."""
+def compile_as(
+    function: Callable[..., object], choose: Callable[..., Callable[..., object] | None]
+) -> None:
+    """Let compiled code call a density, by compiling the function that `choose` returns.
+
+    `choose` takes each argument's number of axes, or None for None. It returns None to decline.
+    """
     _in_python[function.__name__] = function
     overload(function, strict=False, jit_options={"error_model": "numpy"})(
-        _with_signature_of(function, lambda *kinds: choose(*map(_ndim, kinds)))
+        _with_signature_of(function, lambda *numba_types: choose(*map(_ndim, numba_types)))
     )
 
 
-def _ndim(kind: Any) -> int | None:
-    if kind is None or isinstance(kind, types.NoneType) or getattr(kind, "value", 0) is None:
+def _ndim(given: object) -> int | None:
+    """Return the number of axes of a Numba type or of a default value, or None for None."""
+    if given is None or isinstance(given, types.NoneType) or getattr(given, "value", 0) is None:
         return None
-    if isinstance(kind, types.List | types.ListType | types.BaseTuple):
-        return 1 + (_ndim(kind[0] if isinstance(kind, types.BaseTuple) else kind.dtype) or 0)
-    return getattr(kind, "ndim", 0)
+    if isinstance(given, types.List | types.ListType | types.BaseTuple):
+        return 1 + (_ndim(given[0] if isinstance(given, types.BaseTuple) else given.dtype) or 0)
+    return getattr(given, "ndim", 0)
 
 
-def _parameters(function: Any) -> list[str]:
-    """As source text. Numba takes keyword-only parameters by position."""
+def _parameters(function: Callable[..., object]) -> list[str]:
+    """Return a function's parameters as source text. Numba takes keyword-only ones by position."""
     parameters = inspect.signature(function).parameters.values()
     return [x.name if x.default is x.empty else f"{x.name}={x.default!r}" for x in parameters]
 
 
-def _with_signature_of(function: Any, call: Callable[..., Any]) -> Any:
+def _with_signature_of(
+    function: Callable[..., object], call: Callable[..., object]
+) -> Callable[..., object]:
+    """Wrap `call` in a function with the parameters of `function`, from which Numba binds calls."""
     names = ", ".join(inspect.signature(function).parameters)
     source = f"lambda {', '.join(_parameters(function))}: call({names})"
     return eval(source, {"call": call, "__name__": __name__})
 
 
-def compile_univariate(function: Any, parameters: Sequence[Any], support: str, value: str) -> None:
-    """Each parameter has a name, a constraint with a `test` of `x`, and a partial or None."""
+def compile_univariate(
+    function: Callable[..., object], parameters: Sequence["Parameter"], support: str, value: str
+) -> None:
+    """Let compiled code call a univariate density, which is printed from its formulas."""
     _in_python[function.__name__] = function
     provide_symbols(value)
     for target in ("generic", emitting.TARGET):
 
-        def choose(*kinds: Any, is_recorded: bool = target == emitting.TARGET) -> Any:
-            arrays = [p.name for p, kind in zip(parameters, kinds, strict=True) if _ndim(kind)]
+        def choose(
+            *numba_types: object, is_recorded: bool = target == emitting.TARGET
+        ) -> Callable[..., float]:
+            arrays = [p.name for p, x in zip(parameters, numba_types, strict=True) if _ndim(x)]
             return _summation(function, parameters, support, value, arrays, is_recorded)
 
         options = {"error_model": "numpy"}
@@ -78,19 +98,20 @@ def compile_univariate(function: Any, parameters: Sequence[Any], support: str, v
 
 
 def _summation(
-    function: Any,
-    parameters: Sequence[Any],
+    function: Callable[..., object],
+    parameters: Sequence["Parameter"],
     support: str,
     value: str,
     arrays: list[str],
     is_recorded: bool,
-) -> Any:
-    """The value comes from plain numbers, and the declared partials are attached to it.
+) -> Callable[..., float]:
+    """Print the loop that sums a density over the parameters in `arrays`, for Numba to compile.
 
-    The partials of a parameter that is one number are added up first, so it gets one edge.
+    The value comes from plain numbers, and the declared partials are attached to it. The partials
+    of a parameter that is one number are added up first, so it gets one edge.
     """
     names = [parameter.name for parameter in parameters]
-    scope = {"np": np, "inf": math.inf, "Invalid": Invalid, "__name__": __name__}
+    scope: dict[str, Any] = {"np": np, "inf": math.inf, "Invalid": Invalid, "__name__": __name__}
     scope |= {"support": formula(support, names), "value": formula(value, names)}
     scope |= {x.__name__: x for x in (may_be_active, without_derivative, with_slope, for_outer)}
     invalid = f"raise Invalid({function.__name__!r}, {', '.join(names)})"
@@ -106,7 +127,7 @@ def _summation(
         if is_recorded and partial is None:
             scope[f"refuse_{name}"] = refusal(f"the count {name} of {function.__name__}")
             before += [f"refuse_{name}(all_{name})"]
-        elif is_recorded:
+        elif is_recorded and partial is not None:
             scope[f"slope_{name}"] = formula(partial, names)
             before += [f"active_{name}, sum_{name} = may_be_active(all_{name}), 0.0"]
             if name in arrays:
@@ -135,26 +156,27 @@ def _summation(
     return scope[function.__name__]
 
 
-def number(value: Any) -> float:
-    """A number, or an array without axes, as a float."""
+def number(value: float | np.ndarray) -> float:
+    """Return a number, or an array without axes, as a float. Only compiled code can call this."""
     raise NotImplementedError
 
 
 @overload(number, strict=False)
-def _number(value: Any) -> Any:
+def _number(value: types.Type) -> Callable[[Any], float]:
     is_array = isinstance(value, types.Array)
     return (
         (lambda value: np.float64(value.item())) if is_array else (lambda value: np.float64(value))
     )
 
 
-def broadcasts(shapes: Any) -> bool:
+def broadcasts(shapes: tuple[tuple[int, ...], ...]) -> bool:
+    """Say whether these shapes broadcast together. Only compiled code can call this."""
     raise NotImplementedError
 
 
 @overload(broadcasts, strict=False)
-def _broadcasts(shapes: Any) -> Any:
-    def check(shapes: Any) -> bool:
+def _broadcasts(shapes: types.Type) -> Callable[[tuple[tuple[int, ...], ...]], bool]:
+    def check(shapes: tuple[tuple[int, ...], ...]) -> bool:
         try:
             np.broadcast_shapes(*shapes)
         except Exception:
@@ -165,17 +187,25 @@ def _broadcasts(shapes: Any) -> Any:
 
 
 @intrinsic
-def with_slope(typing_context: Any, total: Any, operand: Any, slope: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def with_slope(
+    typing_context: Context, total: types.Type, operand: types.Type, slope: types.Type
+) -> tuple[Signature, Callable[..., Value]]:
+    """Give the value of `total`, with `slope` added as its partial in `operand`."""
+
+    def emit(
+        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
+    ) -> Value:
         return emitting.attach(builder, markers.WITH_SLOPE, args[0], args)
 
     return types.float64(total, operand, slope), emit
 
 
-def refusal(operation: str) -> Any:
-    """A function that gives up if its argument holds a handle. It does nothing in plain code."""
+def refusal(operation: str) -> _Intrinsic:
+    """Return an intrinsic that gives up if its argument holds a handle. Plain code skips it."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
+    ) -> Value:
         if context.target_name == emitting.TARGET:
             reason = faults.no_rule(operation, fix="Keep that argument constant.")
             handle_checks.refuse_active(context, builder, signature.args[0], args[0], reason)

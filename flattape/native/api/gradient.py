@@ -1,13 +1,15 @@
-"""A whole gradient as compiled code: take a slot, record, restore the arguments, and sweep.
+"""Emits a whole gradient as compiled code: take a slot, record, restore the arguments, and sweep.
 
-The same code is the door of a call from Python and the body of a call from another `@njit`
+The same code is the entry point of a call from Python and the body of a call from another `@njit`
 function. In the private target it is recorded in turn, like any other code.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
 
 from flattape.errors import ArgumentError
 from flattape.native.api import slot_sweeps
@@ -35,7 +37,7 @@ _STRAY = faults.lost(
 
 
 class GradientSpec(NamedTuple):
-    """What the transform was asked for."""
+    """Says what a transform was asked for: which gradients, and what to return beside them."""
 
     positions: tuple[int, ...]
     is_single: bool  # whether `argnums` was one number
@@ -44,63 +46,76 @@ class GradientSpec(NamedTuple):
     is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
     has_tangents: bool = False  # the twin carries that slope forwards, and leaves no edges
 
-    def twin_types(self, kinds: Sequence[Any]) -> tuple[Any, ...]:
-        own = kinds[:-1] if self.is_slope else kinds
+    def twin_types(self, numba_types: Sequence[types.Type]) -> tuple[types.Type, ...]:
+        """Return the twin's argument types, in which the differentiated arguments are words."""
+        own = numba_types[:-1] if self.is_slope else numba_types
         return tuple(inputs.words_type(x) if i in self.positions else x for i, x in enumerate(own))
 
-    def accepts(self, returned: Any) -> bool:
+    def accepts(self, returned: types.Type) -> bool:
+        """Say whether a function returns one real number, or with `has_aux` a pair led by one."""
         if self.has_aux and not (isinstance(returned, types.BaseTuple) and len(returned) == 2):
             return False
         number = returned[0] if self.has_aux else returned
         return isinstance(number, types.Float | types.Integer | types.Boolean)
 
-    def arranged(self, value: Any, aux: Any, gradients: list[Any], pack: Any) -> Any:
-        """The result, whether of types or of values."""
+    def arranged(
+        self,
+        value: object,
+        aux: object,
+        gradients: Sequence[object],
+        pack: Callable[[Sequence[object]], object],
+    ) -> Any:
+        """Nest the parts, types or values, as the transform returns them. `pack` makes a tuple."""
         gradient = gradients[0] if self.is_single else pack(gradients)
         if self.with_value:
             return pack([pack([value, aux]) if self.has_aux else value, gradient])
         return pack([gradient, aux]) if self.has_aux else gradient
 
-    def result_type(self, kinds: Sequence[Any], returned: Any) -> Any:
+    def result_type(self, numba_types: Sequence[types.Type], returned: types.Type) -> types.Type:
+        """Return the gradient's result type, from the function's argument and return types."""
         if self.is_slope:
             return types.UniTuple(types.float64, 2)
-        gradients = [inputs.gradient_type(kinds[i]) for i in self.positions]
+        gradients = [inputs.gradient_type(numba_types[i]) for i in self.positions]
         aux = returned[1] if self.has_aux else None
         return self.arranged(types.float64, aux, gradients, types.BaseTuple.from_types)
 
 
 def emit_gradient(
-    wanted: GradientSpec,
+    spec: GradientSpec,
     twin: Twin,
     callee: str | int,
-    kinds: Sequence[Any],
-    context: Any,
-    builder: Any,
-    args: Sequence[Any],
-) -> Any:
-    """`callee` is the twin's symbol or address. The code must be a function of its own."""
-    given = kinds, args
-    if wanted.is_slope:
-        direction, kinds, args = (kinds[-1], args[-1]), kinds[:-1], args[:-1]
-    chosen = inputs.Inputs(context, builder, kinds, args, wanted.positions)
-    exposed = sorted(twin.written - set(wanted.positions))
-    exposed_kinds, exposed_values = [kinds[i] for i in exposed], [args[i] for i in exposed]
-    held_kinds = restoring.held_types(exposed_kinds)
-    held = restoring.hold(context, builder, exposed_kinds, exposed_values)
+    numba_types: Sequence[types.Type],
+    context: BaseContext,
+    builder: IRBuilder,
+    args: Sequence[Value],
+) -> Value:
+    """Emit the gradient that `spec` asks for, and return its result.
+
+    `callee` is the twin's symbol or address. The code returns early on an error, so it must be a
+    function of its own.
+    """
+    given = numba_types, args
+    if spec.is_slope:
+        direction, numba_types, args = (numba_types[-1], args[-1]), numba_types[:-1], args[:-1]
+    chosen = inputs.Inputs(context, builder, numba_types, args, spec.positions)
+    exposed = sorted(twin.written - set(spec.positions))
+    exposed_types, exposed_values = [numba_types[i] for i in exposed], [args[i] for i in exposed]
+    held_types = restoring.held_types(exposed_types)
+    held = restoring.hold(context, builder, exposed_types, exposed_values)
     is_nested = context.target_name == emitting.TARGET
     owner = emitting.call(builder, markers.HEADER, INTEGER) if is_nested else INTEGER(1)
-    header = slots.acquire(builder, owner, may_repeat=not (is_nested or wanted.is_slope))
+    header = slots.acquire(builder, owner, may_repeat=not (is_nested or spec.is_slope))
 
     def finish() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
             emitting.call(builder, markers.FINISH, VOID, header.pointer, twin.name_code)
         slots.release(builder, header)
         chosen.free(gradients=False)
-        for kind, items in zip(held_kinds, held, strict=True):
-            context.nrt.decref(builder, kind, items)
+        for numba_type, items in zip(held_types, held, strict=True):
+            context.nrt.decref(builder, numba_type, items)
 
     def abandon() -> None:
-        if twin.effects <= {RANDOM} and not restoring.can_keep_arrays(kinds):
+        if twin.effects <= {RANDOM} and not restoring.can_keep_arrays(numba_types):
             chosen.drop_leaked_references()
         finish()
         chosen.free(gradients=True)
@@ -111,15 +126,15 @@ def emit_gradient(
             abandon()
             context.call_conv.return_user_exc(builder, requests.Failed)
 
-    _reserve(builder, header, chosen.end, chosen.end if wanted.has_tangents else INTEGER(0))
+    _reserve(builder, header, chosen.end, chosen.end if spec.has_tangents else INTEGER(0))
     leave_on_fault()
     words = chosen.begin(header)
-    if wanted.has_tangents:
+    if spec.has_tangents:
         slot_sweeps.seed_tangents(context, builder, header, direction)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
 
-    for kind, value in zip(exposed_kinds + held_kinds, exposed_values + held, strict=True):
-        restoring.restored(context, builder, header, kind, value)
+    for numba_type, value in zip(exposed_types + held_types, exposed_values + held, strict=True):
+        restoring.restored(context, builder, header, numba_type, value)
     with cgutils.if_unlikely(builder, chosen.write_back(header, twin.written)):
         header[Field.FAULT], header[Field.LINE] = _SHARED, 0
     leave_on_fault()
@@ -128,21 +143,24 @@ def emit_gradient(
         context.call_conv.return_status_propagate(builder, status)
         builder.unreachable()  # it is only reached inside `try`
 
-    number, kind, aux = result, twin.return_type, None
-    if wanted.has_aux:
+    number, number_type, aux = result, twin.return_type, None
+    if spec.has_aux:
         number, aux = cgutils.unpack_tuple(builder, result, 2)
-        kind, aux = kind[0], restoring.restored(context, builder, header, kind[1], aux)[0]
-    word = cgutils.alloca_once_value(builder, context.cast(builder, number, kind, types.float64))
+        number_type, aux_type = twin.return_type
+        aux = restoring.restored(context, builder, header, aux_type, aux)[0]
+    word = cgutils.alloca_once_value(
+        builder, context.cast(builder, number, number_type, types.float64)
+    )
     bits = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
     bits, node = restoring.open_bits(builder, header, bits)
     is_stray = builder.icmp_unsigned("==", builder.and_(bits, INTEGER(TAG_MASK)), header[Field.TAG])
     with cgutils.if_unlikely(builder, is_stray):
         header[Field.FAULT], header[Field.LINE] = _STRAY, 0
     value = builder.bitcast(bits, DOUBLE)
-    if wanted.has_tangents:
+    if spec.has_tangents:
         parts = [builder.load(builder.gep(header.array(Field.PARTIAL, DOUBLE), [node])), value]
         chosen.free(gradients=True)
-    elif wanted.is_slope:
+    elif spec.is_slope:
         parts = [slot_sweeps.slope(context, builder, header, node, chosen.end, direction), value]
         leave_on_fault()
         chosen.free(gradients=True)
@@ -150,27 +168,32 @@ def emit_gradient(
         slot_sweeps.reverse(context, builder, header, node, chosen.end)
         leave_on_fault()
         gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
-        parts = wanted.arranged(value, aux, gradients, list)
+        parts = spec.arranged(value, aux, gradients, list)
     finish()
-    return _as_tuples(context, builder, wanted.result_type(kinds, twin.return_type), parts)
+    return _as_tuples(context, builder, spec.result_type(numba_types, twin.return_type), parts)
 
 
-def _as_tuples(context: Any, builder: Any, kind: Any, parts: Any) -> Any:
+def _as_tuples(
+    context: BaseContext, builder: IRBuilder, numba_type: types.Type, parts: Value | list[Any]
+) -> Value:
+    """Emit nested lists of values as the tuples of `numba_type`."""
     if not isinstance(parts, list):
         return parts
-    members = [_as_tuples(context, builder, *pair) for pair in zip(kind, parts, strict=True)]
-    return context.make_tuple(builder, kind, members)
+    members = [_as_tuples(context, builder, *pair) for pair in zip(numba_type, parts, strict=True)]
+    return context.make_tuple(builder, numba_type, members)
 
 
-def _any_set(builder: Any, header: Header, *fields: int) -> Any:
+def _any_set(builder: IRBuilder, header: Header, *fields: int) -> Value:
     flags = INTEGER(0)
     for field in fields:
         flags = builder.or_(flags, header[field])
     return cgutils.is_not_null(builder, flags)
 
 
-def _reserve(builder: Any, header: Header, end: Any, edges: Any) -> None:
-    def lacks_room() -> Any:
+def _reserve(builder: IRBuilder, header: Header, end: Value, edges: Value) -> None:
+    """Emit a request for room for `end` nodes and so many `edges`, and a fault if it fails."""
+
+    def lacks_room() -> Value:
         return builder.or_(
             builder.icmp_signed(">", end, header[Field.NODE_LIMIT]),
             builder.icmp_signed(">", edges, header[Field.EDGE_LIMIT]),

@@ -1,12 +1,12 @@
-"""Calling a compiled gradient from Python, which costs little more than any `@njit` call."""
+"""Calls a compiled gradient from Python, which costs little more than any `@njit` call."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from numba import njit
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 
 from flattape.native.api.gradient import GradientSpec, emit_gradient
 from flattape.native.api.gradient_type import GradientType
@@ -14,135 +14,156 @@ from flattape.native.calls import call
 from flattape.native.calls.intercept import TRACED
 from flattape.native.llvm.convention import forwarder
 from flattape.native.runtime import inputs, slots
-from flattape.native.twins import entry_points
+from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, make_entry_point
 from flattape.native.twins.globals_audit import Audit
-from flattape.native.twins.twin import Twin, twins_of
+from flattape.native.twins.twin import Twin, Twins, twins_of
 
 _FIRST = GradientSpec((0,), is_single=True, has_aux=False, with_value=False)
 
 
-class GradientEntryPoints(dict[int, entry_points.EntryPoints]):
-    """By the number of arguments. They raise `Declined` for calls that they cannot serve.
+class GradientEntryPoints(dict[int, EntryPoints]):
+    """Maps a number of arguments to the entry points of a function's compiled gradient.
 
-    They hold for as long as `twins.overloads` are the function's. Then call `refresh`.
+    An entry point raises `Declined` for a call that it cannot serve. All hold for as long as
+    `twins.overloads` are the function's; after that, call `refresh`.
     """
 
-    def __init__(self, function: Any, wanted: Callable[[int], GradientSpec]) -> None:
-        self._function, self._wanted = function, wanted
+    def __init__(self, function: CPUDispatcher, spec_for: Callable[[int], GradientSpec]) -> None:
+        self._function, self._spec_for = function, spec_for
         self.refresh()
 
     def refresh(self) -> None:
+        """Drop the entry points if the function's twins have been replaced."""
         twins = twins_of(self._function)
         if twins is not getattr(self, "twins", None):
             self.clear()
         self.twins = twins
 
-    def __missing__(self, count: int) -> entry_points.EntryPoints:
-        wanted = self._wanted(count)
-        key = wanted, count  # a new `grad(f)` finds the doors of the last
-        if key not in self.twins.doors:
-            call.check_signatures(self._function, wanted.positions)
+    def __missing__(self, count: int) -> EntryPoints:
+        spec = self._spec_for(count)
+        key = spec, count  # a new `grad(f)` finds the entry points of the last
+        if key not in self.twins.entry_points:
+            call.check_signatures(self._function, spec.positions)
             call.check_count(self._function, count)
-            self.twins.doors[key] = entry_points.EntryPoints(
-                count, partial(_find, self.twins, wanted)
-            )
-        return self.setdefault(count, self.twins.doors[key])
+            self.twins.entry_points[key] = EntryPoints(count, partial(_find, self.twins, spec))
+        return self.setdefault(count, self.twins.entry_points[key])
 
 
 class ProductEntryPoints(GradientEntryPoints):
-    """For `hvp`. They take the arguments and a flat vector, and return the product and the value.
+    """Maps a number of arguments to the entry points of a compiled `hvp`.
 
-    The product is the compiled gradient of a compiled slope.
+    An entry point takes the arguments and a flat vector, and returns the product and the value. The
+    product is the compiled gradient of a compiled slope.
     """
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: CPUDispatcher) -> None:
         super().__init__(function, lambda count: _FIRST)
 
-    def __missing__(self, count: int) -> entry_points.EntryPoints:
+    def __missing__(self, count: int) -> EntryPoints:
         call.check_signatures(self._function, _FIRST.positions)
         call.check_count(self._function, count - 1)
-        doors = entry_points.EntryPoints(count, partial(_find_product, self.twins))
+        entry_points = EntryPoints(count, partial(_find_product, self.twins))
         return self.setdefault(
-            count, self.twins.doors.setdefault((ProductEntryPoints, count), doors)
+            count, self.twins.entry_points.setdefault((ProductEntryPoints, count), entry_points)
         )
 
 
 class Declined(Exception):
-    """Nothing has run."""
+    """A compiled gradient cannot serve these types.
+
+    The function has not run, so the caller may take the general path.
+    """
 
 
-def _is_dense_float64(leaf: Any) -> bool:
+def _is_dense_float64(leaf: types.Type) -> bool:
     is_dense = isinstance(leaf, types.Array) and leaf.layout != "A" and leaf.aligned
     return (leaf.dtype if is_dense else leaf) == types.float64
 
 
-def _is_typed(kind: Any) -> bool:
-    return not {types.pyobject, TRACED} & set(inputs.leaves_of(kind))
+def _is_typed(numba_type: types.Type) -> bool:
+    """Say whether Numba could type all the leaves of an argument, and none of them is traced."""
+    return not {types.pyobject, TRACED} & set(inputs.leaves_of(numba_type))
 
 
-def _served_twin(twins: Any, wanted: GradientSpec, kinds: Any, args: Any) -> Twin:
-    leaves = [leaf for i in wanted.positions for leaf in inputs.leaves_of(kinds[i])]
-    if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, kinds))):
+def _served_twin(
+    twins: Twins, spec: GradientSpec, numba_types: tuple[types.Type, ...], args: tuple[object, ...]
+) -> Twin:
+    """Return the twin for a compiled gradient with these arguments, or raise `Declined`."""
+    leaves = [leaf for i in spec.positions for leaf in inputs.leaves_of(numba_types[i])]
+    if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, numba_types))):
         raise Declined
-    twin = twins.get(kinds, (slots.INDEX_BYTES,), args)
-    if not wanted.accepts(twin.return_type):
+    twin = twins.get(numba_types, (slots.INDEX_BYTES,), args)
+    if not spec.accepts(twin.return_type):
         raise Declined
     return twin
 
 
 def _find(
-    twins: Any, wanted: GradientSpec, doors: entry_points.EntryPoints, kinds: Any, args: Any
-) -> Any:
-    twin = _served_twin(twins, wanted, kinds, args)
+    twins: Twins,
+    spec: GradientSpec,
+    entry_points: EntryPoints,
+    numba_types: tuple[types.Type, ...],
+    args: tuple[object, ...],
+) -> EntryPoint:
+    """Return the gradient's entry point for new types, and add it once its twin is audited."""
+    twin = _served_twin(twins, spec, numba_types, args)
     if not twin.is_audited:
-        return partial(_audited, twin, wanted)
-    if twin.kinds == kinds:  # not so with literals, which the dispatcher cannot tell apart
-        doors.add(kinds, _door(twin, wanted))
-    return _door(twin, wanted)
+        return partial(_audited, twin, spec)
+    if twin.numba_types == numba_types:  # the dispatcher cannot tell literals apart
+        entry_points.add(numba_types, _entry_point(twin, spec))
+    return _entry_point(twin, spec)
 
 
-def _door(twin: Twin, wanted: GradientSpec) -> Any:
-    if wanted not in twin.doors:
-        signature = wanted.result_type(twin.kinds, twin.return_type)(*twin.kinds)
-        emit = partial(emit_gradient, wanted, twin, entry_points.TWIN, twin.kinds)
-        twin.doors[wanted] = entry_points.make_entry_point(
-            signature, emit, twin.sources, wanted, twin.address
+def _entry_point(twin: Twin, spec: GradientSpec) -> EntryPoint:
+    if spec not in twin.entry_points:
+        signature = spec.result_type(twin.numba_types, twin.return_type)(*twin.numba_types)
+        emit = partial(emit_gradient, spec, twin, TWIN, twin.numba_types)
+        twin.entry_points[spec] = make_entry_point(
+            signature, emit, twin.sources, spec, twin.address
         )
-    return twin.doors[wanted]
+    return twin.entry_points[spec]
 
 
-def _audited(twin: Twin, wanted: GradientSpec, *args: Any) -> Any:
-    def run(needs_value: bool) -> tuple[Any, Any]:
+def _audited(twin: Twin, spec: GradientSpec, *args: object) -> object:
+    """Make one of a gradient's first calls, with the value too if the audit needs that."""
+
+    def run(needs_value: bool) -> tuple[object, object]:
         if not needs_value:
-            return _door(twin, wanted)(*args), None
-        head, gradient = _door(twin, wanted._replace(with_value=True))(*args)
-        value, aux = head if wanted.has_aux else (head, None)
-        return wanted._replace(is_single=True).arranged(value, aux, [gradient], tuple), head
+            return _entry_point(twin, spec)(*args), None
+        head, gradient = _entry_point(twin, spec._replace(with_value=True))(*args)
+        value, aux = head if spec.has_aux else (head, None)
+        return spec._replace(is_single=True).arranged(value, aux, [gradient], tuple), head
 
     return Audit(twin).call(args, run)
 
 
 @global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
-def _find_product(twins: Any, doors: entry_points.EntryPoints, kinds: Any, args: Any) -> Any:
-    twin = _served_twin(twins, _FIRST, kinds[:-1], args[:-1])
-    if twin.kinds != kinds[:-1]:
+def _find_product(
+    twins: Twins,
+    entry_points: EntryPoints,
+    numba_types: tuple[types.Type, ...],
+    args: tuple[object, ...],
+) -> EntryPoint:
+    """Return the entry point of `hvp` for new types, and add it once its twin is audited."""
+    twin = _served_twin(twins, _FIRST, numba_types[:-1], args[:-1])
+    if twin.numba_types != numba_types[:-1]:
         raise Declined
-    if ProductEntryPoints not in twin.doors:
-        wanted = _FIRST._replace(is_slope=True)
-        kind = GradientType(types.Dispatcher(twin.function()), wanted[1:], lambda *_: wanted)
-        slope = forwarder(kind.stand_in, len(kinds))
+    if ProductEntryPoints not in twin.entry_points:
+        spec = _FIRST._replace(is_slope=True)
+        slope_type = GradientType(types.Dispatcher(twin.function()), spec[1:], lambda *_: spec)
+        slope = forwarder(slope_type.instance, len(numba_types))
         slope.__name__ = twin.name
-        twin.doors[ProductEntryPoints] = njit(slope)
-    outer = twins_of(twin.doors[ProductEntryPoints]).get(kinds, (slots.INDEX_BYTES,))
-    product = _door(outer, _FIRST._replace(has_aux=True))
+        twin.entry_points[ProductEntryPoints] = njit(slope)
+    outer = twins_of(twin.entry_points[ProductEntryPoints]).get(numba_types, (slots.INDEX_BYTES,))
+    product = _entry_point(outer, _FIRST._replace(has_aux=True))
     if not twin.is_audited:
         return partial(_audited_product, twin, product)
-    doors.add(kinds, product)
+    entry_points.add(numba_types, product)
     return product
 
 
-def _audited_product(twin: Twin, product: Any, *args: Any) -> Any:
-    def run(needs_value: bool) -> tuple[Any, Any]:
+def _audited_product(twin: Twin, product: EntryPoint, *args: object) -> object:
+    def run(needs_value: bool) -> tuple[object, object]:
         result = product(*args)
         return result, result[1]
 

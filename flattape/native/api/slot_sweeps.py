@@ -1,13 +1,16 @@
-"""Sweeping a slot's tape in compiled code.
+"""Sweeps a slot's tape in compiled code.
 
 Derivatives take the place of the values, which are in the cache and no longer needed. The inputs
 are the nodes before `end`, and `node` is the output.
 """
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
+from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.registry import CPUDispatcher
 
 from flattape.native.cache.sources import Sources
 from flattape.native.llvm import emitting, faults, machine
@@ -19,11 +22,14 @@ from flattape.native.twins import entry_points
 from flattape.tape.storage import Field
 from flattape_kernels.cpu import plain_sweep, segments, sweeps
 
-Typed = tuple[Any, Any]  # a Numba type and a value of it
+Typed = tuple[types.Type, Value]  # a Numba type and a value of it
 PLAIN_SWEEP, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
 
 
-def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> None:
+def reverse(
+    context: BaseContext, builder: IRBuilder, header: Header, node: Value, end: Value
+) -> None:
+    """Emit the reverse sweep, which leaves the inputs' adjoints in place of their values."""
     with builder.if_then(builder.not_(_swept_by_python(builder, header, node, end))):
         adjoints = header.array(Field.VALUES, DOUBLE)
         cgutils.memset(builder, adjoints, builder.mul(header[Field.NODES], INTEGER(8)), 0)
@@ -40,7 +46,8 @@ def reverse(context: Any, builder: Any, header: Header, node: Any, end: Any) -> 
             call_twin(context, builder, PLAIN_SWEEP, [], _SIGNATURE, [address, node])
 
 
-def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
+def _emit_plain(context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
+    """Emit the body of `PLAIN_SWEEP`, which takes a header's address and the output's node."""
     header, span = Header.at(builder, args[0]), ((types.int64, INTEGER(0)), (types.int64, args[1]))
     arrays = _arrays(context, builder, header)
     length = builder.mul(header[Field.SEGMENTS], INTEGER(segments.WIDTH))
@@ -50,20 +57,33 @@ def _emit_plain(context: Any, builder: Any, args: Any) -> Any:
 
 @cache
 def provide_plain_sweep() -> None:
-    """All gradients share it: a copy in each would take a third of their time to compile."""
+    """Define the symbol of the plain reverse sweep, which all gradients share.
+
+    A copy in each would take a third of their time to compile.
+    """
     sources = Sources(plain_sweep.reverse_with_repeats, ())
     code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, PLAIN_SWEEP, for_python=False)
     machine.add_symbol(PLAIN_SWEEP, machine.load(code))
 
 
-def slope(context: Any, builder: Any, header: Header, node: Any, end: Any, direction: Typed) -> Any:
+def slope(
+    context: BaseContext,
+    builder: IRBuilder,
+    header: Header,
+    node: Value,
+    end: Value,
+    direction: Typed,
+) -> Value:
+    """Emit the sweep that gives the output's slope along `direction`, and return that slope."""
     is_swept = types.boolean, _swept_by_python(builder, header, node, end)
     rest = direction, (types.int64, node), is_swept
     return _call(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
 
 
-def seed_tangents(context: Any, builder: Any, header: Header, direction: Typed) -> None:
-    """For a twin that carries them itself, and keeps each node's in `partial`."""
+def seed_tangents(
+    context: BaseContext, builder: IRBuilder, header: Header, direction: Typed
+) -> None:
+    """Emit the inputs' tangents, for a twin that carries tangents and keeps them in `partial`."""
     header[Field.EDGES] = header[Field.NODES]
     tangents, entries = (
         header.array(Field.PARTIAL, DOUBLE),
@@ -73,8 +93,11 @@ def seed_tangents(context: Any, builder: Any, header: Header, direction: Typed) 
     cgutils.memcpy(builder, builder.gep(tangents, [INTEGER(1)]), entries.data, entries.nitems)
 
 
-def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
-    """Python does the reverse sweep of a tape that has blocks, or that is for a GPU."""
+def _swept_by_python(builder: IRBuilder, header: Header, node: Value, end: Value) -> Value:
+    """Emit a request for the reverse sweep, and return whether Python has dealt with it.
+
+    Python sweeps a tape that has blocks, or that is for a GPU.
+    """
     reply = cgutils.alloca_once_value(builder, INTEGER(0))
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
         builder.store(
@@ -85,14 +108,17 @@ def _swept_by_python(builder: Any, header: Header, node: Any, end: Any) -> Any:
     return cgutils.is_not_null(builder, builder.load(reply))
 
 
-def _call(context: Any, builder: Any, kernel: Any, *arguments: Typed) -> Any:
-    kinds, values = zip(*arguments, strict=True)
-    kind = context.typing_context.resolve_value_type(kernel)
-    signature = kind.get_call_type(context.typing_context, kinds, {})
-    return context.get_function(kind, signature)(builder, values)
+def _call(
+    context: BaseContext, builder: IRBuilder, kernel: CPUDispatcher, *arguments: Typed
+) -> Value:
+    numba_types, values = zip(*arguments, strict=True)
+    numba_type = context.typing_context.resolve_value_type(kernel)
+    signature = numba_type.get_call_type(context.typing_context, numba_types, {})
+    return context.get_function(numba_type, signature)(builder, values)
 
 
-def _arrays(context: Any, builder: Any, header: Header) -> list[Typed]:
+def _arrays(context: BaseContext, builder: IRBuilder, header: Header) -> list[Typed]:
+    """Emit views of the tape's `first_edge`, `expr_index`, `partial` and `values`."""
     nodes, edges = header[Field.NODES], header[Field.EDGES]
     return [
         _array_at(context, builder, dtype, header[field], length)
@@ -105,11 +131,14 @@ def _arrays(context: Any, builder: Any, header: Header) -> list[Typed]:
     ]
 
 
-def _array_at(context: Any, builder: Any, dtype: Any, address: Any, length: Any) -> Typed:
-    kind, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
-    array = context.make_array(kind)(context, builder)
+def _array_at(
+    context: BaseContext, builder: IRBuilder, dtype: types.Number, address: Value, length: Value
+) -> Typed:
+    """Emit a flat array over memory that it does not own."""
+    numba_type, size = dtype[::1], INTEGER(dtype.bitwidth // 8)
+    array = context.make_array(numba_type)(context, builder)
     data = builder.inttoptr(address, array.data.type)
     context.populate_array(
         array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
     )
-    return kind, array._getvalue()
+    return numba_type, array._getvalue()

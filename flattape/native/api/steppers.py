@@ -1,10 +1,14 @@
-"""A compiled loop of an `@njit` step, for Python to call."""
+"""Compiles a loop around an `@njit` step, for Python to call."""
 
-from typing import Any
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba.core import errors, types
+from numba.core.base import BaseContext
+from numba.core.registry import CPUDispatcher
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from flattape.native.calls.run import touched
@@ -20,13 +24,17 @@ for i in range(first, last):
     if tape_bytes() > limit:
         return state, i + 1
 return state, last"""
-_verdicts: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()  # of `_keeps_type`
+# What `_keeps_type` has said, by the step and the sketch of its arguments.
+_verdicts: WeakKeyDictionary[CPUDispatcher, dict[object, bool]] = WeakKeyDictionary()
 
 
-def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
-    """A compiled `((first, last, limit), state, *args)` that gives the state and the next step.
+def stepper_for(
+    step: CPUDispatcher, state: object, args: tuple[object, ...]
+) -> CPUDispatcher | None:
+    """Return a compiled loop of `step`, or None if a step would change the type of `state`.
 
-    It stops once its tape has `limit` bytes. None if the step would change the type of `state`.
+    The loop takes `((first, last, limit), state, *args)`, and returns the state and the next step.
+    It stops once its tape has `limit` bytes.
     """
     verdicts, key = _verdicts.setdefault(step, {}), _sketch((state, args))
     if key not in verdicts:
@@ -36,8 +44,8 @@ def stepper_for(step: Any, state: Any, args: tuple[Any, ...]) -> Any:
     return wrapper_of(step, "span, state", _STRETCH, len(args), tape_bytes=_tape_bytes)
 
 
-def _sketch(value: Any) -> Any:
-    """It tells types apart well enough, and much faster than typing a call."""
+def _sketch(value: object) -> object:
+    """Return a key that tells Numba types apart well enough, much faster than typing a call."""
     if isinstance(value, tuple):
         return type(value), *map(_sketch, value)
     if isinstance(value, np.ndarray):
@@ -45,29 +53,36 @@ def _sketch(value: Any) -> Any:
     return getattr(value, "_numba_type_", type(value))
 
 
-def _keeps_type(step: Any, state: Any, args: tuple[Any, ...]) -> bool:
-    kinds = types.int64, *map(step.typeof_pyval, (state, *args))
+def _keeps_type(step: CPUDispatcher, state: object, args: tuple[object, ...]) -> bool:
+    numba_types = types.int64, *map(step.typeof_pyval, (state, *args))
     try:
-        signature = step._type.get_call_type(step.typingctx, kinds, {})
+        signature = step._type.get_call_type(step.typingctx, numba_types, {})
     except (errors.NumbaError, TypeError):  # the call itself will say why
         return False
-    return signature is not None and _outline(signature.return_type) == _outline(kinds[1])
+    return signature is not None and _outline(signature.return_type) == _outline(numba_types[1])
 
 
-def may_write(recording: Recording, args: tuple[Any, ...]) -> bool:
-    """Whether the step or stepper that was last recorded can write to these arguments."""
+def may_write(recording: Recording, args: tuple[object, ...]) -> bool:
+    """Say whether the step or stepper that was last recorded can write to these arguments."""
     return any(touched(recording, (False, False, *[True] * len(args))))
 
 
-def _outline(kind: Any) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        return getattr(kind, "instance_class", None), list(map(_outline, kind))
-    return (kind.dtype, kind.ndim) if isinstance(kind, types.Array) else types.unliteral(kind)
+def _outline(numba_type: types.Type) -> object:
+    """Return what must stay the same in a state's type: all but layouts, flags and literals."""
+    if isinstance(numba_type, types.BaseTuple):
+        return getattr(numba_type, "instance_class", None), list(map(_outline, numba_type))
+    return (
+        (numba_type.dtype, numba_type.ndim)
+        if isinstance(numba_type, types.Array)
+        else types.unliteral(numba_type)
+    )
 
 
 @intrinsic
-def _tape_bytes(typing_context: Any) -> Any:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
+def _tape_bytes(typing_context: Context) -> tuple[Signature, Callable[..., Value]]:
+    """Give the bytes in use on the innermost tape, or 0 in code that is not recorded."""
+
+    def emit(context: BaseContext, builder: IRBuilder, *_: object) -> Value:
         if context.target_name != emitting.TARGET:
             return INTEGER(0)
         return emitting.call(builder, markers.SIZE, INTEGER)

@@ -1,10 +1,12 @@
-"""Running the user's compiled functions on several threads at once."""
+"""Lets the user's compiled functions run on several threads at once."""
 
 import re
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from numba.core.codegen import CodeLibrary
 from numba.core.errors import NumbaError
+from numba.core.registry import CPUDispatcher
 
 from flattape.native.calls.call import is_compiled
 from flattape.native.twins.twin import plain_versions, twins_of
@@ -13,11 +15,11 @@ from flattape.native.twins.wrappers import wrapper_of
 _FUNCTIONS = re.compile(r"^define [^@\n]*@([^(]*)\(.*?^}$", re.M | re.S)
 _FOR_PYTHON = re.compile("cpython|cfunc|__excinfo")
 _EFFECT = re.compile(r'@"?(Py(?!_FatalError)|\w*random_state|numba_parallel_for|numba\.dynamic)')
-_verdicts: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by library
+_verdicts: WeakKeyDictionary[CodeLibrary, bool] = WeakKeyDictionary()
 
 
-def is_self_contained(function: Any) -> bool:
-    """Whether what has been compiled of it uses no Python, C, threads or random numbers."""
+def is_self_contained(function: CPUDispatcher) -> bool:
+    """Say whether a function has compiled code, with no Python, C, threads or random numbers."""
     twins, versions = twins_of(function).all(), list(plain_versions(function))
     if any(twin.effects for twin in twins) or not (twins or versions):
         return False
@@ -32,8 +34,8 @@ def is_self_contained(function: Any) -> bool:
     return True
 
 
-def call_without_gil(function: Any, first: Any, *args: Any) -> Any:
-    """The plain call, if the function is not compiled or could need the GIL."""
+def call_without_gil(function: Any, first: object, *args: object) -> Any:
+    """Call a function, releasing the GIL if it is compiled and cannot need it."""
     holds_gil = is_compiled(function) and not function.targetoptions.get("nogil")
     if holds_gil and is_self_contained(function):
         try:

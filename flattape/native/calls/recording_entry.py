@@ -1,16 +1,17 @@
-"""The door through which a twin writes onto Python's recordings: `entry(headers, *words)`."""
+"""Makes the entry point by which a twin writes Python's recordings: `entry(headers, *words)`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from numba.core import cgutils
+from llvmlite.ir import IRBuilder, Value
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
 
 from flattape.native.calls.restore_handles import snapshot, values_only
 from flattape.native.llvm.convention import call_twin, release_arguments
 from flattape.native.runtime import requests
 from flattape.native.runtime.slots import Header
-from flattape.native.twins import entry_points
+from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, make_entry_point
 from flattape.native.twins.globals_audit import Audit
 from flattape.native.twins.twin import Twin, Twins
 from flattape.tape.storage import Field
@@ -25,29 +26,34 @@ class GaveUp(Exception):
 def find_entry(
     twins: Twins,
     index_bytes: tuple[int, ...],
-    doors: entry_points.EntryPoints,
-    kinds: Any,
-    args: Any,
-) -> Callable[..., Any]:
-    twin = twins.get(kinds[1:], index_bytes, args[1:])
-    if "entry" not in twin.doors:
-        signature = twin.return_type(kinds[0], *twin.kinds)
+    entry_points: EntryPoints,
+    numba_types: tuple[types.Type, ...],
+    args: tuple[object, ...],
+) -> EntryPoint:
+    """Return the entry point for these types, of which the first is that of the headers.
+
+    Once the twin is audited, `entry_points` gets it too, so that later calls go straight there.
+    """
+    twin = twins.get(numba_types[1:], index_bytes, args[1:])
+    if "entry" not in twin.entry_points:
+        signature = twin.return_type(numba_types[0], *twin.numba_types)
         purpose = "entry", index_bytes
-        twin.doors["entry"] = entry_points.make_entry_point(
+        twin.entry_points["entry"] = make_entry_point(
             signature, partial(_emit, twin), twin.sources, purpose, twin.address
         )
-    entry = twin.doors["entry"]
+    entry = twin.entry_points["entry"]
     if not twin.is_audited:
         return partial(_audited, twin, entry)
-    if twin.kinds == kinds[1:]:  # not so with literals, which the dispatcher cannot tell apart
-        doors.add(kinds, entry)
+    if twin.numba_types == numba_types[1:]:  # the dispatcher cannot tell literals apart
+        entry_points.add(numba_types, entry)
     return entry
 
 
-def _audited(twin: Twin, entry: Any, headers: tuple[int, ...], *args: Any) -> Any:
+def _audited(twin: Twin, entry: EntryPoint, headers: tuple[int, ...], *args: object) -> object:
+    """Make one of a twin's first calls, under an audit of its globals."""
     levels = [requests.recordings[header] for header in headers]
 
-    def run(needs_words: bool) -> tuple[Any, Any]:
+    def run(needs_words: bool) -> tuple[object, object]:
         result = entry(headers, *args)
         for level in levels:
             requests.take_back(level)
@@ -57,19 +63,18 @@ def _audited(twin: Twin, entry: Any, headers: tuple[int, ...], *args: Any) -> An
     return Audit(twin).call(args, run, to_values, lambda words: to_values(snapshot(words)))
 
 
-def _emit(twin: Twin, context: Any, builder: Any, args: Sequence[Any]) -> Any:
+def _emit(twin: Twin, context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
+    """Emit an entry point: call the twin, note what it may have written, and raise if it failed."""
     addresses = cgutils.unpack_tuple(builder, args[0])
     headers = [Header.at(builder, x) for x in addresses]
     pointers = [header.pointer for header in headers]
-    status, value = call_twin(
-        context, builder, entry_points.TWIN, pointers, twin.signature, args[1:]
-    )
+    status, value = call_twin(context, builder, TWIN, pointers, twin.signature, args[1:])
     headers[0][Field.WRITTEN] = sum({1 << min(i, MASK_BITS) for i in twin.written})
     for header in headers:
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[Field.FAULT])):
-            release_arguments(context, builder, twin.kinds, args[1:])
+            release_arguments(context, builder, twin.numba_types, args[1:])
             context.call_conv.return_user_exc(builder, GaveUp)
     with cgutils.if_unlikely(builder, status.is_error):
-        release_arguments(context, builder, twin.kinds, args[1:])
+        release_arguments(context, builder, twin.numba_types, args[1:])
         context.call_conv.return_status_propagate(builder, status)
     return value

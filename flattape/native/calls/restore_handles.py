@@ -1,7 +1,10 @@
-"""Turning the handles that a twin left in its arguments or exceptions back into values."""
+"""Turns the handles that a twin left in its arguments or exceptions back into values.
+
+The conversions between Numba's typed containers and Python's are here too.
+"""
 
 import array
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +19,11 @@ class Restorer:
     """Replaces the handles of one recording with their values, which may be outer words."""
 
     def __init__(self, recording: Recording, spared: Container[int] = ()) -> None:
-        """`spared` holds the ids of arrays and lists to leave alone."""
+        """Restore for `recording`, leaving alone the arrays and lists whose ids are in `spared`."""
         self._recording, self._spared = recording, spared
-        self.found_in: Any = None  # something that held a handle
+        self.found_in: object = None  # something that held a handle
 
-    def restore(self, value: Any) -> Any:
+    def restore(self, value: object) -> Any:
         """Change mutable things in place, and return what to use in place of the others."""
         if isinstance(value, float):
             number, node = self._recording.open_word(value)
@@ -59,8 +62,11 @@ class Restorer:
                     piece[...], self.found_in = values, array
 
 
-def within_containers(value: Any, is_inside: bool = False) -> Iterator[Any]:
-    """To be collected before a call, which may write to one of these and then take it out."""
+def within_containers(value: object, is_inside: bool = False) -> Iterator[np.ndarray | Held]:
+    """Yield the arrays that lie inside lists, and a `Held` for each typed container.
+
+    Collect them before a call, which may write to one of them and then take it out.
+    """
     if isinstance(value, np.ndarray):
         yield from [value] if is_inside else []
     elif isinstance(value, tuple | list):
@@ -72,19 +78,20 @@ def within_containers(value: Any, is_inside: bool = False) -> Iterator[Any]:
         yield Held(value)
 
 
-def values_only(levels: list[Recording], words: Any) -> Any:
+def values_only(levels: list[Recording], words: object) -> Any:
+    """Return `words` with the handles of all levels replaced. Mutable parts change in place."""
     for level in levels:
         words = Restorer(level).restore(words)
     return words
 
 
-def snapshot(result: Any) -> Any:
-    """`result` with its arrays copied, as they may be views of arguments yet to be restored."""
+def snapshot(result: object) -> Any:
+    """Return `result` with its arrays copied, as they may be views of unrestored arguments."""
     return untyped(result, lambda x: x.copy(order="K") if isinstance(x, np.ndarray) else x)
 
 
-def untyped(tree: Any, of_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """With Python's lists and dicts in place of Numba's."""
+def untyped(tree: object, of_leaf: Callable[[Any], object] = lambda leaf: leaf) -> Any:
+    """Copy a tree with Python's lists and dicts in place of Numba's, and `of_leaf` of each leaf."""
     if isinstance(tree, Dict | dict):
         return {key: untyped(item, of_leaf) for key, item in tree.items()}
     if isinstance(tree, tuple | list | List):
@@ -93,14 +100,15 @@ def untyped(tree: Any, of_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any
     return of_leaf(tree)
 
 
-def has_typed(tree: Any) -> bool:
+def has_typed(tree: object) -> bool:
+    """Say whether a value is a typed list or dict, or a tuple with one at any depth."""
     if isinstance(tree, tuple):
         return any(map(has_typed, tree))
     return type(tree) in (List, Dict)
 
 
-def typed_like(template: Any, tree: Any) -> Any:
-    """Undo `untyped`. The leaves may have other types."""
+def typed_like(template: object, tree: Any) -> Any:
+    """Undo `untyped`, with typed containers where `template` has them. Leaves may change type."""
     if isinstance(template, List):
         return List(typed_like(template[0], item) for item in tree) if tree else template.copy()
     if isinstance(template, Dict):
@@ -113,7 +121,7 @@ def typed_like(template: Any, tree: Any) -> Any:
     return tree
 
 
-def refill(container: Any, items: Any) -> None:
+def refill(container: List | Dict, items: Any) -> None:
     """Give a typed list or dict the contents of Python's."""
     example = next(iter(container.values() if isinstance(container, Dict) else container), None)
     container.clear()
@@ -123,5 +131,6 @@ def refill(container: Any, items: Any) -> None:
         container.append(typed_like(example, item))
 
 
-def rebuilt(sequence: Any, items: list[Any]) -> Any:
+def rebuilt(sequence: Any, items: Sequence[object]) -> Any:
+    """Return `items` in the class of `sequence`, which is a list, a tuple or a named tuple."""
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)

@@ -1,16 +1,17 @@
-"""One run of a twin on Python's recordings: the headers before it, and the clean-up after it."""
+"""Runs a twin once on Python's recordings: writes the headers before, and cleans up after."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
+from flattape.native.calls.containers import Held
 from flattape.native.calls.recording_entry import MASK_BITS, GaveUp
 from flattape.native.calls.restore_handles import Restorer, snapshot, values_only, within_containers
 from flattape.native.runtime import requests
+from flattape.native.twins.entry_points import EntryPoint
 from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording
 from flattape.tape.storage import Field
@@ -26,15 +27,16 @@ FLAT_TYPES = frozenset({np.ndarray, float, int, bool, np.float64, np.int64})
 
 def run(
     name: str,
-    entry: Callable[..., Any],
+    entry: EntryPoint,
     levels: list[Recording],
-    args: tuple[Any, ...],
+    args: tuple[object, ...],
     owners: Owners | None,
     goes_on: bool,
-) -> Any:
-    """Call `entry`. With `owners` None, the handles that it leaves in its arguments stay there.
+) -> object:
+    """Call `entry` on these levels, restore the handles in its arguments, and return its result.
 
-    If the recording `goes_on` afterwards, it would miss any handle that has to be restored.
+    With `owners` None, the handles that it leaves in its arguments stay there. If the recording
+    `goes_on` afterwards, it would miss any handle that has to be restored, so that is an error.
     """
     held = () if FLAT_TYPES.issuperset(map(type, args)) else tuple(within_containers(args))
     addresses: tuple[int, ...] = ()
@@ -73,12 +75,13 @@ def _clean_up(
     name: str,
     levels: list[Recording],
     outermost: list[int],
-    args: tuple[Any, ...],
-    held: tuple[Any, ...],
+    args: tuple[object, ...],
+    held: tuple[np.ndarray | Held, ...],
     owners: Owners | None,
     goes_on: bool,
-    result: Any,
-) -> Any:
+    result: object,
+) -> object:
+    """Take the levels back and restore the arguments. An interrupt may have this run again."""
     for address in outermost:
         requests.recordings.pop(address, None)
     for level in levels:
@@ -92,14 +95,17 @@ def _clean_up(
     return result
 
 
-def touched(recording: Recording, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments that the last run may have written to."""
+def touched(recording: Recording, args: tuple[object, ...]) -> tuple[object, ...]:
+    """Return the arguments that the last run may have written to."""
     written = recording.storage.header[_WRITTEN]
     return tuple(x for i, x in enumerate(args) if written >> min(i, MASK_BITS) & 1)
 
 
-def _mutable_within(args: tuple[Any, ...]) -> Iterator[Any]:
-    """A handle that is just a member of a tuple was passed in, and is seen by nobody."""
+def _mutable_within(args: tuple[object, ...]) -> Iterator[object]:
+    """Yield all that is in these nested tuples, but floats.
+
+    A handle that is just a member of a tuple was passed in, and is seen by nobody.
+    """
     for item in args:
         if isinstance(item, tuple):
             yield from _mutable_within(item)
@@ -108,8 +114,9 @@ def _mutable_within(args: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _restore_arguments(
-    name: str, levels: list[Recording], values: Any, owners: Owners, goes_on: bool
+    name: str, levels: list[Recording], values: tuple[object, ...], owners: Owners, goes_on: bool
 ) -> None:
+    """Restore each level's handles in `values`, and refuse where Python code would lose one."""
     error = None
     for level in levels:
         level.was_written = True

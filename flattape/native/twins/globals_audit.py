@@ -1,4 +1,4 @@
-"""Noticing that a function and its private copy were compiled with different globals.
+"""Notices that a function and its private copy were compiled with different globals.
 
 Numba freezes globals when it compiles, so after `K = 2; f(x); K = 5` the function uses 2, and a
 copy compiled now uses 5. What Numba froze is compared directly, as far as it has kept that. For the
@@ -12,7 +12,8 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
-from numba.core import caching, registry
+from numba.core import caching
+from numba.core.registry import CPUDispatcher
 
 from flattape.errors import FrozenGlobalError, describe
 from flattape.native.cache import disk, frozen_values
@@ -25,13 +26,17 @@ from flattape.tape.interrupts import raise_interrupt_behind
 
 _MOST_TRIALS = 5
 Result = TypeVar("Result")
+_ToValues = Callable[[object], Any]  # replaces the handles in its argument with their values
+_Outcome = tuple[object, tuple[object, ...]]  # a call's result, and its arguments afterwards
 
 
 class Audit:
     """Compares what a twin has frozen with what its function and all the callees have."""
 
+    _trial: _Outcome | None
+
     def __init__(self, twin: Twin) -> None:
-        """Raises if they are known to differ."""
+        """Raise `FrozenGlobalError` if the frozen values are already known to differ."""
         self._twin, self._trial = twin, None
         self._functions = [f for f in twin.sources.dispatchers if f.py_func in twin.sources.reads]
         if difference := frozen_values.difference(twin.sources):
@@ -39,14 +44,14 @@ class Audit:
 
     def call(
         self,
-        args: Any,
-        run: Callable[[bool], tuple[Result, Any]],
-        values_of_args: Callable[[Any], Any] = lambda args: args,
-        values_of_result: Callable[[Any], Any] = lambda words: words,
+        args: tuple[object, ...],
+        run: Callable[[bool], tuple[Result, object]],
+        values_of_args: _ToValues = lambda args: args,
+        values_of_result: _ToValues = lambda words: words,
     ) -> Result:
         """Make one of a twin's first calls, and raise if a plain call with `args` disagrees.
 
-        `run` returns its result and, if it is passed True, the words of the function's own.
+        `run` returns its result and, if it is passed True, the words that the function returned.
         """
         if not self._try_plain_call(args, values_of_args):
             self._twin.is_audited = True
@@ -55,8 +60,11 @@ class Audit:
         self._judge(words, values_of_result)
         return result
 
-    def _try_plain_call(self, args: Any, to_values: Callable[[Any], Any]) -> bool:
-        """Make one on copies of the arguments, if only that can tell and it would go unnoticed."""
+    def _try_plain_call(self, args: tuple[object, ...], to_values: _ToValues) -> bool:
+        """Make a trial of the plain call on copies of the arguments, and say whether it ran.
+
+        A trial is made only if nothing else can tell, and if its effects would go unnoticed.
+        """
         unnoticed = set() if self._has_option("parallel") else {RANDOM}
         if self._twin.effects <= unnoticed and self._is_uncertain():
             try:
@@ -66,7 +74,7 @@ class Audit:
             self._trial = _plain_outcome(self._twin.function(), self._args)
         return self._trial is not None
 
-    def _judge(self, words: Any, to_values: Callable[[Any], Any]) -> None:
+    def _judge(self, words: object, to_values: _ToValues) -> None:
         """Raise unless the twin's result, `words`, agrees with the plain call's."""
         twin = self._twin
         assert self._trial is not None
@@ -88,7 +96,8 @@ class Audit:
         return any(function.targetoptions.get(name) for function in self._functions)
 
     def _is_uncertain(self) -> bool:
-        constants = Number | tuple | np.ndarray | registry.CPUDispatcher
+        """Say whether Numba may have frozen a value that cannot be compared directly."""
+        constants = Number | tuple | np.ndarray | CPUDispatcher
         for function in self._functions:
             reads = self._twin.sources.reads[function.py_func]
             ours = [x for name, x in reads.items() if "." not in name or not is_stable(name)]
@@ -102,7 +111,10 @@ class Audit:
         return False
 
     def _key_of_trial(self) -> str | None:
-        """A trial holds in later processes too, until Numba writes to its own cache again."""
+        """Return the key under which a passed trial is kept, or None if it cannot be kept.
+
+        A trial holds in later processes too, until Numba writes to its own cache again.
+        """
         indices = [f._cache._cache_file._index_path for f in self._functions if _is_cached(f)]
         stamps = sorted((path, stamp(path)) for path in indices)
         return self._twin.sources.key("trial", stamps) if stamps else None
@@ -115,12 +127,15 @@ class Audit:
         raise FrozenGlobalError(describe(cause, fix))
 
 
-def _is_cached(function: Any) -> bool:
+def _is_cached(function: CPUDispatcher) -> bool:
     return isinstance(getattr(function, "_cache", None), caching.FunctionCache)
 
 
-def _plain_outcome(function: Any, args: Any) -> Any:
-    """A plain call's result and arguments, or None if it fails. It uses up no random numbers."""
+def _plain_outcome(function: CPUDispatcher, args: tuple[object, ...]) -> _Outcome | None:
+    """Call a function on copies of `args`, and return the result and those copies.
+
+    Return None if the call fails. It uses up no random numbers.
+    """
     states = random_states.get()
     try:
         args = copy.deepcopy(args)
@@ -132,8 +147,11 @@ def _plain_outcome(function: Any, args: Any) -> Any:
         random_states.put(states)
 
 
-def _agree(ours: Any, theirs: Any, words: Any = None) -> bool:
-    """Given the twin's `words`, only active entries count, since others may be uninitialised."""
+def _agree(ours: Any, theirs: object, words: Any = None) -> bool:
+    """Say whether the floats of two results are equal, up to rounding.
+
+    Given the twin's `words`, only active entries count, since others may be uninitialised.
+    """
     if isinstance(ours, tuple | list) and isinstance(theirs, tuple | list):
         parts = [ours, theirs] if words is None else [ours, theirs, words]
         return len(ours) == len(theirs) and all(map(_agree, *parts))
@@ -148,15 +166,18 @@ def _agree(ours: Any, theirs: Any, words: Any = None) -> bool:
     return bool(np.allclose(ours, theirs, rtol=1e-9, atol=1e-12 * scale, equal_nan=True))
 
 
-def _recompiled(value: Any, done: dict[Any, Any]) -> Any:
-    """A new dispatcher for the function and, through its globals, for those that it calls."""
-    if not isinstance(value, registry.CPUDispatcher):
+def _recompiled(value: object, done: dict[CPUDispatcher, CPUDispatcher]) -> object:
+    """Return a new dispatcher for a function, whose callees get new ones too.
+
+    Anything but an `@njit` function is returned as it is.
+    """
+    if not isinstance(value, CPUDispatcher):
         return value
     if value not in done:
         old = value.py_func
         names, cells = dict(old.__globals__), [CellType() for _ in old.__closure__ or ()]
         new = FunctionType(old.__code__, names, old.__name__, old.__defaults__, tuple(cells))
-        done[value] = registry.CPUDispatcher(new, value.locals, dict(value.targetoptions))
+        done[value] = CPUDispatcher(new, value.locals, dict(value.targetoptions))
         for name in names.keys() & old.__code__.co_names:
             names[name] = _recompiled(names[name], done)
         for cell, source in zip(cells, old.__closure__ or (), strict=True):
@@ -164,13 +185,14 @@ def _recompiled(value: Any, done: dict[Any, Any]) -> Any:
     return done[value]
 
 
-def _can_change_unseen(value: Any) -> bool:
+def _can_change_unseen(value: object) -> bool:
+    """Say whether Numba may freeze this global without keeping a value to compare with."""
     if isinstance(value, tuple):
         return any(map(_can_change_unseen, value))
     if isinstance(value, ModuleType):
         return not is_stable(value.__name__)
     if isinstance(value, FunctionType):  # an overload, which reads globals of its own
         return not is_stable(value.__module__)
-    if isinstance(value, registry.CPUDispatcher):
+    if isinstance(value, CPUDispatcher):
         return value.targetoptions.get("inline", "never") != "never"
     return isinstance(value, np.ndarray)

@@ -1,12 +1,16 @@
-"""A function's recording twins: from memory, from the disk cache, or newly compiled."""
+"""Keeps each function's recording twins, which come from the disk cache or are newly compiled."""
 
+from collections.abc import ValuesView
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
 from numba.core import registry, types
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import ForceLiteralArg, NumbaError
+from numba.core.registry import CPUDispatcher
+from numba.core.typing import Signature
 
 from flattape.errors import NoRuleError, describe
 from flattape.native import versions
@@ -16,57 +20,72 @@ from flattape.native.llvm import faults, machine, markers
 from flattape.native.llvm.notes import OBJECT_MODE
 from flattape.native.runtime import word_locations
 
+if TYPE_CHECKING:
+    from flattape.native.twins.build import TwinIr
+    from flattape.native.twins.entry_points import EntryPoint, EntryPoints
+
 
 class Twin:
-    """For one tuple of argument types, and one index width for each level, innermost first."""
+    """A twin is the compiled recorder of an `@njit` function, for one tuple of argument types.
 
-    return_type: Any
+    `index_bytes` has the index width of each level that it writes to, innermost first.
+    """
+
+    return_type: types.Type
     written: frozenset[int]  # the arguments in which handles may be left
     effects: set[str]
 
-    def __init__(self, function: Any, kinds: tuple[Any, ...], index_bytes: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        function: CPUDispatcher,
+        numba_types: tuple[types.Type, ...],
+        index_bytes: tuple[int, ...],
+    ) -> None:
         versions.check_numba()
         if index_bytes[-1] == markers.CHECKS_NANS:
-            import_module(
-                "flattape.native.rewrite.nan_checks"
-            )  # which compiles what such a twin calls
+            # The import compiles what such a twin calls.
+            import_module("flattape.native.rewrite.nan_checks")
         self.function, self.name = ref(function), function.__name__
         self.name_code = faults.code(self.name)
-        self.kinds, self._index_bytes = kinds, index_bytes
-        self.sources = Sources(function, kinds)
-        self.is_audited, self.trials = False, 0  # see `frozen`
-        self.doors: dict[Any, Any] = {}  # by their purpose
+        self.numba_types, self._index_bytes = numba_types, index_bytes
+        self.sources = Sources(function, numba_types)
+        self.is_audited, self.trials = False, 0  # see `globals_audit`
+        self.entry_points: dict[object, EntryPoint] = {}  # by their purpose
         self._address = 0
-        self._taped: Any = None
+        self._ir: TwinIr | None = None
         if not self._load():
             self.return_type, self.written = self.taped.return_type, self.taped.written
             self.effects = self.taped.notes.effects
 
     @property
-    def signature(self) -> Any:
-        return self.return_type(*self.kinds)
+    def signature(self) -> Signature:
+        return self.return_type(*self.numba_types)
 
     @property
     @global_compiler_lock
-    def taped(self) -> Any:
+    def taped(self) -> "TwinIr":
+        """Return the twin's IR, compiling it if it is not at hand."""
         from flattape.native.twins.build import taped  # slow, and not needed with a warm cache
 
         try:
-            if self._taped is None:
-                self._taped = taped(self.function(), self.kinds, self._index_bytes, self.sources)
-            for kind in (*self.kinds, self._taped.return_type):
-                if not word_locations.can_walk(kind):
-                    raise NotImplementedError(f"an argument or result of type {kind}")
+            if self._ir is None:
+                self._ir = taped(self.function(), self.numba_types, self._index_bytes, self.sources)
+            for numba_type in (*self.numba_types, self._ir.return_type):
+                if not word_locations.can_walk(numba_type):
+                    raise NotImplementedError(f"an argument or result of type {numba_type}")
         except ForceLiteralArg:
             raise
         except (NumbaError, NotImplementedError) as error:
             raise self._explained(error) from None
-        return self._taped
+        return self._ir
 
     @property
     @global_compiler_lock
     def address(self) -> int:
-        """It takes a header for each level, outermost first, then Numba's usual arguments."""
+        """Return the address of the twin's machine code, which is made and cached if need be.
+
+        The code takes a header for each level, outermost first, then Numba's usual arguments.
+        """
         if not self._address:
             text, entry, notes = self.taped.text, self.taped.entry, self.taped.notes
             code = machine.assemble(markers.reveal(text), entry, notes.environments)
@@ -75,10 +94,11 @@ class Twin:
                 self.sources.is_complete = False
             facts = code, self.return_type, self.written, self.effects, faults.used_in(text)
             disk.write(self.sources.key(self._index_bytes), self.sources.classes, facts)
-            self._address, self._taped = machine.load(code), None
+            self._address, self._ir = machine.load(code), None
         return self._address
 
     def _load(self) -> bool:
+        """Load the twin from the disk cache, and say whether that worked."""
         found = disk.read(self.sources.key(self._index_bytes), self.sources.classes)
         if found is None:
             return False
@@ -91,14 +111,14 @@ class Twin:
         return True
 
     def _explained(self, error: Exception) -> Exception:
-        """The plain call's own error if it would fail too, and otherwise ours."""
+        """Return the plain call's own error if that would fail too, and otherwise ours."""
         from flattape.native.frontend.target import separately
 
         try:
             with separately():
-                context = registry.cpu_target.typing_context
-                if types.Dispatcher(self.function()).get_call_type(context, self.kinds, {}) is None:
-                    raise TypeError(f"No matching definition for argument type(s) {self.kinds}")
+                context, given = registry.cpu_target.typing_context, self.numba_types
+                if types.Dispatcher(self.function()).get_call_type(context, given, {}) is None:
+                    raise TypeError(f"No matching definition for argument type(s) {given}")
         except Exception as plain_error:
             return plain_error
         cause = f"{self.name} uses something that cannot be recorded in compiled code:"
@@ -107,46 +127,60 @@ class Twin:
 
 
 class Twins:
-    """All that has been made for one function, for as long as it stays true to that function."""
+    """Holds the twins and entry points of one function, for as long as they stay true to it."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: CPUDispatcher) -> None:
         self._function = ref(function)
-        self._by_key: dict[Any, Twin] = {}
-        self._literals: dict[Any, Any] = {}  # the arguments that must be compiled for by value
-        self.doors: dict[Any, Any] = {}
-        self.overloads: Any = tuple(plain_versions(function))  # the plain ones, when last checked
+        self._by_key: dict[tuple[tuple[types.Type, ...], tuple[int, ...]], Twin] = {}
+        # For each call's types, the positions of the arguments that must be compiled for by value.
+        self._literals: dict[tuple[types.Type, ...], set[int]] = {}
+        self.entry_points: dict[object, EntryPoints] = {}  # by purpose and argument count
+        # Numba's plain compilations when last checked, or None once the twins are forgotten.
+        self.overloads: tuple[CompileResult, ...] | None = tuple(plain_versions(function))
 
-    def get(self, kinds: tuple[Any, ...], index_bytes: tuple[int, ...], values: Any = None) -> Twin:
-        """`values` are the arguments themselves, if known, in case it needs them `literally`."""
-        wanted = self._literals.get(kinds, ()) if values is not None else ()
-        own = tuple(types.literal(values[i]) if i in wanted else x for i, x in enumerate(kinds))
+    def get(
+        self, numba_types: tuple[types.Type, ...], index_bytes: tuple[int, ...], values: Any = None
+    ) -> Twin:
+        """Return the twin for these types and index widths, making it if need be.
+
+        `values` are the arguments themselves, if known, in case the function needs one `literally`.
+        """
+        by_value = self._literals.get(numba_types, ()) if values is not None else ()
+        own = tuple(
+            types.literal(values[i]) if i in by_value else x for i, x in enumerate(numba_types)
+        )
         with global_compiler_lock:
             try:
                 if (own, index_bytes) not in self._by_key:
                     self._by_key[own, index_bytes] = Twin(self._function(), own, index_bytes)
             except ForceLiteralArg as request:
-                if values is None or request.requested_args <= set(wanted):
+                if values is None or request.requested_args <= set(by_value):
                     raise
-                self._literals[kinds] = {*wanted, *request.requested_args}
-                return self.get(kinds, index_bytes, values)
+                self._literals[numba_types] = {*by_value, *request.requested_args}
+                return self.get(numba_types, index_bytes, values)
             return self._by_key[own, index_bytes]
 
     def all(self) -> list[Twin]:
         return list(self._by_key.values())
 
     def is_current(self) -> bool:
+        """Say whether all that the twins have read from outside still has the same value."""
         return all(twin.sources.is_current() for twin in self.all())
 
 
-_twins: WeakKeyDictionary[Any, Twins] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[CPUDispatcher, Twins] = WeakKeyDictionary()
 
 
-def plain_versions(function: Any) -> Any:
-    """A live view of Numba's compilations. That of its ordered dict would hash the types."""
+def plain_versions(function: CPUDispatcher) -> ValuesView[CompileResult]:
+    """Return a live view of Numba's own compilations of a function.
+
+    The view that their ordered dict gives would hash the types, which is slow.
+    """
     return dict.values(function.overloads)
 
 
-def twins_of(function: Any) -> Twins:
+def twins_of(function: CPUDispatcher) -> Twins:
+    """Return a function's twins. They start afresh if Numba has since frozen other globals."""
     twins = _twins.get(function) or _twins.setdefault(function, Twins(function))
     overloads = tuple(plain_versions(function))
     if twins.overloads != overloads:  # Numba has compiled it since, with the globals of that time
@@ -157,6 +191,7 @@ def twins_of(function: Any) -> Twins:
     return twins
 
 
-def forget(function: Any) -> None:
+def forget(function: CPUDispatcher) -> None:
+    """Drop a function's twins, so that the next call makes them anew."""
     if twins := _twins.pop(function, None):
         twins.overloads = None  # for whoever has kept them
