@@ -1,4 +1,4 @@
-"""How dispatch and the rules tell `debug_nans` which of the user's calls they are running."""
+"""Lets dispatch and the rules tell `debug_nans` which of the user's calls they are running."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _UNHEARD = nullcontext()
 
 
 class Announcement(NamedTuple):
-    """A call as the user knows it."""
+    """A running call, described as the user knows it."""
 
     callee: object  # its name, or a key of the table of rules
     arguments: Sequence[object]
@@ -21,6 +21,8 @@ announcements: dict[FrameType, Announcement] = {}  # by the frame that is runnin
 
 
 class _Announcing:
+    """Keeps an announcement for as long as its `with` statement runs."""
+
     def __init__(self, frame: FrameType, announcement: Announcement) -> None:
         self._frame, self._announcement = frame, announcement
 
@@ -32,7 +34,7 @@ class _Announcing:
 
 
 def announcing(callee: object, arguments: Sequence[object]) -> AbstractContextManager[None]:
-    """Within this `with` block, have a NaN blamed on this call, unless a row of it is to blame."""
+    """Return a context in which a NaN is blamed on this call, unless a row of it is to blame."""
     if not nan_checkers:
         return _UNHEARD
     return _Announcing(sys._getframe(1), Announcement(callee, arguments))

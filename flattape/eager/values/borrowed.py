@@ -1,4 +1,4 @@
-"""Plain arrays into which lifted code has stored traced values.
+"""Keeps track of the plain arrays into which lifted code has stored traced values.
 
 A recording borrows such an array's memory: handles stand in it until the recording ends, when
 their values take their place. Views therefore work as they always do. The price is that this
@@ -16,6 +16,7 @@ from weakref import ref
 import numpy as np
 
 from flattape.eager.values.callers import called_by_lifted_code
+from flattape.eager.values.stand_in import Words
 from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
 from flattape.tape.recording import STAGE_WIDTH, Recording
 from flattape.tape.words import TAG_MASK, pieces
@@ -25,6 +26,8 @@ _SEALED_OWNERS = ("NoneType", "_MemInfo", "PyCapsule", "bytes")
 
 
 class Loan(NamedTuple):
+    """A borrowed array, held weakly where it owns its memory, and the recording that has it."""
+
     array: Callable[[], np.ndarray | None]
     recording: Recording  # the innermost whose handles it may hold
 
@@ -35,8 +38,8 @@ sets_with_ndarray: list[set[type]] = []
 _lock = threading.RLock()  # a loan can end, by garbage collection, while this is held
 
 
-def _root(array: np.ndarray) -> tuple[np.ndarray, Any]:
-    """The last array behind a view, and what owns its memory if it does not itself."""
+def _root(array: np.ndarray) -> tuple[np.ndarray, object]:
+    """Return the last array behind a view, and the owner of its memory if it has another."""
     owner: Any = array.base
     while owner is not None:
         if isinstance(owner, np.ndarray):
@@ -51,7 +54,7 @@ def _root(array: np.ndarray) -> tuple[np.ndarray, Any]:
 
 
 def borrower(array: np.ndarray) -> Recording | None:
-    """The recording whose handles `array` may hold."""
+    """Return the recording whose handles `array` may hold, or None if it is not borrowed."""
     loan = loans.get(id(array))
     if loan is None and array.base is not None:
         root, owner = _root(array)
@@ -65,12 +68,13 @@ def borrower(array: np.ndarray) -> Recording | None:
 
 
 def can_borrow(array: np.ndarray) -> bool:
+    """Say whether `array` lies in float64 memory that Python can only read through NumPy."""
     root, owner = _root(array)
     return root.dtype == np.float64 and type(owner).__name__ in _SEALED_OWNERS
 
 
 def borrow(array: np.ndarray, recording: Recording) -> Recording:
-    """Let `array` hold the handles of `recording`. Returns the innermost that it now may."""
+    """Let `array` hold the handles of `recording`, and return its innermost borrower."""
     root, owner = _root(array)
     if not can_borrow(array):
         what = f"an array of {root.dtype}" if owner is None else f"a {type(owner).__name__}"
@@ -115,7 +119,7 @@ def _restore(array: np.ndarray, recording: Recording) -> None:
 
 
 def _restore_piece(array: np.ndarray, recording: Recording) -> None:
-    """This must work after any error, so it reads the stage and does not flush it."""
+    """Replace handles with their values. The stage is read unflushed, to work after any error."""
     nodes = np.asarray(array.view(np.int64) - recording.tag)
     is_handle = (nodes > 0) & (nodes < recording.n_nodes)
     nodes = nodes[is_handle]
@@ -138,7 +142,7 @@ def give_back(recording: Recording) -> None:
 
 
 def check_none_escapes(recording: Recording, before: set[int]) -> None:
-    """On the way back to code that is not lifted, no loan but those in `before` may remain."""
+    """Raise if code that is not lifted is about to see a borrowed array that is not in `before`."""
 
     def new_arrays() -> list[np.ndarray]:
         arrays = [array for level in recording.levels() for array in _arrays_of(level)]
@@ -159,11 +163,13 @@ def check_none_escapes(recording: Recording, before: set[int]) -> None:
 
 
 def borrows_other_than(recording: Recording, arrays: Iterable[np.ndarray]) -> bool:
+    """Say whether `recording` has borrowed any memory but that of `arrays`."""
     known = {id(_root(array)[0]) for array in arrays}
     return any(id(array) not in known for array in _arrays_of(recording))
 
 
-def check_no_stray_handle(recording: Recording, values: Any) -> None:
+def check_no_stray_handle(recording: Recording, values: Words) -> None:
+    """Raise if a result's values hold a handle, or a NaN that was computed from one."""
     if type(values) is float and values == values:
         return
     bits = np.asarray(values, np.float64).view(np.int64)

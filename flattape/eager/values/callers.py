@@ -1,4 +1,4 @@
-"""Whether the code that is using a traced value is lifted. Only such code may see handles."""
+"""Finds out whether the code that uses a traced value is lifted. Only such code may see handles."""
 
 import sys
 from collections.abc import Container
@@ -18,7 +18,7 @@ def is_lifted(code: CodeType) -> bool:
 
 
 def caller(stop_at: Container[CodeType] = ()) -> FrameType:
-    """The innermost frame that is not ours."""
+    """Return the innermost frame that is not flattape's, or that runs code in `stop_at`."""
     frame = sys._getframe()
     while frame.f_back and (is_ours(module := module_of_frame(frame)) or module == _ERRSTATE):
         if frame.f_code in stop_at:
@@ -37,7 +37,7 @@ def called_by_lifted_code() -> bool:
 
 
 def note_if_unlifted() -> str:
-    """For an error message: a line that says so, or nothing."""
+    """Return a line for an error message that says why the caller was not lifted; "" if it was."""
     frame = _unlifted_caller()
     if frame is None:
         return ""

@@ -1,21 +1,25 @@
-"""The one point through which NumPy's calls on traced values pass, and its tables of rules."""
+"""Holds the table of rules, and the one point through which NumPy's calls on traced values pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from flattape.eager.values.announcements import announcing, nan_checkers
 from flattape.registry import Table
 
-# A NumPy function or ufunc, or a pair of a ufunc and one of its methods' names.
-RULES: Table[Any, Callable[..., Any]] = Table()
+# A function or a ufunc; a ufunc and the name of one of its methods; or a name such as `NO_RULE`.
+RuleKey = Callable[..., object] | tuple[np.ufunc, str] | str
+RULES: Table[RuleKey, Callable[..., Any]] = Table()
 NO_RULE = "no rule"  # the key of the rule for all the rest, which also takes the callable
 
 
 rule = RULES.register  # a rule takes the same arguments as what it stands in for
 
 
-def dispatch(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(key: RuleKey, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
+    """Call the rule for `key`, or the rule `NO_RULE` if it has none."""
     found = RULES.get(key)
     if found is None:
         found = partial(RULES[NO_RULE], getattr(*key) if type(key) is tuple else key)

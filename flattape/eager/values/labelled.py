@@ -1,4 +1,4 @@
-"""What a pandas object of data gives when it is combined with a traced value.
+"""Defines `Labelled`, which a pandas object of data gives when it meets a traced value.
 
 A bare traced array would differ from the plain call's result without a word: pandas skips NaNs,
 divides a variance by n - 1, and indexes by label. So the result keeps its labels, follows pandas
@@ -6,11 +6,12 @@ in the methods below, and refuses the rest. pandas is never imported here.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import dispatch, rule
@@ -21,11 +22,17 @@ from flattape.eager.values.operands import (
     require_float64,
     traced_within,
 )
+from flattape.eager.values.stand_in import Real, RealArray, RealScalar
 from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.eager.values.var import COMPARISONS, OPERATOR_UFUNCS
 
+if TYPE_CHECKING:
+    import pandas as pd  # type: ignore[import-untyped]
+
+    Pandas: TypeAlias = pd.Series | pd.DataFrame
+
 _FIX = "Take .to_numpy() of the data, and work with arrays."
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Real]] = {
     "sum": np.nansum,
     "prod": np.nanprod,
     "mean": np.nanmean,
@@ -55,66 +62,69 @@ class Labelled:
     __pandas_priority__ = Traced.__pandas_priority__
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, values: Any, like: Any) -> None:
+    def __init__(self, values: Real, like: "Pandas") -> None:
         vars(self).update(values=values, _like=like)
 
-    values: Any
-    _like: Any
+    values: Traced
+    _like: "Pandas"  # has the labels; its entries are not used
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._like)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[Traced, "Pandas"]]:
         return Labelled, (self.values, self._like)
 
-    def _filled(self, entries: np.ndarray) -> Any:
+    def _filled(self, entries: np.ndarray | np.generic) -> "Pandas":
+        """Return a pandas object with these labels and plain `entries`."""
         like = self._like
         labels = {"name": like.name} if like.ndim == 1 else {"columns": like.columns}
         return type(like)(entries, index=like.index, **labels)
 
-    def plain(self) -> Any:
+    def plain(self) -> "Pandas":
         return self._filled(plain(self.values))
 
-    def _moved(self, move: Callable[[Any], Any]) -> Any:
-        """pandas moves the entries' positions, as floats so that it can mark gaps."""
+    def _moved(self, move: "Callable[[Pandas], Pandas | float]") -> "Labelled | RealScalar":
+        """Move the entries as `move` moves their positions, which are floats to allow for gaps."""
         moved = move(self._filled(np.arange(float(self.size)).reshape(self.shape)))
         positions = np.nan_to_num(np.asarray(moved, float), nan=-1).astype(int)
         entries = np.append(self.values, np.nan)[positions]
         return Labelled(entries, moved) if positions.ndim else entries
 
-    def to_numpy(self, dtype: Any = np.float64, copy: bool = False, **options: Any) -> Any:
+    def to_numpy(
+        self, dtype: DTypeLike | None = np.float64, copy: bool = False, **options: RealScalar
+    ) -> Real | np.generic:
         if options:
             return self.fillna(options["na_value"]).to_numpy(dtype)
         return self.values.astype(dtype or np.float64, copy=copy)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return self.values.__array__(dtype, copy)
 
     def __len__(self) -> int:
         return len(self._like)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self.values.tolist() if self.ndim == 1 else self._like)
 
-    def __contains__(self, label: Any) -> bool:
+    def __contains__(self, label: object) -> bool:
         return label in self._like
 
     def __bool__(self) -> bool:
         return bool(self._like)  # pandas' own error
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> "Labelled | RealScalar":
         return self._moved(lambda positions: positions[self._checked(key)])
 
-    def _checked(self, key: Any) -> Any:
+    def _checked(self, key: object) -> object:
         if callable(key):  # it would be shown positions
             self.values.lack_rule("a function as an index", _FIX)
         return key
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self.values.lack_rule("a store into a pandas object", _FIX)
 
     def __repr__(self) -> str:
@@ -124,30 +134,34 @@ class Labelled:
     loc = property(lambda self: _Indexer(self, "loc"))
     T = property(lambda self: self.transpose())
 
-    def _reduced(self, name: str, axis: Any = 0, skipna: bool = True, **options: Any) -> Any:
+    def _reduced(
+        self, name: str, axis: int | str | None = 0, skipna: bool = True, **options: object
+    ) -> "Labelled | Real":
         expected = getattr(self.plain(), name)(axis=axis, skipna=skipna, **options)
         if options.keys() - {"ddof"}:
             self.values.lack_rule(f"pandas' {name} with {', '.join(options)}", _FIX)
-        function: Any = _REDUCTIONS[name] if skipna else getattr(np, name)
+        function = _REDUCTIONS[name] if skipna else getattr(np, name)
         options = {"ddof": 1, **options} if name in ("var", "std") else {}
         if not np.ndim(expected):
             return function(self.values, **options)
         return Labelled(function(self.values, int(axis in (1, "columns")), **options), expected)
 
-    def _scanned(self, scan: Any, axis: Any = 0) -> "Labelled":
+    def _scanned(
+        self, scan: Callable[[Traced, int], RealArray], axis: int | str | None = 0
+    ) -> "Labelled":
         scanned = scan(self.values, int(axis in (1, "columns")))
         return Labelled(np.where(np.isnan(self.values), np.nan, scanned), self._like)
 
-    def cumsum(self, axis: Any = 0) -> "Labelled":
+    def cumsum(self, axis: int | str | None = 0) -> "Labelled":
         return self._scanned(np.nancumsum, axis)
 
-    def cumprod(self, axis: Any = 0) -> "Labelled":
+    def cumprod(self, axis: int | str | None = 0) -> "Labelled":
         return self._scanned(np.nancumprod, axis)
 
     def diff(self, periods: int = 1) -> Any:
         return np.subtract(self, self.shift(periods))
 
-    def round(self, decimals: int = 0) -> Any:
+    def round(self, decimals: int = 0) -> "Pandas":
         return self.plain().round(decimals)
 
     __round__ = round
@@ -155,15 +169,15 @@ class Labelled:
     def abs(self) -> Any:
         return np.absolute(self)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: DTypeLike) -> "Labelled | Pandas":
         values = self.values.astype(dtype)
         return Labelled(values, self._like) if isinstance(values, Traced) else self._filled(values)
 
-    def where(self, cond: Any, other: Any = np.nan) -> "Labelled":
+    def where(self, cond: ArrayLike, other: ArrayLike = np.nan) -> "Labelled":
         self._check_aligned(cond, other)
         return Labelled(np.where(np.asarray(cond, bool), self.values, as_real(other)), self._like)
 
-    def mask(self, cond: Any, other: Any = np.nan) -> "Labelled":
+    def mask(self, cond: "np.ndarray | Pandas", other: ArrayLike = np.nan) -> "Labelled":
         return self.where(~cond, other)
 
     def _check_aligned(self, *others: Any) -> None:
@@ -171,22 +185,22 @@ class Labelled:
             if other.ndim != self.ndim or not all(map(_are_equal, other.axes, self.axes)):
                 self.values.lack_rule("pandas objects whose labels differ", _ALIGN)
 
-    def dot(self, other: Any) -> Any:
+    def dot(self, other: ArrayLike) -> Any:
         return np.matmul(self, other)
 
-    def clip(self, lower: Any = None, upper: Any = None) -> Any:
+    def clip(self, lower: Any = None, upper: Any = None) -> "Labelled":
         if lower is not None and upper is not None and not np.ndim(lower) + np.ndim(upper):
             lower, upper = sorted([lower, upper])  # as pandas does
         result = self if lower is None else np.fmax(self, lower)
         result = result if upper is None else np.fmin(result, upper)
         return Labelled(np.where(np.isnan(self.values), np.nan, result.values), self._like)
 
-    def fillna(self, value: float) -> "Labelled":
+    def fillna(self, value: ArrayLike) -> "Labelled":
         if np.ndim(value):
             self.values.lack_rule("fillna with more than one value", _FIX)
         return Labelled(np.where(np.isnan(self.values), value, self.values), self._like)
 
-    def dropna(self) -> Any:
+    def dropna(self) -> "Labelled":
         is_missing = np.isnan(self.values).reshape(len(self), -1).any(axis=1)
         return self.iloc[~is_missing]
 
@@ -207,16 +221,24 @@ class Labelled:
             return self[name]
         return self.values.lack_rule(f"pandas' {name}", _FIX)
 
-    def _call_move(self, name: str, *args: Any, **options: Any) -> Any:
+    def _call_move(self, name: str, *args: object, **options: object) -> "Labelled | RealScalar":
         if options.keys() & {"fill_value", "inplace"} or len(args) > 1:
             self.values.lack_rule(f"pandas' {name} with these options", _FIX)
         return self._moved(lambda positions: getattr(positions, name)(*args, **options))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
         return _with_labels(ufunc if method == "__call__" else (ufunc, method), *inputs, **kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """NumPy calls a pandas object's method if it has one, and else takes its array."""
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> object:
+        """Do as NumPy does for a pandas object: call its method, or else take its array."""
         if kwargs.get("a") is self:
             args, kwargs = (self,), {key: x for key, x in kwargs.items() if key != "a"}
         name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
@@ -237,36 +259,38 @@ class Labelled:
 
 
 class _Indexer:
+    """The `loc` or `iloc` of a `Labelled`, which moves its entries as pandas' own indexer would."""
+
     def __init__(self, owner: Labelled, name: str) -> None:
         self._owner, self._name = owner, name
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Labelled | RealScalar:
         for part in key if type(key) is tuple else [key]:
             self._owner._checked(part)
         return self._owner._moved(lambda positions: getattr(positions, self._name)[key])
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self._owner[key] = value
 
 
-def _are_equal(labels: Any, others: Any) -> bool:
+def _are_equal(labels: "pd.Index", others: "pd.Index") -> bool:
     return labels.equals(others)
 
 
-def labelled_like(data: Any, traced: Any) -> Labelled:
-    """A pandas object of data, ready to be combined with the values in `traced`."""
+def labelled_like(data: "Pandas | Labelled", traced: object) -> Labelled:
+    """Wrap a pandas object of data, so that it can be combined with the values in `traced`."""
     if type(data) is Labelled:
         return data
     return Labelled(wrap(innermost(traced_within([traced])), np.array(as_real(data))), data)
 
 
-def unlabelled(operand: Any) -> Any:
+def unlabelled(operand: object) -> object:
     return operand.values if type(operand) is Labelled else operand
 
 
 @rule(LABELLED)
-def _with_labels(key: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-    """pandas works out the result's labels from the values, and we the derivatives."""
+def _with_labels(key: Any, /, *inputs: object, **kwargs: Any) -> object:
+    """Apply a ufunc to pandas objects: pandas finds the labels, and the rules the derivatives."""
     arrays = [as_real(operand) for operand in inputs]
     traced = next(traced_within([arrays, list(kwargs.values())]))
     if type(key) is tuple and key[1] == "at":
@@ -284,7 +308,7 @@ def _with_labels(key: Any, /, *inputs: Any, **kwargs: Any) -> Any:
         is_aligned = len(labels) < 2 or labels[0][-1].equals(labels[1][0])
     else:
         pairs = (zip(axes[::-1], parts[0].axes[::-1], strict=False) for axes in labels)
-        is_aligned = all(own.equals(wanted) for pair in pairs for own, wanted in pair)
+        is_aligned = all(own.equals(final) for pair in pairs for own, final in pair)
     if not is_aligned:
         traced.lack_rule("pandas objects whose labels differ", _ALIGN)
     with np.errstate(all="ignore"):
@@ -293,22 +317,24 @@ def _with_labels(key: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     return results if type(result) is tuple else results[0]
 
 
-def _labelled_as(result: Any, expected: Any) -> Any:
+def _labelled_as(result: Real, expected: object) -> object:
     if not has_labels(expected):
         return result
     return Labelled(result, expected) if isinstance(result, Traced) else expected
 
 
-def _operator(ufunc: Any, is_reflected: bool) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
+def _operator(ufunc: Callable[..., object], is_reflected: bool) -> Callable[..., object]:
+    def method(*operands: object) -> object:
         with np.errstate(all="ignore"):  # as pandas does
             return _with_labels(ufunc, *(operands[::-1] if is_reflected else operands))
 
     return method
 
 
-def _in_place(function: Any) -> Callable[..., Any]:
-    def method(self: Labelled, other: Any) -> Labelled:
+def _in_place(
+    function: Callable[[Labelled, object], Labelled],
+) -> Callable[[Labelled, object], Labelled]:
+    def method(self: Labelled, other: object) -> Labelled:
         self._check_aligned(result := function(self, other))
         vars(self).update(values=result.values)
         return self

@@ -1,4 +1,4 @@
-"""Laying words out in memory as the plain call's array would be.
+"""Lays words out in memory as the plain call's array would be.
 
 The layout decides whether `ravel` and `reshape` give a view or a copy, and so whether a write to
 their result is seen.
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def in_order_of(template: np.ndarray, array: np.ndarray) -> np.ndarray:
-    """A C-ordered `array`, with its axes in the order in which `template` has them in memory."""
+    """Return the C-ordered `array`, with its axes ordered in memory as `template` has them."""
     if template.ndim < 2 or template.flags.c_contiguous:
         return array
     ordered = np.empty_like(template, array.dtype, subok=False)
@@ -17,7 +17,7 @@ def in_order_of(template: np.ndarray, array: np.ndarray) -> np.ndarray:
 
 
 def with_gaps_of(template: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """A copy of `words` that also has gaps and reversed axes where `template` has them."""
+    """Copy `words` into the layout of `template`, with its gaps and its reversed axes."""
     strides, step, expected = [0] * template.ndim, 8, template.itemsize
     for axis in sorted(range(template.ndim), key=lambda i: abs(template.strides[i])):
         stride, length = template.strides[axis], template.shape[axis]

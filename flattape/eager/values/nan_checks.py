@@ -1,4 +1,4 @@
-"""The recording of `debug_nans`, which notes the operations that give a NaN or an infinity.
+"""Defines the recording of `debug_nans`, which notes the operations that give a NaN or infinity.
 
 Rules announce what they run only while such a recording is live, so other tapes pay nothing.
 """
@@ -8,13 +8,15 @@ import sys
 import traceback
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.config import Settings
 from flattape.eager.values.announcements import announcements, nan_checkers
 from flattape.eager.values.operands import plain
+from flattape.eager.values.stand_in import PlainReal
 from flattape.errors import user_line
 from flattape.native.runtime import requests
 from flattape.ops.op import Op
@@ -34,7 +36,7 @@ class NanCheckingRecording(Recording):
     def __init__(self, settings: Settings, may_nest: bool = True) -> None:
         super().__init__(settings, may_nest)
         self.suspects, self.flush_at = Suspects(), 1
-        self._row: tuple[Op | None, Sequence[Any]] = None, ()
+        self._row: tuple[Op | None, Sequence[ArrayLike]] = None, ()
         nan_checkers.add(self.tag)
 
     def end(self) -> None:
@@ -47,7 +49,10 @@ class NanCheckingRecording(Recording):
         self.flush_at = 1
 
     def flush_before(
-        self, entry: tuple[Any, ...], op: Op | None = None, operands: Sequence[Any] = ()
+        self,
+        entry: tuple[SupportsFloat, ...],
+        op: Op | None = None,
+        operands: Sequence[ArrayLike] = (),
     ) -> None:
         if not self.flush_at or self.n_nodes >= self.n_flushed + STAGE_NODES:
             self.flush()
@@ -55,7 +60,7 @@ class NanCheckingRecording(Recording):
             suspect = _suspect(op, operands)._replace(constant=self.suspects.constant)
             self.suspects.by_node[self.n_nodes] = suspect
 
-    def note_row(self, op: Op, operands: Sequence[Any]) -> None:
+    def note_row(self, op: Op, operands: Sequence[ArrayLike]) -> None:
         self._row = op, operands
 
     def advance(self, n_nodes: int, n_edges: int) -> None:
@@ -85,7 +90,7 @@ def outside_support() -> float:
     return -math.inf
 
 
-def _suspect(op: Op | None, operands: Sequence[Any]) -> Suspect:
+def _suspect(op: Op | None, operands: Sequence[ArrayLike]) -> Suspect:
     """Blame this row of the op table, or else the outermost call that the user's line has made."""
     line, stack = user_line(), traceback.walk_stack(sys._getframe(1))
     ours = takewhile(lambda step: (step[0].f_code.co_filename, step[1]) != line, stack)
@@ -106,12 +111,12 @@ def _name_of_call(callee: Any) -> str:
     return _ALIASES.get(name, name)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, float | np.ndarray)
 
 
-def _kept(value: Any) -> Any:
-    """A copy, or only a description of a large array that is all finite."""
+def _kept(value: PlainReal) -> np.ndarray | str:
+    """Return a copy of an operand, or only a description of a large array that is all finite."""
     array = np.asarray(value)
     if array.size > _MOST_KEPT and (array.dtype.kind != "f" or np.isfinite(array).all()):
         return f"an array of shape {array.shape}"

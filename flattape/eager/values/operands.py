@@ -1,13 +1,14 @@
-"""The steps that all rules share: checking operands, opening them, and appending results."""
+"""Has the steps that all rules share: checking operands, opening them, and appending results."""
 
 import gc
 from collections import deque
-from collections.abc import Iterable, Iterator
-from numbers import Real
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Real as RealNumber
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.device import is_on_device
 from flattape.eager.values.array import SET_ITEM, Array, Flat, wrap
@@ -15,6 +16,14 @@ from flattape.eager.values.borrowed import borrow, borrower, loans
 from flattape.eager.values.callers import called_by_lifted_code, note_if_unlifted
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.layout import in_order_of
+from flattape.eager.values.stand_in import (
+    ArrayOperand,
+    Index,
+    Real,
+    RealArray,
+    RealScalar,
+    Shape,
+)
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var, stage_node
 from flattape.errors import FlattapeError, InputTypeError, describe
@@ -24,32 +33,34 @@ from flattape_kernels.cpu.words import run_start
 
 NO_NODES = np.empty(0, np.int64)
 SEQUENCES = (list, tuple, deque)
+Out = RealArray | tuple[RealArray | None, ...] | None  # an `out` argument; a ufunc's is a tuple
 # Types that stand for a traced array, and how to get it.
-array_behind: dict[type, Any] = {Flat: Flat.copy}
+array_behind: dict[type, Callable[[Any], Any]] = {Flat: Flat.copy}
 symbol_types: set[type] = set()  # those of `jit`, which borrows the rules that only call NumPy
 
 
 def traced_within(items: Iterable[Any]) -> Iterator[Traced]:
-    """The traced values among `items`, looking inside lists and tuples."""
+    """Yield the traced values among `items`, and those inside sequences and arrays of objects."""
     for item in items:
-        kind = type(item)
-        if kind is Array or kind is Var:
+        cls = type(item)
+        if cls is Array or cls is Var:
             yield item
         elif isinstance(item, SEQUENCES):
             yield from traced_within(item)
-        elif kind in array_behind:
-            yield array_behind[kind](item)
-        elif kind is np.ndarray and item.dtype.kind == "O":
+        elif cls in array_behind:
+            yield array_behind[cls](item)
+        elif cls is np.ndarray and item.dtype.kind == "O":
             yield from traced_within(item.flat)
 
 
-def holds_traced(value: Any) -> bool:
+def holds_traced(value: object) -> bool:
     return next(traced_within([value]), None) is not None
 
 
-def hides_traced(value: Any) -> bool:
-    """Whether traced values can be reached through an object that is not itself traced."""
-    pending, seen = [value], set()
+def hides_traced(value: object) -> bool:
+    """Say whether traced values can be reached through an object that is not itself traced."""
+    pending: list[Any] = [value]
+    seen = set()
     while pending and not isinstance(value, Traced):
         item = pending.pop()
         if isinstance(item, Traced):
@@ -62,26 +73,36 @@ def hides_traced(value: Any) -> bool:
 
 
 def innermost(operands: Iterable[Any]) -> Recording | None:
-    """The recording on which an operation on `operands` belongs; None if none is traced."""
+    """Return the recording on which an operation on `operands` belongs; None if none is traced.
+
+    Recordings that meet here for the first time are nested.
+    """
     found = None
     for operand in operands:
-        kind = type(operand)
-        if kind is Array or kind is Var:
+        cls = type(operand)
+        if cls is Array or cls is Var:
             found = operand.recording if found is None else found.meet(operand.recording)
     return found
 
 
-def as_real(operand: Any) -> Any:
-    """`operand` as a traced value, a float or a float64 array."""
-    kind = type(operand)
-    if kind is Array or kind is Var or kind is float or kind is np.float64:
+@overload
+def as_real(operand: ArrayOperand) -> RealArray: ...
+@overload
+def as_real(operand: object) -> Real: ...
+def as_real(operand: Any) -> Real:
+    """Convert an operand to what rules compute with: a stand-in, a float or a float64 array.
+
+    A sequence that holds traced values becomes one `Array`.
+    """
+    cls = type(operand)
+    if cls is Array or cls is Var or cls is float or cls is np.float64:
         return operand
-    if kind is int:
+    if cls is int:
         return float(operand)
-    if kind in symbol_types:
+    if cls in symbol_types:
         return operand
     recording = None
-    if kind is not np.ndarray or operand.dtype.kind == "O":
+    if cls is not np.ndarray or operand.dtype.kind == "O":
         recording = innermost(traced_within([operand]))
     try:
         words = operand if recording is None else words_within(operand)
@@ -90,28 +111,31 @@ def as_real(operand: Any) -> Any:
         raise refused(error) from None
     if recording is not None:
         return Array(recording, array)
-    return array if array.ndim or kind is np.ndarray else array[()]
+    return array if array.ndim or cls is np.ndarray else array[()]
 
 
 def words_within(value: Any) -> Any:
-    """Nested sequences of traced values, as nested lists that NumPy can convert."""
-    kind = type(value)
+    """Turn nested sequences of traced values into nested lists of words, for NumPy to convert."""
+    cls = type(value)
     if isinstance(value, SEQUENCES):
         return [words_within(item) for item in value]
-    if kind is np.ndarray and value.dtype.kind == "O":
+    if cls is np.ndarray and value.dtype.kind == "O":
         return words_within(value.tolist())
-    return words_of(array_behind[kind](value) if kind in array_behind else value)
+    return words_of(array_behind[cls](value) if cls in array_behind else value)
 
 
 def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeError) -> np.ndarray:
-    """A plain `value` as float64, without a copy if it is that already."""
+    """Return a plain `value` as a float64 array, without a copy if it is one already.
+
+    Raise `error` if the value is not real. Its message calls the value `role`.
+    """
     if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         cause = f"{role} is a {type(value).__name__}, whose own rules flattape does not follow."
         raise error(describe(cause, "Pass an ordinary array."))
     if is_on_device(value):
         cause = f"{role} is a CuPy array, which a tape cannot hold."
         raise error(describe(cause, "Call the transform within jit, or pass array.get()."))
-    is_python_number = isinstance(value, Real) and not isinstance(value, np.generic)
+    is_python_number = isinstance(value, RealNumber) and not isinstance(value, np.generic)
     array = np.asarray(float(value) if is_python_number else value)
     if array.dtype.kind in "biuf" and not isinstance(value, bytearray):
         return array.astype(np.float64, copy=False)
@@ -123,21 +147,31 @@ def real_array(value: Any, role: str, error: type[FlattapeError] = InputTypeErro
     raise error(describe(f"{role} is {what}, but must be real.", fix))
 
 
-def words_of(operand: Any) -> Any:
-    """The words of what `as_real` returned."""
+@overload
+def words_of(operand: RealArray) -> np.ndarray: ...
+@overload
+def words_of(operand: float) -> float: ...
+@overload
+def words_of(operand: object) -> Any: ...
+def words_of(operand: object) -> object:
+    """Return the words of a traced value. Anything else is returned as it is."""
     if type(operand) is Var:
         operand.recording.check_live()
         return operand.word
     return operand.words if type(operand) is Array else operand
 
 
-def as_values(level: Recording | None, words: np.ndarray) -> Any:
-    """What words of `level` stand for. Without a NaN among them, they are plain."""
+def as_values(level: Recording | None, words: np.ndarray) -> RealArray:
+    """Return what words of `level` stand for. Without a NaN among them, they stay a plain array."""
     return words if level is None or not np.isnan(words).any() else Array(level, words)
 
 
-def plain(value: Any) -> Any:
-    """`value` with the derivatives dropped, also inside lists and tuples."""
+@overload
+def plain(value: RealArray) -> np.ndarray: ...
+@overload
+def plain(value: object) -> Any: ...
+def plain(value: Any) -> object:
+    """Return `value` with its derivatives dropped, also inside lists and tuples."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     if type(value) in array_behind:
@@ -145,19 +179,20 @@ def plain(value: Any) -> Any:
     return value.plain() if isinstance(value, Traced) else value
 
 
-def shape_of(operand: Any) -> tuple[int, ...]:
+def shape_of(operand: object) -> Shape:
     return getattr(operand, "shape", ())
 
 
 class Opened(NamedTuple):
-    """An operand as one recording sees it."""
+    """An operand, split into the values and the nodes that one recording sees."""
 
-    value: Any  # plain, or traced by an outer recording; may be a view of the tape
+    value: Any  # a `Real`: plain, or traced by an outer recording; may be a view of the tape
     active: int = 0  # how many entries have a node
     start: int = 0  # if not 0, the entries are consecutive nodes from here, in C order
     scattered: np.ndarray = NO_NODES  # otherwise each entry's node
 
     def nodes(self) -> np.ndarray:
+        """Return each entry's node, or 0 where it is passive."""
         shape = shape_of(self.value)
         if self.start:
             return np.arange(self.start, self.start + self.active).reshape(shape)
@@ -165,7 +200,7 @@ class Opened(NamedTuple):
 
 
 def start_of_words(words: np.ndarray, recording: Recording) -> int:
-    """The first node, if the words are consecutive handles in C order; otherwise 0."""
+    """Return the first node if the words are consecutive handles in C order, and otherwise 0."""
     if not words.flags.carray:
         return 0
     return run_start(words if words.ndim == 1 else words.ravel(), recording.tag, recording.n_nodes)
@@ -173,10 +208,10 @@ def start_of_words(words: np.ndarray, recording: Recording) -> int:
 
 def open_operand(recording: Recording, operand: Any) -> Opened:
     """Split what `as_real` returned into values and nodes. The stage must be empty."""
-    kind = type(operand)
-    if (kind is not Array and kind is not Var) or operand.recording is not recording:
+    cls = type(operand)
+    if (cls is not Array and cls is not Var) or operand.recording is not recording:
         return Opened(operand)
-    if kind is Var:
+    if cls is Var:
         return Opened(operand.primal, 1, operand.node)
     start, shape, outer = operand.start, operand.shape, recording.outer
     if not start:
@@ -200,20 +235,23 @@ def open_operand(recording: Recording, operand: Any) -> Opened:
 
 
 def dense(array: Any) -> np.ndarray:
-    """`array` in the one layout for which the kernels are compiled."""
+    """Return `array` in C order and writeable, the one layout that the kernels are compiled for."""
     array = np.asarray(array)
     return array if array.flags.carray else array.copy()
 
 
-def as_result(recording: Recording, words: np.ndarray, like: Any) -> Any:
-    """Flat `words` in the shape and layout of the value `like`, which may be a scalar."""
+def as_result(recording: Recording, words: np.ndarray, like: Real) -> Real:
+    """Wrap flat `words` in the shape and layout of the value `like`, which may be a scalar."""
     if not isinstance(like, np.ndarray):
         return wrap(recording, words[0])
     return wrap(recording, in_order_of(words_of(like), words.reshape(like.shape)))
 
 
-def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: Any) -> Any:
-    """A node for each entry of `value`, with edges from its row of `nodes` and `partials`."""
+def append_nodes(recording: Recording, value: Real, nodes: np.ndarray, partials: Real) -> Real:
+    """Append a node for each entry of `value`, and return them as a traced value.
+
+    An entry's edges are its row of `nodes`, where 0 is none, and of the broadcast `partials`.
+    """
     results = np.array(words_of(value), order="C").reshape(-1)
     recording.reserve(len(nodes), int(np.count_nonzero(nodes)))
     slopes = np.asarray(words_of(partials))
@@ -224,8 +262,12 @@ def append_nodes(recording: Recording, value: Any, nodes: np.ndarray, partials: 
     return as_result(recording, results, value)
 
 
-def with_value(composed: Any, value: Any) -> Any:
-    """The plain function's `value`, with the derivatives of a composition that equals it."""
+@overload
+def with_value(composed: Real, value: RealArray) -> RealArray: ...
+@overload
+def with_value(composed: Real, value: float) -> RealScalar: ...
+def with_value(composed: Any, value: Any) -> Real:
+    """Give the plain function's `value` the derivatives of `composed`, a formula that equals it."""
     recording = innermost([composed])
     if recording is None:
         return value
@@ -235,14 +277,14 @@ def with_value(composed: Any, value: Any) -> Any:
             return value
         return stage_node(scalar.recording, with_value(scalar.primal, value), [(scalar.node, 1.0)])
     recording.flush()
-    fit: Any = np.reshape if composed.size == value.size else np.broadcast_to
+    fit: Callable[..., RealArray] = np.reshape if composed.size == value.size else np.broadcast_to
     operand = open_operand(recording, fit(composed, value.shape))
     nodes = operand.nodes().reshape(-1, 1)
     return append_nodes(recording, with_value(operand.value, value), nodes, 1.0)
 
 
-def check_holds_floats(array: Any, value: Any) -> None:
-    """For functions that convert `value` to the type of `array`."""
+def check_holds_floats(array: object, value: object) -> None:
+    """Raise if converting `value` to the type of `array` would drop a derivative."""
     for traced in traced_within([value]):
         if not holds_traced(array) and traced.is_active():
             _check_storage(np.asarray(array), traced)
@@ -250,15 +292,15 @@ def check_holds_floats(array: Any, value: Any) -> None:
 
 def _check_storage(array: np.ndarray, value: Traced) -> None:
     if array.dtype != np.float64 or type(array) is not np.ndarray:
-        kind = array.dtype if type(array) is np.ndarray else type(array).__name__
+        what = array.dtype if type(array) is np.ndarray else type(array).__name__
         value.lose(
-            f"Storing a traced value in an array of type {kind} would drop its derivative.",
+            f"Storing a traced value in an array of type {what} would drop its derivative.",
             "Make the array an ordinary one of float64. To round on purpose, use int(x).",
         )
 
 
 def _as_target(array: np.ndarray, value: Traced) -> Array:
-    """A plain array, made ready to hold `value`."""
+    """Borrow a plain array so that it can hold `value`, or raise if that is not safe."""
     _check_storage(array, value)
     if not called_by_lifted_code():
         value.lose(
@@ -272,8 +314,8 @@ def _as_target(array: np.ndarray, value: Traced) -> Array:
 
 
 @rule(SET_ITEM)
-def store(target: Any, key: Any, value: Any) -> None:
-    """`target[key] = value`, where either may be traced."""
+def store(target: Any, key: Index, value: ArrayLike) -> None:
+    """Do `target[key] = value`, where either side may be traced."""
     value = as_real(value)
     if type(target) is not Array:
         if not isinstance(value, Traced) or target.dtype == bool or not value.is_active():
@@ -291,8 +333,8 @@ def store(target: Any, key: Any, value: Any) -> None:
     target.words[key] = words_of(value)
 
 
-def deliver(result: Any, out: Any) -> Any:
-    """Honour a function's `out` argument."""
+def deliver(result: Real | Sequence[RealArray], out: Out) -> Any:
+    """Return `result`, or store it in a function's `out` argument and return that."""
     if type(out) is tuple:
         (out,) = out
     if out is None:
@@ -303,8 +345,8 @@ def deliver(result: Any, out: Any) -> Any:
     return out
 
 
-def require_float64(operands: Iterable[Any], dtype: Any) -> None:
-    """Check a function's `dtype` argument."""
+def require_float64(operands: Iterable[object], dtype: DTypeLike | None) -> None:
+    """Raise unless a function's `dtype` argument is float64 or left out."""
     if dtype not in (None, np.dtypes.Float64DType) and np.dtype(dtype) != np.float64:
         next(traced_within(operands)).lose(
             f"Computing in {np.dtype(dtype)} would drop a derivative.", "Leave out dtype."

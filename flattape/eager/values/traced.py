@@ -1,13 +1,23 @@
-"""What `Var` and `Array` share: NumPy's protocols and methods, and conversions that must fail."""
+"""Defines what `Var` and `Array` share: NumPy's protocols, and the conversions that must fail."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.values.callers import note_if_unlifted
 from flattape.eager.values.dispatch import dispatch
-from flattape.eager.values.stand_in import SAME_AS_FUNCTION, StandIn
+from flattape.eager.values.stand_in import (
+    SAME_AS_FUNCTION,
+    Order,
+    PlainReal,
+    Real,
+    RealArray,
+    Shape,
+    ShapeLike,
+    StandIn,
+)
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.native.calls.call import DUFunc
 from flattape.tape.recording import Recording
@@ -21,7 +31,8 @@ LABELLED = "labelled"  # the key of the rule for a ufunc of a traced value and a
 NUMBA_UFUNC = "numba ufunc"  # and for a call of one that @vectorize made
 
 
-def has_labels(operand: Any) -> bool:
+def has_labels(operand: object) -> bool:
+    """Say whether `operand` is a pandas object or a `Labelled`, without importing pandas."""
     return not isinstance(operand, Traced | float | int | np.ndarray) and hasattr(operand, "iloc")
 
 
@@ -36,17 +47,20 @@ class Traced(StandIn):
     __pandas_priority__ = 5000
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return ()
 
-    def plain(self) -> Any:
-        """The value with no derivative at any level, in memory of its own."""
+    def plain(self) -> PlainReal:
+        """Return the value with no derivative at any level, in memory of its own."""
         raise NotImplementedError
 
     def is_active(self) -> bool:
+        """Say whether any entry has a node, at any level."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
         key = ufunc if method == "__call__" else (ufunc, method)
         if has_labels(inputs[0]) or has_labels(inputs[-1]):
             return dispatch(LABELLED, (key, *inputs), kwargs)
@@ -54,13 +68,22 @@ class Traced(StandIn):
             return dispatch(NUMBA_UFUNC, (key, *inputs), kwargs)
         return dispatch(key, inputs, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         return dispatch(function, args, kwargs)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: RealArray, context: object = None, return_scalar: bool = False
+    ) -> Real:
         return array[()] if return_scalar else array
 
     def lose(self, cause: str, fix: str) -> NoReturn:
+        """Raise a `LostDerivativeError`, which the recording remembers in case it is swallowed."""
         self.recording.check_live()
         raise self.recording.refuse(LostDerivativeError(describe(cause, f"{fix}\n{ON_PURPOSE}")))
 
@@ -73,6 +96,7 @@ class Traced(StandIn):
         self.lose(cause, f"{fix}\n{COMPILED_CODE}")
 
     def lack_rule(self, operation: str, fix: str = "") -> NoReturn:
+        """Raise a `NoRuleError` for `operation`, and have the recording remember it."""
         self.recording.check_live()
         cause = f"A traced value reached {operation}, which has no derivative rule."
         fix = fix or "Write this step with operations that have one (see docs/operations.md)."
@@ -87,7 +111,7 @@ class Traced(StandIn):
             )
         return float(self.plain())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.is_active():
             self._lose_by_conversion(
                 "a plain array",
@@ -98,13 +122,13 @@ class Traced(StandIn):
         array.flags.writeable = bool(copy)  # a write would not reach the traced array
         return array
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
         self.lose("Pickling a traced value would drop its derivative.", "Pickle the results.")
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> "Traced":
         return self.copy("K")
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> "Traced":
         return self.copy("K")
 
     # These results are constant between jumps, so nothing is lost.
@@ -125,41 +149,49 @@ class Traced(StandIn):
     def __str__(self) -> str:
         return str(self.plain()) if self.recording.flush_at else repr(self)
 
-    def copy(self, order: Any = "C") -> Any:
+    def copy(self, order: Order = "C") -> "Traced":
         raise NotImplementedError
 
-    def astype(self, dtype: Any, order: Any = "K", *_: Any, copy: bool = True, **__: Any) -> Any:
-        kind = np.dtype(dtype)
-        if kind == np.float64:
+    def astype(
+        self, dtype: DTypeLike, order: Order = "K", *_: object, copy: bool = True, **__: object
+    ) -> "Traced | np.ndarray | np.generic":
+        target = np.dtype(dtype)
+        if target == np.float64:
             return self.copy(order) if copy or not self._is_in_order(order) else self
-        if kind.kind == "O":
+        if target.kind == "O":
             return np.fromiter(np.ravel(self), object, self.size).reshape(self.shape)
-        if kind.kind not in "biu" and self.is_active():
-            self.lose(f"A traced value cannot be stored as {kind}.", "Keep it in float64.")
-        return np.asarray(self.plain()).astype(kind, order)[() if self.ndim == 0 else ...]
+        if target.kind not in "biu" and self.is_active():
+            self.lose(f"A traced value cannot be stored as {target}.", "Keep it in float64.")
+        return np.asarray(self.plain()).astype(target, order)[() if self.ndim == 0 else ...]
 
-    def _is_in_order(self: Any, order: str) -> bool:
+    def _is_in_order(self: Any, order: Order) -> bool:
         return order not in ("C", "F") or self.ndim == 0 or self.words.flags[order]
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
+    def reshape(self, *shape: ShapeLike, **options: object) -> "Traced":
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: ShapeLike | None) -> "Traced":
         return dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    def flatten(self, order: Any = "C") -> Any:
+    def flatten(self, order: Order = "C") -> "Traced":
         return dispatch(np.ravel, (self, order), {}).copy()
 
-    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    def clip(
+        self,
+        min: ArrayLike | None = None,
+        max: ArrayLike | None = None,
+        out: RealArray | None = None,
+        **options: object,
+    ) -> Real:
         return dispatch(np.clip, (self, min, max, out), options)
 
-    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+    def compress(self, condition: ArrayLike, *args: object, **kwargs: object) -> RealArray:
         return dispatch(np.compress, (condition, self, *args), kwargs)
 
-    def choose(self, *choices: Any, **options: Any) -> Any:
+    def choose(self, *choices: ArrayLike, **options: object) -> Real:
         return dispatch(np.choose, (self, choices[0] if len(choices) == 1 else choices), options)
 
-    def to_device(self, device: str, /, *, stream: None = None) -> Any:
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
         np.empty(0).to_device(device)
         return self
 
@@ -169,11 +201,11 @@ class Traced(StandIn):
     nbytes = property(lambda self: 8 * self.size)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: dispatch(function, args, kwargs)
 
 
-def _refusal(name: str, fix: str = "") -> Callable[..., Any]:
+def _refusal(name: str, fix: str = "") -> Callable[..., NoReturn]:
     return lambda self, *args, **kwargs: self.lack_rule(name, fix)
 
 

@@ -1,4 +1,4 @@
-"""`Var`, the traced scalar. Its arithmetic is printed from the op table as straight-line Python.
+"""Defines `Var`, the traced scalar, whose operators are printed from the op table as inline code.
 
 A `Var` keeps its value as the plain call would have it, a `float` or an `np.float64`, so that
 division by zero, overflow and comparisons behave the same.
@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Number
 from sys import _getframe
-from typing import Any, NoReturn
+from typing import Any, NoReturn, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.stand_in import Index, Order, Real, RealScalar
 from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.native.calls.intercept import TYPEOF, class_for_numba
 from flattape.ops.op import Op, is_trivial
@@ -24,6 +26,7 @@ from flattape.tape.recording import STAGE_WIDTH, Recording
 from flattape.tape.words import from_bits, to_bits
 
 
+@final
 class Var(Traced):
     """A traced float64: a value and the node that holds it."""
 
@@ -31,18 +34,19 @@ class Var(Traced):
     node: int
     # Under nesting, possibly a Var of an outer recording. It is not called `value`, because code
     # that unwraps quantities by that name would silently drop the derivative.
-    primal: Any
+    primal: "float | Var"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        kind = self.primal.__class__
-        return class_for_numba(kind) if _getframe(1).f_code is TYPEOF else kind
+        cls = self.primal.__class__
+        return class_for_numba(cls) if _getframe(1).f_code is TYPEOF else cls
 
     @property
     def word(self) -> float:
+        """Return the handle of the node."""
         return from_bits(self.recording.tag + self.node)
 
-    def plain(self) -> Any:
+    def plain(self) -> float:
         if not self.recording.flush_at:
             self.recording.check_live()
         return self.primal.plain() if type(self.primal) is Var else self.primal
@@ -50,11 +54,11 @@ class Var(Traced):
     def is_active(self) -> bool:
         return True
 
-    def copy(self, order: Any = "C") -> "Var":
+    def copy(self, order: Order = "C") -> "Var":
         return self
 
-    def item(self, *index: Any) -> "Var":
-        """The same node, standing for a Python float."""
+    def item(self, *index: int | tuple[int, ...]) -> "Var":
+        """Return a `Var` for the same node that stands for a Python float."""
         primal = self.primal
         primal = primal.item() if type(primal) is Var else float(primal)
         return make_var(self.recording, self.node, primal)
@@ -74,7 +78,7 @@ class Var(Traced):
     def __trunc__(self) -> int:
         return math.trunc(self.plain())
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> float:
         return round(self.plain(), digits)
 
     def __hash__(self) -> NoReturn:
@@ -83,8 +87,8 @@ class Var(Traced):
             "Do not cache on it, or keep it in a set or as the key of a dict.",
         )
 
-    def __getitem__(self, key: Any) -> Any:
-        """As for a NumPy scalar: `[()]`, `[...]` and `[None]`."""
+    def __getitem__(self, key: Index) -> Real:
+        """Take the keys that a NumPy scalar takes: `[()]`, `[...]` and `[None]`."""
         return dispatch(np.reshape, (self, (1,)), {}).reshape(())[key]
 
     __iter__ = None
@@ -96,14 +100,14 @@ class Var(Traced):
         return f"Var({float(number)!r}{'' if self.recording.flush_at else ', tape ended'})"
 
 
-def make_var(recording: Recording, node: int, value: Any) -> Var:
+def make_var(recording: Recording, node: int, value: float | Var) -> Var:
     var = Var()
     var.recording, var.node, var.primal = recording, node, value
     return var
 
 
-def scalar_from_word(recording: Recording | None, word: float) -> Any:
-    """The `Var` that a word of `recording` stands for, at whatever level, or the plain number."""
+def scalar_from_word(recording: Recording | None, word: float) -> Var | np.float64:
+    """Return the `Var` that a word of `recording` stands for at any level, or the plain number."""
     if word != word:
         bits = to_bits(word)
         while recording is not None:
@@ -115,6 +119,7 @@ def scalar_from_word(recording: Recording | None, word: float) -> Any:
 
 
 def var_at(recording: Recording, node: int) -> Var:
+    """Return a `Var` for an existing node, whether it is staged or flushed."""
     staged = node - recording.n_flushed
     if staged >= 0:
         value = recording.stage[STAGE_WIDTH * staged]
@@ -128,9 +133,9 @@ def var_at(recording: Recording, node: int) -> Var:
 def stage_node(
     recording: Recording,
     value: Any,
-    edges: list[tuple[int, Any]],
+    edges: Sequence[tuple[int, Real]],
     op: Op | None = None,
-    operands: Sequence[Any] = (),
+    operands: Sequence[Real] = (),
 ) -> Var:
     """Append a node with one or two edges. The printed methods do the same, inline."""
     entry = (value, *edges[0], *(edges[1] if len(edges) == 2 else (0, 0.0)))
@@ -163,11 +168,11 @@ _UNARY = """\
     else:
         return general(self)"""
 _BINARY = """\
-    kind = type(other)
-    if kind is Var and other.recording is recording and {usable}:
+    cls = type(other)
+    if cls is Var and other.recording is recording and {usable}:
         {theirs} = other.primal
 {both}
-    elif (kind is float or kind is int or kind is float64) and {usable}:
+    elif (cls is float or cls is int or cls is float64) and {usable}:
         {theirs} = other
 {alone}
     else:
@@ -175,7 +180,7 @@ _BINARY = """\
 
 
 def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
-    """Source that sets `out` and `entry`. `owners` says which Var each active operand came from."""
+    """Print the lines that set `out` and `entry`. `owners` names each active operand's `Var`."""
     trees = dict(zip(op.operands, op.trees, strict=True))
     edges = {name: tree for name in owners if (tree := trees[name]) is not None}
     lines = [f"out = {value}"]
@@ -205,9 +210,12 @@ def not_real(var: Var) -> NoReturn:
 
 
 def _print_method(
-    op: Op, value: str, general: Callable[..., Any], reflected: bool = False
+    op: Op, value: str, general: Callable[..., object], reflected: bool = False
 ) -> Callable[..., Any]:
-    """`op` with `self` as x, or as y if `reflected`. Unusual operands go to `general`."""
+    """Compile `op` as a method with `self` for x, or for y if `reflected`.
+
+    `value` is the source of the result. Unusual operands go to `general`.
+    """
     mine, theirs = ("y", "x") if reflected else ("x", "y")
     # Bare names and constants work for the values of an outer level too.
     usable = "True" if all(map(is_trivial, op.trees)) else "recording.outer is None"
@@ -258,10 +266,10 @@ COMPARISONS = {
 OPERATOR_UFUNCS = {name: BY_NAME[row].numpy for name, (row, _) in _OPERATORS.items()}
 
 
-def through_ufunc(ufunc: Any) -> Callable[..., Any]:
-    """An operator that calls `ufunc`, unless an ndarray would leave it to the other operand."""
+def through_ufunc(ufunc: Callable[..., object]) -> Callable[..., object]:
+    """Return an operator that calls `ufunc`, or defers to the other operand where ndarray would."""
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: object) -> object:
         for operand in operands:
             if type(operand) not in usual_operands:
                 if takes_over_operators(operand):
@@ -277,18 +285,19 @@ usual_operands: set[type] = {Var, float, int, np.float64, np.ndarray}
 
 
 def takes_over_operators(operand: Any) -> bool:
+    """Say whether an ndarray's operators would leave the work to those of `operand`."""
     if hasattr(type(operand), "__array_ufunc__"):
         return operand.__array_ufunc__ is None
     return getattr(operand, "__array_priority__", 0) > 0
 
 
-def _var_operator(op: Op) -> Callable[..., Any]:
-    """The slow path of one of Var's operators."""
+def _var_operator(op: Op) -> Callable[..., object]:
+    """Return the slow path of the operator of `Var` that computes `op`."""
     with_arrays = through_ufunc(op.numpy)
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: object) -> object:
         if all(type(x) in (Var, float, int, bool) for x in operands):
-            return dispatch(op.python, operands, {})
+            return dispatch(op.python, operands, {})  # type: ignore[arg-type]  # an operator has one
         for x in operands:
             if not (hasattr(x, "__array__") or isinstance(x, Number | list | tuple | range)):
                 return NotImplemented  # it may have an operator for numbers
@@ -298,32 +307,36 @@ def _var_operator(op: Op) -> Callable[..., Any]:
 
 
 @cache
-def python_rule(op: Op, function: Callable[..., float], general: Any) -> Callable[..., Any]:
-    """The fast path of a call to one of `math`'s functions, with a `Var` first."""
+def python_rule(
+    op: Op, function: Callable[..., float], general: Callable[..., object]
+) -> Callable[..., RealScalar]:
+    """Return the fast path of a call to one of `math`'s functions with a `Var` first."""
     method = _print_method(op, f"python({', '.join(op.operands)})", general)
     method.__globals__["python"] = function
     return method
 
 
 @cache
-def scalar_rule(op: Op, general: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
-    """The fast path of a NumPy call on scalars, which gives NumPy's value and type."""
+def scalar_rule(
+    op: Op, general: Callable[[Op, Sequence[ArrayLike]], Real], reflected: bool
+) -> Callable[..., Real]:
+    """Return the fast path of a NumPy call on scalars, which gives NumPy's value and type."""
     symbol = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}.get(op.name)
     value = f"float64(x) {symbol} y" if symbol else f"numpy({', '.join(op.operands)})"
     return _print_method(op, value, lambda *operands: general(op, operands), reflected)
 
 
-def _comparison(name: str) -> Callable[[Var, Any], Any]:
+def _comparison(name: str) -> Callable[[Var, object], object]:
     compare, general = getattr(operator, name), through_ufunc(COMPARISONS[name])
 
-    def method(self: Var, other: Any) -> Any:
-        kind, recording = type(other), self.recording
+    def method(self: Var, other: Any) -> object:
+        cls, recording = type(other), self.recording
         if recording.flush_at:
-            if kind is float or kind is int or kind is np.float64:
+            if cls is float or cls is int or cls is np.float64:
                 return compare(self.primal, other)
-            if kind is Var and other.recording is recording:
+            if cls is Var and other.recording is recording:
                 return compare(self.primal, other.primal)
-        return NotImplemented if other is None or kind is str else general(self, other)
+        return NotImplemented if other is None or cls is str else general(self, other)
 
     return method
 
