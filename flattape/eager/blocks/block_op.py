@@ -1,7 +1,7 @@
-"""`BlockOp`, the base of the built-in blocks.
+"""Defines `BlockOp`, the base of the built-in blocks.
 
-Calling a kind computes its results, and records a block at each level that traces an operand. Its
-`pullback` and `pushforward` are written with NumPy calls and other kinds, which take plain and
+Calling one computes its results, and records a block at each level that traces an operand. Its
+`pullback` and `pushforward` are written with NumPy calls and other `BlockOp`s, which take plain and
 traced values alike. So nesting records them, and there are no second-order rules.
 """
 
@@ -11,26 +11,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flattape.eager.blocks.block_step import BlockRule
+from flattape.eager.blocks.block_step import BlockRule, Derivatives, Seeds
 from flattape.eager.blocks.blocks import append_block, kept, open_for_block
 from flattape.eager.blocks.stacks import Members, stack_of
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import Opened, as_real, as_values, innermost, shape_of, words_of
+from flattape.eager.values.stand_in import Real, Shape
 from flattape.native.calls.restore_handles import rebuilt
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import Block, Place
 from flattape.tape.segments.segment import Link
 
 Operands = list[tuple[Opened, Place | None]]
+Compute = Callable[..., Any]  # takes plain operands, and returns a result or a tuple of them
+OperandNodes = Sequence[np.ndarray | None]  # each entry's node; None for a passive operand
 
 
 class Call(NamedTuple):
-    """What a kind's derivatives are taken at. All the arrays have the same stack axes."""
+    """The point at which a `BlockOp` is differentiated. All its arrays have the same stack axes.
 
-    operands: Sequence[Any]  # None where the kind has said that it needs no value
+    Only the `BlockOp` knows which entries are `RealArray`s, as most are, and which numbers or None.
+    """
+
+    operands: Sequence[Any]  # None for the `unneeded` ones
     results: Sequence[Any]
     active: Sequence[bool]  # of each operand
-    is_read: Sequence[Any] = ()  # masks of the results, if the kind `needs_read_masks`
+    is_read: Sequence[Any] = ()  # masks of the results, if the `BlockOp` `needs_read_masks`
 
 
 class BlockOp:
@@ -38,39 +44,46 @@ class BlockOp:
 
     cores: tuple[int, ...] | None = (2,)  # each operand's axes after the stack's; None: no stack
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
-    saved_bytes = 0  # what the kind itself holds, once `compute` has run
+    saved_bytes = 0  # what this object holds, once `compute` has run
     needs_read_masks = False
     takes_directions = False  # see `BlockRule`
 
-    def __init__(self, compute: Callable[..., Any]) -> None:
-        """`compute` takes plain operands, leaves them intact, and returns a result or a tuple."""
+    def __init__(self, compute: Compute) -> None:
+        """Keep `compute`, which must leave its operands intact: they may be views of the tape."""
         self._compute = compute
 
     def compute(self, *operands: Any) -> Any:
+        """Return the results for plain operands."""
         return self._compute(*operands)
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, /, *cotangents: Any) -> Derivatives:
+        """Return a cotangent for each operand, given a `RealArray` or None for each result."""
         raise NotImplementedError
 
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, /, *tangents: Any) -> Derivatives:
+        """Return a tangent for each result, given a `RealArray` or None for each operand."""
         raise NotImplementedError
 
-    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link] | None:
-        """Given the nodes, None for a passive operand. By default a stack's members are linked."""
+    def links(self, call: Call, operands: OperandNodes, result: np.ndarray) -> list[Link] | None:
+        """Say which nodes of `result` depend on which of `operands`, for sparsity patterns.
+
+        With None, each member of a stack depends on all of the same member's operands.
+        """
         return None
 
     def __call__(self, *operands: Any) -> Any:
+        """Compute from `ArrayLike` operands, and record a block at each level that traces one."""
         operands = tuple(map(as_real, operands))
         recording = innermost(operands)
         if recording is None:
             result = self.compute(*operands)
-            del self._compute  # the tape keeps the kind, but not what this has captured
+            del self._compute  # the tape keeps this object, but not what `compute` has captured
             return result
         recording.flush()
         return self.record(recording, [open_for_block(recording, x) for x in operands])
 
     def record(self, recording: Recording, opened: Operands) -> Any:
-        """Append the block. A kind may append edges instead, for small operands."""
+        """Append the block, and return its traced results. A subclass may append edges instead."""
         values = [operand.value for operand, _ in opened]
         places = [place for _, place in opened]
         result = self(*values)
@@ -95,61 +108,59 @@ class BlockOp:
         return _like(result, traced)
 
 
-def _storable(recording: Recording, value: Any) -> Any:
-    """A result without a derivative, in which traced values can still be stored."""
+def _storable(recording: Recording, value: object) -> object:
+    """Wrap a result that has no derivative, so that traced values can still be stored in it."""
     is_real_array = isinstance(value, np.ndarray) and value.dtype == np.float64
     return Array(recording, words_of(value)) if is_real_array else value
 
 
-def _like(result: Any, parts: list[Any]) -> Any:
-    """`parts` in the container of `result`: a named tuple, say, or SciPy's list for a stack."""
+def _like(result: object, parts: list[object]) -> object:
+    """Put `parts` in the container of `result`: a named tuple, say, or SciPy's list for a stack."""
     if not isinstance(result, tuple | list):
         return parts[0]
     return rebuilt(result, parts)
 
 
 class _Recorded(BlockRule):
-    """A kind as the rule of one block."""
+    """Makes a `BlockOp` the rule of one block, and leaves out the unused members of a stack."""
 
-    __slots__ = ("_kind", "_saved", "_shapes", "_stack", "passive_results", "takes_directions")
+    __slots__ = ("_block_op", "_saved", "_shapes", "_stack", "passive_results", "takes_directions")
 
-    def __init__(self, kind: BlockOp, saved: list[Any], shapes: list[tuple[int, ...]]) -> None:
-        self._kind, self._saved, self._shapes = kind, saved, shapes
-        self._stack = () if kind.cores is None else stack_of(shapes, kind.cores)
-        self.passive_results: list[Any] = []
-        self.takes_directions = kind.takes_directions
+    def __init__(self, block_op: BlockOp, saved: list[Real | None], shapes: list[Shape]) -> None:
+        self._block_op, self._saved, self._shapes = block_op, saved, shapes
+        self._stack = () if block_op.cores is None else stack_of(shapes, block_op.cores)
+        self.passive_results: list[object] = []
+        self.takes_directions = block_op.takes_directions
 
     @np.errstate(all="ignore")  # only the value may warn, as in the plain call
     def operand_cotangents(
-        self, recording: Recording, block: Block, cotangents: list[Any]
-    ) -> Sequence[Any]:
+        self, recording: Recording, block: Block, cotangents: Seeds
+    ) -> Derivatives:
         call = self._call(recording, block)
         if not self._stack:
-            return self._kind.pullback(call, *cotangents)
+            return self._block_op.pullback(call, *cotangents)
         members = Members(self._stack, cotangents)
-        found = self._kind.pullback(self._of_members(call, members), *members.pick(cotangents))
+        found = self._block_op.pullback(self._of_members(call, members), *members.pick(cotangents))
         return members.sum_to(members.put_back(found), self._shapes)
 
     @np.errstate(all="ignore")
-    def result_tangents(
-        self, recording: Recording, block: Block, tangents: list[Any]
-    ) -> Sequence[Any]:
+    def result_tangents(self, recording: Recording, block: Block, tangents: Seeds) -> Derivatives:
         call = self._call(recording, block)
         if not self._stack:
-            return self._kind.pushforward(call, *tangents)
+            return self._block_op.pushforward(call, *tangents)
         tangents = self._broadcast(tangents)
         members = Members(self._stack, tangents)
-        found = self._kind.pushforward(self._of_members(call, members), *members.pick(tangents))
+        found = self._block_op.pushforward(self._of_members(call, members), *members.pick(tangents))
         return members.put_back(found)
 
     def links(self, recording: Recording, block: Block) -> list[Link] | None:
         operands = [place and place.nodes() for place in block.operands]
         results = [place.nodes() for place in block.results if place is not None]
-        own = self._kind.links(self._call(recording, block), operands, results[0])
+        own = self._block_op.links(self._call(recording, block), operands, results[0])
         if own is not None or not self._stack:
             return own
 
-        def by_member(parts: list[Any]) -> np.ndarray:
+        def by_member(parts: OperandNodes) -> np.ndarray:
             return np.hstack(
                 [x.reshape(math.prod(self._stack), -1) for x in parts if x is not None]
             )
@@ -157,10 +168,10 @@ class _Recorded(BlockRule):
         return [Link(by_member(results), by_member(self._broadcast(operands)))]
 
     def _call(self, recording: Recording, block: Block) -> Call:
-        outer, values, kind = recording.outer, recording.storage.values, self._kind
+        outer, values, block_op = recording.outer, recording.storage.values, self._block_op
         operands = [
             as_values(outer, place.read(values))
-            if saved is None and place is not None and i not in kind.unneeded
+            if saved is None and place is not None and i not in block_op.unneeded
             else saved
             for i, (saved, place) in enumerate(zip(self._saved, block.operands, strict=True))
         ]
@@ -169,7 +180,7 @@ class _Recorded(BlockRule):
             for saved, place in zip(self.passive_results, block.results, strict=True)
         ]
         active = [place is not None for place in block.operands]
-        if not kind.needs_read_masks:
+        if not block_op.needs_read_masks:
             return Call(operands, results, active)
         is_read = [place and place.read(recording.is_operand()) for place in block.results]
         return Call(operands, results, active, is_read)
@@ -177,7 +188,7 @@ class _Recorded(BlockRule):
     def _broadcast(self, operands: Sequence[Any]) -> list[Any]:
         return [
             None if x is None else np.broadcast_to(x, self._stack + x.shape[x.ndim - core :])
-            for x, core in zip(operands, self._kind.cores or (), strict=True)
+            for x, core in zip(operands, self._block_op.cores or (), strict=True)
         ]
 
     def _of_members(self, call: Call, members: Members) -> Call:

@@ -1,15 +1,15 @@
-"""Carrying a sweep across one block, by a rule that computes with whole arrays.
+"""Carries a sweep across one block, by a rule that computes with whole arrays.
 
 `adjoints` and `tangents` have a word of `level` for each node. Under nesting the rule gets them as
 traced values, so that the level outside records what it does.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from flattape.eager.values.operands import as_values, dense, words_of
+from flattape.eager.values.stand_in import Real, RealArray, Words
 from flattape.errors import LostDerivativeError, describe
 from flattape.native.calls.call import record_kernel
 from flattape.tape.recording import Recording
@@ -18,23 +18,24 @@ from flattape.tape.segments.segment import Link
 from flattape_kernels.cpu.blocks import any_nonzero
 from flattape_kernels.cpu.sweeps import add_seeds
 
+Seeds = list[RealArray | None]  # what a sweep brings to a block; None is a plain zero
+Derivatives = Sequence[Real | None]  # and what it takes away
+
 
 class BlockRule:
-    """The derivatives of one block. They come and go as arrays, with None for a plain zero."""
+    """Gives the derivatives of one block. They come and go as arrays, None for a plain zero."""
 
     __slots__ = ()
     takes_directions = False  # whether plain derivatives may have a last axis of directions
     has_cheap_forward = True  # see `Block`
 
     def operand_cotangents(
-        self, recording: Recording, block: Block, cotangents: list[Any]
-    ) -> Sequence[Any]:
+        self, recording: Recording, block: Block, cotangents: Seeds
+    ) -> Derivatives:
         """Return the operands' cotangents, given those of the results."""
         raise NotImplementedError
 
-    def result_tangents(
-        self, recording: Recording, block: Block, tangents: list[Any]
-    ) -> Sequence[Any]:
+    def result_tangents(self, recording: Recording, block: Block, tangents: Seeds) -> Derivatives:
         """Return the results' tangents, given those of the operands."""
         raise NotImplementedError
 
@@ -102,11 +103,9 @@ def add_rows(directions: np.ndarray, nodes: np.ndarray, rows: np.ndarray) -> Non
     directions[0] = 0.0  # the passive entries' share
 
 
-def _read(
-    places: Sequence[Place | None], level: Recording | None, per_node: np.ndarray
-) -> list[Any]:
-    """The derivatives at each place, None where all are plain zeros; empty if that is all."""
-    seeds: list[Any] = []
+def _read(places: Sequence[Place | None], level: Recording | None, per_node: np.ndarray) -> Seeds:
+    """Return the derivatives at each place, None for plain zeros; or [] if all are None."""
+    seeds: Seeds = []
     is_live = False
     for place in places:
         if place is not None and not _is_zero(words := place.read(per_node)):
@@ -121,7 +120,8 @@ def _is_zero(words: np.ndarray) -> bool:
     return not any_nonzero(words.ravel("K").view(np.uint64))
 
 
-def _words(level: Recording | None, derivative: Any) -> Any:
+def _words(level: Recording | None, derivative: Real) -> Words:
+    """Return the words of a derivative, or raise if a sweep at `level` cannot hold them."""
     owner = getattr(derivative, "recording", None)
     if owner is not None and (level is None or owner not in level.levels()):
         cause = "A custom rule's bwd used a traced value that it did not get from fwd."
@@ -130,7 +130,8 @@ def _words(level: Recording | None, derivative: Any) -> Any:
     return words_of(derivative)
 
 
-def _add(place: Place, level: Recording | None, adjoints: np.ndarray, words: Any) -> None:
+def _add(place: Place, level: Recording | None, adjoints: np.ndarray, words: Words) -> None:
+    """Add `words` to the adjoints at `place`. Under nesting, `level` records the additions."""
     if place.start:
         target = place.read(adjoints)
         if level is None:

@@ -1,4 +1,4 @@
-"""Recording a block: opening its operands, keeping what its rule needs, appending its results."""
+"""Records a block: opens its operands, keeps what its rule needs, and appends its results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,14 @@ from flattape.eager.blocks.block_step import BlockRule, BlockWithRule
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.layout import in_order_of
 from flattape.eager.values.operands import Opened, open_operand, shape_of, start_of_words, words_of
+from flattape.eager.values.stand_in import Real
 from flattape.eager.values.var import make_var
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import RECORD_BYTES, Place
 
 
-def open_for_block(recording: Recording, operand: Any) -> tuple[Opened, Place | None]:
-    """`open_operand`, with the operand's place. A transposed run is read where it lies."""
+def open_for_block(recording: Recording, operand: Real) -> tuple[Opened, Place | None]:
+    """Open an operand, and find its place if it is active. A transposed run is read in place."""
     if type(operand) is Array and not operand.start and operand.recording is recording:
         words = operand.words
         if words.flags.fnc and (start := start_of_words(words.T, recording)):
@@ -28,8 +29,8 @@ def open_for_block(recording: Recording, operand: Any) -> tuple[Opened, Place | 
     return opened, Place(shape_of(operand), opened.start, False, opened.scattered)
 
 
-def kept(recording: Recording, value: Any) -> Any:
-    """A passive value, safe from later writes for as long as the tape lives."""
+def kept(recording: Recording, value: object) -> Any:
+    """Return a passive value, made safe from later writes for as long as the tape lives."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return recording.keep(value)
     if type(value) is Array:
@@ -41,10 +42,10 @@ def append_block(
     recording: Recording,
     rule: BlockRule,
     operands: Sequence[Place | None],
-    values: Sequence[Any],
+    values: Sequence[object],
     saved_bytes: int = 0,
 ) -> list[Any]:
-    """Append a record and a node for each entry of the results' `values`. Returns them traced.
+    """Append a record, and a node for each entry of the results' `values`. Return them traced.
 
     A value that is not float64 stays passive.
     """
@@ -58,7 +59,7 @@ def append_block(
     return list(results)
 
 
-def _append_result(recording: Recording, value: Any) -> tuple[Place | None, Any]:
+def _append_result(recording: Recording, value: object) -> tuple[Place | None, object]:
     if isinstance(value, float):
         node = recording.add_inputs(np.array(words_of(value)))
         return Place((), node), make_var(recording, node, value)

@@ -1,11 +1,10 @@
-"""Small matrix operations as nodes with edges, which a sweep crosses with no Python at all."""
-
-from typing import Any
+"""Records small matrix operations as nodes with edges, which a sweep crosses without Python."""
 
 import numpy as np
 
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import NO_NODES, as_result, dense, words_of
+from flattape.eager.values.stand_in import Real, RealArray
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import Place
 from flattape_kernels.cpu.small_matrices import append_product, append_solution
@@ -16,14 +15,14 @@ _PASSIVE = NO_NODES.reshape(0, 0)
 
 
 def are_few(terms: int) -> bool:
-    """Whether an operation with this many edges for an operand should have them."""
+    """Say whether an operation with this many edges for an operand should have them."""
     return 0 < terms <= MOST_TERMS
 
 
 def product_with_edges(
-    recording: Recording, value: Any, a: Any, b: Any, places: list[Place | None]
-) -> Any:
-    """`value` is the product of the opened vectors or matrices `a` and `b`."""
+    recording: Recording, value: Real, a: RealArray, b: RealArray, places: list[Place | None]
+) -> Real:
+    """Append nodes for `value`, the product of the opened vectors or matrices `a` and `b`."""
     results, length = np.array(words_of(value), order="C").ravel(), a.shape[-1]
     terms = len(results) * length
     recording.reserve(len(results), terms * (2 - places.count(None)))
@@ -32,7 +31,8 @@ def product_with_edges(
     return _advanced(recording, node, edge, results, value)
 
 
-def _side(value: Any, place: Place | None) -> tuple[np.ndarray, int, np.ndarray, bool]:
+def _side(value: RealArray, place: Place | None) -> tuple[np.ndarray, int, np.ndarray, bool]:
+    """Return the four arguments by which `append_product` knows one operand."""
     words = words_of(value)
     if place is None:
         return dense(words).ravel(), 0, NO_NODES, True
@@ -42,9 +42,16 @@ def _side(value: Any, place: Place | None) -> tuple[np.ndarray, int, np.ndarray,
 
 
 def solution_with_edges(
-    recording: Recording, x: np.ndarray, inverse: np.ndarray, a_nodes: Any, b_nodes: Any
-) -> Any:
-    """`x` solves `a @ x == b`. A passive side has None for nodes. This cannot be nested."""
+    recording: Recording,
+    x: np.ndarray,
+    inverse: np.ndarray,
+    a_nodes: np.ndarray | None,
+    b_nodes: np.ndarray | None,
+) -> Real:
+    """Append nodes for the `x` that solves `a @ x == b`, on a tape that is not nested.
+
+    A passive side has None for its nodes.
+    """
     size = len(x)
     a_nodes = _PASSIVE if a_nodes is None else dense(a_nodes)
     b_nodes = _PASSIVE if b_nodes is None else dense(b_nodes).reshape(size, -1)
@@ -54,7 +61,8 @@ def solution_with_edges(
     return _advanced(recording, node, edge, words, x)
 
 
-def _advanced(recording: Recording, node: int, edge: int, words: np.ndarray, like: Any) -> Any:
+def _advanced(recording: Recording, node: int, edge: int, words: np.ndarray, like: Real) -> Real:
+    """Move the cursors past the new nodes, and wrap their `words` in the shape of `like`."""
     first = recording.n_nodes
     recording.advance(node, edge)
     if node - first == len(words) and type(like) is np.ndarray and like.flags.c_contiguous:

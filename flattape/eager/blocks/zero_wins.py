@@ -1,15 +1,24 @@
-"""Plain matrix products in which zero times inf or NaN is zero, as it is along edges."""
+"""Multiplies plain matrices so that zero times inf or NaN is zero, as it is along edges."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from flattape.eager.values.stand_in import PlainReal
 from flattape_kernels.cpu.blocks import any_nan
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
 
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b`, where either may be sparse. Floating-point warnings must be off."""
+    Sparse: TypeAlias = sparray | spmatrix
+    Matrix: TypeAlias = np.ndarray | Sparse
+
+_Entrywise = Callable[[np.ndarray], np.ndarray]
+
+
+def matmul(a: "Matrix", b: "Matrix") -> Any:
+    """Return `a @ b`, where either may be sparse. Floating-point warnings must be off."""
     if a.ndim == b.ndim == 2 and a.shape[1] == 1 and type(a) is type(b) is np.ndarray:
         result = a * b  # matmul does not send an outer product to BLAS
     else:
@@ -17,17 +26,17 @@ def matmul(a: Any, b: Any) -> Any:
     return _carefully(a, b) if any_nan(result.ravel("K")) else result
 
 
-def _carefully(a: Any, b: Any) -> Any:
-    """The finite terms by one product, and where the others land by products of masks."""
+def _carefully(a: "Matrix", b: "Matrix") -> PlainReal:
+    """Sum the finite terms by one product, and find where the others land by products of masks."""
 
-    def meet(left: Callable[[Any], Any], right: Callable[[Any], Any]) -> Any:
+    def meet(left: _Entrywise, right: _Entrywise) -> "np.ndarray | np.bool_ | bool":
         p, q = _entrywise(a, left), _entrywise(b, right)
         return p @ q > 0 if p.sum() and q.sum() else False
 
     def finite(x: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(x), x, 0.0)
 
-    def infinite_terms(sign: float) -> Any:
+    def infinite_terms(sign: float) -> np.ndarray:
         found = meet(np.isposinf, lambda x: sign * x > 0)
         found = found | meet(np.isneginf, lambda x: sign * x < 0)
         found = found | meet(lambda x: sign * x > 0, np.isposinf)
@@ -39,8 +48,8 @@ def _carefully(a: Any, b: Any) -> Any:
     return np.where(has_nan, np.nan, result + infinite_terms(1.0) + infinite_terms(-1.0))[()]
 
 
-def _entrywise(matrix: Any, function: Callable[[Any], Any]) -> Any:
-    """`function` must take zero to zero."""
+def _entrywise(matrix: "Matrix", function: _Entrywise) -> "Matrix":
+    """Apply `function`, which must take zero to zero, to a dense or sparse matrix's entries."""
     if isinstance(matrix, np.ndarray):
         return function(matrix).astype(np.float64, copy=False)
     mapped = matrix.copy()
