@@ -1,15 +1,18 @@
-"""NumPy functions written in terms of others, which therefore need no derivative rule."""
+"""Writes NumPy functions in terms of others, so that they need no derivative rule."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.reductions import given
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
+    Out,
     as_real,
     deliver,
     innermost,
@@ -17,17 +20,24 @@ from flattape.eager.values.operands import (
     require_float64,
     shape_of,
 )
+from flattape.eager.values.stand_in import Axis, Real, RealArray, Words
 
 
-def _constant(a: Any, value: Any) -> Any:
-    """A result with no derivative, in which traced values can still be stored."""
+def _constant(a: object, value: Words) -> Real:
+    """Wrap a result that has no derivative, so that traced values can still be stored in it."""
     return wrap(innermost([a]), value)
 
 
 @rule(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Any:
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    out: Any = None,
+    **bounds: Any,
+) -> Real:
     low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
-    result = as_real(a)
+    result: Any = as_real(a)
     # On a bound, `a` keeps the whole slope: code clips what rounding may have pushed outside.
     for bound, is_beyond in ((low, np.less), (high, np.greater)):
         if bound is not None:
@@ -39,12 +49,14 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds
 
 
 @rule(np.round, np.around)
-def around(a: Any, decimals: int = 0, out: Any = None) -> Any:
+def around(a: ArrayLike, decimals: int = 0, out: Out = None) -> Real:
     return deliver(_constant(a, np.round(plain(a), decimals)), out)
 
 
 @rule(np.nan_to_num)
-def nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+def nan_to_num(
+    x: Any, copy: bool = True, *args: ArrayLike | None, **kwargs: ArrayLike | None
+) -> Real:
     result = as_real(x)
     largest = np.finfo(np.float64).max
     chosen = dict(zip(("nan", "posinf", "neginf"), args, strict=False)) | kwargs
@@ -66,25 +78,36 @@ rule(np.vdot)(lambda a, b: np.dot(np.ravel(as_real(a)), np.ravel(as_real(b))))
 
 
 @rule(np.outer)
-def outer(a: Any, b: Any, out: Any = None) -> Any:
+def outer(a: ArrayLike, b: ArrayLike, out: Out = None) -> RealArray:
     return deliver(np.multiply.outer(np.ravel(as_real(a)), np.ravel(as_real(b))), out)
 
 
 @rule(np.inner)
-def inner(a: Any, b: Any) -> Any:
+def inner(a: ArrayLike, b: ArrayLike) -> Real:
     b = as_real(b)
     return np.dot(a, np.swapaxes(b, -1, -2) if len(shape_of(b)) > 1 and np.ndim(a) else b)
 
 
 @rule(np.trace)
 def trace(
-    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
-) -> Any:
+    a: ArrayLike,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Real:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype, out)
 
 
 @rule(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    a: Any,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> ArrayLike:
     if n <= 0 or not np.ndim(a):
         np.diff(plain(a), n, axis)  # NumPy's own checks
         return a
@@ -99,8 +122,13 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 
 def _cumulative(
-    scan: Any, first: float, x: Any, axis: Any = None, include_initial: bool = False, **options: Any
-) -> Any:
+    scan: Callable[..., RealArray],
+    first: float,
+    x: ArrayLike,
+    axis: int | None = None,
+    include_initial: bool = False,
+    **options: Any,
+) -> RealArray:
     if axis is None and np.ndim(x) > 1:
         raise ValueError("For arrays which have more than one dimension axis is required.")
     out = options.pop("out", None)
@@ -114,17 +142,17 @@ rule(np.cumulative_prod)(partial(_cumulative, np.cumprod, 1.0))
 
 @rule(np.var)
 def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
+    a: Real,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
     ddof: float = 0,
     keepdims: bool = False,
     *,
     where: Any = True,
-    mean: Any = None,
+    mean: ArrayLike | None = None,
     correction: float | None = None,
-) -> Any:
+) -> Real:
     require_float64([a, out, mean], dtype)
     keepdims, where = given(keepdims, False), given(where, True)
     mean, correction = given(mean, None), given(correction, None)
@@ -133,7 +161,7 @@ def var(
     centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else mean
     squares = np.sum(np.square(np.subtract(a, centre)), axis, keepdims=keepdims, where=where)
     if where is True:
-        count: Any = np.size(a) // max(math.prod(shape_of(squares)), 1)
+        count: int | np.ndarray = np.size(a) // max(math.prod(shape_of(squares)), 1)
     else:
         count = np.sum(np.broadcast_to(where, np.shape(a)), axis, keepdims=keepdims)
     freedom = np.maximum(count - (ddof if correction is None else correction), 0)
@@ -141,5 +169,12 @@ def var(
 
 
 @rule(np.std)
-def std(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kw: Any) -> Any:
+def std(
+    a: Real,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+    *args: Any,
+    **kw: Any,
+) -> Real:
     return deliver(np.sqrt(var(a, axis, dtype, None, *args, **kw)), out)

@@ -1,15 +1,19 @@
-"""`np.einsum`, as diagonals, sums and matrix products."""
+"""Writes `np.einsum` as diagonals, sums and matrix products."""
 
 import math
 import string
+from collections.abc import Iterable
 from functools import lru_cache
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
+    Out,
     as_real,
     deliver,
     innermost,
@@ -17,16 +21,18 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.values.stand_in import Real, RealArray, Shape
 
-Term = tuple[Any, str]  # an operand, and a letter for each of its axes
+Term = tuple[Real, str]  # an operand, and a letter for each of its axes
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's axis numbers
 
 
-def _as_text(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+def _as_text(arguments: tuple[Any, ...]) -> tuple[str, tuple[ArrayLike, ...]]:
+    """Return the subscripts as text, and the operands, from either of `einsum`'s two forms."""
     if isinstance(arguments[0], str):
         return arguments[0].replace(" ", ""), arguments[1:]
 
-    def spelled(axes: Any) -> str:
+    def spelled(axes: "Iterable[int | EllipsisType]") -> str:
         return "".join("..." if axis is Ellipsis else _LETTERS[axis] for axis in axes)
 
     output = f"->{spelled(arguments[-1])}" if len(arguments) % 2 else ""
@@ -34,8 +40,8 @@ def _as_text(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
 
 
 @lru_cache(maxsize=256)
-def _plan(text: str, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[str], str, list[Any]]:
-    """Each operand's letters and the result's, without ellipses, and the order of contraction."""
+def _plan(text: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, list[tuple[int, ...]]]:
+    """Return each operand's letters and the result's, without ellipses, and the order of work."""
     np.einsum(text, *[np.zeros([min(n, 2) for n in shape]) for shape in shapes])  # its errors
     path = np.einsum_path(text, *[np.broadcast_to(0.0, shape) for shape in shapes])[0][1:]
     inputs, arrow, output = text.partition("->")
@@ -50,8 +56,8 @@ def _plan(text: str, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[str], st
     return terms, output.replace("...", spare), path
 
 
-def _diagonal(operand: Any, letters: str) -> Term:
-    """With nothing to sum, NumPy's einsum only makes a view."""
+def _diagonal(operand: Real, letters: str) -> Term:
+    """Take the diagonal for each repeated letter. NumPy's einsum does that as a view of words."""
     distinct = "".join(dict.fromkeys(letters))
     if distinct == letters:
         return operand, letters
@@ -60,24 +66,26 @@ def _diagonal(operand: Any, letters: str) -> Term:
 
 
 def _summed(term: Term, kept: str) -> Term:
+    """Sum over the axes whose letters are not in `kept`."""
     operand, letters = term
     axes = tuple(i for i, letter in enumerate(letters) if letter not in kept)
     return np.sum(operand, axes) if axes else operand, "".join(x for x in letters if x in kept)
 
 
-def _arranged(term: Term, order: str) -> Any:
+def _arranged(term: Term, order: str) -> Real:
     operand, letters = term
     return operand if order == letters else np.transpose(operand, list(map(letters.index, order)))
 
 
 def _contracted(left: Term, right: Term, kept: str, sizes: dict[str, int]) -> Term:
+    """Multiply two terms and sum over the letters that are not `kept`, in one matrix product."""
     left, right = _summed(left, kept + right[1]), _summed(right, kept + left[1])
     stack = "".join(x for x in left[1] if x in right[1] and x in kept)
     inner = "".join(x for x in left[1] if x in right[1] and x not in kept)
     rows = "".join(x for x in left[1] if x not in right[1])
     columns = "".join(x for x in right[1] if x not in left[1])
 
-    def grouped(term: Term, *groups: str) -> Any:
+    def grouped(term: Term, *groups: str) -> RealArray:
         shape = [math.prod(sizes[x] for x in group) for group in groups]
         return np.reshape(_arranged(term, "".join(groups)), shape if stack else shape[1:])
 
@@ -88,7 +96,9 @@ def _contracted(left: Term, right: Term, kept: str, sizes: dict[str, int]) -> Te
 
 
 @rule(np.einsum)
-def einsum(*arguments: Any, out: Any = None, dtype: Any = None, **_: Any) -> Any:
+def einsum(
+    *arguments: object, out: Out = None, dtype: DTypeLike | None = None, **_: object
+) -> Real:
     text, given = _as_text(arguments)
     operands = [as_real(operand) for operand in given]
     require_float64([operands, out], dtype)

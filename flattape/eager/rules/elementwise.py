@@ -1,12 +1,14 @@
-"""Elementwise operations: one rule for all the rows of the op table."""
+"""Differentiates elementwise operations, with one rule for all the rows of the op table."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, partial
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.runs import apply_to_runs
 from flattape.eager.values.array import Array, wrap
@@ -27,6 +29,7 @@ from flattape.eager.values.operands import (
     traced_within,
     words_of,
 )
+from flattape.eager.values.stand_in import Casting, Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var, not_real, scalar_rule, stage_node
 from flattape.ops.op import Op, is_trivial
@@ -42,7 +45,7 @@ _UNUSUAL = {op for op in OPS if len(op.operands) > 2 or op.without_rule}
 
 
 def apply(op: Op, *operands: Any) -> Any:
-    """`op` of any mix of plain and traced operands."""
+    """Apply `op` to any mix of plain and traced operands, by the fastest path that fits them."""
     if op in _UNUSUAL:
         return _apply_generally(op, operands)
     first, last = operands[0], operands[-1]
@@ -70,7 +73,7 @@ def apply(op: Op, *operands: Any) -> Any:
     return _apply_generally(op, operands)
 
 
-def _apply_generally(op: Op, operands: Sequence[Any]) -> Any:
+def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
     operands = [as_real(operand) for operand in operands]
     recording = innermost(operands)
     if recording is None:
@@ -83,8 +86,8 @@ def _apply_generally(op: Op, operands: Sequence[Any]) -> Any:
     return _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
 
 
-def require_passive(operand: Any, parameter: str) -> Any:
-    """The plain value of what `as_real` returned. It must not be active at any level."""
+def require_passive(operand: object, parameter: str) -> Any:
+    """Return the plain value of `operand`, or raise if it is active at any level."""
     if isinstance(operand, Traced) and operand.is_active():
         operand.lack_rule(parameter, "Keep that argument constant.")
     return plain(operand)
@@ -98,7 +101,8 @@ def _traced_partials(op: Op) -> list[Partial | None]:
     return partials_from(op, TRACED_ROWS)
 
 
-def _partials(op: Op, recording: Recording, which: list[int], *inputs: Any) -> list[Any]:
+def _partials(op: Op, recording: Recording, which: list[int], *inputs: Real) -> list[Real]:
+    """Evaluate the partials `which` at `inputs`, which are the operands and then the result."""
     functions: Any = _traced_partials(op) if recording.outer else numpy_partials(op)
     # Only the value may warn, as in the plain call.
     with _NO_CONTEXT if _cannot_warn(op) else np.errstate(all="ignore"):
@@ -110,8 +114,11 @@ def _cannot_warn(op: Op) -> bool:
     return all(map(is_trivial, op.trees))
 
 
-def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Any) -> Any:
-    """`compute` gives the value: Python's operators and NumPy differ on division by zero."""
+def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Real) -> Real:
+    """Stage a node for `op` of numbers.
+
+    `compute` gives the value, because Python's operators and NumPy differ on division by zero.
+    """
     recording = innermost(operands)
     assert recording is not None
     recording.check_live()
@@ -129,7 +136,8 @@ def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Any) -> An
     return stage_node(recording, out, edges, op, values)
 
 
-def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Array:
+def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Real:
+    """Record `op` of arrays that may be scattered, partly passive, broadcast or nested."""
     values = [operand.value for operand in opened]
     which = [i for i, operand in enumerate(opened) if operand.active and op.trees[i]]
     shape = _result_shape(op, values)
@@ -163,7 +171,7 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Arra
     return result if is_in_order else as_result(recording, result.words, out)
 
 
-def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
+def _result_shape(op: Op, values: list[Real]) -> Shape:
     first, last = shape_of(values[0]), shape_of(values[-1])
     if len(values) < 3 and (first == last or not first or not last):
         return first or last
@@ -172,14 +180,14 @@ def _result_shape(op: Op, values: list[Any]) -> tuple[int, ...]:
     return op.numpy(*plain(values)).shape  # fails in NumPy's own words
 
 
-def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _flat(array: np.ndarray, shape: Shape) -> np.ndarray:
     return dense(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1)
 
 
-def as_ufunc(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with a ufunc's keyword arguments. It may return one result or a tuple."""
+def as_ufunc(function: Callable[..., object]) -> Callable[..., Any]:
+    """Give `function`, which may return one result or a tuple, a ufunc's keyword arguments."""
 
-    def call(*operands: Any, **options: Any) -> Any:
+    def call(*operands: Any, **options: Any) -> object:
         return _call_with_options(function, operands, **options) if options else function(*operands)
 
     return call
@@ -187,19 +195,19 @@ def as_ufunc(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call_with_options(
     function: Callable[..., Any],
-    operands: Sequence[Any],
-    out: tuple[Any, ...] = (),
-    where: Any = True,
-    dtype: Any = None,
-    casting: str = "same_kind",
+    operands: Sequence[ArrayLike],
+    out: tuple[RealArray | None, ...] = (),
+    where: object = True,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "same_kind",
     subok: bool = True,
-    **others: Any,
-) -> Any:
+    **others: object,
+) -> object:
     first = next(traced_within([operands, out, where]))
     if others:
         first.lack_rule(f"a ufunc's argument {next(iter(others))!r}", "Leave that argument out.")
     require_float64([first], dtype)
-    key: Any = ...
+    key: EllipsisType | np.ndarray = ...
     shapes = [shape_of(target) for target in out if target is not None]
     if where is not True:
         where = where if isinstance(where, np.ndarray) else np.asarray(where, bool)
@@ -226,14 +234,16 @@ def _call_with_options(
     return tuple(targets) if type(results) is tuple else targets[0]
 
 
-def _outer(function: Callable[..., Any], left: Any, right: Any, **options: Any) -> Any:
+def _outer(
+    function: Callable[..., object], left: ArrayLike, right: ArrayLike, **options: object
+) -> object:
     left, right = as_real(left), as_real(right)
     return function(
         np.reshape(left, shape_of(left) + (1,) * len(shape_of(right))), right, **options
     )
 
 
-def _ldexp(x: Any, exponent: Any) -> Any:
+def _ldexp(x: ArrayLike, exponent: ArrayLike) -> Real:
     np.ldexp(0.0, plain(exponent))  # NumPy's check that it is an integer
     return apply(BY_NAME["ldexp"], x, exponent)
 

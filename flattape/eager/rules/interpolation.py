@@ -1,19 +1,28 @@
-"""`np.interp`, `np.convolve` and `np.correlate`, which NumPy has only in C."""
+"""Differentiates `np.interp`, `np.convolve` and `np.correlate`, which NumPy has only in C."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.stand_in import ArrayOperand, Real, RealArray, RealScalar
+
+_Mode = Literal["full", "same", "valid"]
 
 
 @rule(np.interp)
 def interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
-) -> Any:
-    """At a knot the slope in `x` is that of the next piece; at the last, of the one before."""
+    x: ArrayLike,
+    xp: Any,
+    fp: Any,
+    left: RealScalar | None = None,
+    right: RealScalar | None = None,
+    period: Any = None,
+) -> Real:
+    """Interpolate. A knot has the slope of the next piece, and the last that of the one before."""
     expected = np.interp(*plain((x, xp, fp, left, right, period)))  # with NumPy's checks
     x, xp, fp = as_real(x), as_real(xp), as_real(fp)
     if period is not None:
@@ -43,8 +52,8 @@ def interp(
     return with_value(result, expected)
 
 
-def _convolved(a: Any, v: Any, start: int, value: np.ndarray) -> Any:
-    """`value` is the part of the full convolution from `start` on."""
+def _convolved(a: RealArray, v: RealArray, start: int, value: np.ndarray) -> RealArray:
+    """Give derivatives to `value`, the part of the full convolution from `start` on."""
     a, v = (a, v) if len(a) >= len(v) else (v, a)
     margin = np.zeros(len(v) - 1)
     windows = sliding_window_view(np.concatenate([margin, a, margin]), len(v))
@@ -53,14 +62,14 @@ def _convolved(a: Any, v: Any, start: int, value: np.ndarray) -> Any:
 
 
 @rule(np.convolve)
-def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+def convolve(a: Any, v: Any, mode: _Mode = "full") -> RealArray:
     a, v = np.atleast_1d(as_real(a), as_real(v))
     value = np.convolve(plain(a), plain(v), mode)
     return _convolved(a, v, (len(a) + len(v) - 1 - len(value)) // 2, value)
 
 
 @rule(np.correlate)
-def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+def correlate(a: ArrayOperand, v: ArrayOperand, mode: _Mode = "valid") -> RealArray:
     a, v = as_real(a), as_real(v)
     value = np.correlate(plain(a), plain(v), mode)
     left_out = len(a) + len(v) - 1 - len(value)

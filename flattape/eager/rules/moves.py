@@ -1,18 +1,20 @@
-"""Functions that only move entries. NumPy runs them on words, and nothing goes on the tape.
+"""Runs the functions that only move entries on words, so that nothing goes on the tape.
 
 A function belongs here only if it never computes with its data, compares it or changes its type.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.values.array import SET_FLAT, Array, wrap
 from flattape.eager.values.dispatch import NO_RULE, RULES, rule
 from flattape.eager.values.operands import (
+    Out,
     as_real,
     check_holds_floats,
     deliver,
@@ -24,6 +26,7 @@ from flattape.eager.values.operands import (
     traced_within,
     words_of,
 )
+from flattape.eager.values.stand_in import Casting, Real, RealArray
 from flattape.eager.values.traced import Traced
 from flattape.tape.recording import Recording
 
@@ -41,7 +44,7 @@ MOVING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def _parameters(function: Callable[..., object]) -> list[str]:
     try:
         return list(inspect.signature(function).parameters)
     except ValueError:  # older NumPy has no signature for concatenate
@@ -54,7 +57,17 @@ def _wrap_all(recording: Recording | None, result: Any) -> Any:
     return wrap(recording, result)
 
 
-def _move(function: Any, positions: Sequence[Any], joins: bool, *args: Any, **kwargs: Any) -> Any:
+def _move(
+    function: Callable[..., object],
+    positions: Sequence[Any],
+    joins: bool,
+    *args: object,
+    **kwargs: Any,
+) -> Any:
+    """Call `function` with words for the data at `positions`, which are numbers or names.
+
+    If it `joins`, the one such argument is a sequence of data.
+    """
     names = _parameters(function)
     if "out" in names[: len(args)]:
         at = names.index("out")
@@ -84,21 +97,33 @@ rule(WINDOWS)(partial(_move, WINDOWS, (0,), False))
 
 
 @rule(np.choose)
-def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+def choose(
+    a: ArrayLike,
+    choices: Iterable[ArrayLike],
+    out: Out = None,
+    mode: Literal["raise", "wrap", "clip"] = "raise",
+) -> Real:
     operands = [as_real(choice) for choice in choices]
     chosen = np.choose(plain(a), [words_of(x) for x in operands], mode=mode)
     return deliver(wrap(innermost(operands), chosen), out)
 
 
-def _scatter(place: Callable[[np.ndarray, np.ndarray], Any], target: Any, values: Any) -> None:
-    """`place(target, values)`. Run on positions, it says what goes where."""
+def _scatter(
+    place: Callable[[np.ndarray, np.ndarray], object], target: RealArray, values: ArrayLike
+) -> None:
+    """Do `place(target, values)`, by running it on positions to learn what goes where."""
     values, source = as_real(values), np.full(target.shape, -1)
     place(source, np.arange(np.size(values)).reshape(np.shape(values)))
     store(target, source >= 0, np.ravel(values)[source[source >= 0]])
 
 
-def _put(function: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> None:
-    """`names` are those of the target, of any indices or mask, and of the values."""
+def _put(
+    function: Callable[..., None], names: tuple[str, ...], /, *args: Any, **kwargs: Any
+) -> None:
+    """Run a function that writes values into an array.
+
+    `names` are its parameters for the target, for any indices or mask, and for the values.
+    """
     count = len(names)
     target, *where, values = *args[:count], *(kwargs.pop(name) for name in names[len(args) :])
     _scatter(lambda a, b: function(a, *plain(where), b, *args[count:], **kwargs), target, values)
@@ -113,7 +138,12 @@ rule(SET_FLAT)(lambda a, key, values: _scatter(lambda a, b: a.flat.__setitem__(k
 
 
 @rule(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+def pad(
+    array: ArrayLike,
+    pad_width: object,
+    mode: str | Callable[..., object] = "constant",
+    **options: object,
+) -> RealArray:
     if mode not in MOVING_PADS or options.get("reflect_type") == "odd":
         return RULES[NO_RULE](np.pad, array, pad_width, mode, **options)
     data = ["array", *options.keys() & {"constant_values"}]
@@ -121,7 +151,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
 
 
 @rule(np.where)
-def where(condition: Any, *choices: Any) -> Any:
+def where(condition: ArrayLike, *choices: ArrayLike) -> RealArray | tuple[np.ndarray, ...]:
     operands = [as_real(choice) for choice in choices]
     recording = innermost(operands)
     if recording is None:
@@ -129,13 +159,15 @@ def where(condition: Any, *choices: Any) -> Any:
     return wrap(recording, np.where(plain(condition), *map(words_of, operands)))
 
 
-def _is_passive(operand: Any) -> bool:
-    """If so, it keeps its type, which may be that of an index."""
+def _is_passive(operand: object) -> bool:
+    """Say whether `operand` has nothing traced, and so keeps its type, which an index needs."""
     return not holds_traced(operand)
 
 
-def _of_several(function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
-    """A function that gives a view or a copy of each of its arguments."""
+def _of_several(
+    function: Callable[..., Any], *arrays: ArrayLike, **options: object
+) -> Sequence[RealArray]:
+    """Run a function that gives a view or a copy of each of its arguments."""
     operands = [x if _is_passive(x) else as_real(x) for x in arrays]
     results = function(*map(words_of, operands), **options)
     return type(results)(
@@ -144,8 +176,8 @@ def _of_several(function: Callable[..., Any], *arrays: Any, **options: Any) -> A
     )
 
 
-def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[np.ndarray, ...]:
-    """NumPy's own results warn when asked if they are writeable."""
+def _broadcast_arrays(*arrays: ArrayLike, subok: bool = False) -> tuple[np.ndarray, ...]:
+    """Broadcast as NumPy does, but with results that do not warn when asked if writeable."""
     shape = np.broadcast_shapes(*map(np.shape, arrays))
     return tuple(
         np.asarray(x) if np.shape(x) == shape else np.broadcast_to(x, shape) for x in arrays
@@ -156,7 +188,9 @@ rule(np.broadcast_arrays)(partial(_of_several, _broadcast_arrays))
 rule(np.meshgrid)(partial(_of_several, np.meshgrid))
 
 
-def _each(function: Callable[..., Any], *arrays: Any) -> Any:
+def _each(
+    function: Callable[..., np.ndarray], *arrays: ArrayLike
+) -> RealArray | tuple[RealArray, ...]:
     results = [function(x) if _is_passive(x) else _move(function, (0,), False, x) for x in arrays]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -166,22 +200,26 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 
 @rule(np.block)
-def block(arrays: Any) -> Any:
-    def as_words(item: Any) -> Any:
+def block(arrays: object) -> RealArray:
+    def as_words(item: object) -> Any:
         return [as_words(part) for part in item] if type(item) is list else words_of(as_real(item))
 
     return wrap(innermost(traced_within([arrays])), np.block(as_words(arrays)))
 
 
 @rule(np.copyto)
-def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+def copyto(
+    dst: RealArray, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True
+) -> None:
     if dst.dtype != np.float64:
         np.copyto(np.empty((), dst.dtype), np.float64(0.0), casting)  # NumPy's own check
     store(dst, ..., src if where is True else np.where(where, src, dst))
 
 
 @rule(np.unique)
-def unique(ar: Any, return_index: bool = False, *args: Any, **options: Any) -> Any:
+def unique(
+    ar: ArrayLike, return_index: bool = False, *args: Any, **options: Any
+) -> RealArray | tuple[RealArray, ...]:
     ar = as_real(ar)
     _, first, *others = np.unique(plain(ar), True, *args, **options)
     values = np.take(ar, first, args[2] if len(args) > 2 else options.get("axis"))
@@ -190,21 +228,27 @@ def unique(ar: Any, return_index: bool = False, *args: Any, **options: Any) -> A
 
 
 @rule(np.sort)
-def sort(a: Any, axis: int | None = -1, *args: Any, **kwargs: Any) -> Any:
-    """Sorting words would erase them, so sort the values and take the words in that order."""
+def sort(a: Traced, axis: int | None = -1, *args: Any, **kwargs: Any) -> RealArray:
+    """Sort the values and take the words in that order, since sorting words would erase them."""
     return _reordered(a, np.argsort(a.plain(), axis, *args, **kwargs), axis)
 
 
 @rule(np.partition)
-def partition(a: Any, kth: Any, axis: int | None = -1, *args: Any, **kwargs: Any) -> Any:
-    """`argpartition` may choose another order than `partition`, so match the two by rank."""
-    wanted = np.partition(a.plain(), kth, axis, *args, **kwargs)
-    ranks = np.argsort(np.argsort(wanted, axis, kind="stable"), axis)
+def partition(
+    a: Traced,
+    kth: int | Sequence[int] | np.ndarray,
+    axis: int | None = -1,
+    *args: Any,
+    **kwargs: Any,
+) -> RealArray:
+    """Take the words in `partition`'s order, by rank, since `argpartition` may choose another."""
+    expected = np.partition(a.plain(), kth, axis, *args, **kwargs)
+    ranks = np.argsort(np.argsort(expected, axis, kind="stable"), axis)
     order = np.take_along_axis(np.argsort(a.plain(), axis, kind="stable"), ranks, axis)
     return _reordered(a, order, axis)
 
 
-def _reordered(a: Any, order: np.ndarray, axis: int | None) -> Any:
+def _reordered(a: Traced, order: np.ndarray, axis: int | None) -> RealArray:
     if axis is None:
         return np.ravel(a)[order]
     result = a.copy("K")
@@ -213,7 +257,9 @@ def _reordered(a: Any, order: np.ndarray, axis: int | None) -> Any:
 
 
 @rule(np.full_like)
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def full_like(
+    a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, *args: Any, **kwargs: Any
+) -> RealArray:
     template = a
     if isinstance(a, Traced):
         a.recording.check_live()

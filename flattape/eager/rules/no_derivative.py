@@ -1,4 +1,4 @@
-"""Functions whose results have no derivative, and the refusal of those that have no rule."""
+"""Runs the functions whose results have no derivative, and refuses those that have no rule."""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +35,8 @@ _OF_SHAPE_AND_TYPE = (
 )
 
 
-def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _of_values(function: Callable[..., object], *args: object, **kwargs: Any) -> Any:
+    """Call `function` on the plain values of its arguments."""
     if holds_traced(kwargs.get("out")) and "where" not in kwargs:
         out = kwargs.pop("out")
         return deliver(_of_values(function, *args, **kwargs), out)
@@ -47,11 +48,13 @@ def _of_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
 
 
-def _of_shape_and_type(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    def stand_in(x: Any) -> Any:
+def _of_shape_and_type(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Call `function` with an array of zeros for each traced argument."""
+
+    def as_zeros(x: object) -> object:
         return np.broadcast_to(0.0, shape_of(x)) if isinstance(x, Traced) else x
 
-    return function(*map(stand_in, args), **{name: stand_in(x) for name, x in kwargs.items()})
+    return function(*map(as_zeros, args), **{name: as_zeros(x) for name, x in kwargs.items()})
 
 
 for _names, _rule in ((_OF_VALUES, _of_values), (_OF_SHAPE_AND_TYPE, _of_shape_and_type)):
@@ -66,7 +69,7 @@ for _names, _rule in ((_OF_VALUES, _of_values), (_OF_SHAPE_AND_TYPE, _of_shape_a
 rule(np.linalg.matrix_rank)(partial(_of_values, np.linalg.matrix_rank))
 
 
-def _of_memory(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _of_memory(function: Callable[..., bool], *args: object, **kwargs: object) -> bool:
     return function(*map(words_of, args), **kwargs)
 
 
@@ -74,8 +77,8 @@ for _function in (np.shares_memory, np.may_share_memory):
     rule(_function)(partial(_of_memory, _function))
 
 
-def without_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run on read-only values if nothing is active; otherwise refuse."""
+def without_rule(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    """Refuse a function that has no rule, or run it on read-only values if nothing is active."""
     found = list(traced_within([args, list(kwargs.values())]))
     if not found and hides_traced([args, kwargs]):  # NumPy saw it in an unusual sequence
         cause = f"A traced value reached {_public_path_of(function)}, which has no derivative rule."
@@ -92,7 +95,7 @@ def _read_only(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, Traced) else value
 
 
-def _public_path_of(function: Any) -> str:
+def _public_path_of(function: Callable[..., object]) -> str:
     owner = getattr(function, "__self__", None)
     if type(owner) is np.ufunc:
         return f"{_public_path_of(owner)}.{function.__name__}"

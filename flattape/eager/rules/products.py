@@ -1,13 +1,15 @@
-"""Matrix products. A small one has a node with edges for each output; a large one is a block."""
+"""Differentiates matrix products: with edges for each output if small, and else as a block."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks import zero_wins
-from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_op import BlockOp, Call, Compute, OperandNodes
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.blocks.blocks import open_for_block
 from flattape.eager.blocks.edges import are_few, product_with_edges
 from flattape.eager.blocks.stacks import broadcast_axes
@@ -16,6 +18,7 @@ from flattape.eager.rules.sparse import entry_links, is_sparse, sparse_product
 from flattape.eager.values.array import Array
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
+    Out,
     as_real,
     deliver,
     innermost,
@@ -23,20 +26,23 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.values.stand_in import ArrayOperand, PlainReal, Real, RealArray
 from flattape.tape.segments.segment import Link
 
 
-def product(a: Any, b: Any) -> Any:
-    """`a @ b` for use in derivatives, where zero wins."""
+def product(a: RealArray, b: RealArray) -> Any:
+    """Return `a @ b` for use in derivatives, where zero wins. Two vectors give a number."""
     if type(a) is type(b) is np.ndarray:
         return zero_wins.matmul(a, b)
     return _product(zero_wins.matmul, a, b)
 
 
 class _Product(BlockOp):
+    """A matrix product as a block. Its derivatives are products too."""
+
     cores = None  # zero wins in its derivatives, which is all that unused members need
 
-    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, cotangent: RealArray) -> Derivatives:
         a, b = call.operands
         right, cotangent = (b[:, None], cotangent[..., None]) if b.ndim == 1 else (b, cotangent)
         left, cotangent = (a[None], cotangent[..., None, :]) if a.ndim == 1 else (a, cotangent)
@@ -45,13 +51,13 @@ class _Product(BlockOp):
             _summed_product(left.mT, cotangent, right).reshape(b.shape) if call.active[1] else None,
         ]
 
-    def pushforward(self, call: Call, da: Any, db: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: Any, db: Any) -> Derivatives:
         a, b = call.operands
         if da is None or db is None:
             return [product(a, db) if da is None else product(da, b)]
         return [product(da, b) + product(a, db)]
 
-    def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link]:
+    def links(self, call: Call, operands: OperandNodes, result: np.ndarray) -> list[Link]:
         (a, b), (a_nodes, b_nodes) = call.operands, operands
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
@@ -66,7 +72,7 @@ class _Product(BlockOp):
 
 
 def _column_links(factor: np.ndarray | None, operand: np.ndarray, result: np.ndarray) -> Link:
-    """Between the nodes of `result = factor @ operand`. A passive factor's zeros are left out."""
+    """Link the nodes of `result = factor @ operand`, leaving out a passive factor's zeros."""
     if factor is not None and result.ndim == 2 and 2 * np.count_nonzero(factor) <= factor.size:
         return entry_links(factor, operand, result)
     count = result.size // result.shape[-2]
@@ -74,15 +80,15 @@ def _column_links(factor: np.ndarray | None, operand: np.ndarray, result: np.nda
     return Link(result.mT.reshape(count, -1), operand.mT.reshape(count, -1))
 
 
-def _summed_product(p: Any, q: Any, like: Any) -> Any:
-    """`p @ q`, summed over the stack axes along which `like` was broadcast, in one product."""
+def _summed_product(p: RealArray, q: RealArray, like: RealArray) -> RealArray:
+    """Return `p @ q`, summed over the stack axes along which `like` was broadcast, in one go."""
     if p.ndim == q.ndim == 2:
         # A transposed operand's cotangent is added to the adjoints in its own order.
         return product(q.T, p.T).T if words_of(like).flags.fnc else product(p, q)
     stack = np.broadcast_shapes(p.shape[:-2], q.shape[:-2])
     summed = broadcast_axes(stack, like.shape[:-2])
 
-    def folded(x: Any) -> Any:
+    def folded(x: RealArray) -> RealArray:
         x = np.reshape(x, (1,) * (len(stack) + 2 - x.ndim) + x.shape)
         x = np.moveaxis(x, summed, range(-len(summed) - 1, -1))
         return np.reshape(x, (*x.shape[: -len(summed) - 1], -1))
@@ -90,8 +96,8 @@ def _summed_product(p: Any, q: Any, like: Any) -> Any:
     return product(folded(p), folded(q.mT).mT) if summed else product(p, q)
 
 
-def _product(compute: Callable[..., Any], a: Any, b: Any) -> Any:
-    """`compute` multiplies plain arrays, with the meaning of `matmul`."""
+def _product(compute: Compute, a: Any, b: Any) -> Any:
+    """Record the product that `compute` gives for plain arrays, with the meaning of `matmul`."""
     recording = innermost((a, b))
     if recording is None:
         return compute(a, b)
@@ -107,7 +113,7 @@ def _product(compute: Callable[..., Any], a: Any, b: Any) -> Any:
     return product_with_edges(recording, value, a, b, [left_place, right_place])
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: object, b: object) -> Real:
     if (type(a) is not Array and is_sparse(a)) or (type(b) is not Array and is_sparse(b)):
         return sparse_product(a, b)
     return _product(np.matmul, as_real(a), as_real(b))
@@ -117,7 +123,7 @@ rule(np.matmul, np.linalg.matmul)(as_ufunc(_matmul))
 
 
 @rule(np.dot)
-def dot(a: Any, b: Any, out: Any = None) -> Any:
+def dot(a: Any, b: Any, out: Out = None) -> Real:
     a, b = as_real(a), as_real(b)
     if not shape_of(a) or not shape_of(b):
         return deliver(np.multiply(a, b), out)
@@ -130,15 +136,17 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     return deliver(_product(np.dot, a, columns).reshape(a.shape[:-1] + rest), out)
 
 
-def _of_vectors(function: Any, is_vector: tuple[bool, bool]) -> Callable[..., Any]:
-    """The rule of a product whose operands are stacks of vectors or of matrices."""
+def _of_vectors(
+    function: Callable[..., PlainReal], is_vector: tuple[bool, bool]
+) -> Callable[..., Real]:
+    """Return the rule of a product whose operands are stacks of vectors or of matrices."""
     row, column = (0 if flag else slice(None) for flag in is_vector)
     as_matrix = tuple(None if flag else slice(None) for flag in is_vector)
 
     def compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.asarray(function(a[..., row, :], b[..., column]))[(..., *as_matrix)]
 
-    def call(a: Any, b: Any) -> Any:
+    def call(a: ArrayOperand, b: ArrayOperand) -> Real:
         a, b = as_real(a), as_real(b)
         if np.ndim(a) < 2 - is_vector[0] or np.ndim(b) < 2 - is_vector[1]:
             function(plain(a), plain(b))  # fails in NumPy's own words
@@ -152,7 +160,7 @@ _vecdot = _of_vectors(np.vecdot, (True, True))
 
 
 @rule(np.vecdot, np.linalg.vecdot)
-def vecdot(a: Any, b: Any, axis: int = -1, **options: Any) -> Any:
+def vecdot(a: ArrayLike, b: ArrayLike, axis: int = -1, **options: object) -> Real:
     if axis != -1:
         a, b = np.moveaxis(as_real(a), axis, -1), np.moveaxis(as_real(b), axis, -1)
     return _vecdot(a, b, **options)

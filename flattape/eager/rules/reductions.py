@@ -1,18 +1,20 @@
-"""Reductions, with one n-ary node for each output, and scans, with two edges for each."""
+"""Differentiates reductions, with one n-ary node for each output, and scans, with two edges."""
 
 import inspect
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.elementwise import apply
 from flattape.eager.rules.runs import as_run, sum_of_run
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
+    Out,
     append_nodes,
     as_real,
     check_holds_floats,
@@ -24,9 +26,12 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.values.stand_in import Axis, PlainReal, Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
 from flattape.ops.table import BY_NAME
 
+_Option = TypeVar("_Option")
+_Default = TypeVar("_Default")
 _CHAIN = BY_NAME["chain"]
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
@@ -34,7 +39,7 @@ _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 class Rows:
     """Rearranges arrays of one shape so that each output's entries form a row."""
 
-    def __init__(self, shape: tuple[int, ...], axis: Any) -> None:
+    def __init__(self, shape: Shape, axis: Axis) -> None:
         everything = range(len(shape))
         reduced = (
             everything if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
@@ -45,36 +50,48 @@ class Rows:
         self._original = shape
         self.shape = math.prod(shape[i] for i in kept), math.prod(shape[i] for i in reduced)
 
-    def of(self, array: Any) -> Any:
+    @overload
+    def of(self, array: PlainReal) -> np.ndarray: ...
+    @overload
+    def of(self, array: Real) -> RealArray: ...
+    def of(self, array: Real) -> RealArray:
+        """Broadcast `array` to the shape, and return it with a row for each output."""
         if shape_of(array) != self._original:
             array = np.broadcast_to(array, self._original)
         return np.reshape(array if self._in_order else np.transpose(array, self._order), self.shape)
 
-    def restored(self, rows: Any) -> Any:
-        """The inverse of `of`."""
+    def restored(self, rows: RealArray) -> RealArray:
+        """Undo `of`."""
         moved = np.reshape(rows, [self._original[i] for i in self._order])
         return moved if self._in_order else np.transpose(moved, np.argsort(self._order))
 
 
 # A reduction's slopes take its rows, values, result, mask (in rows, or None) and initial value.
 # They return the partials, and a mask of the entries that get an edge.
-Slopes = Callable[[Rows, Any, Any, np.ndarray | None, Any], tuple[Any, np.ndarray | None]]
+Mask = np.ndarray | None
+Slopes = Callable[[Rows, Real, Real, Mask, float | None], tuple[Real, Mask]]
 
 
-def _sum_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
+def _sum_slopes(
+    rows: Rows, values: Real, out: Real, mask: Mask, initial: float | None
+) -> tuple[Real, Mask]:
     return 1.0, mask
 
 
-def _mean_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
+def _mean_slopes(
+    rows: Rows, values: Real, out: Real, mask: Mask, initial: float | None
+) -> tuple[Real, Mask]:
     counts = rows.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
     return 1.0 / np.maximum(counts, 1), mask
 
 
-def _prod_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> tuple[Any, Any]:
-    """The product of all the other factors, without the division that a zero would spoil."""
+def _prod_slopes(
+    rows: Rows, values: Real, out: Real, mask: Mask, initial: float | None
+) -> tuple[Real, Mask]:
+    """Multiply all the other factors of each, without the division that a zero would spoil."""
     factors = rows.of(values) if mask is None else np.where(mask, rows.of(values), 1.0)
 
-    def before_each(row: Any, first: Any) -> Any:
+    def before_each(row: RealArray, first: float) -> RealArray:
         return np.cumprod(np.hstack([np.full((len(row), 1), first), row[:, :-1]]), axis=1)
 
     with np.errstate(all="ignore"):
@@ -82,8 +99,10 @@ def _prod_slopes(rows: Rows, values: Any, out: Any, mask: Any, initial: Any) -> 
         return apply(_CHAIN, before, before_each(factors[:, ::-1], 1.0)[:, ::-1]), mask
 
 
-def _extremum_slopes(rows: Rows, values: Any, out: Any, mask: Any, _: Any) -> tuple[Any, Any]:
-    """Tied entries share one unit of slope."""
+def _extremum_slopes(
+    rows: Rows, values: Real, out: Real, mask: Mask, _: object
+) -> tuple[Real, Mask]:
+    """Share one unit of slope among the entries that tie for the extremum."""
     entries, best = rows.of(plain(values)), np.reshape(plain(out), (-1, 1))
     tied = (entries == best) | np.isnan(entries)
     if mask is not None:
@@ -91,21 +110,23 @@ def _extremum_slopes(rows: Rows, values: Any, out: Any, mask: Any, _: Any) -> tu
     return 1.0 / np.maximum(tied.sum(axis=1, keepdims=True), 1), tied
 
 
-def given(option: Any, default: Any) -> Any:
+def given(option: _Option, default: _Default) -> _Option | _Default:
+    """Return `option`, or `default` if it is NumPy's marker for an option that was left out."""
     return default if option is _NOT_GIVEN else option
 
 
 def _reduce(
-    function: Callable[..., Any],
+    function: Callable[..., Real],
     slopes: Slopes,
     a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+    keepdims: object = False,
     initial: Any = None,
     where: Any = True,
-) -> Any:
+) -> Real:
+    """Record the reduction `function`, with a node for each output and the partials of `slopes`."""
     require_float64([a, out], dtype)
     # NumPy's own code passes on a marker for each option that was left out.
     keepdims, initial = given(keepdims, False), given(initial, None)
@@ -131,6 +152,7 @@ def _reduce(
         recording.reserve(0, operand.active)  # fail before the work, if the edges cannot fit
     value = function(operand.value, **options)
     rows = Rows(a.shape, axis)
+    partials: Real
     nodes, partials = rows.of(operand.nodes()), 0.0
     if operand.active:
         mask = None if where is True else rows.of(np.asarray(where))
@@ -140,14 +162,19 @@ def _reduce(
 
 
 def _extremum(
-    function: Callable[..., Any], a: Any, axis: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+    function: Callable[..., Real], a: ArrayLike, axis: Axis = None, *args: Any, **kwargs: Any
+) -> Real:
     return _reduce(function, _extremum_slopes, a, axis, None, *args, **kwargs)
 
 
 def _scan(
-    function: Callable[..., Any], a: Any, axis: Any = None, dtype: Any = None, out: Any = None
-) -> Any:
+    function: Callable[..., RealArray],
+    a: Any,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+) -> RealArray:
+    """Record `cumsum` or `cumprod`: each output has edges to its entry and the output before."""
     require_float64([a, out], dtype)
     a = as_real(a)
     recording = innermost([a])
@@ -170,10 +197,12 @@ def _scan(
     return deliver(np.moveaxis(result, -1, axis), out)
 
 
-def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A ufunc's methods default to axis 0."""
+def _along_first_axis(function: Callable[..., Real]) -> Callable[..., Real]:
+    """Make `function` the rule of a ufunc's method, whose axis is 0 by default."""
 
-    def method(a: Any, axis: Any = 0, dtype: Any = None, **options: Any) -> Any:
+    def method(
+        a: ArrayLike, axis: Axis = 0, dtype: "DTypeLike | None" = None, **options: object
+    ) -> Real:
         require_float64([a, options.get("out")], dtype)
         return function(a, axis, **options)
 
@@ -181,14 +210,14 @@ def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @rule(np.sum)
-def _sum(a: Any, *args: Any, **kwargs: Any) -> Any:
+def _sum(a: ArrayLike, *args: Any, **kwargs: Any) -> Real:
     if args or kwargs or (run := as_run(a)) is None:
         return _reduce(np.add.reduce, _sum_slopes, a, *args, **kwargs)
     return sum_of_run(run)
 
 
 @rule(np.mean)
-def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
+def _mean(a: ArrayLike, *args: Any, **kwargs: Any) -> Real:
     if args or kwargs or (run := as_run(a)) is None:
         return _reduce(np.mean, _mean_slopes, a, *args, **kwargs)
     return sum_of_run(run, run.size)

@@ -1,6 +1,6 @@
-"""The NumPy functions that refuse active values, and why."""
+"""Lists the NumPy functions that refuse active values, each with the reason."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +10,7 @@ FILES = "A file cannot hold derivatives."
 
 _TRANSFORMS = "fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn"
 
-REFUSED: dict[Any, str] = {
+REFUSED: dict[Callable[..., object], str] = {
     **dict.fromkeys([getattr(np.fft, name) for name in _TRANSFORMS.split()], COMPLEX),
     np.sort_complex: COMPLEX,
     **dict.fromkeys([np.linalg.eig, np.linalg.eigvals, np.roots], EIGENVALUES),

@@ -1,4 +1,4 @@
-"""The commonest array operations, with as little Python as can be.
+"""Records the commonest array operations, with as little Python as can be.
 
 Every operand is a float, a plain array, a `Var` or a run of consecutive nodes, and no nesting is
 involved. Values are then read from the tape and written to it in place.
@@ -6,17 +6,20 @@ involved. Values are then read from the tape and written to it in place.
 
 import ast
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.announcements import nan_checkers
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import dense, start_of_words
+from flattape.eager.values.stand_in import PlainReal, Shape
 from flattape.eager.values.var import Var, make_var
 from flattape.ops.op import Op, is_trivial
-from flattape.ops.python_printer import numpy_partials
+from flattape.ops.python_printer import Partial, numpy_partials
 from flattape.tape.recording import Recording
 from flattape.tape.segments.runs import SHORTEST_NOTED, Column, Run
 from flattape_kernels.cpu.runs import append_binary, append_total, append_unary
@@ -25,13 +28,16 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class _Plan(NamedTuple):
-    x_slopes: Any  # a function of the operands and the result, or an array of one constant
-    y_slopes: Any
+    """How the kernels get the partials of one row."""
+
+    x_slopes: Partial | np.ndarray  # a function of the operands and the result, or one constant
+    y_slopes: Partial | np.ndarray | None
     scale: float = 1.0  # of the slopes of a unary operation
 
 
 @cache
 def _plan(op: Op) -> _Plan | None:
+    """Return the plan for `op`, or None if it is not a ufunc with an edge for each operand."""
     if type(op.numpy) is not np.ufunc or None in op.trees:
         return None
     match op.trees:  # the kernel scales, which spares a square its array of slopes
@@ -46,8 +52,10 @@ def _plan(op: Op) -> _Plan | None:
     return _Plan(slopes[0], slopes[-1])
 
 
-def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands: Any) -> Any:
-    """The result, of the given shape, or None if this is not the case described above."""
+def apply_to_runs(
+    op: Op, recording: Recording, shape: Shape, operands: Sequence[Any]
+) -> Array | None:
+    """Record `op` with a result of `shape`, or return None if it needs the general path."""
     plan = _plan(op)
     if plan is None or recording.outer is not None or not shape:
         return None
@@ -56,19 +64,19 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
     count = shape[0] if is_flat else math.prod(shape)
     values, starts = [], []
     for operand in operands:
-        kind, start = type(operand), 0
-        if kind is Array:
+        cls, start = type(operand), 0
+        if cls is Array:
             if operand.recording is not recording or operand.shape != shape:
                 return _apply_repeating(op, plan, recording, operands)
             start = operand.start or start_of_words(operand.words, recording)
             if not start:
                 return _apply_transposed(op, recording, shape, operands)
             operand = tape_values[start : start + count]
-        elif kind is np.ndarray:
+        elif cls is np.ndarray:
             if operand.dtype is not _FLOAT64 or operand.shape != shape or not operand.flags.carray:
                 return _apply_repeating(op, plan, recording, operands)
             operand = operand.reshape(-1)
-        elif kind is not float and kind is not np.float64:
+        elif cls is not float and cls is not np.float64:
             return _apply_repeating(op, plan, recording, operands)
         values.append(operand)
         starts.append(start)
@@ -87,8 +95,10 @@ def apply_to_runs(op: Op, recording: Recording, shape: tuple[int, ...], operands
     return _with_edges(recording, shape, count, columns, plan.scale)
 
 
-def _apply_transposed(op: Op, recording: Recording, shape: tuple[int, ...], operands: Any) -> Any:
-    """The same for runs in Fortran's order, in which LAPACK's results come."""
+def _apply_transposed(
+    op: Op, recording: Recording, shape: Shape, operands: Sequence[ArrayLike]
+) -> Array | None:
+    """Record `op` on runs in Fortran's order, in which LAPACK's results come, or return None."""
     flipped = [
         (_transposed_run(x) if x.shape == shape else None) if type(x) is Array else x
         for x in operands
@@ -107,9 +117,9 @@ def _transposed_run(a: Array) -> Array | None:
 
 
 def _with_edges(
-    recording: Recording, shape: tuple[int, ...], count: int, columns: Any, scale: float
+    recording: Recording, shape: Shape, count: int, columns: Sequence[Any], scale: float
 ) -> Array:
-    """The edges of nodes whose values are in place.
+    """Append the edges of nodes whose values are in place, and return those nodes.
 
     `columns` has four items for each active operand: start, size, repeat and slopes.
     """
@@ -130,19 +140,21 @@ def _with_edges(
     return Array(recording, None, node, shape)
 
 
-def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -> Any:
-    """The same with a `Var` or broadcasting: a run's entries are repeated, or cycled through."""
+def _apply_repeating(
+    op: Op, plan: _Plan, recording: Recording, operands: Sequence[Any]
+) -> Array | None:
+    """Record `op` where a `Var` or a run is broadcast, by repeating or cycling, or return None."""
     values, starts = [], []
     for operand in operands:
-        kind, start = type(operand), 0
-        if kind is Var and operand.recording is recording:
+        cls, start = type(operand), 0
+        if cls is Var and operand.recording is recording:
             start, operand = operand.node, np.float64(operand.primal)
-        elif kind is Array and operand.recording is recording:
+        elif cls is Array and operand.recording is recording:
             start = operand.start or start_of_words(operand.words, recording)
             if not start:
                 return None
             operand = recording.storage.values[start : start + operand.size].reshape(operand.shape)
-        elif kind is not np.ndarray or operand.dtype is not _FLOAT64 or not operand.flags.carray:
+        elif cls is not np.ndarray or operand.dtype is not _FLOAT64 or not operand.flags.carray:
             return None
         values.append(operand)
         starts.append(start)
@@ -168,8 +180,8 @@ def _apply_repeating(op: Op, plan: _Plan, recording: Recording, operands: Any) -
 
 
 @lru_cache(maxsize=256)
-def _broadcast(first: tuple[int, ...], last: tuple[int, ...]) -> tuple[int, ...]:
-    """Empty if they do not fit, which the general path reports in NumPy's words."""
+def _broadcast(first: Shape, last: Shape) -> Shape:
+    """Broadcast two shapes. A misfit gives (), and the general path reports it in NumPy's words."""
     try:
         return np.broadcast_shapes(first, last)
     except ValueError:
@@ -177,8 +189,8 @@ def _broadcast(first: tuple[int, ...], last: tuple[int, ...]) -> tuple[int, ...]
 
 
 @lru_cache(maxsize=256)
-def _repeats(own: tuple[int, ...], shape: tuple[int, ...]) -> int:
-    """How many times in a row broadcasting uses each entry; 0 if it also repeats a middle axis."""
+def _repeats(own: Shape, shape: Shape) -> int:
+    """Count how often in a row broadcasting uses each entry; 0 if it also repeats a middle axis."""
     axes = [axis for axis in range(-len(own), 0) if own[axis] != 1]
     if not axes:
         return math.prod(shape)
@@ -188,8 +200,8 @@ def _repeats(own: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return math.prod(shape[end:]) if end else 1
 
 
-def as_run(a: Any) -> Array | None:
-    """The entries of `a` in the order of their memory, if they are a run that is not nested."""
+def as_run(a: object) -> Array | None:
+    """Return the entries of `a` in the order of their memory, if they are a run and not nested."""
     if type(a) is not Array or a.recording.outer is not None or 0 in a.shape:
         return None
     if a.start:
@@ -199,6 +211,7 @@ def as_run(a: Any) -> Array | None:
 
 
 def sum_of_run(run: Array, divisor: int = 1) -> Var:
+    """Record the sum of a run over `divisor`, as one node."""
     recording, start, count = run.recording, run.start, run.size
     recording.flush()
     recording.reserve(1, count)
@@ -210,7 +223,7 @@ def sum_of_run(run: Array, divisor: int = 1) -> Var:
     return make_var(recording, node, total)
 
 
-def _slopes(rule: Any, values: list[Any], out: np.ndarray) -> np.ndarray:
+def _slopes(rule: Any, values: Sequence[PlainReal], out: np.ndarray) -> np.ndarray:
     if type(rule) is np.ndarray:
         return rule
     slopes = rule(*values, out)

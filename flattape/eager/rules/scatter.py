@@ -1,9 +1,10 @@
-"""Sums into bins: `np.add.at`, `np.bincount` and `np.add.reduceat`, with one node for each bin."""
+"""Records sums into bins, with a node for each: `np.add.at`, `np.bincount`, `np.add.reduceat`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import rule
@@ -15,10 +16,11 @@ from flattape.eager.values.operands import (
     store,
     words_of,
 )
+from flattape.eager.values.stand_in import Index, Real, RealArray
 
 
-def binned_sum(compute: Callable[[Any], Any], terms: Any, bins: np.ndarray) -> Any:
-    """`compute(terms)`, a vector whose entry `i` is the sum of the terms in bin `i`.
+def binned_sum(compute: Callable[[Any], np.ndarray], terms: Real, bins: np.ndarray) -> RealArray:
+    """Record `compute(terms)`, a vector whose entry `i` is the sum of the terms in bin `i`.
 
     `compute` gets plain terms, so that the rounding is NumPy's.
     """
@@ -43,7 +45,9 @@ def binned_sum(compute: Callable[[Any], Any], terms: Any, bins: np.ndarray) -> A
 
 
 @rule(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+def bincount(
+    x: ArrayLike, /, weights: ArrayLike | None = None, minlength: SupportsIndex = 0
+) -> RealArray:
     if weights is None:
         return np.bincount(plain(x), minlength=minlength)
     bins, terms = np.asarray(plain(x)), as_real(weights)
@@ -51,13 +55,13 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     return binned_sum(lambda terms: np.bincount(bins, terms, minlength), terms, bins)
 
 
-def targets_of(a: Any, indices: Any) -> np.ndarray:
-    """The flat position of each entry of `a[indices]`."""
+def targets_of(a: RealArray, indices: Index) -> np.ndarray:
+    """Return the flat position of each entry of `a[indices]`."""
     return np.asarray(np.arange(a.size).reshape(a.shape)[plain(indices)])
 
 
 @rule((np.add, "at"))
-def add_at(a: Any, indices: Any, b: Any) -> None:
+def add_at(a: RealArray, indices: Index, b: ArrayLike) -> None:
     targets = targets_of(a, indices)
     touched, bins = np.unique(targets.ravel(), return_inverse=True)
     key = np.unravel_index(touched, a.shape) if a.ndim else ...

@@ -1,38 +1,45 @@
-"""A passive `scipy.sparse` matrix times a traced vector or matrix, on either side."""
+"""Differentiates a passive `scipy.sparse` matrix times a traced vector or matrix, either way."""
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flattape.eager.blocks import zero_wins
-from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_op import BlockOp, Call, Compute
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.values.operands import as_real, innermost, real_array
+from flattape.eager.values.stand_in import PlainReal, Real, RealArray
 from flattape.errors import InputTypeError
 from flattape.tape.recording import refused
 from flattape.tape.segments.segment import Link
 
+if TYPE_CHECKING:
+    from flattape.eager.blocks.zero_wins import Matrix, Sparse
 
-def is_sparse(operand: Any) -> bool:
+
+def is_sparse(operand: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
     return sparse is not None and sparse.issparse(operand)
 
 
 class _SparseProduct(BlockOp):
+    """The product with a constant sparse matrix. Without `compute`, zero wins in it."""
+
     cores, unneeded = None, (0,)
 
-    def __init__(self, compute: Any, matrix: Any, is_left: bool) -> None:
+    def __init__(self, compute: Compute | None, matrix: "Sparse", is_left: bool) -> None:
         super().__init__(compute or self._carefully)
         self._matrix, self._is_left = matrix, is_left
 
-    def _carefully(self, x: np.ndarray) -> Any:
+    def _carefully(self, x: np.ndarray) -> PlainReal:
         return zero_wins.matmul(*((self._matrix, x) if self._is_left else (x, self._matrix)))
 
-    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, cotangent: RealArray) -> Derivatives:
         return [_SparseProduct(None, self._matrix.T, self._is_left)(cotangent)]
 
-    def pushforward(self, call: Call, tangent: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, tangent: RealArray) -> Derivatives:
         return [_SparseProduct(None, self._matrix, self._is_left)(tangent)]
 
     def links(self, call: Call, operands: Sequence[Any], result: np.ndarray) -> list[Link]:
@@ -41,13 +48,14 @@ class _SparseProduct(BlockOp):
         return [entry_links(self._matrix.T, operands[0].T, result.T)]
 
 
-def entry_links(matrix: Any, operand: np.ndarray, result: np.ndarray) -> Link:
-    """Between the nodes of `result = matrix @ operand`: one for each term that is not zero."""
+def entry_links(matrix: "Matrix", operand: np.ndarray, result: np.ndarray) -> Link:
+    """Link the nodes of `result = matrix @ operand`, once for each term that is not zero."""
     rows, columns = matrix.nonzero()
     return Link(result[rows].reshape(-1, 1), operand[columns].reshape(-1, 1))
 
 
-def sparse_product(a: Any, b: Any) -> Any:
+def sparse_product(a: Any, b: Any) -> Real:
+    """Return `a @ b`, where one of them is sparse. The tape keeps a copy of that one."""
     is_left = is_sparse(a)
     matrix, x = (a, as_real(b)) if is_left else (b, as_real(a))
     recording = innermost([x])
@@ -65,9 +73,9 @@ def sparse_product(a: Any, b: Any) -> Any:
         raise refused(error) from None
     recording.check_live()
     parts = tuple(map(recording.keep, (entries, rows.indices, rows.indptr)))
-    kind = _SparseProduct(
+    block_op = _SparseProduct(
         lambda x: np.asarray(matrix @ x if is_left else x @ matrix, np.float64),
         type(rows)(parts, shape=rows.shape),
         is_left,
     )
-    return kind(x)
+    return block_op(x)

@@ -1,16 +1,18 @@
-"""`reduce`, `accumulate`, `reduceat` and `at` of any ufunc, as loops over the ufunc itself."""
+"""Writes `reduce`, `accumulate`, `reduceat` and `at` of any ufunc as loops over the ufunc."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.reductions import given
 from flattape.eager.rules.scatter import binned_sum, targets_of
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import RULES, rule
 from flattape.eager.values.operands import (
+    Out,
     as_real,
     deliver,
     innermost,
@@ -19,19 +21,20 @@ from flattape.eager.values.operands import (
     store,
     words_of,
 )
+from flattape.eager.values.stand_in import ArrayOperand, Axis, Index, Real, RealArray, RealScalar
 from flattape.ops.table import BY_FUNCTION
 
 
 def _reduce(
     ufunc: np.ufunc,
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
-    out: Any = None,
+    array: ArrayLike,
+    axis: Axis = 0,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
     keepdims: bool = False,
-    where: Any = True,
-    **start: Any,
-) -> Any:
+    where: ArrayLike = True,
+    **start: RealScalar | None,
+) -> Real:
     require_float64([array, out], dtype)
     array, initial = as_real(array), given(start.get("initial"), None)
     options = {"keepdims": keepdims, "where": plain(where)}
@@ -41,7 +44,7 @@ def _reduce(
     ndim = np.ndim(array)
     axes = normalize_axis_tuple(range(ndim) if axis is None or not ndim else axis, ndim)
 
-    def in_rows(entries: Any) -> Any:
+    def in_rows(entries: Real) -> RealArray:
         moved = np.moveaxis(entries, axes, range(len(axes)))
         return np.reshape(moved, (-1, np.size(expected)))
 
@@ -57,8 +60,12 @@ def _reduce(
 
 
 def _accumulate(
-    ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None, out: Any = None
-) -> Any:
+    ufunc: np.ufunc,
+    array: ArrayOperand,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+) -> RealArray:
     require_float64([array, out], dtype)
     result = as_real(array).copy()
     ufunc.accumulate(plain(result), axis)  # NumPy's checks and warnings
@@ -70,8 +77,13 @@ def _accumulate(
 
 
 def _reduceat(
-    ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None
-) -> Any:
+    ufunc: np.ufunc,
+    array: ArrayOperand,
+    indices: Sequence[int] | np.ndarray,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+) -> RealArray:
     require_float64([array, out], dtype)
     array = as_real(array)
     expected = ufunc.reduceat(plain(array), indices, axis)
@@ -90,8 +102,8 @@ def _reduceat(
     return deliver(np.moveaxis(np.stack(parts), 0, axis), out)
 
 
-def _at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
-    """Each round applies the next operand of every entry that still has one."""
+def _at(ufunc: np.ufunc, a: RealArray, indices: Index, *b: ArrayLike) -> None:
+    """Apply `ufunc.at` in rounds, each with the next operand of every entry that still has one."""
     targets = targets_of(a, indices)
     operands = [np.ravel(np.broadcast_to(as_real(x), targets.shape)) for x in b]
     targets, waiting = targets.ravel(), np.arange(targets.size)
@@ -103,7 +115,11 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
     store(a, ..., result.reshape(a.shape))
 
 
-_METHODS: dict[str, Any] = {"reduce": _reduce, "accumulate": _accumulate, "reduceat": _reduceat}
+_METHODS: dict[str, Callable[..., object]] = {
+    "reduce": _reduce,
+    "accumulate": _accumulate,
+    "reduceat": _reduceat,
+}
 for _ufunc in BY_FUNCTION:
     if type(_ufunc) is np.ufunc:
         for _name, _method in ({"at": _at} | (_METHODS if _ufunc.nin == 2 else {})).items():
