@@ -1,18 +1,20 @@
-"""`det` and `slogdet`. The slope of a determinant is the cofactors, also if it is zero."""
+"""Differentiates `det` and `slogdet`. A determinant's slopes are the cofactors, even at zero."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks.block_op import BlockOp, Call, Operands
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.blocks.edges import are_few
 from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import append_nodes, plain
+from flattape.eager.values.stand_in import PlainReal, Real, RealArray
 from flattape.tape.recording import Recording
 
 # `det * inv` and its derivatives lose about as many digits as the condition number has.
@@ -20,7 +22,8 @@ _WORST_CONDITION = 1e5
 _SMALLEST_NORMAL = np.finfo(np.float64).tiny
 
 
-def _cofactors(a: Any, determinant: Any) -> Any:
+def _cofactors(a: RealArray, determinant: RealArray) -> RealArray:
+    """Return the cofactors, from the inverse where that is accurate, and else by slower means."""
     values, size = plain(a), np.abs(plain(determinant))
     is_hard = np.asarray(~((size >= _SMALLEST_NORMAL) & (size < np.inf)))
     identity = np.eye(a.shape[-1])
@@ -37,7 +40,10 @@ def _cofactors(a: Any, determinant: Any) -> Any:
 
 
 def _by_singular_values(a: np.ndarray) -> np.ndarray:
-    """Rows and columns are scaled first, by powers of two, so that small cofactors are accurate."""
+    """Find plain cofactors from the SVD.
+
+    Rows and columns are scaled first, by powers of two, so that small cofactors are accurate.
+    """
     is_finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
     exponents = 0
     for axis in (-1, -2):
@@ -50,8 +56,11 @@ def _by_singular_values(a: np.ndarray) -> np.ndarray:
     return np.where(is_finite, np.ldexp(scaled, exponents), np.nan)
 
 
-def _by_minors(a: Any) -> Any:
-    """n**4 in memory, but with derivatives of every order, which singular vectors do not have."""
+def _by_minors(a: RealArray) -> RealArray:
+    """Find cofactors from the minors, in n**4 of memory.
+
+    Unlike singular vectors, these have derivatives of every order.
+    """
     index = np.arange(a.shape[-1])
     others = index[:-1] + (index[:-1] >= index[:, None])
     signs = (-1.0) ** (index + index[:, None])
@@ -59,10 +68,13 @@ def _by_minors(a: Any) -> Any:
 
 
 class _Determinant(BlockOp):
-    def slopes(self, call: Call) -> Any:
+    """The determinant of each matrix. A single small one becomes a node with edges."""
+
+    def slopes(self, call: Call) -> RealArray:
+        """Return the derivative of the result in each entry."""
         return _cofactors(call.operands[0], call.results[0])
 
-    def record(self, recording: Recording, opened: Operands) -> Any:
+    def record(self, recording: Recording, opened: Operands) -> Real:
         ((a, place),) = opened
         if recording.outer or not place or len(place.shape) != 2 or not are_few(a.value.size):
             return super().record(recording, opened)
@@ -71,15 +83,17 @@ class _Determinant(BlockOp):
             slopes = self.slopes(Call([a.value], [np.asarray(value)], [True]))
         return append_nodes(recording, value, place.nodes().reshape(1, -1), slopes.reshape(1, -1))
 
-    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, cotangent: RealArray) -> Derivatives:
         return [times(cotangent[..., None, None], self.slopes(call))]
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray) -> Derivatives:
         return [np.sum(times(da, self.slopes(call)), axis=(-2, -1))]
 
 
 class _LogDeterminant(_Determinant):
-    def slopes(self, call: Call) -> Any:
+    """The logarithm of the determinant's size, whose slopes are infinite if that is zero."""
+
+    def slopes(self, call: Call) -> RealArray:
         (a,), is_singular = call.operands, (call.results[0] == -np.inf)[..., None, None]
         if not is_singular.any():
             return inv(a).mT
@@ -88,20 +102,20 @@ class _LogDeterminant(_Determinant):
 
 
 @rule(np.linalg.det)
-def det(a: Any) -> Any:
+def det(a: ArrayLike) -> Any:
     return _Determinant(np.linalg.det)(a)
 
 
 @rule(scipy.linalg.det)
-def _scipy_det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+def _scipy_det(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> Real:
     return _Determinant(partial(scipy.linalg.det, check_finite=check_finite))(a)
 
 
 @rule(np.linalg.slogdet)
-def _slogdet(a: Any) -> Any:
+def _slogdet(a: ArrayLike) -> tuple[PlainReal, Real]:
     results = []
 
-    def compute(a: np.ndarray) -> Any:
+    def compute(a: np.ndarray) -> PlainReal:
         results.append(np.linalg.slogdet(a))
         return results[0].logabsdet
 

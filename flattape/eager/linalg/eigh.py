@@ -1,13 +1,15 @@
-"""Eigenvalues and eigenvectors of symmetric matrices."""
+"""Differentiates the eigenvalues and eigenvectors of symmetric matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
-from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_op import BlockOp, Call, Compute
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.cholesky import cholesky
@@ -17,22 +19,27 @@ from flattape.eager.linalg.solve import triangular_solve
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.stand_in import ArrayOperand, RealArray
 
 
 class _Eigh(BlockOp):
+    """The eigenvalues and vectors of the symmetric matrix that one triangle stands for."""
+
     unneeded = (0,)
 
-    def __init__(self, compute: Callable[..., Any], lower: bool) -> None:
+    def __init__(self, compute: Compute, lower: bool) -> None:
         super().__init__(compute)
         self._entries = Symmetric(bool(lower))
 
-    def compute(self, a: Any) -> Any:
+    def compute(self, a: np.ndarray) -> Sequence[np.ndarray]:
         result = super().compute(a)
         with np.errstate(all="ignore"):
             self.needs_read_masks = bool(degenerate.tied(result[0]).any())
         return result
 
-    def pullback(self, call: Call, of_values: Any, of_vectors: Any) -> Sequence[Any]:
+    def pullback(
+        self, call: Call, of_values: RealArray | None, of_vectors: RealArray | None
+    ) -> Derivatives:
         values, vectors = call.results
         if self.needs_read_masks:
             used = of_values is not None and is_seeded(of_values)
@@ -46,7 +53,7 @@ class _Eigh(BlockOp):
             )
         return [self._entries.collect(product(total(scaled, turned), vectors.mT))]
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray) -> Derivatives:
         values, vectors = call.results
         inner = product(vectors.mT, product(self._entries.expand(da), vectors))
         d_vectors = product(vectors, degenerate.inverse_gaps(values) * inner)
@@ -57,24 +64,26 @@ class _Eigh(BlockOp):
         return diagonal_of(inner), d_vectors
 
 
-def _values_only(compute: Callable[..., Any], lower: bool, a: Any) -> Any:
-    """The vectors are found too, because the derivatives need them."""
+def _values_only(compute: Compute, lower: bool, a: ArrayLike) -> RealArray:
+    """Record the eigenvalues of `compute`. The vectors are found too, for the derivatives."""
     decompose = partial(np.linalg.eigh, UPLO="L" if lower else "U")
     return _Eigh(lambda a: (compute(a), decompose(a)[1]), lower)(a)[0]
 
 
 @rule(np.linalg.eigh)
-def eigh(a: Any, UPLO: str = "L") -> Any:
+def eigh(a: ArrayLike, UPLO: str = "L") -> tuple[RealArray, RealArray]:
     return _Eigh(partial(np.linalg.eigh, UPLO=UPLO), UPLO.upper() == "L")(a)
 
 
 @rule(np.linalg.eigvalsh)
-def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
+def _eigvalsh(a: ArrayLike, UPLO: str = "L") -> RealArray:
     return _values_only(partial(np.linalg.eigvalsh, UPLO=UPLO), UPLO.upper() == "L", a)
 
 
 @rule(scipy.linalg.eigh)
-def _scipy_eigh(a: Any, b: Any = None, **options: Any) -> Any:
+def _scipy_eigh(
+    a: ArrayOperand, b: ArrayOperand | None = None, **options: Any
+) -> RealArray | Sequence[RealArray]:
     options |= {"overwrite_a": False, "overwrite_b": False}
     compute, lower = partial(scipy.linalg.eigh, **options), options.get("lower", True)
     subset, values_only = options.get("subset_by_index"), options.get("eigvals_only")
@@ -102,5 +111,7 @@ def _scipy_eigh(a: Any, b: Any = None, **options: Any) -> Any:
 
 
 @rule(scipy.linalg.eigvalsh)
-def _scipy_eigvalsh(a: Any, b: Any = None, **options: Any) -> Any:
+def _scipy_eigvalsh(
+    a: ArrayOperand, b: ArrayOperand | None = None, **options: object
+) -> RealArray | Sequence[RealArray]:
     return _scipy_eigh(a, b, eigvals_only=True, **options)

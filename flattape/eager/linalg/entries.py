@@ -1,11 +1,12 @@
-"""Which entries of a matrix a routine reads, and the matrix that they then stand for."""
+"""Says which entries of a matrix a routine reads, and what matrix they then stand for."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
 from flattape.eager.values.operands import words_of
+from flattape.eager.values.stand_in import PlainReal, Real, RealArray
 
 _LARGEST_CACHED_MASK = 64
 
@@ -16,8 +17,15 @@ class Band(NamedTuple):
     low: int | None = None
     high: int | None = None
 
-    def expand(self, a: Any, rest: Any = 0) -> Any:
-        """The matrix that the routine sees in `a`. This also works on an array of nodes."""
+    @overload
+    def expand(self, a: np.ndarray, rest: PlainReal = 0) -> np.ndarray: ...
+    @overload
+    def expand(self, a: RealArray, rest: Real = 0) -> RealArray: ...
+    def expand(self, a: RealArray, rest: Real = 0) -> RealArray:
+        """Return the matrix that the routine sees in `a`, with `rest` outside the band.
+
+        This also works on an array of nodes.
+        """
         if self.low is None and self.high is None:
             return a
         if words_of(a).flags.fnc and a.ndim == 2:  # walk memory in order
@@ -25,8 +33,8 @@ class Band(NamedTuple):
         make = _mask if max(a.shape[-2:]) > _LARGEST_CACHED_MASK else _cached_mask
         return np.where(make(self, *a.shape[-2:]), a, rest)
 
-    def collect(self, cotangent: Any) -> Any:
-        """The cotangent of `a`, from that of `expand(a)`."""
+    def collect(self, cotangent: RealArray) -> RealArray:
+        """Return the cotangent of `a`, given that of `expand(a)`."""
         return self.expand(cotangent)
 
     def transposed(self) -> "Band":
@@ -54,14 +62,18 @@ def triangle(lower: bool, strict: bool = False) -> Band:
 
 
 class Symmetric(NamedTuple):
-    """One triangle, which is mirrored."""
+    """One triangle of a matrix, which the routine mirrors. Its methods match those of `Band`."""
 
     lower: bool
 
-    def expand(self, a: Any) -> Any:
+    @overload
+    def expand(self, a: np.ndarray) -> np.ndarray: ...
+    @overload
+    def expand(self, a: RealArray) -> RealArray: ...
+    def expand(self, a: RealArray) -> RealArray:
         return triangle(self.lower).expand(a, a.mT)
 
-    def collect(self, cotangent: Any) -> Any:
+    def collect(self, cotangent: RealArray) -> RealArray:
         folded = triangle(self.lower).expand(cotangent + cotangent.mT)
         return with_diagonal(folded, diagonal_of(cotangent))
 
@@ -69,19 +81,19 @@ class Symmetric(NamedTuple):
 Entries = Band | Symmetric
 
 
-def diagonal_of(matrix: Any) -> Any:
+def diagonal_of(matrix: RealArray) -> RealArray:
     return np.diagonal(matrix, 0, -2, -1)
 
 
-def with_diagonal(matrix: Any, diagonal: Any) -> Any:
+def with_diagonal(matrix: RealArray, diagonal: RealArray) -> RealArray:
     """Overwrite the diagonal of a fresh square matrix, which is traced if `diagonal` is."""
     index = np.arange(matrix.shape[-1])
     words_of(matrix)[..., index, index] = words_of(diagonal)
     return matrix
 
 
-def assumed(assume_a: Any, lower: bool) -> Entries | None:
-    """What `scipy.linalg.solve` and `inv` read; None for a structure that is not known here."""
+def assumed(assume_a: str | None, lower: bool) -> Entries | None:
+    """Return the entries that `scipy.linalg.solve` and `inv` read; None if they are not known."""
     if assume_a in ("pos", "positive definite", "sym", "symmetric", "her", "hermitian"):
         return Symmetric(bool(lower))
     # A structure that SciPy detects is a shortcut: any change of the other entries would count.

@@ -1,12 +1,14 @@
-"""`lstsq` and the pseudo-inverse. The rank that the plain call found is held constant."""
+"""Differentiates `lstsq` and the pseudo-inverse, at the rank that the plain call found."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.linalg.common import EPSILON, refuse_option
 from flattape.eager.linalg.entries import Symmetric
 from flattape.eager.linalg.qr import has_dependent_columns, qr
@@ -15,29 +17,34 @@ from flattape.eager.linalg.svd import svd, svdvals
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, innermost, plain, with_value
+from flattape.eager.values.stand_in import ArrayOperand, RealArray, RealScalar
 
 
 class _PseudoInverse(BlockOp):
-    """Of a tall matrix. The other operands are its plain SVD, and 1 for each value that is kept."""
+    """The pseudo-inverse of a tall matrix.
+
+    The other operands are the matrix's plain SVD, and a 1 for each singular value that is kept.
+    """
 
     cores = 2, 2, 1, 2, 1
 
     def __init__(self) -> None:
         super().__init__(lambda _, u, s, vh, kept: vh.mT * _inverted(s, kept)[..., None, :] @ u.mT)
 
-    def pullback(self, call: Call, cotangent: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, cotangent: RealArray) -> Derivatives:
         # The map from a change of the matrix to that of the transposed result is its own adjoint.
         return _transposed_change(call, cotangent.mT), None, None, None, None
 
-    def pushforward(self, call: Call, da: Any, *_: None) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray, *_: None) -> Derivatives:
         return [_transposed_change(call, da).mT]
 
 
-def _inverted(s: Any, kept: np.ndarray) -> Any:
+def _inverted(s: RealArray, kept: np.ndarray) -> RealArray:
     return 1.0 / np.where(kept > 0, s, np.inf)
 
 
-def _transposed_change(call: Call, da: Any) -> Any:
+def _transposed_change(call: Call, da: RealArray) -> RealArray:
+    """Return the tangent of the transposed pseudo-inverse, given that of the matrix."""
     a, u, s, vh, kept = call.operands
     if innermost([a]) is not None:
         if ((kept > 0) | (s <= 4 * EPSILON * a.shape[-2] * s[..., :1])).all():
@@ -58,16 +65,19 @@ def _transposed_change(call: Call, da: Any) -> Any:
     return product(change, vh)
 
 
-def _change_at_exact_rank(a: Any, p: Any, da: Any) -> Any:
-    """Where the dropped values are zero, higher derivatives need no singular vectors."""
+def _change_at_exact_rank(a: RealArray, p: RealArray, da: RealArray) -> RealArray:
+    """Return the tangent of the pseudo-inverse `p`, where the dropped values are zero.
+
+    This needs no singular vectors, and so has higher derivatives even at ties.
+    """
     inner = product(p, da)
     outside, turned = da.mT - product(product(da.mT, a), p), product(inner.mT, p)
     change = product(product(p, p.mT), outside) - product(inner, p)
     return change + turned - product(product(p, a), turned)
 
 
-def _pseudo_inverse_times(a: Any, rank: Any, b: Any = None) -> Any:
-    """Without `b`, the pseudo-inverse itself."""
+def _pseudo_inverse_times(a: RealArray, rank: Any, b: RealArray | None = None) -> RealArray:
+    """Return the pseudo-inverse of `a` at `rank`, times `b` if that is given."""
     is_wide, rank = a.shape[-2] < a.shape[-1], np.asarray(rank)
     tall = a.mT if is_wide else a
     if (rank == tall.shape[-1]).all():
@@ -88,7 +98,10 @@ def _pseudo_inverse_times(a: Any, rank: Any, b: Any = None) -> Any:
     return inverse if b is None else inverse @ b
 
 
-def _least_squares(a: Any, b: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
+def _least_squares(
+    a: RealArray, b: RealArray, result: tuple[Any, ...] | list[Any]
+) -> Sequence[object]:
+    """Give derivatives to the plain `result` of `lstsq`."""
     x, residuals, rank, singular_values = result
     if not a.size or not b.size:
         return result
@@ -103,21 +116,23 @@ def _least_squares(a: Any, b: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @rule(np.linalg.lstsq)
-def _numpy_lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+def _numpy_lstsq(
+    a: ArrayOperand, b: ArrayOperand, rcond: ArrayLike | None = None
+) -> Sequence[object]:
     a, b = as_real(a), as_real(b)
     return _least_squares(a, b, np.linalg.lstsq(plain(a), plain(b), plain(rcond)))
 
 
 @rule(scipy.linalg.lstsq)
 def _scipy_lstsq(
-    a: Any,
-    b: Any,
-    cond: Any = None,
+    a: ArrayOperand,
+    b: ArrayOperand,
+    cond: RealScalar | None = None,
     overwrite_a: bool = False,
     overwrite_b: bool = False,
     check_finite: bool = True,
     lapack_driver: str | None = None,
-) -> Any:
+) -> Sequence[object]:
     a, b = as_real(a), as_real(b)
     options = plain(cond), False, False, check_finite, lapack_driver
     result = scipy.linalg.lstsq(plain(a), plain(b), *options)
@@ -128,7 +143,9 @@ def _scipy_lstsq(
 
 
 @rule(np.linalg.pinv)
-def _numpy_pinv(a: Any, rcond: Any = None, hermitian: bool = False, **options: Any) -> Any:
+def _numpy_pinv(
+    a: ArrayOperand, rcond: ArrayLike | None = None, hermitian: bool = False, **options: Any
+) -> RealArray:
     a, options = as_real(a), {name: plain(option) for name, option in options.items()}
     value = np.linalg.pinv(plain(a), plain(rcond), hermitian, **options)
     if not value.size:
@@ -142,7 +159,9 @@ def _numpy_pinv(a: Any, rcond: Any = None, hermitian: bool = False, **options: A
 
 
 @rule(scipy.linalg.pinv)
-def _scipy_pinv(a: Any, *, return_rank: bool = False, **options: Any) -> Any:
+def _scipy_pinv(
+    a: ArrayOperand, *, return_rank: bool = False, **options: object
+) -> RealArray | tuple[RealArray, int | np.integer | np.ndarray]:
     a, options = as_real(a), {name: plain(option) for name, option in options.items()}
     value, rank = scipy.linalg.pinv(plain(a), return_rank=True, **options)
     if value.size:

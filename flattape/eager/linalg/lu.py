@@ -1,4 +1,4 @@
-"""`lu_factor` and `lu_solve`."""
+"""Differentiates `lu_factor` and `lu_solve`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,16 +8,18 @@ import numpy as np
 import scipy.linalg
 
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.linalg.common import no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, diagonal_of
 from flattape.eager.linalg.solve import triangular_solve
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.stand_in import ArrayOperand, RealArray
 
 
 def _row_order(pivots: np.ndarray) -> np.ndarray:
-    """The rows of the matrix in the order of those of `L @ U`, from LAPACK's swaps."""
+    """Turn LAPACK's swaps into the matrix's row for each row of `L @ U`."""
     orders = []
     for swaps in pivots.reshape(-1, pivots.shape[-1]).tolist():
         order = list(range(len(swaps)))
@@ -27,14 +29,16 @@ def _row_order(pivots: np.ndarray) -> np.ndarray:
     return np.reshape(orders, pivots.shape)
 
 
-def _rows(matrix: Any, order: np.ndarray) -> Any:
+def _rows(matrix: RealArray, order: np.ndarray) -> RealArray:
     return np.take_along_axis(matrix, order[..., None], axis=-2)
 
 
 class _Factorisation(BlockOp):
+    """The packed LU factors and their pivots, which the derivatives hold constant."""
+
     unneeded = (0,)
 
-    def pullback(self, call: Call, cotangent: Any, _: None) -> Sequence[Any]:
+    def pullback(self, call: Call, cotangent: RealArray, _: None) -> Derivatives:
         low, up, order = self._parts(call)
         inner = STRICTLY_LOWER.expand(
             product(low.mT, STRICTLY_LOWER.expand(cotangent)),
@@ -43,13 +47,14 @@ class _Factorisation(BlockOp):
         half = triangular_solve(low, inner, lower=True, transposed=True)
         return [_rows(triangular_solve(up, half.mT, lower=False).mT, np.argsort(order))]
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray) -> Derivatives:
         low, up, order = self._parts(call)
         half = triangular_solve(low, _rows(da, order), lower=True)
         inner = triangular_solve(up, half.mT, lower=False, transposed=True).mT
         return product(low, STRICTLY_LOWER.expand(inner)) + product(UPPER.expand(inner), up), None
 
-    def _parts(self, call: Call) -> tuple[Any, Any, np.ndarray]:
+    def _parts(self, call: Call) -> tuple[RealArray, RealArray, np.ndarray]:
+        """Return `L`, `U` and the order of the rows, or raise if the matrix is singular."""
         lu, pivots = call.results
         if not plain(diagonal_of(lu)).all():
             no_derivative("the LU factors of a singular matrix", "Use det or lstsq for it.")
@@ -57,7 +62,9 @@ class _Factorisation(BlockOp):
 
 
 @rule(scipy.linalg.lu_factor)
-def _lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+def _lu_factor(
+    a: ArrayOperand, overwrite_a: bool = False, check_finite: bool = True
+) -> Sequence[RealArray]:
     a = as_real(a)
     compute = partial(scipy.linalg.lu_factor, check_finite=check_finite)
     if np.ndim(a) < 2 or a.shape[-1] != a.shape[-2]:
@@ -68,8 +75,12 @@ def _lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> 
 
 @rule(scipy.linalg.lu_solve)
 def _lu_solve(
-    lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
-) -> Any:
+    lu_and_piv: Sequence[Any],
+    b: ArrayOperand,
+    trans: int = 0,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> RealArray:
     lu, pivots = lu_and_piv
     lu, b = as_real(lu), as_real(b)
     value = scipy.linalg.lu_solve((plain(lu), pivots), plain(b), trans, False, check_finite)

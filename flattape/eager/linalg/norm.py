@@ -1,13 +1,14 @@
-"""Norms of vectors and matrices."""
+"""Differentiates the norms of vectors and matrices."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.linalg
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
+from flattape.eager.blocks.block_op import Compute
 from flattape.eager.linalg.common import append_as, refuse_option
 from flattape.eager.linalg.svd import svdvals
 from flattape.eager.values.dispatch import rule
@@ -19,14 +20,15 @@ from flattape.eager.values.operands import (
     shape_of,
     with_value,
 )
+from flattape.eager.values.stand_in import Axis, PlainReal, Real, RealArray, RealScalar
 from flattape.eager.values.traced import Traced
 
-Axes = tuple[int, ...]
+Ord = RealScalar | Literal["fro", "nuc"] | None  # a traced one is refused
 _SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow
 
 
-def _euclidean(x: Any, value: Any) -> Any:
-    """The plain `value` of lengths over the last axes, each as one node. The slope at zero is 0."""
+def _euclidean(x: Real, value: Any) -> Any:
+    """Give the plain `value` of lengths over the last axes a node each. The slope at zero is 0."""
     recording = innermost([x])
     if recording is None:
         return value
@@ -45,7 +47,7 @@ def _euclidean(x: Any, value: Any) -> Any:
     return append_as(recording, length, operand.nodes().reshape(count, -1), slopes)
 
 
-def _of_vectors(rows: Any, ord: Any) -> Any:
+def _of_vectors(rows: RealArray, ord: float) -> Real:
     sizes = np.abs(rows)
     if ord in (np.inf, -np.inf):
         return np.max(sizes, axis=-1) if ord > 0 else np.min(sizes, axis=-1)
@@ -57,22 +59,22 @@ def _of_vectors(rows: Any, ord: Any) -> Any:
     return scale * np.sum((sizes / scale[..., None]) ** ord, axis=-1) ** (1.0 / ord)
 
 
-def _of_matrices(x: Any, ord: Any) -> Any:
+def _of_matrices(x: RealArray, ord: Any) -> Real:
     if ord == "nuc":
         return np.sum(svdvals(x), axis=-1)
     sizes = svdvals(x) if abs(ord) == 2 else np.sum(np.abs(x), axis=-2 if abs(ord) == 1 else -1)
     return np.max(sizes, axis=-1) if ord > 0 else np.min(sizes, axis=-1)
 
 
-def _norm(compute: Callable[..., Any], x: Any, ord: Any, axis: Any, is_matrix: bool | None) -> Any:
-    """`is_matrix` is None if the number of axes decides."""
+def _norm(compute: Compute, x: Any, ord: Any, axis: Axis, is_matrix: bool | None) -> Real:
+    """Record the norm that `compute` gives. If `is_matrix` is None, the axes decide."""
     if isinstance(ord, Traced):
         refuse_option("the ord of a norm", "Write np.sum(np.abs(x) ** p) ** (1 / p).")
     x = as_real(x)
     value, ndim = compute(plain(x)), len(shape_of(x))
     if 0 in shape_of(x) or ord == 0:
         return value
-    axes: Axes = tuple(range(ndim))
+    axes: tuple[int, ...] = tuple(range(ndim))
     if axis is not None:
         axes = normalize_axis_tuple(axis if isinstance(axis, tuple) else int(axis), ndim)
         x = np.moveaxis(x, axes, range(-len(axes), 0))
@@ -86,27 +88,33 @@ def _norm(compute: Callable[..., Any], x: Any, ord: Any, axis: Any, is_matrix: b
 
 
 @rule(np.linalg.norm)
-def _numpy_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _numpy_norm(x: ArrayLike, ord: Ord = None, axis: Axis = None, keepdims: bool = False) -> Real:
     return _norm(partial(np.linalg.norm, ord=ord, axis=axis, keepdims=keepdims), x, ord, axis, None)
 
 
 @rule(scipy.linalg.norm)
 def _scipy_norm(
-    a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
-) -> Any:
-    def compute(a: np.ndarray) -> Any:
+    a: ArrayLike,
+    ord: Ord = None,
+    axis: Axis = None,
+    keepdims: bool = False,
+    check_finite: bool = True,
+) -> Real:
+    def compute(a: np.ndarray) -> PlainReal:
         return scipy.linalg.norm(a, ord, axis, keepdims, check_finite)
 
     return _norm(compute, a, ord, axis, None)
 
 
 @rule(np.linalg.vector_norm)
-def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+def _vector_norm(
+    x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2
+) -> Real:
     compute = partial(np.linalg.vector_norm, axis=axis, keepdims=keepdims, ord=ord)
     return _norm(compute, x, ord, axis, is_matrix=False)
 
 
 @rule(np.linalg.matrix_norm)
-def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+def _matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Ord = "fro") -> Real:
     compute = partial(np.linalg.matrix_norm, keepdims=keepdims, ord=ord)
     return _norm(compute, x, ord, (-2, -1), is_matrix=True)

@@ -1,13 +1,12 @@
-"""Plain solves for the sweeps, with a matrix that the plain call has already solved with.
+"""Solves plain systems for the sweeps, with a matrix that the plain call has solved with.
 
 NumPy and SciPy each bring a BLAS with its own threads, which spin for a while after a call and
 slow the other's. So a sweep gives its threaded work to NumPy wherever it can, like its products.
-Every solve substitutes: a product with an inverse, even of a small block, is not backward stable.
+Every solve substitutes: a product with an inverse, even of a small matrix, is not backward stable.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -23,7 +22,7 @@ _LEAF = 32
 
 
 class Factored:
-    """A general matrix. It is factored once more at most, after the first solve."""
+    """Solves with a general matrix, which it factors at most once more after the first solve."""
 
     def __init__(self, entries: Entries) -> None:
         self.entries = entries
@@ -34,7 +33,7 @@ class Factored:
         return a.nbytes if a.ndim == 2 and len(a) >= _KEEP_LU_FROM else 0
 
     def factor(self, a: np.ndarray) -> bool:
-        """Returns whether the matrix is regular."""
+        """Keep the LU factors of the matrix, and return whether it is regular."""
         *self._lu, info = lapack.dgetrf(self.entries.expand(a))
         return info == 0
 
@@ -49,6 +48,8 @@ class Factored:
 
 
 class Triangular:
+    """Solves with a triangular matrix, so that zero wins over inf and NaN."""
+
     def __init__(self, lower: bool, unit: bool) -> None:
         self.entries = triangle(lower, strict=unit)
         self._lower, self._unit = lower, unit
@@ -67,7 +68,7 @@ class Triangular:
             return self._by_halves(a, x.copy(), lower, 1, zero_wins.matmul)
 
     def _quickly(self, a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
-        """Here zero times NaN is NaN."""
+        """Solve by the fastest means, in which zero times NaN is NaN."""
         if a.ndim > 2:
             return self._by_numpy(a, b, lower)
         if b.shape[1] > 1 and b.size >= _THREADED_FROM:
@@ -79,16 +80,21 @@ class Triangular:
         return blas.dtrsm(1.0, a, b, 0, lower, flip, self._unit)
 
     def _by_numpy(self, a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
-        """NumPy's general solve does not pivot an upper triangle, such as a reversed lower one."""
+        """Solve with NumPy, which does not pivot an upper triangle, or a reversed lower one."""
         if lower:
             return self._by_numpy(a[..., ::-1, ::-1], b[..., ::-1, :], False)[..., ::-1, :]
         rest = self._unit * np.eye(a.shape[-1])
         return np.linalg.solve(triangle(False, self._unit).expand(a, rest), b)
 
     def _by_halves(
-        self, a: np.ndarray, x: np.ndarray, lower: bool, leaf: int, matmul: Callable[..., Any]
+        self,
+        a: np.ndarray,
+        x: np.ndarray,
+        lower: bool,
+        leaf: int,
+        matmul: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> np.ndarray:
-        """Overwrite the right side `x`, by halving down to diagonal blocks of `leaf` rows."""
+        """Solve in the right side `x`, by halving down to diagonal squares of `leaf` rows."""
         size = a.shape[-1]
         if size > leaf:
             halves = slice(size // 2), slice(size // 2, None)

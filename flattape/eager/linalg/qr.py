@@ -1,4 +1,4 @@
-"""The QR decomposition."""
+"""Differentiates the QR decomposition."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg.common import EPSILON, no_derivative, refuse_option
 from flattape.eager.linalg.entries import STRICTLY_LOWER, UPPER, Symmetric, diagonal_of
@@ -15,29 +17,35 @@ from flattape.eager.linalg.solve import triangular_solve
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain
+from flattape.eager.values.stand_in import RealArray
 
 
-def has_dependent_columns(q: Any, square: Any) -> np.ndarray:
-    """For each member of the stack, whether a leading column lies in the span of those before."""
+def has_dependent_columns(q: RealArray, square: RealArray) -> Any:
+    """Say for each member of the stack whether a leading column is in the span of those before."""
     size = np.abs(plain(square))
     return (diagonal_of(size) <= 4 * EPSILON * q.shape[-2] * size.max(axis=-2)).any(axis=-1)
 
 
-def _padded(matrix: Any, like: Any, axis: int, filler: float) -> Any:
+def _padded(matrix: RealArray, like: RealArray, axis: int, filler: float) -> RealArray:
+    """Extend `matrix` with `filler` along `axis`, to the shape of `like`."""
     shape = list(like.shape)
     shape[axis] -= matrix.shape[axis]
     return np.concatenate([matrix, np.full(shape, filler)], axis) if shape[axis] else matrix
 
 
 class _Qr(BlockOp):
-    """`q` and the leading square of `r` depend on as many columns; the rest of `r` follows."""
+    """The QR decomposition.
 
-    def _parts(self, call: Call) -> tuple[int, Any, Any, Any]:
+    `q` and the leading square of `r` depend on as many columns, and the rest of `r` follows.
+    """
+
+    def _parts(self, call: Call) -> tuple[int, RealArray, RealArray, RealArray]:
+        """Return the count of leading columns, their `q` and `r`, and the other columns."""
         (a,), (q, r) = call.operands, call.results
         count = min(a.shape[-2:])
         return count, q[..., :count], r[..., :count, :count], a[..., count:]
 
-    def pullback(self, call: Call, of_q: Any, of_r: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, of_q: RealArray | None, of_r: RealArray | None) -> Derivatives:
         count, q, square, rest = self._parts(call)
         if of_q is not None and is_seeded(of_q[..., count:]).any():
             no_derivative("the further columns of a complete Q", "Use the reduced decomposition.")
@@ -52,7 +60,7 @@ class _Qr(BlockOp):
         leading = triangular_solve(square, (of_q + product(q, inner)).mT, lower=False).mT
         return [np.concatenate([leading, product(q, of_rest)], axis=-1) if rest.size else leading]
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray) -> Derivatives:
         count, q, square, rest = self._parts(call)
         is_deficient = has_dependent_columns(q, square)[..., None, None]
         square = np.where(is_deficient, np.eye(count), square)
@@ -70,7 +78,7 @@ class _Qr(BlockOp):
 
 
 @rule(np.linalg.qr)
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     if mode == "r":
         return _Qr(np.linalg.qr)(a)[1]
     if mode not in ("reduced", "complete"):
@@ -81,13 +89,13 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 @rule(scipy.linalg.qr)
 def _scipy_qr(
-    a: Any,
+    a: ArrayLike,
     overwrite_a: bool = False,
     lwork: int | None = None,
     mode: str = "full",
     pivoting: bool = False,
     check_finite: bool = True,
-) -> Any:
+) -> RealArray | Sequence[RealArray]:
     if mode == "raw":
         refuse_option("scipy.linalg.qr in mode 'raw'", 'Use "full", "economic" or "r".')
     a, options = as_real(a), {} if lwork is None else {"lwork": lwork}  # deprecated in 1.18

@@ -1,13 +1,15 @@
-"""The singular value decomposition."""
+"""Differentiates the singular value decomposition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
-from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_op import BlockOp, Call, Compute
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.blocks.stacks import is_seeded
 from flattape.eager.linalg import degenerate
 from flattape.eager.linalg.common import no_derivative, total
@@ -15,33 +17,34 @@ from flattape.eager.linalg.entries import EVERY, Entries, Symmetric, diagonal_of
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.stand_in import Real, RealArray
 
 
 def _is_degenerate(values: np.ndarray) -> np.ndarray:
-    """A zero singular value is tied with its negative."""
+    """Mark the singular values that are tied. A zero is tied with its negative."""
     return degenerate.tied(values) | (values <= degenerate.resolution(values))
 
 
-def _inverses(values: Any) -> tuple[Any, Any]:
-    """`1 / (s[i] + s[j])` and `1 / s[j]`, with 0 where the values are zero."""
+def _inverses(values: RealArray) -> tuple[RealArray, RealArray]:
+    """Return `1 / (s[i] + s[j])` and `1 / s[j]`, with 0 where the values are zero."""
     zero, row = degenerate.resolution(plain(values))[..., None], values[..., None, :]
     sums = row + values[..., :, None]
     return 1.0 / np.where(sums <= zero, np.inf, sums), 1.0 / np.where(row <= zero, np.inf, row)
 
 
 class _Svd(BlockOp):
-    """The derivatives are written for a tall matrix, `u * s @ v.T`; a wide one is transposed.
+    """The SVD, with derivatives written for a tall `u * s @ v.T`. A wide matrix is transposed.
 
     Of the further columns of a full `u`, a single one is the null vector, and has a derivative.
     """
 
     unneeded = (0,)
 
-    def __init__(self, compute: Callable[..., Any], entries: Entries = EVERY) -> None:
+    def __init__(self, compute: Compute, entries: Entries = EVERY) -> None:
         super().__init__(compute)
         self._entries, self._is_wide = entries, False
 
-    def compute(self, a: Any) -> Any:
+    def compute(self, a: np.ndarray) -> Sequence[np.ndarray]:
         result = super().compute(a)
         self._is_wide = a.shape[-2] < a.shape[-1]
         with np.errstate(all="ignore"):
@@ -49,10 +52,14 @@ class _Svd(BlockOp):
         return result
 
     def _as_tall(self, u: Any, s: Any, vh: Any) -> tuple[Any, Any, Any]:
+        """Return the `u`, `s` and `v` of the tall matrix, for results, cotangents or masks."""
         v = None if vh is None else vh.mT
         return (v, s, u) if self._is_wide else (u, s, v)
 
-    def _check_ties(self, call: Call, seeded: Any, values_used: Any) -> np.ndarray:
+    def _check_ties(
+        self, call: Call, seeded: degenerate.Flags, values_used: degenerate.Flags | None
+    ) -> np.ndarray:
+        """Raise if the vectors of tied values are needed, and else mark those values."""
         u_read, s_read, v_read = self._as_tall(*call.is_read)
         read = u_read[..., : s_read.shape[-1]].any(axis=-2) | v_read.any(axis=-2)
         is_tied = _is_degenerate(plain(call.results[1]))
@@ -61,7 +68,7 @@ class _Svd(BlockOp):
         )
         return is_tied
 
-    def pullback(self, call: Call, *cotangents: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, *cotangents: RealArray | None) -> Derivatives:
         full, s, v = self._as_tall(*call.results)
         of_full, of_s, of_v = self._as_tall(*cotangents)
         count = s.shape[-1]
@@ -91,7 +98,7 @@ class _Svd(BlockOp):
         result = product(total(*terms), v.mT)
         return [self._entries.collect(result.mT if self._is_wide else result)]
 
-    def pushforward(self, call: Call, da: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, da: RealArray) -> Derivatives:
         full, s, v = self._as_tall(*call.results)
         da, count = self._entries.expand(da), s.shape[-1]
         u, rest = full[..., :count], full[..., count:]
@@ -113,16 +120,16 @@ class _Svd(BlockOp):
         return (dv, ds, du.mT) if self._is_wide else (du, ds, dv.mT)
 
 
-def _is_arbitrary(rest: Any, s: Any) -> np.ndarray:
-    """For each member of the stack, whether its null space has more than one dimension."""
+def _is_arbitrary(rest: RealArray, s: RealArray) -> np.ndarray:
+    """Say for each member of the stack whether its null space has more than one dimension."""
     values = plain(s)
     return (values[..., -1:] <= degenerate.resolution(values)) | (rest.shape[-1] > 1)
 
 
-def _values_only(compute: Callable[..., Any], a: Any, entries: Entries = EVERY) -> Any:
-    """The vectors are found too, because the derivatives need them."""
+def _values_only(compute: Compute, a: ArrayLike, entries: Entries = EVERY) -> RealArray:
+    """Record the singular values of `compute`. The vectors are found too, for the derivatives."""
 
-    def with_vectors(a: np.ndarray) -> tuple[Any, ...]:
+    def with_vectors(a: np.ndarray) -> "tuple[np.ndarray, ...]":
         values = compute(a)
         u, _, vh = np.linalg.svd(entries.expand(a), full_matrices=False)
         return u, values, vh
@@ -132,9 +139,9 @@ def _values_only(compute: Callable[..., Any], a: Any, entries: Entries = EVERY) 
 
 @rule(np.linalg.svd)
 def svd(
-    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    def compute(a: np.ndarray) -> Any:
+    def compute(a: np.ndarray) -> object:
         return np.linalg.svd(a, full_matrices, compute_uv, hermitian)  # type: ignore[call-overload]
 
     entries = Symmetric(lower=True) if hermitian else EVERY
@@ -142,12 +149,12 @@ def svd(
 
 
 @rule(np.linalg.svdvals)
-def svdvals(x: Any, /) -> Any:
+def svdvals(x: ArrayLike, /) -> RealArray:
     return _values_only(np.linalg.svdvals, x)
 
 
 @rule(np.linalg.cond)
-def _cond(x: Any, p: Any = None) -> Any:
+def _cond(x: ArrayLike, p: Any = None) -> Real:
     x = as_real(x)
     expected = np.linalg.cond(plain(x), p)
     if np.isinf(expected).any():
@@ -162,19 +169,19 @@ def _cond(x: Any, p: Any = None) -> Any:
 
 @rule(scipy.linalg.svd)
 def _scipy_svd(
-    a: Any,
+    a: ArrayLike,
     full_matrices: bool = True,
     compute_uv: bool = True,
     overwrite_a: bool = False,
     check_finite: bool = True,
     lapack_driver: str = "gesdd",
-) -> Any:
-    def compute(a: np.ndarray) -> Any:
+) -> RealArray | Sequence[RealArray]:
+    def compute(a: np.ndarray) -> object:
         return scipy.linalg.svd(a, full_matrices, compute_uv, False, check_finite, lapack_driver)
 
     return _Svd(compute)(a) if compute_uv else _values_only(compute, a)
 
 
 @rule(scipy.linalg.svdvals)
-def _scipy_svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+def _scipy_svdvals(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True) -> RealArray:
     return _values_only(partial(scipy.linalg.svdvals, check_finite=check_finite), a)
