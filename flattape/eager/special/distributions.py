@@ -1,15 +1,16 @@
-"""The private ufuncs behind `pdf`, `pmf`, `cdf` and `sf` of three of `scipy.stats`' families."""
+"""Differentiates the private ufuncs behind `pdf`, `pmf`, `cdf` and `sf` in `scipy.stats`."""
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, as_ufunc
 from flattape.eager.special.special import Function, restated
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real
+from flattape.eager.values.stand_in import Real
 from flattape.ops.call_printer import as_function
 from flattape.ops.incomplete import beta_density
 from flattape.ops.op import parse
@@ -27,12 +28,13 @@ _FORMULAS = {
 
 @cache
 def _printed(name: str) -> Function:
+    """Return the formula for the ufunc `name`, as a function of traced operands."""
     parameters, formula = _FORMULAS[name]
     function = as_function(parse(formula), parameters.split(), TRACED_ROWS)
     return lambda *operands: function(*np.broadcast_arrays(*map(as_real, operands)))
 
 
-def _behind_distribution(ufunc: Any, *operands: Any) -> Any:
+def _behind_distribution(ufunc: np.ufunc, *operands: ArrayLike) -> Real:
     return restated(ufunc, _printed(ufunc.__name__), *operands)
 
 

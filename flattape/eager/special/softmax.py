@@ -1,4 +1,4 @@
-"""`logsumexp`, `softmax` and `log_softmax` of `scipy.special`.
+"""Differentiates `logsumexp`, `softmax` and `log_softmax` of `scipy.special`.
 
 Entries are measured from the largest of their row, which is itself traced and becomes a constant
 0. That keeps the slope p * (1 - p) of a probability near 1, which would otherwise cancel.
@@ -7,6 +7,7 @@ Entries are measured from the largest of their row, which is itself traced and b
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from flattape.eager.rules.elementwise import TRACED_ROWS
@@ -22,12 +23,16 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
+from flattape.eager.values.stand_in import Axis, RealArray
 
 _chain = TRACED_ROWS["chain"]
 
 
-def below_peak(rows: Any, counted: Any = True) -> tuple[Any, np.ndarray]:
-    """Each row less its largest counted entry, and a mask of that entry. Call under `errstate`."""
+def below_peak(rows: RealArray, counted: np.ndarray | bool = True) -> tuple[RealArray, np.ndarray]:
+    """Return each row less its largest `counted` entry, and a mask of that entry.
+
+    Floating-point warnings must be off.
+    """
     entries = plain(rows)
     peak = np.arange(len(entries)), np.argmax(np.where(counted, entries, -np.inf), axis=1)
     is_peak = np.zeros(entries.shape, bool)
@@ -37,7 +42,7 @@ def below_peak(rows: Any, counted: Any = True) -> tuple[Any, np.ndarray]:
 
 
 @with_scipys_value(special.softmax)
-def _softmax(x: Any, axis: Any = None) -> Any:
+def _softmax(x: ArrayLike, axis: Axis = None) -> RealArray:
     x = as_real(x)
     rows = Rows(shape_of(x), axis)
     weights = np.exp(below_peak(rows.of(x))[0])
@@ -45,7 +50,7 @@ def _softmax(x: Any, axis: Any = None) -> Any:
 
 
 @with_scipys_value(special.log_softmax)
-def _log_softmax(x: Any, axis: Any = None) -> Any:
+def _log_softmax(x: ArrayLike, axis: Axis = None) -> RealArray:
     x = as_real(x)
     rows = Rows(shape_of(x), axis)
     shifted = below_peak(rows.of(x))[0]
@@ -55,9 +60,13 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
 
 @rule(special.logsumexp)
 def _logsumexp(
-    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+    a: ArrayLike,
+    axis: Axis = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
 ) -> Any:
-    """One node for each result."""
+    """Record one node for each result. With `return_sign`, return the plain signs too."""
     operands = [as_real(a)] if b is None else [as_real(a), as_real(b)]
     recording = innermost(operands)
     if recording is None:
@@ -80,7 +89,7 @@ def _logsumexp(
     return (traced, result[1]) if return_sign else traced
 
 
-def _logsumexp_slopes(a: Any, b: Any = None) -> list[Any]:
+def _logsumexp_slopes(a: RealArray, b: RealArray | None = None) -> list[RealArray]:
     if b is None:
         weights = np.exp(below_peak(a)[0])
         return [weights / np.sum(weights, axis=1, keepdims=True)]
