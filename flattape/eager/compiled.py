@@ -1,7 +1,7 @@
-"""Calling an `@njit` function with traced arguments: its twin writes onto the same tape."""
+"""Calls an `@njit` function with traced arguments, so that its twin writes onto the same tape."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from flattape.eager.values.array import Array
 from flattape.eager.values.callers import called_by_lifted_code
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import deliver, innermost, traced_within, words_of
+from flattape.eager.values.stand_in import Real
 from flattape.eager.values.traced import NUMBA_UFUNC
 from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
@@ -20,8 +21,13 @@ from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
 from flattape.tape.words import pieces
 
+if TYPE_CHECKING:
+    from numba.core.dispatcher import Dispatcher
+    from numba.np.ufunc.dufunc import DUFunc
 
-def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+
+def call_compiled(function: "Dispatcher", /, *args: object, **kwargs: object) -> Any:
+    """Call an `@njit` function, through its twin if any argument is traced."""
     args = native.positional(function, args, kwargs) if kwargs else args
     recording = innermost(traced_within(args))
     if recording is None:
@@ -39,7 +45,8 @@ def call_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(NUMBA_UFUNC)
-def _call_ufunc(ufunc: Any, *operands: Any, out: Any = None, **options: Any) -> Any:
+def _call_ufunc(ufunc: "DUFunc", *operands: object, out: Any = None, **options: object) -> Real:
+    """Call a ufunc that `@vectorize` made, from an `@njit` function that has a twin."""
     if options:
         next(traced_within([operands, out])).lack_rule(
             f"{ufunc.__name__} with {next(iter(options))}="
@@ -50,19 +57,22 @@ def _call_ufunc(ufunc: Any, *operands: Any, out: Any = None, **options: Any) -> 
 
 
 class Arguments:
-    """Arguments as words, and the way back for what compiled code makes of them."""
+    """Converts a compiled call's arguments to words, and what it makes of them back again."""
 
-    def __init__(self, recording: Recording, args: Any, reflects: bool = False) -> None:
-        """If it `reflects`, any list may come to hold traced values, and so is copied."""
+    def __init__(
+        self, recording: Recording, args: Iterable[object], reflects: bool = False
+    ) -> None:
+        """Convert `args`. With `reflects`, copy every list: the call may store handles in it."""
         self._recording, self._reflects = recording, reflects
         self.owners: Owners = {}
-        self._lists: dict[int, tuple[Any, list[Any]]] = {}  # each with its copy, by its id
-        self._given: dict[int, tuple[Any, Any]] = {}  # words and what they stand for, by their id
+        self._lists: dict[int, tuple[Any, list[object]]] = {}  # each with its copy, by its id
+        # Words and what they stand for, by the id of the words.
+        self._given: dict[int, tuple[Any, object]] = {}
         self.words = tuple(map(self._as_words, args))
 
-    def _as_words(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is Array or kind is Var:
+    def _as_words(self, value: Any) -> object:
+        cls = type(value)
+        if cls is Array or cls is Var:
             self._recording.meet(value.recording)
             return self._standing_for(value, words_of(value), value.recording)
         if id(value) in self._lists:
@@ -70,25 +80,28 @@ class Arguments:
         if isinstance(value, tuple | list):
             items = list(map(self._as_words, value))
             is_new = any(new is not old for new, old in zip(items, value, strict=True))
-            if kind is list and (is_new or self._reflects):
+            if cls is list and (is_new or self._reflects):
                 self._lists[id(value)] = value, items
                 return self._standing_for(value, items, self._recording)
             return rebuilt(value, items) if is_new else value
-        if kind is dict:  # on its way to being one of Numba's
+        if cls is dict:  # on its way to being one of Numba's
             return {key: self._as_words(item) for key, item in value.items()}
         return value
 
-    def _standing_for(self, value: Any, words: Any, owner: Recording) -> Any:
+    def _standing_for(self, value: object, words: object, owner: Recording) -> object:
         self.owners[id(words)], self._given[id(words)] = owner, (words, value)
         return words
 
     def reflect(self) -> None:
-        """Numba shows the caller what a function did to a list. Here it did that to a copy."""
+        """Show the caller what the function did to the copies of its lists, as Numba would."""
         for given, used in self._lists.values():
             given[:] = [self.as_traced("A compiled function", item) for item in used]
 
-    def as_traced(self, name: str, result: Any) -> Any:
-        """A result without handles stays plain, unless it is a view of a traced argument."""
+    def as_traced(self, name: str, result: object) -> Any:
+        """Wrap the words in the result of the function `name`.
+
+        A result without handles stays plain, unless it is a view of a traced argument.
+        """
         recording = self._recording
         if id(result) in self._given:
             return self._given[id(result)][1]
@@ -106,17 +119,21 @@ class Arguments:
             restorer = Restorer(level)
             restorer.restore(result)
             if restorer.found_in is not None:
-                kind = getattr(result, "dtype", type(result).__name__)
-                cause = f"{name} returned traced values as {kind}, which Python cannot trace."
+                what = getattr(result, "dtype", type(result).__name__)
+                cause = f"{name} returned traced values as {what}, which Python cannot trace."
                 fix = f"Return real numbers, arrays, or tuples or lists of them.\n{ON_PURPOSE}"
                 raise recording.refuse(NoRuleError(describe(cause, fix)))
         return result
 
 
 def record_lending(
-    level: Recording, recording: Recording, function: Any, words: tuple[Any, ...], owners: Owners
+    level: Recording,
+    recording: Recording,
+    function: "Dispatcher",
+    words: tuple[object, ...],
+    owners: Owners,
 ) -> Any:
-    """`record_call`, which may leave the handles of `level` in plain arrays. It borrows those."""
+    """Run `record_call`, and borrow the plain arrays in which it leaves handles of `level`."""
     lent = set()
     for array in _arrays_in(words) if called_by_lifted_code() else ():
         is_plain = id(array) not in owners or borrowed.borrower(array)
@@ -134,13 +151,15 @@ def record_lending(
                 raise
 
 
-def _borrow_written(level: Recording, recording: Recording, words: Any, lent: set[int]) -> None:
+def _borrow_written(
+    level: Recording, recording: Recording, words: tuple[object, ...], lent: set[int]
+) -> None:
     for array in _arrays_in(touched(recording, words)):
         if id(array) in lent and any(Array(level, piece).is_active() for piece in pieces(array)):
             borrowed.borrow(array, level)
 
 
-def _arrays_in(items: Any) -> Iterator[np.ndarray]:
+def _arrays_in(items: Iterable[object]) -> Iterator[np.ndarray]:
     for item in items:
         if type(item) is np.ndarray:
             yield item

@@ -1,7 +1,6 @@
-"""Recording a large matrix operation for compiled code, with the rule that eager code uses."""
+"""Records a large matrix operation for compiled code, with the rule that eager code uses."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from flattape.eager.values.operands import as_values, words_of
 from flattape.native.runtime.routines import Routine, arrays_at
 from flattape.tape.recording import Recording
 
-# Those whose options, which come as further operands, or results differ from NumPy's.
-_CALLS: dict[Routine, Callable[..., Any]] = {
+# The routines whose options, which come as further operands, or results differ from NumPy's.
+_CALLS: dict[Routine, Callable[..., object]] = {
     Routine.slogdet: lambda a: np.linalg.slogdet(a)[1],
     Routine.svd: lambda a, is_full: np.linalg.svd(a, bool(is_full[0])),
     Routine.lstsq: lambda a, b, rcond: np.linalg.lstsq(a, b, rcond[0]),
@@ -20,7 +19,7 @@ _CALLS: dict[Routine, Callable[..., Any]] = {
 
 @np.errstate(all="ignore")  # compiled code never warns
 def record_block(levels: list[Recording], question: Sequence[int]) -> int:
-    """The arrays are the operands, and then the places for the results."""
+    """Serve a request for a block. Its arrays are the operands, then the places for the results."""
     routine, count = Routine(question[0]), question[1]
     arrays = list(arrays_at(question[2:]))
     operands = [as_values(levels[0], words) for words in arrays[:count]]
