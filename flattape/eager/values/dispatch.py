@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from flattape.eager.values.announcements import announcing, nan_checkers
 from flattape.registry import Table
 
 # A function or a ufunc; a ufunc and the name of one of its methods; or a name such as `NO_RULE`.
-RuleKey = Callable[..., object] | tuple[np.ufunc, str] | str
+RuleKey = Callable[..., object] | tuple[Callable[..., object], str] | str
 RULES: Table[RuleKey, Callable[..., Any]] = Table()
 NO_RULE = "no rule"  # the key of the rule for all the rest, which also takes the callable
 

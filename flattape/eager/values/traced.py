@@ -59,7 +59,7 @@ class Traced(StandIn):
         raise NotImplementedError
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+        self, ufunc: Callable[..., object], method: str, *inputs: object, **kwargs: object
     ) -> object:
         key = ufunc if method == "__call__" else (ufunc, method)
         if has_labels(inputs[0]) or has_labels(inputs[-1]):
