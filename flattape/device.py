@@ -24,7 +24,7 @@ from flattape.errors import (
 from flattape_kernels import cuda
 
 if TYPE_CHECKING:
-    from cupy import RawKernel, ndarray  # type: ignore[import-not-found]
+    from cupy import RawKernel, ndarray
 
     DeviceArray: TypeAlias = ndarray
 else:
@@ -166,7 +166,7 @@ class Device:
     def _launch(self, kernel: "RawKernel", n_thread_blocks: int, *args: DeviceArray | int) -> None:
         kernel(
             (n_thread_blocks,),
-            (cuda.BLOCK,),
+            (cuda.THREAD_BLOCK,),
             tuple(np.int64(x) if type(x) is int else x for x in args),
         )
 

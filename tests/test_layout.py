@@ -24,9 +24,7 @@ def test_no_folder_has_more_than_20_files():
 def test_a_folder_says_where_to_start(folder):
     text = " ".join(ast.get_docstring(ast.parse((folder / "__init__.py").read_bytes())).split())
     first = re.search(r"[Ss]tart with [^`]*`([\w.]+)`", text)[1].split(".")
-    places = [
-        base.joinpath(*first[:n]) for base in (folder, ROOT, ROOT / "kernels") for n in (1, 9)
-    ]
+    places = [base.joinpath(*first) for base in (folder, ROOT, ROOT / "kernels")]
     assert any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places)
 
 

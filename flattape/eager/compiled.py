@@ -15,8 +15,9 @@ from flattape.eager.values.traced import NUMBA_UFUNC
 from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import ON_PURPOSE, NoRuleError, describe
 from flattape.native.calls import call as native
-from flattape.native.calls.restore_handles import Restorer, rebuilt
+from flattape.native.calls.restore_handles import Restorer
 from flattape.native.calls.run import Owners, touched
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.tape.interrupts import despite_interrupts
 from flattape.tape.recording import Recording
 from flattape.tape.words import pieces

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import BELOW_OVERFLOW, ONE, ORDER, Interval, NoRule, Op, Plain, from_scipy
+from flattape.ops.op import BELOW_OVERFLOW, ONE, ORDER, Interval, NoRule, Op, PlainReal, from_scipy
 from flattape.ops.phrases import phrase
 
 _REAL_ORDER = Interval(-10.0, 10.0)
@@ -58,7 +58,7 @@ def _spherical(letter: str, signs: str, domain: Interval, formula: str) -> Op:
     """
     name, n = f"spherical_{letter}n", "trunc(x)"
 
-    def value(order: Plain, z: Plain) -> Plain:
+    def value(order: PlainReal, z: PlainReal) -> PlainReal:
         return np.asarray(getattr(special, name)(order, z))[()]
 
     lower, higher = f"chain({n}, {name}(absolute({n} - 1), y))", f"({n} + 1) * {name}({n} + 1, y)"

@@ -6,11 +6,11 @@ import operator
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import BELOW_OVERFLOW, ONE, POSITIVE, REALS, TWO, UNIT, Interval, Op, Plain
+from flattape.ops.op import BELOW_OVERFLOW, ONE, POSITIVE, REALS, TWO, UNIT, Interval, Op, PlainReal
 from flattape.ops.phrases import polynomial
 
 
-def _chain(x: Plain, y: Plain) -> Plain:
+def _chain(x: PlainReal, y: PlainReal) -> PlainReal:
     """Multiply so that zero wins over inf and NaN."""
     product = np.multiply(x, y)
     if np.ndim(x) == 0 and 0.0 < abs(x) < math.inf:  # type: ignore[operator]
@@ -21,7 +21,7 @@ def _chain(x: Plain, y: Plain) -> Plain:
     return np.where(spoilt & ((x == 0) | (y == 0)), 0.0, product)[()]
 
 
-def _ieee_remainder(x: Plain, y: Plain) -> Plain:
+def _ieee_remainder(x: PlainReal, y: PlainReal) -> PlainReal:
     return np.vectorize(math.remainder, otypes=[float])(x, y)[()]
 
 

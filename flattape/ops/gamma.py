@@ -5,14 +5,14 @@ import math
 import numpy as np
 from scipy import special
 
-from flattape.ops.op import ORDER, POSITIVE, Interval, NoRule, Op, Plain, from_scipy
+from flattape.ops.op import ORDER, POSITIVE, Interval, NoRule, Op, PlainReal, from_scipy
 from flattape.ops.phrases import phrase
 from flattape_kernels.cpu.special import polygamma_step, polygamma_steps
 
 _MODERATE = Interval(-100.0, 100.0)
 
 
-def _polygamma_step(*operands: Plain) -> Plain:
+def _polygamma_step(*operands: PlainReal) -> PlainReal:
     if not any(getattr(x, "shape", ()) for x in operands):
         return np.float64(polygamma_step(*map(float, operands)))
     out = np.empty(np.broadcast(*operands).shape)

@@ -18,7 +18,7 @@ from flattape.ops.op import (
     Interval,
     NoRule,
     Op,
-    Plain,
+    PlainReal,
     from_scipy,
     parse,
 )
@@ -42,12 +42,12 @@ _GAMMA_DENSITY = (
 
 
 @cache
-def _printed_gamma_density() -> Callable[[Plain, Plain], Plain]:
+def _printed_gamma_density() -> Callable[[PlainReal, PlainReal], PlainReal]:
     rows = {op.name: op.numpy for op in (*elementary.ROWS, *gamma.ROWS)}
     return as_function(parse(_GAMMA_DENSITY), ["x", "y"], rows)
 
 
-def _gamma_density(x: Plain, y: Plain) -> Plain:
+def _gamma_density(x: PlainReal, y: PlainReal) -> PlainReal:
     with np.errstate(all="ignore"):
         return np.full(np.broadcast(x, y).shape, _printed_gamma_density()(x, y))[()]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Plain = float | np.ndarray  # a number or an array that holds no traced value
+PlainReal = float | np.ndarray  # a number or an array that holds no traced value
 
 OPERANDS = ("x", "y", "z")
 CONSTANTS = {

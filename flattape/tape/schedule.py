@@ -16,7 +16,7 @@ class Limits(NamedTuple):
 
     thread: int = 32
     warp: int = 1024
-    block: int = 16384
+    thread_block: int = 16384
     narrow: int = 2048  # consecutive narrow levels share one launch
 
 
@@ -52,7 +52,7 @@ def schedule_of(
     spans = np.array([(*span, 0) for span in reversed(blocks)], np.int64).reshape(-1, 3)
 
     edges, state = (first_edge, expr_index), (np.zeros(n_nodes, index), np.zeros(n_nodes, index))
-    n_levels = levels.rank(edges, state, limits.block, spans)
+    n_levels = levels.rank(edges, state, limits.thread_block, spans)
     starts = np.zeros((3 * n_levels + 1, 2), index)
     levels.count(state, longest, starts.ravel())
     bounds, pauses = starts[:, 0].copy(), spans[:, 2].copy()

@@ -110,8 +110,8 @@ def test_a_callee_that_numba_loads_from_its_own_cache(start, tmp_path):
 @pytest.fixture
 def compiles(monkeypatch):
     """Gives the gradient of a new dispatcher for `f` at 1, and whether that was compiled."""
-    calls, taped = [], build.taped
-    monkeypatch.setattr(build, "taped", lambda *args: calls.append(1) or taped(*args))
+    calls, build_ir = [], build.build_ir
+    monkeypatch.setattr(build, "build_ir", lambda *args: calls.append(1) or build_ir(*args))
 
     def run(f):
         calls.clear()

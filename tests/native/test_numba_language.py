@@ -429,7 +429,7 @@ def test_a_nestable_twin_has_no_vector_or_target_instructions():
 
     f = njit(lambda x: np.sum(x[::2] * x[1::2]))
     f(X)
-    text = Twin(f, f.signatures[0], (4,)).taped.nestable()[0]
+    text = Twin(f, f.signatures[0], (4,)).ir.nestable()[0]
     assert "fmul double" in text
     assert not any(mark in text for mark in ("x double>", "llvm.x86.avx", "llvm.aarch64.neon"))
 

@@ -28,7 +28,7 @@ from workloads import WORKLOADS, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore::flattape.DeviceWarning")
 
-SMALL = Limits(thread=2, warp=5, block=9, narrow=6)  # small tapes then reach every branch
+SMALL = Limits(thread=2, warp=5, thread_block=9, narrow=6)  # small tapes then reach every branch
 
 
 SOURCES = {

@@ -17,7 +17,7 @@ from flattape.eager.blocks.stacks import Members, stack_of
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import Opened, as_real, as_values, innermost, shape_of, words_of
 from flattape.eager.values.stand_in import Real, Shape
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import Block, Place
 from flattape.tape.segments.segment import Link

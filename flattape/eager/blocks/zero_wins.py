@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from flattape.eager.values.stand_in import PlainReal
+from flattape.ops.op import PlainReal
 from flattape_kernels.cpu.blocks import any_nan
 
 if TYPE_CHECKING:

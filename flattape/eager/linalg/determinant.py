@@ -14,7 +14,8 @@ from flattape.eager.linalg.common import times
 from flattape.eager.linalg.solve import inv
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import append_nodes, plain
-from flattape.eager.values.stand_in import PlainReal, Real, RealArray
+from flattape.eager.values.stand_in import Real, RealArray
+from flattape.ops.op import PlainReal
 from flattape.tape.recording import Recording
 
 # `det * inv` and its derivatives lose about as many digits as the condition number has.

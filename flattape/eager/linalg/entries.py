@@ -6,7 +6,8 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from flattape.eager.values.operands import words_of
-from flattape.eager.values.stand_in import PlainReal, Real, RealArray
+from flattape.eager.values.stand_in import Real, RealArray
+from flattape.ops.op import PlainReal
 
 _LARGEST_CACHED_MASK = 64
 

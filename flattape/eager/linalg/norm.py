@@ -20,8 +20,9 @@ from flattape.eager.values.operands import (
     shape_of,
     with_value,
 )
-from flattape.eager.values.stand_in import Axis, PlainReal, Real, RealArray, RealScalar
+from flattape.eager.values.stand_in import Axis, Real, RealArray, RealScalar
 from flattape.eager.values.traced import Traced
+from flattape.ops.op import PlainReal
 
 Ord = RealScalar | Literal["fro", "nuc"] | None  # a traced one is refused
 _SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow

@@ -17,7 +17,8 @@ from flattape.eager.linalg.plain_solves import Factored, Triangular
 from flattape.eager.rules.products import product
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import as_real, plain, shape_of, with_value
-from flattape.eager.values.stand_in import ArrayOperand, PlainReal, Real, RealArray
+from flattape.eager.values.stand_in import ArrayOperand, Real, RealArray
+from flattape.ops.op import PlainReal
 from flattape.tape.recording import Recording
 
 # From this size on, a second factorisation would show, and rounding varies with threads anyway.

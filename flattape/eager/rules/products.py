@@ -26,7 +26,8 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
-from flattape.eager.values.stand_in import ArrayOperand, PlainReal, Real, RealArray
+from flattape.eager.values.stand_in import ArrayOperand, Real, RealArray
+from flattape.ops.op import PlainReal
 from flattape.tape.segments.segment import Link
 
 

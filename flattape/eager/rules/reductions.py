@@ -26,8 +26,9 @@ from flattape.eager.values.operands import (
     shape_of,
     words_of,
 )
-from flattape.eager.values.stand_in import Axis, PlainReal, Real, RealArray, Shape
+from flattape.eager.values.stand_in import Axis, Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
+from flattape.ops.op import PlainReal
 from flattape.ops.table import BY_NAME
 
 _Option = TypeVar("_Option")

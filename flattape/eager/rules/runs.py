@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 from flattape.eager.values.announcements import nan_checkers
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import dense, start_of_words
-from flattape.eager.values.stand_in import PlainReal, Shape
+from flattape.eager.values.stand_in import Shape
 from flattape.eager.values.var import Var, make_var
-from flattape.ops.op import Op, is_trivial
+from flattape.ops.op import Op, PlainReal, is_trivial
 from flattape.ops.python_printer import Partial, numpy_partials
 from flattape.tape.recording import Recording
 from flattape.tape.segments.runs import SHORTEST_NOTED, Column, Run

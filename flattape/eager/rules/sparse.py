@@ -10,8 +10,9 @@ from flattape.eager.blocks import zero_wins
 from flattape.eager.blocks.block_op import BlockOp, Call, Compute
 from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.values.operands import as_real, innermost, real_array
-from flattape.eager.values.stand_in import PlainReal, Real, RealArray
+from flattape.eager.values.stand_in import Real, RealArray
 from flattape.errors import InputTypeError
+from flattape.ops.op import PlainReal
 from flattape.tape.recording import refused
 from flattape.tape.segments.segment import Link
 

@@ -27,7 +27,7 @@ from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.eager.values.var import COMPARISONS, OPERATOR_UFUNCS
 
 if TYPE_CHECKING:
-    import pandas as pd  # type: ignore[import-untyped]
+    import pandas as pd
 
     Pandas: TypeAlias = pd.Series | pd.DataFrame
 

@@ -16,10 +16,9 @@ from numpy.typing import ArrayLike
 from flattape.config import Settings
 from flattape.eager.values.announcements import announcements, nan_checkers
 from flattape.eager.values.operands import plain
-from flattape.eager.values.stand_in import PlainReal
 from flattape.errors import user_line
 from flattape.native.runtime import requests
-from flattape.ops.op import Op
+from flattape.ops.op import Op, PlainReal
 from flattape.tape.recording import STAGE_NODES, Recording, running
 from flattape.tape.suspects import Suspect, Suspects
 from flattape_kernels.cpu.non_finite import first_suspect

@@ -110,7 +110,6 @@ Real = StandIn | float | np.ndarray  # a number or an array, plain or traced
 RealScalar = StandIn | float
 RealArray = StandIn | np.ndarray
 
-PlainReal = float | np.ndarray  # has no derivative at any level
 Words = float | np.ndarray  # may hold handles: see `flattape.tape.words`
 
 

@@ -11,7 +11,6 @@ from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.stand_in import (
     SAME_AS_FUNCTION,
     Order,
-    PlainReal,
     Real,
     RealArray,
     Shape,
@@ -20,6 +19,7 @@ from flattape.eager.values.stand_in import (
 )
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NoRuleError, describe
 from flattape.native.calls.call import DUFunc
+from flattape.ops.op import PlainReal
 from flattape.tape.recording import Recording
 
 COMPILED_CODE = (

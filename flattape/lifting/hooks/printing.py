@@ -14,7 +14,7 @@ from flattape.introspect.search import hides_handles
 from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook, tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, BY_MODULE, call, lookup
 from flattape.lifting.hooks.views import MAX_DEPTH, carries_traced, traced_view
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 
 _LOGS = ("log", "exception")  # the methods that are not named after a level
 __tracebackhide__ = True

@@ -10,7 +10,7 @@ from flattape.eager.values.borrowed import borrower, loans
 from flattape.eager.values.operands import SEQUENCES, array_behind
 from flattape.eager.values.var import Var, scalar_from_word
 from flattape.lifting.bytecode.tables import PASSIVE
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 
 _PASSIVE = PASSIVE.types
 MAX_DEPTH = 64  # that of an array; deeper lists contain themselves

@@ -109,7 +109,7 @@ class Expressions:
         """Return the roots that only one select reads, which need no node unless it picks them."""
         counts = Counter(x for i in function.instructions() for x in i.uses() if x in self.trees)
         found: set[str] = set()
-        for basic_block in function.blocks:
+        for basic_block in function.basic_blocks:
             own = {i.result for i in basic_block.instructions}
             for select in (i for i in basic_block.instructions if i.opcode == "select"):
                 found.update(x for x in select.operands if counts[x] == 1 and x in own)
@@ -123,7 +123,7 @@ class Expressions:
         steps = [name for name in self.steps if name in self.active]
         users: dict[str, set[str]] = {name: set() for name in steps}
         needs_node, loop_of, loops = set[str](), {}, self.graph.in_loops
-        for basic_block in function.blocks:
+        for basic_block in function.basic_blocks:
             loop = next((x.header for x in loops(basic_block.label)), None)
             for instruction in basic_block.instructions:
                 name = instruction.result
@@ -158,11 +158,11 @@ class Expressions:
 
 def _graph_of(function: Function) -> CFGraph:
     graph = CFGraph()
-    for basic_block in function.blocks:
+    for basic_block in function.basic_blocks:
         graph.add_node(basic_block.label)
-    for basic_block in function.blocks:
+    for basic_block in function.basic_blocks:
         for successor in basic_block.successors():
             graph.add_edge(basic_block.label, successor)
-    graph.set_entry_point(function.blocks[0].label)
+    graph.set_entry_point(function.basic_blocks[0].label)
     graph.process()
     return graph

@@ -28,7 +28,7 @@ class Loop(NamedTuple):
 
 def innermost_loops(function: Function, expressions: Expressions) -> Iterator[Loop]:
     """Yield each loop that contains no other loop and has one entrance."""
-    by_label, graph = {x.label: x for x in function.blocks}, expressions.graph
+    by_label, graph = {x.label: x for x in function.basic_blocks}, expressions.graph
     for header, loop in sorted(graph.loops().items()):
         ways_in = [
             (x, at) for at in loop.body for x, _ in graph.predecessors(at) if x not in loop.body

@@ -133,9 +133,9 @@ def _call(
     gradient, *numba_types = signature.args
     spec, twin = gradient.spec_and_twin(tuple(numba_types))
     if context.target_name == emitting.TARGET:  # the twin's IR joins the caller's, to be recorded
-        forwards = twin.taped.with_tangents() if spec.is_slope else None
+        forwards = twin.ir.with_tangents() if spec.is_slope else None
         spec = spec._replace(has_tangents=bool(forwards))
-        (text, callee), notes = forwards or twin.taped.nestable(), twin.taped.notes
+        (text, callee), notes = forwards or twin.ir.nestable(), twin.ir.notes
         context.active_code_library.notes.update(notes)
         context.active_code_library.notes.inner_twins[callee] = text
     else:

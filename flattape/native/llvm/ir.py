@@ -82,12 +82,14 @@ class Function:
     name: str
     return_type: str
     parameters: list[Parameter]
-    blocks: list[BasicBlock]
+    basic_blocks: list[BasicBlock]
     source: str
 
     def instructions(self) -> list[Instruction]:
         return [
-            instruction for basic_block in self.blocks for instruction in basic_block.instructions
+            instruction
+            for basic_block in self.basic_blocks
+            for instruction in basic_block.instructions
         ]
 
 

@@ -36,7 +36,7 @@ def end_of(label: str) -> str:
 class Arrival(NamedTuple):
     """One more choice for a phi: the value and the node that come from a basic block."""
 
-    block: str
+    basic_block: str
     value: str
     node: str
 
@@ -47,7 +47,7 @@ class Writer:
     def __init__(self, index_bytes: int) -> None:
         self.index_bytes = index_bytes
         self.lines: list[str] = []
-        self.block = ""  # the label of the basic block that is being written
+        self.basic_block = ""  # the label of the basic block that is being written
         self.printer = LlvmPrinter(self.value)
         self._numbers = count()
 
@@ -67,7 +67,7 @@ class Writer:
 
     def begin(self, label: str) -> None:
         """Start a basic block. The one before must have ended in a branch or a return."""
-        self.block = label
+        self.basic_block = label
         self.do(f"{label[1:]}:")
 
     def go_on(self, label: str) -> None:
@@ -190,10 +190,10 @@ class TwinWriter(Writer):
         """Define `value` and `node` from `word`, and any `tangent` that `partial` holds for it."""
         offset = self.offset(word)
         is_plain = self.value(f"icmp uge i64 {offset}, {self.get(Field.NODES)}")
-        before, done = self.block, self.fresh()
+        before, done = self.basic_block, self.fresh()
         self.leave_if(is_plain, done, rarely=False)
         self.assume_node(offset)
-        stored, looked = self.load_at(self.get(Field.VALUES), offset, "double"), self.block
+        stored, looked = self.load_at(self.get(Field.VALUES), offset, "double"), self.basic_block
         beside = tangent and self.load_at(self.get(Field.PARTIAL), offset, "double")
         self.go_on(done)
         if tangent:

@@ -159,12 +159,12 @@ def write_edges(
     """
     expr_index, partials, edge = place
     for leaf in leaves:
-        before, done = out.block, out.fresh()
+        before, done = out.basic_block, out.fresh()
         out.leave_if(out.value(f"icmp eq i64 {node_of(leaf)}, 0"), done, rarely=False)
         partial = adjoints.of_leaf(leaf)
         out.store_index_at(expr_index, edge, node_of(leaf))
         out.store_at(partials, edge, "double", partial)
-        following, wrote = out.value(f"add i64 {edge}, 1"), out.block
+        following, wrote = out.value(f"add i64 {edge}, 1"), out.basic_block
         out.go_on(done)
         edge = out.value(f"phi i64 [{following}, {wrote}], [{edge}, {before}]")
     return edge
@@ -187,7 +187,7 @@ def record(
     any_node = "0"
     for leaf in tree.leaves:
         any_node = out.value(f"or i64 {any_node}, {node_of(leaf)}")
-    before, redo, finish, done = out.block, out.fresh(), out.fresh(), out.fresh()
+    before, redo, finish, done = out.basic_block, out.fresh(), out.fresh(), out.fresh()
     any_node = out.value(f"select i1 {is_needed}, i64 {any_node}, i64 0")
     out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
     out.make_room(len(tree.leaves))

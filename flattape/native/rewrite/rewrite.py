@@ -119,7 +119,7 @@ class Body:
         function, out = self._function, self._out
         out.enter()
         # An alloca is only cheap, and only turned into registers, in the entry basic block.
-        allocas = [i for i in function.blocks[0].instructions if _is_fixed_alloca(i)]
+        allocas = [i for i in function.basic_blocks[0].instructions if _is_fixed_alloca(i)]
         out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
         for loop in self._quick_loops.values():
             loop.allocate()
@@ -127,10 +127,10 @@ class Body:
             repeats.allocate()
         for parameter in function.parameters:
             self._open(parameter.name)
-        out.do(f"br label {function.blocks[0].label}")
+        out.do(f"br label {function.basic_blocks[0].label}")
         for loop in self._quick_loops.values():
             loop.write()
-        for basic_block in function.blocks:
+        for basic_block in function.basic_blocks:
             out.begin(basic_block.label)
             phis = [i for i in basic_block.instructions if i.opcode == "phi"]
             for phi in phis:
@@ -138,7 +138,7 @@ class Body:
             for repeats in (x for x in self._repeats.values() if x.header == basic_block.label):
                 repeats.repeat_in_vectors(self._value)
             for instruction in basic_block.instructions[len(phis) : -1]:
-                if basic_block is not function.blocks[0] or not _is_fixed_alloca(instruction):
+                if basic_block is not function.basic_blocks[0] or not _is_fixed_alloca(instruction):
                     self._instruction(instruction)
             for repeats in (x for x in self._repeats.values() if x.entrance == basic_block.label):
                 repeats.begin(self._node)
@@ -245,10 +245,10 @@ class Body:
             arrivals += loop.arrivals.get(str(phi.result), ())
         for repeats in self._repeats.values():
             arrivals += repeats.arrivals(phi)
-        values_in = ", ".join(f"[{x.value}, {x.block}]" for x in arrivals)
+        values_in = ", ".join(f"[{x.value}, {x.basic_block}]" for x in arrivals)
         self._emit(phi, f"phi {phi.type} {values_in}")
         if phi.result in self._expressions.active:
-            nodes_in = ", ".join(f"[{x.node}, {x.block}]" for x in arrivals)
+            nodes_in = ", ".join(f"[{x.node}, {x.basic_block}]" for x in arrivals)
             self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
 
     def _check(self, call: Instruction) -> None:

@@ -47,7 +47,7 @@ class _TangentBody(Body):
 
     def _boxed(self, name: str, value: str) -> str:
         """Emit the word for `value`, first making a node with the tangent of `name` if need be."""
-        out, before, done = self._out, self._out.block, self._out.fresh()
+        out, before, done = self._out, self._out.basic_block, self._out.fresh()
         has_node = out.value(f"icmp ne i64 {self._node(name)}, {_NO_NODE_YET}")
         out.leave_if(has_node, done, rarely=False)
         out.make_room(1)
@@ -55,7 +55,7 @@ class _TangentBody(Body):
         out.assume_node(node)
         out.store_at(out.get(Field.VALUES), node, "double", value)
         out.store_at(out.get(Field.PARTIAL), node, "double", self._tangent(name))
-        following, made = out.value(f"add i64 {node}, 1"), out.block
+        following, made = out.value(f"add i64 {node}, 1"), out.basic_block
         out.set(Field.NODES, following)
         out.set(Field.EDGES, following)
         out.go_on(done)
@@ -95,9 +95,9 @@ class _TangentBody(Body):
         """
         if not any(isinstance(part, ast.Call | ast.Pow) for part in ast.walk(partial)):
             return self._term(step, operand, partial)
-        out, before, done = self._out, self._out.block, self._out.fresh()
+        out, before, done = self._out, self._out.basic_block, self._out.fresh()
         out.leave_if(out.value(f"icmp eq i64 {self._node(operand)}, 0"), done, rarely=False)
-        term, computed = self._term(step, operand, partial), out.block
+        term, computed = self._term(step, operand, partial), out.basic_block
         out.go_on(done)
         return out.value(f"phi double [{term}, {computed}], [0.0, {before}]")
 

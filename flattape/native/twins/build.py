@@ -51,7 +51,7 @@ class TwinIr(NamedTuple):
     with_tangents: Callable[[], tuple[str, str] | None]  # the same, for the inner level of `hvp`
 
 
-def taped(
+def build_ir(
     function: CPUDispatcher,
     numba_types: tuple[types.Type, ...],
     index_bytes: tuple[int, ...],

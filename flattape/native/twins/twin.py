@@ -54,8 +54,8 @@ class Twin:
         self._address = 0
         self._ir: TwinIr | None = None
         if not self._load():
-            self.return_type, self.written = self.taped.return_type, self.taped.written
-            self.effects = self.taped.notes.effects
+            self.return_type, self.written = self.ir.return_type, self.ir.written
+            self.effects = self.ir.notes.effects
 
     @property
     def signature(self) -> Signature:
@@ -63,13 +63,15 @@ class Twin:
 
     @property
     @global_compiler_lock
-    def taped(self) -> "TwinIr":
+    def ir(self) -> "TwinIr":
         """Return the twin's IR, compiling it if it is not at hand."""
-        from flattape.native.twins.build import taped  # slow, and not needed with a warm cache
+        from flattape.native.twins.build import build_ir  # slow, and not needed with a warm cache
 
         try:
             if self._ir is None:
-                self._ir = taped(self.function(), self.numba_types, self._index_bytes, self.sources)
+                self._ir = build_ir(
+                    self.function(), self.numba_types, self._index_bytes, self.sources
+                )
             for numba_type in (*self.numba_types, self._ir.return_type):
                 if not word_locations.can_walk(numba_type):
                     raise NotImplementedError(f"an argument or result of type {numba_type}")
@@ -87,7 +89,7 @@ class Twin:
         The code takes a header for each level, outermost first, then Numba's usual arguments.
         """
         if not self._address:
-            text, entry, notes = self.taped.text, self.taped.entry, self.taped.notes
+            text, entry, notes = self.ir.text, self.ir.entry, self.ir.notes
             code = machine.assemble(markers.reveal(text), entry, notes.environments)
             is_portable = code.is_portable and OBJECT_MODE not in notes.effects
             if not (is_portable and self.sources.covers(notes.compiled)):

@@ -31,7 +31,7 @@ from flattape.eager.values.var import Var
 from flattape.introspect.objects import parts_of
 from flattape.introspect.recipes import recipe_of
 from flattape.lifting.bytecode.jit_rewrite import Unread
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.origins import is_ours, package_of
 from flattape.replay.outside import reads
 from flattape.replay.outside.ledger import Ledger

@@ -11,7 +11,7 @@ import numpy as np
 
 from flattape.introspect.objects import attributes_of
 from flattape.introspect.recipes import recipe_of
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.replay.outside.outside import Outside
 from flattape.replay.outside.shadows import Namespace
 from flattape.replay.refusal import Unreplayable

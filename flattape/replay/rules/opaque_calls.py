@@ -19,7 +19,7 @@ from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.bytecode.tables import tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.replay.outside.templates import Builder, Template
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.rules.opaque import Opaque, pack

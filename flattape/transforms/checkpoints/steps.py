@@ -7,7 +7,7 @@ from flattape.eager.values.operands import words_of
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.native.api import steppers
 from flattape.native.calls.call import is_compiled
-from flattape.native.calls.restore_handles import rebuilt
+from flattape.native.calls.typed_trees import rebuilt
 from flattape.tape.recording import running
 from flattape.transforms.core.user_code import Function
 

@@ -12,7 +12,7 @@ from flattape.eager.values.var import Var, make_var
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.changes import same_contents
 from flattape.native.calls.containers import is_container
-from flattape.native.calls.restore_handles import refill, untyped
+from flattape.native.calls.typed_trees import refill, untyped
 from flattape.tape.recording import Recording
 from flattape.transforms.core.leaves import LeafSpan, real_leaf, span_for
 

@@ -19,13 +19,11 @@ from flattape.lifting.hooks.calls import call
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls import call as native
 from flattape.native.calls.restore_handles import (
-    has_typed,
     snapshot,
-    typed_like,
-    untyped,
     values_only,
 )
 from flattape.native.calls.run import Owners
+from flattape.native.calls.typed_trees import has_typed, typed_like, untyped
 from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.core.argnums import Argnums

@@ -7,7 +7,7 @@ from flattape.tape.recording import Recording
 from flattape.tape.schedule import Limits, Schedule, schedule_of
 from flattape.tape.segments.blocks import Block
 from flattape.tape.segments.table import expanded_edges
-from flattape_kernels.cuda import BLOCK, sweep_source
+from flattape_kernels.cuda import THREAD_BLOCK, sweep_source
 
 LIMITS = Limits()
 
@@ -43,7 +43,7 @@ class ResidentTape:
         """No node may repeat."""
         if len(nodes):
             arrays = self._device.upload(nodes.astype(np.int64, copy=False), terms)
-            self._add_terms(-(-len(nodes) // BLOCK), len(nodes), *arrays, adjoints)
+            self._add_terms(-(-len(nodes) // THREAD_BLOCK), len(nodes), *arrays, adjoints)
 
 
 def reverse(

@@ -18,7 +18,7 @@ of pairs are passed flat, since Numba would multiply by their widths at run time
 from numpy import ndarray, uint64
 
 from flattape_kernels.cpu import bare
-from flattape_kernels.cuda import BLOCK, WARP
+from flattape_kernels.cuda import THREAD_BLOCK, WARP
 
 BY_THREAD_BLOCK = 2
 _ONE, _TWO = uint64(1), uint64(2)
@@ -196,9 +196,9 @@ def group(starts: ndarray, pauses: ndarray, narrow: int, launches: ndarray) -> i
         key, grid = 3 * level, 1
         is_narrow = starts[key + 3, 1] - starts[key, 1] <= narrow
         if not is_narrow:
-            for tier, width in enumerate((1, WARP, BLOCK)):
+            for tier, width in enumerate((1, WARP, THREAD_BLOCK)):
                 threads = width * (starts[key + tier + 1, 0] - starts[key + tier, 0])
-                grid = max(grid, (threads + BLOCK - 1) // BLOCK)
+                grid = max(grid, (threads + THREAD_BLOCK - 1) // THREAD_BLOCK)
         if not (is_narrow and is_open):
             launches[n_launches, 0], launches[n_launches, 2] = level, grid
             n_launches += 1

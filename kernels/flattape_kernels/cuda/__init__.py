@@ -8,9 +8,9 @@ because bare NVRTC has none.
 from functools import cache
 from importlib.resources import files
 
-WARP, BLOCK = 32, 256  # the threads of a warp and of a thread block
+WARP, THREAD_BLOCK = 32, 256  # the threads of a warp and of a thread block
 # Multiplications and additions stay apart, so that every architecture rounds alike.
-OPTIONS = f"-DBLOCK={BLOCK}", "--fmad=false"
+OPTIONS = f"-DBLOCK={THREAD_BLOCK}", "--fmad=false"
 
 
 @cache

@@ -14,16 +14,16 @@ struct Lane {
     double* cells;
 
     __device__ double& operator()(Count place, Entry entry) const {
-        const Count mask = (1 << KIND_BITS) - 1;
+        const Count mask = (1 << REGION_BITS) - 1;
         Count shift = entry;
         if ((place & mask) == VIEW) {
-            const Count* view = table + (place >> KIND_BITS);
+            const Count* view = table + (place >> REGION_BITS);
             const Entry width = view[0], row = entry / width;
             shift = (entry - row * width) * view[1];
             place = view[2 + (Count)row];
         }
-        const Count region = place & mask, offset = place >> KIND_BITS;
-        if (region == SLOT) return cells[offset];
+        const Count region = place & mask, offset = place >> REGION_BITS;
+        if (region == CELL) return cells[offset];
         return region == LANED ? laned[(offset + shift) * n_lanes] : shared[offset + shift];
     }
 };
@@ -59,13 +59,13 @@ struct Total {
     }
 };
 
-// Computes an entry of an OVERLAY, SEGMENTS or FOLD, whose parameters are at `p`.
+// Computes an entry of an OVERLAY, TERM_LISTS or FOLD, whose parameters are at `p`.
 __device__ double combined(const Lane& at, int code, Count x, const Count* p, Entry entry) {
     Total total(p[0]);
     if (code == OVERLAY) {
         for (const Count* run = p + 2; run < p + 2 + 3 * p[1]; run += 3)
             if (entry >= run[1] && entry < run[1] + run[2]) total.take(at(run[0], entry - run[1]));
-    } else if (code == SEGMENTS) {
+    } else if (code == TERM_LISTS) {
         for (Count term = p[1 + (Count)entry]; term < p[2 + (Count)entry]; term++)
             total.take(at(at.table[term], 0));
     } else {
@@ -132,22 +132,22 @@ __device__ double indexed(const Lane& at, int code, Count x, Count y, const Coun
 __device__ double other(const Lane& at, const Count* task, Entry entry) {
     const int code = task[0];
     const Count x = task[2], y = task[3], *p = at.table + task[4];
-    if (code == OVERLAY || code == SEGMENTS || code == FOLD) return combined(at, code, x, p, entry);
+    if (code == OVERLAY || code == TERM_LISTS || code == FOLD) return combined(at, code, x, p, entry);
     if (code != PRODUCT && code != MEND) return indexed(at, code, x, y, p, entry);
     if (code == MEND && at(task[1], entry) == at(task[1], entry)) return at(task[1], entry);
     return product(at, x, y, p, entry);
 }
 
-// Runs some steps for all lanes. A thread block has `side` lanes, and BLOCK / side threads for
+// Runs some steps for all lanes. A thread block has `side` lanes, and THREAD_BLOCK / side threads for
 // each. `spread` thread blocks have the same lanes. Several steps need a spread of 1, since a
 // barrier holds only its own thread block.
-extern "C" __global__ void __launch_bounds__(BLOCK) run_steps(
+extern "C" __global__ void __launch_bounds__(THREAD_BLOCK) run_steps(
     Count first_step, Count stop_step, Count n_lanes, Count side, Count spread, const Count* steps,
     const Count* tasks, const Count* table, double* shared, double* laned
 ) {
-    const Count lane = blockIdx.x / spread * side + threadIdx.x % side, depth = BLOCK / side;
+    const Count lane = blockIdx.x / spread * side + threadIdx.x % side, depth = THREAD_BLOCK / side;
     const Count first_entry = blockIdx.x % spread * depth + threadIdx.x / side;
-    double cells[N_SLOTS];
+    double cells[N_CELLS];
     cells[0] = 0.0;
     const Lane at = {table, shared, laned + lane, n_lanes, cells};
     for (const Count* step = steps + 2 * first_step; step < steps + 2 * stop_step; step += 2) {

@@ -36,25 +36,25 @@ __device__ double across_warp(double value) {
 
 // Sums a value over a thread block. Only its first thread gets the sum.
 __device__ double across_thread_block(double value) {
-    __shared__ double by_warp[BLOCK / WARP];
+    __shared__ double by_warp[THREAD_BLOCK / WARP];
     value = across_warp(value);
     if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
     __syncthreads();  // all sums are written
     if (threadIdx.x == 0)
-        for (int warp = 1; warp < BLOCK / WARP; warp++) value += by_warp[warp];
+        for (int warp = 1; warp < THREAD_BLOCK / WARP; warp++) value += by_warp[warp];
     __syncthreads();  // and read, before the next use list's replace them
     return value;
 }
 
 // Completes the adjoints of some levels. Several levels need a grid of one thread block, since a
 // barrier holds no other.
-extern "C" __global__ void __launch_bounds__(BLOCK) sweep_levels(
+extern "C" __global__ void __launch_bounds__(THREAD_BLOCK) sweep_levels(
     Count first_level, Count stop_level, const Index* bounds, const Index* table,
     const Index* uses, const double* partial, double* adjoints
 ) {
     const UseLists use_lists = {table, uses, partial, adjoints};
-    const Count thread = (Count)blockIdx.x * BLOCK + threadIdx.x;
-    const Count n_threads = (Count)gridDim.x * BLOCK;
+    const Count thread = (Count)blockIdx.x * THREAD_BLOCK + threadIdx.x;
+    const Count n_threads = (Count)gridDim.x * THREAD_BLOCK;
     for (Count level = first_level; level < stop_level; level++) {
         const Index* tier = bounds + 3 * level;
         for (Count i = tier[0] + thread; i < tier[1]; i += n_threads)
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) sweep_levels(
             if (threadIdx.x % WARP == 0) use_lists.target(i) += total;
         }
         for (Count i = (Count)tier[2] + blockIdx.x; i < tier[3]; i += gridDim.x) {
-            const double total = across_thread_block(use_lists.share(i, threadIdx.x, BLOCK, 0.0));
+            const double total = across_thread_block(use_lists.share(i, threadIdx.x, THREAD_BLOCK, 0.0));
             if (threadIdx.x == 0) use_lists.target(i) += total;
         }
         __syncthreads();  // the next level reads these adjoints
@@ -72,9 +72,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK) sweep_levels(
 }
 
 // Does adjoints[nodes] += terms, where no node repeats.
-extern "C" __global__ void __launch_bounds__(BLOCK) add_terms(
+extern "C" __global__ void __launch_bounds__(THREAD_BLOCK) add_terms(
     Count count, const Count* nodes, const double* terms, double* adjoints
 ) {
-    const Count i = (Count)blockIdx.x * BLOCK + threadIdx.x;
+    const Count i = (Count)blockIdx.x * THREAD_BLOCK + threadIdx.x;
     if (i < count) adjoints[nodes[i]] += terms[i];
 }

@@ -306,9 +306,9 @@ class QuickLoop:
         out = self._out
         if leaf not in self._loop.seeds or not tree.is_costly(leaf):
             return adjoints.of_leaf(leaf, checks=False)
-        before, done = out.block, out.fresh()
+        before, done = out.basic_block, out.fresh()
         out.leave_if(out.value(f"icmp eq i64 {self._node(leaf)}, 0"), done, rarely=False)
-        partial, computed = adjoints.of_leaf(leaf, checks=False), out.block
+        partial, computed = adjoints.of_leaf(leaf, checks=False), out.basic_block
         out.go_on(done)
         return out.value(f"phi double [{partial}, {computed}], [0.0, {before}]")
 
@@ -327,7 +327,7 @@ class QuickLoop:
         made = {name: self._close(name, value(name), slopes[name]) for name in names}
         for phi, name in values.items():
             self.arrivals[phi].append(
-                Arrival(out.block, value(name), made.get(name) or self._node(name))
+                Arrival(out.basic_block, value(name), made.get(name) or self._node(name))
             )
 
     def _by_direction(self, name: str) -> dict[int, str]:
@@ -345,7 +345,7 @@ class QuickLoop:
         """Emit a node whose edges are a value's slopes, and return it, or 0 if none is active."""
         loop, out, (_, mask, cursor) = self._loop, self._out, self._slopes[name]
         streamed = out.value(f"sub i64 {cursor}, {self._start}") if cursor else "0"
-        before, done = out.block, out.fresh()
+        before, done = out.basic_block, out.fresh()
         is_passive = out.value(f"icmp eq i64 {out.value(f'or i64 {mask}, {streamed}')}, 0")
         out.leave_if(is_passive, done, rarely=False)
         if cursor:
@@ -366,7 +366,7 @@ class QuickLoop:
             is_needed = out.value(f"and i64 {out.value(f'lshr i64 {mask}, {direction}')}, 1")
             edge = out.value(f"add i64 {edge}, {is_needed}")
         out.set(Field.EDGES, edge)
-        node, closed = out.close_node(value), out.block
+        node, closed = out.close_node(value), out.basic_block
         out.go_on(done)
         return out.value(f"phi i64 [{node}, {closed}], [0, {before}]")
 

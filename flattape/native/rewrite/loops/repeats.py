@@ -158,11 +158,14 @@ class Repeats:
             changed = body.integers("or", changes, change)
             # These nodes exist whatever the words are: a warm lag is at least WIDTH.
             first = out.value(f"sub i64 {out.get(Field.NODES)}, {lag}")
-            behind, active = out.load_at(out.get(Field.VALUES), first, "double", WIDTH), out.block
+            behind, active = (
+                out.load_at(out.get(Field.VALUES), first, "double", WIDTH),
+                out.basic_block,
+            )
             out.do(f"br label {done}")
             out.begin(plain)
             body.leave_unless_plain(bits, singly)
-            passive = out.block
+            passive = out.basic_block
             out.go_on(done)
             values[str(load.result)] = out.value(
                 f"phi {DOUBLES} [{behind}, {active}], [{words}, {passive}]"

@@ -60,7 +60,7 @@ class WideLoads:
         nodes, ways = body.integers("sub", bits, "%tag"), []
 
         def finish(values: str, is_passive: str = "false") -> None:
-            ways.append(_Opened(values, nodes, is_passive, out.block))
+            ways.append(_Opened(values, nodes, is_passive, out.basic_block))
             out.do(f"br label {done}")
 
         each = [out.value(f"extractelement {INTEGERS} {nodes}, i64 {k}") for k in range(WIDTH)]

@@ -55,7 +55,7 @@ class WideSum:
         self, value: Callable[[str], str], node: Callable[[str], str], start: str, limit: str
     ) -> Progress:
         """Emit the vector loop, whose edges begin at `start` and must end by `limit`."""
-        out, straight, before = self._out, self._straight, self._out.block
+        out, straight, before = self._out, self._straight, self._out.basic_block
         llvm_types = {str(i.result): i.type for i in straight.phis}
         firsts = {
             str(i.result): value(i.operands[i.sources.index(self._loop.entrance)])
@@ -71,7 +71,7 @@ class WideSum:
         place = len(out.lines)
         then = self._terms(VectorBody(straight, out, value, done), now, node, limit, done)
         out.lines[place:place] = [
-            f"{now[x]} = phi {llvm_type} [{firsts[x]}, {before}], [{then[x]}, {out.block}]"
+            f"{now[x]} = phi {llvm_type} [{firsts[x]}, {before}], [{then[x]}, {out.basic_block}]"
             for x, llvm_type in llvm_types.items()
         ]
         out.do(f"br label {header}")
@@ -100,20 +100,23 @@ class WideSum:
         adjoints = nodes.Adjoints(self._tree, body, body.value, on_nan=done)
         adjoints.compute_shared()
         for leaf in self._streamed:
-            before, onward = out.block, out.fresh()
+            before, onward = out.basic_block, out.fresh()
             out.leave_if(loads.is_passive[leaf], onward, rarely=False)
             partials = body.wide(adjoints.of_leaf(leaf))
             out.store_index_at(out.get(Field.EXPR_INDEX), cursor, loads.nodes[leaf], WIDTH)
             out.store_at(out.get(Field.PARTIAL), cursor, "double", partials, WIDTH)
-            following, wrote = out.value(f"add i64 {cursor}, {WIDTH}"), out.block
+            following, wrote = out.value(f"add i64 {cursor}, {WIDTH}"), out.basic_block
             out.go_on(onward)
             cursor = out.value(f"phi i64 [{following}, {wrote}], [{cursor}, {before}]")
         for seed in self._seeds:
-            before, onward = out.block, out.fresh()
+            before, onward = out.basic_block, out.fresh()
             if self._tree.is_costly(seed):
                 out.leave_if(out.value(f"icmp eq i64 {node(seed)}, 0"), onward, rarely=False)
             partials = body.wide(adjoints.of_leaf(seed, checks=False))
-            then[seed], added = out.value(f"fadd {DOUBLES} {now[seed]}, {partials}"), out.block
+            then[seed], added = (
+                out.value(f"fadd {DOUBLES} {now[seed]}, {partials}"),
+                out.basic_block,
+            )
             out.go_on(onward)
             if self._tree.is_costly(seed):
                 choices = f"[{then[seed]}, {added}], [{now[seed]}, {before}]"

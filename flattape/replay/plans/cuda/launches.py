@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flattape_kernels.cuda import BLOCK, WARP
+from flattape_kernels.cuda import THREAD_BLOCK, WARP
 
 
 class Limits(NamedTuple):
@@ -34,9 +34,9 @@ def launches(extents: np.ndarray, first: int, n_lanes: int, limits: Limits) -> l
     some entries of one lane.
     """
     side = 1
-    while side < min(WARP, n_lanes) or (side < BLOCK and 2 * side * limits.full <= n_lanes):
+    while side < min(WARP, n_lanes) or (side < THREAD_BLOCK and 2 * side * limits.full <= n_lanes):
         side *= 2
-    across, needed = -(-n_lanes // side), -(-extents // (BLOCK // side))
+    across, needed = -(-n_lanes // side), -(-extents // (THREAD_BLOCK // side))
     is_wide = (needed > limits.narrow) & (across < limits.full)
     spreads = np.where(is_wide, np.minimum(needed, limits.most_blocks // across), 1).tolist()
     starts = np.flatnonzero(is_wide | np.append(True, is_wide)[:-1]).tolist()

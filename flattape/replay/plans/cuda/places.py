@@ -7,9 +7,9 @@ from flattape.replay.graph.graph import Graph, Run
 from flattape.replay.graph.op_codes import LOOPS, ROWS
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import layout
-from flattape_kernels.cuda.tasks import KIND_BITS, LANED, N_SLOTS, SHARED, SLOT, VIEW
+from flattape_kernels.cuda.tasks import CELL, LANED, N_CELLS, REGION_BITS, SHARED, VIEW
 
-ENTRY = 1 << KIND_BITS  # from the place of one float to that of the next
+ENTRY = 1 << REGION_BITS  # from the place of one float to that of the next
 
 
 class Places:
@@ -32,7 +32,7 @@ class Places:
 
         self._first = offsets * ENTRY + self.arena_of
         is_tile = (nodes[:, g.CODE] >= g.COPY) & (nodes[:, g.P3] > 0)
-        self._first[is_tile] = (nodes[is_tile, g.P3] - 1) * ENTRY + SLOT
+        self._first[is_tile] = (nodes[is_tile, g.P3] - 1) * ENTRY + CELL
         self.views = self._tabled_views()
 
     def _lay_out(self, arena: int, offsets: np.ndarray, fuses: bool) -> list[np.ndarray]:
@@ -46,7 +46,7 @@ class Places:
         later = np.append(later, len(nodes) - 1)
         group[later] = -1
         _, self.used[arena] = layout.lay_out(
-            nodes, edges, group, extents, order, later, offsets, self.used[arena], 0, N_SLOTS
+            nodes, edges, group, extents, order, later, offsets, self.used[arena], 0, N_CELLS
         )
         return np.split(order, np.flatnonzero(np.diff(group[order])) + 1) if len(order) else []
 

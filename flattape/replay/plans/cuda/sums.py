@@ -71,4 +71,4 @@ def _in_pieces(
 def _segments(tables: Tables, how: int, out: int, terms: np.ndarray, counts: np.ndarray) -> None:
     bounds = tables.n_entries + np.append(0, np.cumsum(counts))
     tables.append(terms)
-    tables.task(tasks.SEGMENTS, len(counts), out, UNUSED, UNUSED, how, bounds)
+    tables.task(tasks.TERM_LISTS, len(counts), out, UNUSED, UNUSED, how, bounds)
