@@ -10,7 +10,7 @@ from importlib.resources import files
 
 WARP, THREAD_BLOCK = 32, 256  # the threads of a warp and of a thread block
 # Multiplications and additions stay apart, so that every architecture rounds alike.
-OPTIONS = f"-DBLOCK={THREAD_BLOCK}", "--fmad=false"
+OPTIONS = f"-DTHREAD_BLOCK={THREAD_BLOCK}", "--fmad=false"
 
 
 @cache
