@@ -8,5 +8,5 @@ Every edge points to an earlier node, so one backward loop visits each node afte
 The tape holds no op codes and cannot be evaluated at new inputs. Matrix operations and custom
 rules have results without edges, and a row in the segment table: see `segments`.
 
-Start with `recording.Recording`.
+Start with `recording`.
 """
