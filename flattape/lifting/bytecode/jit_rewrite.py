@@ -1,7 +1,7 @@
-"""The rewrite for code that `jit` traces, in which every call and attribute goes to the tracer.
+"""Rewrites code that `jit` traces, so that every call and attribute goes to the tracer.
 
-The tracer must also see what such code reads of globals and closures. Its twins therefore get
-globals that are filled on demand, and cells that hold an `Unread` until they are first loaded.
+The tracer must also see what such code reads of globals and closures. Traced copies of functions
+therefore get globals that are filled on demand, and cells that hold an `Unread` until first loaded.
 """
 
 import operator
@@ -16,47 +16,49 @@ from flattape.lifting.bytecode import opcodes, tables
 from flattape.lifting.bytecode.opcodes import Step, apply, call
 from flattape.lifting.bytecode.rewrite import RULES, Rule, Site, choose_callee, type_of, unless_is
 from flattape.lifting.bytecode.stack import loads_method, name_in
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 
 __tracebackhide__ = True
 
 
 class Unread:
-    def __init__(self, read: Callable[[], Any]) -> None:
+    """The content of a closure's cell until it is first loaded, when `read` gives the real one."""
+
+    def __init__(self, read: Callable[[], object]) -> None:
         self.read = read
 
 
-def _get(owner: Any, name: str) -> Any:
-    return tracer.get().get_attribute(owner, name)
+def _get(owner: object, name: str) -> object:
+    return live_tracer.get().get_attribute(owner, name)
 
 
-def _set(value: Any, owner: Any, name: str) -> None:
-    tracer.get().set_attribute(owner, name, value)
+def _set(value: object, owner: object, name: str) -> None:
+    live_tracer.get().set_attribute(owner, name, value)
 
 
-def _set_item(value: Any, container: Any, key: Any) -> None:
-    tracer.get().set_item(container, key, value)
+def _set_item(value: object, container: object, key: object) -> None:
+    live_tracer.get().set_item(container, key, value)
 
 
-def _key(key: Any) -> Any:
-    tracer.get().check_key(key)
+def _key(key: object) -> object:
+    live_tracer.get().check_key(key)
     return key
 
 
-def _is(a: Any, b: Any) -> bool:
-    return tracer.get().callee(operator.is_, ())(a, b)
+def _is(a: object, b: object) -> bool:
+    return live_tracer.get().callee(operator.is_, ())(a, b)
 
 
 def _refuse(cause: str) -> None:
-    tracer.get().refuse(cause)
+    live_tracer.get().refuse(cause)
 
 
 def _handle() -> None:
-    """Whether there is an exception may depend on numbers that no guard covers."""
+    """Refuse to trace an exception handler: what raises may depend on unguarded numbers."""
     if not isinstance(sys.exception(), GeneratorExit):
         raised: Any = sys.exc_info()[2]
         line = raised.tb_frame.f_code.co_filename, raised.tb_lineno
-        tracer.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
+        live_tracer.get().refuse(f"It handles a {type(sys.exception()).__name__}.", True, line)
 
 
 def _load_attribute(site: Site) -> list[Step]:
@@ -71,7 +73,7 @@ def _load_cell(site: Site) -> list[Step]:
     return [site.original, *test, opcodes.load_attribute("read"), *apply(_invoke, 1), done]
 
 
-def _invoke(function: Callable[[], Any]) -> Any:
+def _invoke(function: Callable[[], object]) -> object:
     return function()
 
 
@@ -80,7 +82,7 @@ def _store_item(site: Site) -> list[Step]:
 
 
 def _with_key(name: str, depth: int) -> Rule:
-    """The usual rule, after a look at the operand that may be hashed or used as an index."""
+    """Return the usual rule, preceded by a check of the operand that may be a key or an index."""
 
     def rule(site: Site) -> list[Step] | None:
         if name == "BINARY_OP" and site.arg != opcodes.SUBSCRIPT:

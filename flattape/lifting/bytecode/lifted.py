@@ -1,17 +1,17 @@
-"""A function's twin: lifted code with the same globals, closure and defaults."""
+"""Makes lifted functions: rewritten code with the original's globals, closure and defaults."""
 
 from types import CodeType, FunctionType
-from typing import Any
 from weakref import ref
 
 from flattape.eager.values.callers import is_lifted, why_not_lifted
 from flattape.lifting.bytecode.rewrite import RULES, CannotLift, Rule, rewritten
 
 # By ids, because equal code objects may come from different files. A race only rewrites twice.
-_lifted: dict[tuple[int, int], tuple[Any, CodeType | None]] = {}
+_lifted: dict[tuple[int, int], tuple[ref[CodeType], CodeType | None]] = {}
 
 
 def lifted_code(code: CodeType, rules: dict[str, Rule] = RULES) -> CodeType | None:
+    """Return `code` rewritten by `rules`, or None if it cannot be. The answer is remembered."""
     key = id(code), id(rules)
     if key not in _lifted:
         try:
@@ -23,13 +23,14 @@ def lifted_code(code: CodeType, rules: dict[str, Rule] = RULES) -> CodeType | No
 
 
 def lifted_of(function: FunctionType) -> FunctionType | None:
+    """Return a lifted copy of `function`, or None if its code cannot be lifted."""
     if is_lifted(function.__code__):
         return function
     code = lifted_code(function.__code__)
     if code is None:
         return None
-    twin = FunctionType(
+    copy = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
-    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return twin
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return copy

@@ -1,22 +1,25 @@
-"""CPython's instructions: those that need no hook, and the spellings that differ by version."""
+"""Lists CPython's instructions that need no hook, and spells those that differ by version."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from bytecode import BinaryOp, Label
+from bytecode import BinaryOp, Instr, Label, SetLineno, TryBegin, TryEnd
 
-Step = tuple[Any, ...] | Label  # an instruction's name and argument, or a place to jump to
+Item = Instr | Label | TryBegin | TryEnd | SetLineno  # an entry of a `Bytecode`
+# What a rule emits: an instruction's name and argument, or a place to jump to.
+Step = tuple[str] | tuple[str, Any] | Label
 
 _VERSION = sys.version_info[:2]
 IS_KNOWN_VERSION = _VERSION <= (3, 15)
 NULL_COMES_FIRST = _VERSION < (3, 13)  # beneath the callable, and not on top of it
-KEYWORDS_HAVE_A_SLOT = _VERSION >= (3, 14)  # in f(*args), even if there are none
+KEYWORDS_ALWAYS_PUSHED = _VERSION >= (3, 14)  # in f(*args), as NULL if there are none
 TESTS_CONVERT = _VERSION < (3, 13)  # later, TO_BOOL comes before a conditional jump
 CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _JUMP_IF = "POP_JUMP_FORWARD_IF" if _VERSION == (3, 11) else "POP_JUMP_IF"
 LOAD_CHECKED = "LOAD_FAST" if _VERSION == (3, 11) else "LOAD_FAST_CHECK"
 
-# They never look inside a value. An instruction that is neither here nor has a hook stops the
+# These instructions never look inside a value. One that is neither here nor has a hook stops the
 # rewrite: skipping it could be silently wrong.
 _INERT = """
     BUILD_CONST_KEY_MAP BUILD_INTERPOLATION BUILD_LIST BUILD_MAP BUILD_SET BUILD_SLICE BUILD_STRING
@@ -47,7 +50,7 @@ COMPARISON_TO_BOOL = 16
 
 
 def jump_if(outcome: bool, target: Label) -> Step:
-    """Forwards only."""
+    """Pop a value and jump if its truth is `outcome`. The target must lie ahead."""
     return f"{_JUMP_IF}_{str(outcome).upper()}", target
 
 
@@ -59,22 +62,23 @@ def load_attribute(name: str) -> Step:
     return "LOAD_ATTR", name if _VERSION == (3, 11) else (False, name)
 
 
-def load_callable(function: Any) -> list[Step]:
-    """Push the two slots with which a call begins."""
+def load_callable(function: Callable[..., object]) -> list[Step]:
+    """Push `function` and a NULL, the two stack entries with which a call begins."""
     steps: list[Step] = [("LOAD_CONST", function), ("PUSH_NULL",)]
     return steps[::-1] if NULL_COMES_FIRST else steps
 
 
 def make_callable() -> list[Step]:
-    """Turn the top of the stack into those two slots."""
+    """Put a NULL beside the callable on top of the stack, so that a call can begin with it."""
     return [("PUSH_NULL",), ("SWAP", 2)] if NULL_COMES_FIRST else [("PUSH_NULL",)]
 
 
 def call(count: int) -> list[Step]:
+    """Call the callable that lies beneath the top `count` values, with them as its arguments."""
     return [("PRECALL", count), ("CALL", count)] if _VERSION == (3, 11) else [("CALL", count)]
 
 
-def apply(function: Any, count: int) -> list[Step]:
+def apply(function: Callable[..., object], count: int) -> list[Step]:
     """Replace the top `count` values with `function` of them. The first is passed as `self`."""
     sink: list[Step] = [("SWAP", depth) for depth in range(count + 1, 1, -1)]
     return [("LOAD_CONST", function), *sink, *call(count - 1)]

@@ -1,4 +1,4 @@
-"""Finding stretches of pure arithmetic, for which one test of each input can do."""
+"""Finds stretches of pure arithmetic, in which it is enough to test each input's type once."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 from bytecode import Instr
 
 from flattape.lifting.bytecode import opcodes
-from flattape.lifting.bytecode.opcodes import Step
+from flattape.lifting.bytecode.opcodes import Item, Step
 
 _PAIRS = {
     "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
     "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST_BORROW", "LOAD_FAST_BORROW"),
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
 }
-_CALL_SLOTS = 2  # those of the call to `type` that tests a variable
+_CALL_ENTRIES = 2  # on the stack, for the call to `type` that tests a variable
 
 
 class Formula(NamedTuple):
+    """A stretch of instructions on one line that only load values and do arithmetic on them."""
+
     stop: int  # the position after its last operator
-    variables: list[Step]  # the load of each that is an operand
+    variables: list[Step]  # a load of each variable that is an operand
 
 
-def unpaired(items: list[Any]) -> Iterator[Any]:
-    """With each instruction that does two loads, or a store and a load, as two."""
+def unpaired(items: list[Item]) -> Iterator[Item]:
+    """Yield the items, splitting each instruction that does two loads, or a store and a load."""
     for item in items:
         if isinstance(item, Instr) and item.name in _PAIRS:
             args: Any = item.arg
@@ -33,6 +35,7 @@ def unpaired(items: list[Any]) -> Iterator[Any]:
 
 
 def _load(item: Instr) -> Step | None:
+    """Return a step that loads the same variable as `item`, or None if `item` loads none."""
     if item.name.startswith("LOAD_FAST") and item.name != "LOAD_FAST_AND_CLEAR":
         return opcodes.LOAD_CHECKED, item.arg
     if item.name == "LOAD_DEREF" or (item.name == "LOAD_GLOBAL" and not item.arg[0]):  # type: ignore[index]
@@ -41,7 +44,7 @@ def _load(item: Instr) -> Step | None:
 
 
 def formula_at(items: list[Any], start: int) -> Formula | None:
-    """The formula that begins here, if it has fewer variables than operands that need a test."""
+    """Return the formula that begins at `start`, if testing only its variables saves tests."""
     stack: list[Step | str] = []  # a variable's load, "constant" or "result"
     variables: list[Step] = []
     tests, beneath, stop = 0, 0, start
@@ -58,7 +61,7 @@ def formula_at(items: list[Any], start: int) -> Formula | None:
         elif count:
             while len(stack) < count:  # it was on the stack before the formula began
                 beneath += 1
-                stack.insert(0, ("COPY", beneath + _CALL_SLOTS))
+                stack.insert(0, ("COPY", beneath + _CALL_ENTRIES))
             for operand in stack[-count:]:
                 tests += operand != "constant"
                 if not isinstance(operand, str) and operand not in variables:

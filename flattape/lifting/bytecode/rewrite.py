@@ -1,4 +1,4 @@
-"""Rewriting a function's bytecode so that whatever looks inside a value goes through a hook.
+"""Rewrites a function's bytecode so that whatever looks inside a value goes through a hook.
 
 Most instructions become `original if the operands' types are harmless else hook(operands)`, which
 keeps passive code fast. New instructions take the position of the one that they replace, so
@@ -16,13 +16,13 @@ from bytecode import Bytecode, Instr, Label
 
 from flattape.eager.values.callers import LIFTED
 from flattape.lifting.bytecode import opcodes, tables
-from flattape.lifting.bytecode.opcodes import Step, apply, call, jump_if, load_callable
+from flattape.lifting.bytecode.opcodes import Item, Step, apply, call, jump_if, load_callable
 from flattape.lifting.bytecode.pure_arithmetic import Formula, formula_at, unpaired
 from flattape.lifting.bytecode.stack import NULL, Stack, loads_method, name_in, stacks_before
 from flattape.lifting.bytecode.tables import HOOKS, Types
 from flattape.registry import Table
 
-_SPARE_SLOTS = 8  # beyond a copy of a call's arguments
+_SPARE_ENTRIES = 8  # of the stack, beyond a copy of a call's arguments
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF", *opcodes.CONSTANTS)
 _TESTS = (
     "UNARY_NOT POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_TRUE "
@@ -32,10 +32,11 @@ _GIVE_TRUTH = ("IS_OP", "CONTAINS_OP", "CHECK_EXC_MATCH", "COMPARE_OP")  # the l
 
 
 class CannotLift(Exception):
-    """Its text says why."""
+    """A code object cannot be rewritten. The message says why."""
 
 
 def rewritten(code: CodeType, rules: "Mapping[str, Rule] | None" = None) -> CodeType:
+    """Return `code` rewritten by `rules`, by default `RULES`, or raise `CannotLift`."""
     if not opcodes.IS_KNOWN_VERSION:
         raise CannotLift(f"flattape does not know the bytecode of Python {sys.version.split()[0]}")
     if code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
@@ -44,25 +45,29 @@ def rewritten(code: CodeType, rules: "Mapping[str, Rule] | None" = None) -> Code
     original = list(unpaired(list(bytecode)))
     bytecode[:] = original
     bytecode[:] = list(_Rewriter(original, stacks_before(bytecode), rules or RULES).everything())
-    size = 2 * code.co_stacksize + _SPARE_SLOTS
+    size = 2 * code.co_stacksize + _SPARE_ENTRIES
     lifted = bytecode.to_code(stacksize=size, compute_exception_stack_depths=False)
     return lifted.replace(co_consts=(*lifted.co_consts, LIFTED))
 
 
 class _Rewriter:
+    """One pass over a function's instructions, which yields their replacements."""
+
+    _code: list[Any]  # each an `Item`; within a formula, always an `Instr`
+
     def __init__(
-        self, code: list[Any], stacks: dict[int, Stack], rules: "Mapping[str, Rule]"
+        self, code: list[Item], stacks: dict[int, Stack], rules: "Mapping[str, Rule]"
     ) -> None:
         self._code, self._stacks, self._rules = code, stacks, rules
 
-    def everything(self) -> Iterator[Any]:
+    def everything(self) -> Iterator[Item]:
         position = 0
         while position < len(self._code):
             formula = formula_at(self._code, position)
             yield from self._formula(position, formula) if formula else self._one(position)
             position = formula.stop if formula else position + 1
 
-    def _one(self, position: int) -> list[Any]:
+    def _one(self, position: int) -> list[Item]:
         item = self._code[position]
         if not isinstance(item, Instr):
             return [item]
@@ -75,8 +80,11 @@ class _Rewriter:
         steps = self._rules[item.name](Site(self._code, position, self._stacks[position]))
         return [item] if steps is None else _placed(steps, item)
 
-    def _formula(self, start: int, formula: Formula) -> Iterator[Any]:
-        """Arithmetic on numbers gives numbers, so only the variables need a test."""
+    def _formula(self, start: int, formula: Formula) -> Iterator[Item]:
+        """Yield a formula unchanged for when its variables are numbers, and with hooks otherwise.
+
+        Arithmetic on numbers gives numbers, so its intermediate results need no test.
+        """
         otherwise, done = Label(), Label()
         for load in formula.variables:
             test = [*load_callable(type), load, *call(1), *_unless_in(tables.NUMBERS, otherwise)]
@@ -88,12 +96,16 @@ class _Rewriter:
         yield done
 
 
-def _placed(steps: list[Step], at: Instr) -> list[Any]:
+def _placed(steps: list[Step], at: Instr) -> list[Item]:
+    """Turn steps into instructions that have the source position of `at`."""
     return [x if isinstance(x, Label) else Instr(*x, location=at.location) for x in steps]
 
 
 class Site:
-    """One instruction, and what is known around it."""
+    """One instruction and what is known around it, from which a rule makes its replacement.
+
+    A `depth` counts from the top of the stack, which is 1.
+    """
 
     def __init__(self, code: list[Any], position: int, stack: Stack) -> None:
         self._code, self._position, self.stack = code, position, stack
@@ -102,13 +114,14 @@ class Site:
         self.original: Step = self.instruction.name, self.arg
 
     def near(self, offset: int) -> Any:
-        """A neighbour, which may be a label."""
+        """Return the item that is `offset` places on, which may be a label."""
         return self._code[self._position + offset]
 
     def name_at(self, offset: int) -> str:
         return getattr(self.near(offset), "name", "")
 
     def is_constant_in(self, types: Types, depth: int) -> bool:
+        """Say whether the value at `depth` is known to be a constant of one of `types`."""
         if depth > 2 or (depth == 2 and self.name_at(-1) not in _SIMPLE_LOADS):
             return False
         return (
@@ -127,33 +140,38 @@ class Site:
         return [*type_of(depth), *first, jump_if(True, known), *test, known]
 
     def either(
-        self, guards: Sequence[tuple[Types, int]], fast: list[Step], slow: list[Step]
+        self, checks: Sequence[tuple[Types, int]], fast: list[Step], slow: list[Step]
     ) -> list[Step]:
+        """Run `fast` if the value at each check's depth has one of its types, or else `slow`."""
         otherwise, done = Label(), Label()
-        tests = [step for guard in guards for step in self.unless_typed(*guard, otherwise)]
+        tests = [step for check in checks for step in self.unless_typed(*check, otherwise)]
         return [*tests, *fast, ("JUMP_FORWARD", done), otherwise, *slow, done]
 
-    def or_hook(self, name: str, count: int, *guards: tuple[Types, int]) -> list[Step]:
-        return self.either(guards, [self.original], apply(HOOKS[name], count))
+    def or_hook(self, name: str, count: int, *checks: tuple[Types, int]) -> list[Step]:
+        """Run the original instruction if the checks pass, or else the hook on `count` operands."""
+        return self.either(checks, [self.original], apply(HOOKS[name], count))
 
     def after_hook(self, name: str, types: Types, depth: int = 1) -> list[Step]:
-        """The original instruction, with one operand first replaced by the hook's result."""
+        """Run the original instruction, after a hook has replaced an operand not of `types`."""
         swap: list[Step] = [("SWAP", depth)] * (depth > 1)
         replace = [*swap, *apply(HOOKS[name], 1), *swap]
         return [*self.either([(types, depth)], [], replace), self.original]
 
 
 def type_of(depth: int, attribute: str = "") -> list[Step]:
+    """Push the type of the value at `depth`, or that of its `attribute`."""
     read = [opcodes.load_attribute(attribute)] if attribute else []
     return [*load_callable(type), ("COPY", depth + 2), *read, *call(1)]
 
 
 def _unless_in(types: Types, target: Label) -> list[Step]:
+    """Pop a type, and jump unless it is one of `types`."""
     members = [("LOAD_CONST", types), opcodes.load_attribute("types")]
     return [*members, ("CONTAINS_OP", 0), jump_if(False, target)]
 
 
-def unless_is(constant: Any, target: Label) -> list[Step]:
+def unless_is(constant: object, target: Label) -> list[Step]:
+    """Pop a value, and jump unless it is `constant`."""
     return [("LOAD_CONST", constant), ("IS_OP", 0), jump_if(False, target)]
 
 
@@ -240,8 +258,8 @@ def _slice(site: Site) -> list[Step]:
 def _store_item(site: Site) -> list[Step]:
     slow = [*apply(HOOKS["set_item"], 3), ("POP_TOP",)]
     # A list would iterate over a value that is stored in a slice of it.
-    guards = [(tables.HOLDERS, 2), (tables.PASSIVE, 1)]
-    return site.either(guards, [site.original], slow)
+    checks = [(tables.HOLDERS, 2), (tables.PASSIVE, 1)]
+    return site.either(checks, [site.original], slow)
 
 
 @_rewrites("STORE_SLICE")
@@ -256,7 +274,7 @@ def _delete_item(site: Site) -> list[Step]:
 
 @_rewrites("LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR")
 def _load_attribute(site: Site) -> list[Step]:
-    """A method is bound here, so that its call has the same form as any other."""
+    """Load an attribute. A method is bound here, so that its call looks like any other."""
     name = str(name_in(site.instruction))
     known = tables.attribute_site(name, False)
     steps: list[Step] = [("LOAD_CONST", known), *apply(HOOKS["get_attribute"], 2)]
@@ -274,7 +292,7 @@ def _store_attribute(site: Site) -> list[Step]:
     return site.either([(known, 1)], [site.original], slow)
 
 
-# Instructions that are handed a safe stand-in
+# Instructions that are handed a safe replacement for their operand
 
 
 @_rewrites("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE")
@@ -309,14 +327,15 @@ def _match(site: Site) -> list[Step]:
 
 
 def choose_callee(site: Site, has_shortcuts: bool = True) -> list[Step] | None:
+    """Have the hook replace a call's callable, unless a shortcut shows that there is no need."""
     if site.name_at(-1) in ("KW_NAMES", "PRECALL"):  # these stay together
         return None
     name = site.instruction.name
     count = site.near(1).arg if name == "KW_NAMES" else site.arg
     above = int(name == "CALL_KW")  # the tuple of keywords
-    slots = site.stack[-above - count - 2 :][:2]
+    entries = site.stack[-above - count - 2 :][:2]
     first, depth = above + count, above + count + 2
-    if NULL not in slots:
+    if NULL not in entries:
         # A decorator or a comprehension gets its argument as `self`. The rest belong to `with`.
         if count or site.name_at(-1) == "LOAD_SPECIAL":
             return None
@@ -327,7 +346,7 @@ def choose_callee(site: Site, has_shortcuts: bool = True) -> list[Step] | None:
     if not has_shortcuts:
         return [*hooked, site.original]
     otherwise = Label()
-    guess = slots[opcodes.NULL_COMES_FIRST]
+    guess = entries[opcodes.NULL_COMES_FIRST]
     shortcut = _shortcut(site, guess, depth, arguments, otherwise)
     done = Label()
     return [*shortcut, ("JUMP_FORWARD", done), otherwise, *hooked, done, site.original]
@@ -347,7 +366,7 @@ def _choose(hook: str, depth: int, arguments: list[int]) -> list[Step]:
 def _shortcut(
     site: Site, guess: str | None, depth: int, arguments: list[int], otherwise: Label
 ) -> list[Step]:
-    """A way round the hook, for the callable that the name suggests."""
+    """Skip the hook if the callable is the one that its name suggests, or was chosen before."""
     if guess in tables.HOLDER_METHODS:
         is_builtin = [*type_of(depth), *unless_is(BuiltinMethodType, otherwise)]
         return [*is_builtin, *type_of(depth, "__self__"), *_unless_in(tables.HOLDERS, otherwise)]
@@ -361,6 +380,7 @@ def _shortcut(
 
 
 def _known_callee(depth: int, otherwise: Label) -> list[Step]:
+    """Replace the callable at `depth` with its entry in `chosen_callees`, or else jump."""
     found = Label()
     steps = [*type_of(depth), *_unless_in(tables.PYTHON_CALLABLES, otherwise)]
     steps += [*load_callable(tables.chosen_callees.get), ("COPY", depth + 2), *call(1)]
@@ -370,7 +390,7 @@ def _known_callee(depth: int, otherwise: Label) -> list[Step]:
 
 @_rewrites("CALL_FUNCTION_EX")
 def _call_unpacking(site: Site) -> list[Step]:
-    above = 1 if opcodes.KEYWORDS_HAVE_A_SLOT else site.arg & 1
+    above = 1 if opcodes.KEYWORDS_ALWAYS_PUSHED else site.arg & 1
     swap: list[Step] = [("SWAP", 2)] * above
     keywords = [1] if above and site.stack[-1] is not NULL else []
     depth = above + 3 - opcodes.NULL_COMES_FIRST

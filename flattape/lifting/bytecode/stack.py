@@ -1,4 +1,4 @@
-"""What lies on the stack before each instruction, as far as a call's hook needs to know it."""
+"""Works out what lies on the stack before each instruction, as far as a call's hook needs it."""
 
 import sys
 from inspect import CO_GENERATOR
@@ -10,14 +10,14 @@ from bytecode.instr import TryBegin
 from flattape.lifting.bytecode.opcodes import NULL_COMES_FIRST
 
 NULL = object()
-# Each slot is NULL, or else a guess at the name that it was loaded by, or None.
+# Each entry is NULL, or else a guess at the name that it was loaded by, or None.
 Stack = tuple[Any, ...]
 
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
 def loads_method(instruction: Instr) -> bool:
-    """Whether it pushes both slots of a call. The rewrite makes one of them NULL."""
+    """Say whether an instruction pushes both entries that begin a call; lifted, one is NULL."""
     name = instruction.name
     arg: Any = instruction.arg
     flagged = name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_SUPER_ATTR") and type(arg) is tuple
@@ -25,6 +25,7 @@ def loads_method(instruction: Instr) -> bool:
 
 
 def name_in(instruction: Instr) -> str | None:
+    """Return the name of the variable or attribute that an instruction refers to, if any."""
     arg: Any = instruction.arg
     name = arg[-1] if type(arg) is tuple and arg else getattr(arg, "name", arg)
     return name if type(name) is str else None
@@ -38,15 +39,15 @@ def _after(stack: Stack, instruction: Instr, jump: bool) -> Stack:
     if instruction.name in _CALLS:
         return (*stack[:-1], None)
     if loads_method(instruction):
-        slots = NULL, name_in(instruction)
-        return stack[:-2] + (slots if NULL_COMES_FIRST else slots[::-1])
+        entries = NULL, name_in(instruction)
+        return stack[:-2] + (entries if NULL_COMES_FIRST else entries[::-1])
     if instruction.name.startswith("LOAD_"):
         return (*stack[:-1], name_in(instruction))
     return stack
 
 
 def stacks_before(code: Bytecode) -> dict[int, Stack]:
-    """By position in `code`. Instructions that nothing leads to are left out."""
+    """Return the stack before each position in `code`, except those that nothing leads to."""
     items = list(code)
     places = {item: i for i, item in enumerate(items) if isinstance(item, Label)}
     # RETURN_GENERATOR pushes a value, but its declared effect used not to say so.

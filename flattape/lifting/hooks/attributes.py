@@ -1,9 +1,10 @@
-"""Hooks for attributes and `with`, which lift properties, descriptors and special methods."""
+"""Has the hooks for attributes and `with`, which lift descriptors and special methods."""
 
 import functools
 import types
 import weakref
 from collections import namedtuple
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from flattape.lifting.hooks.calls import always, call, lookup, python_method
 from flattape.lifting.hooks.items import set_item
 from flattape.origins import Origin, origin_of_module
 
+Getter = Callable[[Any, str], Any]  # a `__getattribute__`
+Setter = Callable[[Any, str, object], None]  # a `__setattr__`
+
 _IMMUTABLE_TYPE = 1 << 8
 # Descriptors that only fetch or bind.
 _INERT = {
@@ -26,61 +30,65 @@ _INERT = {
     type(functools.cache(abs)),
     type(np.sum),
 }
-# Likewise, from Cython, pybind11 and nanobind, which make these types afresh in each module.
+# Such descriptors of Cython, pybind11 and nanobind, by name: each module makes the types afresh.
 _BINDERS = ("cython_function_or_method", "fused_cython_function", "instancemethod", "nb_method")
 _PLAIN_IN_A_CLASS = _INERT | PASSIVE.types
 _READERS = ("__getattribute__", "__getattr__")
 __tracebackhide__ = True
 
 
-def runs_code(found: Any, method: str) -> bool:
-    kind = type(found)
-    return kind not in _INERT and kind.__name__ not in _BINDERS and lookup(kind, method) is not None
+def runs_code(found: object, method: str) -> bool:
+    """Say whether a class's attribute is a descriptor whose `method` may run other code."""
+    cls = type(found)
+    return cls not in _INERT and cls.__name__ not in _BINDERS and lookup(cls, method) is not None
 
 
-def _learn_if_inert(site: Types, kind: type, method: str, overrides: tuple[str, ...]) -> bool:
-    is_ours = origin_of_module(kind.__module__) is Origin.OURS
+def _learn_if_inert(site: Types, cls: type, method: str, overrides: tuple[str, ...]) -> bool:
+    """Add `cls` to `site` if using the attribute on it runs no code. Say whether it was added."""
+    is_ours = origin_of_module(cls.__module__) is Origin.OURS
     if not is_ours and (
-        kind is super
-        or (method == "__get__" and issubclass(kind, type))
-        or kind in weakref.ProxyTypes
-        or runs_code(lookup(kind, site.name), method)
-        or any(python_method(kind, name) for name in overrides)
+        cls is super
+        or (method == "__get__" and issubclass(cls, type))
+        or cls in weakref.ProxyTypes
+        or runs_code(lookup(cls, site.name), method)
+        or any(python_method(cls, name) for name in overrides)
     ):
         return False
-    site.types.add(kind)
-    site.first = kind
-    if not is_ours and not kind.__flags__ & _IMMUTABLE_TYPE:
-        learned.append((site, kind))
+    site.types.add(cls)
+    site.first = cls
+    if not is_ours and not cls.__flags__ & _IMMUTABLE_TYPE:
+        learned.append((site, cls))
     return True
 
 
 @hook
-def get_attribute(owner: Any, site: Types) -> Any:
-    kind, name = type(owner), site.name
-    if getter := site.getters.get(kind):
+def get_attribute(owner: Any, site: Types) -> object:
+    """Read the attribute `site.name` as Python does, but call any Python code as lifted code."""
+    cls, name = type(owner), site.name
+    if getter := site.getters.get(cls):
         return call(getter, owner)
-    if kind is type and type(lookup(owner, name)) in _PLAIN_IN_A_CLASS:
+    if cls is type and type(lookup(owner, name)) in _PLAIN_IN_A_CLASS:
         return getattr(owner, name)
-    if kind in site.types or _learn_if_inert(site, kind, "__get__", _READERS):
+    if cls in site.types or _learn_if_inert(site, cls, "__get__", _READERS):
         return getattr(owner, name)
-    found = lookup(kind, name)
-    if type(found) is property and not any(python_method(kind, reader) for reader in _READERS):
-        site.getters[kind] = found.fget
-        learned.append((site, kind))
-    if kind is super:
+    found = lookup(cls, name)
+    if type(found) is property and not any(python_method(cls, reader) for reader in _READERS):
+        site.getters[cls] = found.fget
+        learned.append((site, cls))
+    if cls is super:
         return _through_super(owner, name)
     try:
-        if method := python_method(kind, "__getattribute__"):
+        if method := python_method(cls, "__getattribute__"):
             return call(method, owner, name)
-        return get_without_override(owner, name, lookup(kind, "__getattribute__"))
+        return get_without_override(owner, name, lookup(cls, "__getattribute__"))
     except AttributeError:
-        if not (method := python_method(kind, "__getattr__")):
+        if not (method := python_method(cls, "__getattr__")):
             raise
     return call(method, owner, name)
 
 
-def get_without_override(owner: Any, name: str, plain: Any = object.__getattribute__) -> Any:
+def get_without_override(owner: Any, name: str, plain: Getter = object.__getattribute__) -> object:
+    """Read an attribute as `plain`, a `__getattribute__` in C, does, but lift descriptors."""
     if type(owner) in weakref.ProxyTypes:
         return get_attribute(owner.__repr__.__self__, attribute_site(name, False))
     found = lookup(type(owner), name)
@@ -95,14 +103,15 @@ def get_without_override(owner: Any, name: str, plain: Any = object.__getattribu
     return plain(owner, name)
 
 
-def _own_attributes(owner: Any, plain: Any) -> Any:
+def _own_attributes(owner: object, plain: Getter) -> Container[str]:
     try:
         return plain(owner, "__dict__")
     except AttributeError:
         return ()
 
 
-def _describe(descriptor: Any, owner: Any) -> Any:
+def _describe(descriptor: Any, owner: object) -> object:
+    """Call a descriptor's `__get__`, lifted if it is written in Python."""
     getter = lookup(type(descriptor), "__get__")
     if getter is property.__get__ and descriptor.fget is not None:
         return call(descriptor.fget, owner)
@@ -112,7 +121,7 @@ def _describe(descriptor: Any, owner: Any) -> Any:
     return getter(descriptor, owner, type(owner))
 
 
-def _through_super(proxy: Any, name: str) -> Any:
+def _through_super(proxy: Any, name: str) -> object:
     instance, order = proxy.__self__, getattr(proxy.__self_class__, "__mro__", ())
     if order and instance is not proxy.__self_class__:
         later = order[order.index(proxy.__thisclass__) + 1 :]
@@ -123,23 +132,25 @@ def _through_super(proxy: Any, name: str) -> Any:
 
 
 @hook
-def set_attribute(value: Any, owner: Any, site: Types) -> None:
-    kind, name = type(owner), site.name
-    if kind is np.ndarray and name == "flat":
+def set_attribute(value: object, owner: Any, site: Types) -> None:
+    """Write the attribute `site.name` as Python does, but call any Python code as lifted code."""
+    cls, name = type(owner), site.name
+    if cls is np.ndarray and name == "flat":
         set_item(call(np.resize, value, owner.shape), owner, ...)
-    elif issubclass(kind, np.ndarray) and name in ("real", "imag"):
+    elif issubclass(cls, np.ndarray) and name in ("real", "imag"):
         set_item(value, getattr(owner, name), ...)
-    elif kind in site.types or _learn_if_inert(site, kind, "__set__", ("__setattr__",)):
+    elif cls in site.types or _learn_if_inert(site, cls, "__set__", ("__setattr__",)):
         setattr(owner, name, value)
-    elif method := python_method(kind, "__setattr__"):
+    elif method := python_method(cls, "__setattr__"):
         call(method, owner, name, value)
     else:
         set_without_override(owner, name, value, setattr)
 
 
 def set_without_override(
-    owner: Any, name: str, value: Any, plain: Any = object.__setattr__
+    owner: object, name: str, value: object, plain: Setter = object.__setattr__
 ) -> None:
+    """Write an attribute as `plain`, a `__setattr__` in C, does, but lift descriptors."""
     found = lookup(type(owner), name)
     if runs_code(found, "__set__"):
         setter = lookup(type(found), "__set__")
@@ -154,7 +165,7 @@ def set_without_override(
 
 
 @always(getattr)
-def _getattr(owner: Any, name: Any, /, *default: Any) -> Any:
+def _getattr(owner: object, name: str, /, *default: object) -> object:
     if type(name) is not str or len(default) > 1:
         return getattr(owner, name, *default)
     try:
@@ -168,12 +179,12 @@ def _getattr(owner: Any, name: Any, /, *default: Any) -> Any:
 
 
 @always(hasattr)
-def _hasattr(owner: Any, name: Any, /) -> bool:
+def _hasattr(owner: object, name: str, /) -> bool:
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 
 @always(setattr)
-def _setattr(owner: Any, name: Any, value: Any, /) -> None:
+def _setattr(owner: object, name: str, value: object, /) -> None:
     if type(name) is not str:
         setattr(owner, name, value)
     else:
@@ -181,29 +192,31 @@ def _setattr(owner: Any, name: Any, value: Any, /) -> None:
 
 
 class _Manager:
-    def __init__(self, manager: Any) -> None:
+    """A context manager that enters and leaves another one by lifted calls."""
+
+    def __init__(self, manager: object) -> None:
         self._manager = manager
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> object:
         return call(lookup(type(self._manager), "__enter__"), self._manager)
 
-    def __exit__(self, *outcome: Any) -> Any:
+    def __exit__(self, *outcome: object) -> object:
         return call(lookup(type(self._manager), "__exit__"), self._manager, *outcome)
 
 
 @hook
-def manager(value: Any) -> Any:
-    """What a `with` statement uses in place of `value`."""
-    kind = type(value)
-    is_python = python_method(kind, "__enter__") and python_method(kind, "__exit__")
-    if not is_python or origin_of_module(kind.__module__) is Origin.SEALED:
+def manager(value: object) -> object:
+    """Return what a `with` statement uses in place of `value`, so that its methods are lifted."""
+    cls = type(value)
+    is_python = python_method(cls, "__enter__") and python_method(cls, "__exit__")
+    if not is_python or origin_of_module(cls.__module__) is Origin.SEALED:
         return value
     return _Manager(value)
 
 
 @hook
-def check_subject(subject: Any) -> None:
-    """A class pattern reads attributes, and cannot have them lifted."""
+def check_subject(subject: object) -> None:
+    """Make a handle check on the subject of a class pattern, whose descriptors cannot be lifted."""
     if loans:
         found = [value for base in type(subject).__mro__ for value in vars(base).values()]
         if any(runs_code(value, "__get__") for value in found):

@@ -1,13 +1,13 @@
-"""Choosing what lifted code calls in place of each callable.
+"""Chooses what lifted code calls in place of each callable.
 
 A *chooser* takes the callable and the values of its arguments, and returns what to call: the
-callable itself if that is safe, its twin, a substitute, or a wrapper that guards its arguments.
+callable itself if that is safe, its lifted copy, a substitute, or a wrapper with a handle check.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from flattape.eager.values.borrowed import loans
 from flattape.eager.values.callers import gateways
@@ -19,26 +19,31 @@ from flattape.introspect.search import (
     needs_lifting,
 )
 from flattape.lifting.bytecode.lifted import lifted_of
-from flattape.lifting.bytecode.tables import chosen_callees, hook, tracer
+from flattape.lifting.bytecode.tables import Arguments, Callee, chosen_callees, hook, tracer
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_views
 from flattape.origins import Origin, origin_of
 from flattape.registry import Table
 from flattape.tape.recording import running
 
-Chooser = Callable[[Any, tuple[Any, ...]], Any]
-BY_CALLABLE: Table[Any, Chooser] = Table()
-BY_TYPE: Table[type, Chooser] = Table()  # by the callable's type
-BY_MODULE: Table[str, Chooser] = Table()  # for Python functions; may return None to decline
+# The type of the callable depends on the table and the key under which the chooser is entered.
+Chooser = Callable[[Any, Arguments], Callee]
+ModuleChooser = Callable[[FunctionType, Arguments], Callee | None]  # None declines
+Substitute = TypeVar("Substitute", bound=Callee)
+Instance = TypeVar("Instance")
 
-PRIVATE_NAMES: dict[str, list[str]] = {}  # by module: those that `by_private_names` has entered
+BY_CALLABLE: Table[Callee, Chooser] = Table()
+BY_TYPE: Table[type, Chooser] = Table()  # by the callable's type
+BY_MODULE: Table[str, ModuleChooser] = Table()  # by the module of a Python function
+
+PRIVATE_NAMES: dict[str, list[str]] = {}  # what `by_private_names` has entered, by module
 _closed_off: set[FunctionType] = set()  # of the libraries that are loaded for good
 _MAX_CHOSEN = 1024  # a loop can make any number of closures
 _HEAP_TYPE = 1 << 9
 __tracebackhide__ = True
 
 
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(function: Callee, /, *args: object, **kwargs: object) -> Any:
     """Call `function` as lifted code would. The result may be, or hold, a borrowed array."""
     if kwargs:
         return callee(function, *args, *kwargs.values())(*args, **kwargs)
@@ -49,64 +54,74 @@ gateways.add(call.__code__)
 
 
 @hook
-def callee(function: Any, *args: Any) -> Any:
+def callee(function: Any, *args: object) -> Any:
+    """Return what to call in place of `function`, given its positional and keyword arguments.
+
+    What is not callable is returned as it is, so that Python raises its own error.
+    """
     if (tracing := tracer.get()) is not None:
         return tracing.callee(function, args)
-    kind = type(function)
-    if kind is FunctionType:
+    cls = type(function)
+    if cls is FunctionType:
         return chosen_callees.get(function) or _for_function(function, args)
-    if kind is MethodType:
+    if cls is MethodType:
         inner = function.__func__
-        if type(inner) is FunctionType and (twin := chosen_callees.get(inner)):
-            bound = MethodType(twin, function.__self__)
+        if type(inner) is FunctionType and (copy := chosen_callees.get(inner)):
+            bound = MethodType(copy, function.__self__)
             if len(chosen_callees) < _MAX_CHOSEN // 2:
                 chosen_callees[function] = bound
             return bound
         chosen = callee(inner, function.__self__, *args)
         return function if chosen is inner else MethodType(chosen, function.__self__)
-    return BY_TYPE.get(kind, for_object)(function, args)
+    return BY_TYPE.get(cls, for_object)(function, args)
 
 
 @hook
-def callee_unpacking(function: Any, args: Any, kwargs: Any = None) -> Any:
+def callee_unpacking(
+    function: object, args: object, kwargs: Mapping[str, object] | None = None
+) -> object:
+    """Return what to call in place of `function` in a call with `*args` or `**kwargs`."""
     if type(args) is not tuple:  # the call is about to fail
         return function
     return callee(function, *args, *(kwargs.values() if kwargs else ()))
 
 
-def as_it_is(function: Any, args: tuple[Any, ...]) -> Any:
-    """The chooser for what never looks inside its arguments."""
+def as_it_is(function: Callee, args: Arguments) -> Callee:
+    """Choose the callable itself, as suits one that never looks inside its arguments."""
     return function
 
 
-def always(*functions: Any) -> Callable[[Any], Any]:
-    """Register a substitute."""
+def always(*functions: Callee) -> Callable[[Substitute], Substitute]:
+    """Return a decorator that registers a substitute for every call of these functions."""
 
-    def register(substitute: Any) -> Any:
+    def register(substitute: Substitute) -> Substitute:
         BY_CALLABLE.enter(functions, lambda function, args: substitute)
         return substitute
 
     return register
 
 
-def when_traced(*functions: Any) -> Callable[[Any], Any]:
-    """Register a substitute for calls with traced arguments. It sees no borrowed array."""
+def when_traced(*functions: Callee) -> Callable[[Substitute], Substitute]:
+    """Return a decorator that registers a substitute for calls with traced arguments.
 
-    def register(rule: Any) -> Any:
+    The substitute gets traced views in place of borrowed arrays.
+    """
+
+    def register(rule: Substitute) -> Substitute:
         BY_CALLABLE.enter(functions, partial(rule_if_traced, rule))
         return rule
 
     return register
 
 
-def by_private_names(module: str, chooser: Chooser, *names: str) -> None:
+def by_private_names(module: str, chooser: ModuleChooser, *names: str) -> None:
     """Register a chooser for a library's private functions, or for all methods of such classes.
 
     They go by their qualified names, so that the library need not be imported. The tests check
     that each name resolves.
     """
 
-    def choose(function: FunctionType, args: tuple[Any, ...]) -> Any:
+    def choose(function: FunctionType, args: Arguments) -> Callee | None:
         name = function.__qualname__
         is_named = name in names or name.rpartition(".")[0] in names
         return chooser(function, args) if is_named else None
@@ -114,36 +129,39 @@ def by_private_names(module: str, chooser: Chooser, *names: str) -> None:
     BY_MODULE[module], PRIVATE_NAMES[module] = choose, list(names)
 
 
-def rule_if_traced(rule: Any, function: Any, args: tuple[Any, ...]) -> Any:
+def rule_if_traced(rule: Callee, function: Callee, args: Arguments) -> Callee:
+    """Choose `rule` if an argument is traced, and otherwise treat `function` like any library's."""
     if carries_traced(args):
         return partial(on_traced_views, rule) if loans else rule
     return _lifted_or_checked(function, args)
 
 
-def on_traced_views(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_traced_views(function: Callee, /, *args: object, **kwargs: object) -> Any:
+    """Call `function` with traced views in place of borrowed arrays, after a handle check."""
     args, kwargs = traced_views(args), traced_views(kwargs)
     check_nothing_hidden("A NumPy function", [x for x in args if not callable(x)])
     return plain_views(function(*args, **kwargs))
 
 
-def on_views_unchecked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_views_unchecked(function: Callee, /, *args: object, **kwargs: object) -> object:
+    """Call `function` with traced views in place of borrowed arrays, without a handle check."""
     return plain_views(function(*traced_views(args), **traced_views(kwargs)))
 
 
-def _remembered(function: Any, choice: Any) -> Any:
-    """For a choice that does not depend on the arguments."""
+def _remembered(function: Callee, choice: Callee) -> Callee:
+    """Remember and return a choice that does not depend on the arguments."""
     if len(chosen_callees) > _MAX_CHOSEN:
         chosen_callees.clear()
     chosen_callees[function] = choice
     return choice
 
 
-def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
+def _for_function(function: FunctionType, args: Arguments) -> Callee:
     if function in _closed_off and are_plain_data(args):
         return function
     origin = origin_of(function)
-    if origin is Origin.USER and (twin := lifted_of(function)):
-        return _remembered(function, twin)
+    if origin is Origin.USER and (copy := lifted_of(function)):
+        return _remembered(function, copy)
     if function in BY_CALLABLE:
         return BY_CALLABLE[function](function, args)
     if origin is Origin.OURS:  # transforms lift the functions that they are given
@@ -156,53 +174,56 @@ def _for_function(function: FunctionType, args: tuple[Any, ...]) -> Any:
     return (chooser and chooser(function, args)) or _lifted_or_checked(function, args)
 
 
-def _lifted_or_checked(function: Any, args: tuple[Any, ...]) -> Any:
+def _lifted_or_checked(function: Callee, args: Arguments) -> Callee:
+    """Choose a library function's lifted copy if it needs one, or a handle check if it has none."""
     if type(function) is FunctionType and origin_of(function) is not Origin.SEALED:
         if not needs_lifting(function, args):
             return function
-        if twin := lifted_of(function):
-            return twin
+        if copy := lifted_of(function):
+            return copy
     return handle_checked(function, args)
 
 
-def lookup(kind: type, name: str) -> Any:
-    """A class's attribute as Python finds a special method: unbound, and not on the metaclass."""
-    for base in kind.__mro__:
+def lookup(cls: type, name: str) -> Any:
+    """Find a class's attribute as Python finds a special method: unbound, not on the metaclass."""
+    for base in cls.__mro__:
         if name in base.__dict__:
             return base.__dict__[name]
     return None
 
 
-def python_method(kind: type, name: str) -> Any:
-    """That special method, if it is written in Python, and not by us."""
-    if not kind.__flags__ & _HEAP_TYPE:
+def python_method(cls: type, name: str) -> FunctionType | None:
+    """Return a class's special method if it is written in Python and is not flattape's own."""
+    if not cls.__flags__ & _HEAP_TYPE:
         return None
-    method = lookup(kind, name)
+    method = lookup(cls, name)
     is_python = type(method) is FunctionType and origin_of(method) is not Origin.OURS
     return method if is_python else None
 
 
-def for_object(function: Any, args: tuple[Any, ...]) -> Any:
-    kind = type(function)
-    method = lookup(kind, "__call__")
+def for_object(function: Any, args: Arguments) -> Any:
+    """Choose for a callable whose type has no chooser, by that type's `__call__`."""
+    cls = type(function)
+    method = lookup(cls, "__call__")
     if type(method) is FunctionType:
         chosen = callee(method, function, *args)
         return function if chosen is method else partial(chosen, function)
-    if issubclass(kind, type):
+    if issubclass(cls, type):
         return for_class(function, args)
     if method is None:
         return function  # the call is about to fail
     return handle_checked(function, args)
 
 
-def for_class(cls: Any, args: tuple[Any, ...]) -> Any:
+def for_class(cls: Any, args: Arguments) -> Callee:
+    """Choose for a call of a class, so that its `__new__` and `__init__` are lifted if need be."""
     if cls in BY_CALLABLE:
         return BY_CALLABLE[cls](cls, args)
     new, init = cls.__new__, cls.__init__
     if type(new) is not FunctionType and type(init) is not FunctionType:
         return cls if issubclass(cls, BaseException) or not args else handle_checked(cls, args)
-    if new is object.__new__ and origin_of(init) is Origin.USER and (twin := lifted_of(init)):
-        return _remembered(cls, partial(_initialised, cls, twin))
+    if new is object.__new__ and origin_of(init) is Origin.USER and (copy := lifted_of(init)):
+        return _remembered(cls, partial(_initialised, cls, copy))
     if init is object.__init__ and str(new.__module__).startswith("namedtuple_"):
         return _remembered(cls, cls)  # it only holds its fields
     for step in (new, init):
@@ -211,18 +232,19 @@ def for_class(cls: Any, args: tuple[Any, ...]) -> Any:
     return cls
 
 
-def _initialised(cls: Any, init: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _initialised(cls: type[Instance], init: Callee, /, *args: object, **kwargs: object) -> Instance:
     instance = object.__new__(cls)
     _check_returned(init(instance, *args, **kwargs))
     return instance
 
 
-def _check_returned(returned: Any) -> None:
+def _check_returned(returned: object) -> None:
     if returned is not None:
         raise TypeError(f"__init__() should return None, not '{type(returned).__name__}'")
 
 
-def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def construct(cls: Any, /, *args: object, **kwargs: object) -> object:
+    """Make an instance as `type.__call__` does, but with `__new__` and `__init__` lifted."""
     new = cls.__new__
     instance = new(cls) if new is object.__new__ else call(new, cls, *args, **kwargs)
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
@@ -230,21 +252,21 @@ def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return instance
 
 
-def _for_partial(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_partial(function: partial[object], args: Arguments) -> Callee:
     inner = function.func
     chosen = callee(inner, *function.args, *args, *function.keywords.values())
     return function if chosen is inner else partial(chosen, *function.args, **function.keywords)
 
 
-def call_lifted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Within a transform, the user's code is lifted like the code that called it."""
+def call_lifted(function: Callee, /, *args: object, **kwargs: object) -> Any:
+    """Call the user's function: lifted within a transform, and as it is outside one."""
     if running.get() is None:
         return function(*args, **kwargs)
     return traced_views(call(function, *args, **kwargs))
 
 
 def lifted(function: Any) -> Any:
-    """A callback for code that hands its result on, and does not look inside it."""
+    """Wrap a callback so that it runs lifted. Its caller must not look inside the results."""
     return partial(call, function) if callable(function) else function
 
 

@@ -1,4 +1,4 @@
-"""Calling what cannot be lifted: compiled code, pandas, and most of the standard library."""
+"""Calls what cannot be lifted: compiled code, pandas, and most of the standard library."""
 
 import sys
 from collections.abc import Iterator
@@ -18,14 +18,15 @@ from flattape.introspect.search import (
     check_nothing_hidden,
     safe_code,
 )
+from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_view, traced_views
 from flattape.origins import package_of_module
 
 __tracebackhide__ = True
 
 
-def handle_checked(function: Any, args: tuple[Any, ...]) -> Any:
-    """The chooser for such code."""
+def handle_checked(function: Callee, args: Arguments) -> Callee:
+    """Choose for code that cannot be lifted, with a handle check if handles could reach it."""
     if not are_plain_data(args) and (
         loans or carries_traced(args) or any(map(_is_lifted_generator, args))
     ):
@@ -36,17 +37,18 @@ def handle_checked(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _is_closed(function: Any) -> bool:
-    """Whether it is compiled, and bound to nothing that could hold an array."""
+    """Say whether a function is compiled, and bound to nothing that could hold an array."""
     if type(function) is BuiltinFunctionType:
         return type(function.__self__) in LEAVES or type(function.__self__) is ModuleType
     return type(function).__name__ == "cython_function_or_method" and not function.__closure__
 
 
-def _is_lifted_generator(value: Any) -> bool:
+def _is_lifted_generator(value: object) -> bool:
     return type(value) is GeneratorType and is_lifted(value.gi_code)
 
 
-def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
+def _viewing(generator: Iterator[object]) -> Iterator[object]:
+    """Yield a lifted generator's items in a form that is safe for a consumer that is not lifted."""
     for item in generator:
         item = traced_views(item, tuple)
         check_nothing_hidden("The consumer of a generator", item)
@@ -56,7 +58,7 @@ def _viewing(generator: Iterator[Any]) -> Iterator[Any]:
 safe_code.add(_viewing.__code__)
 
 
-def _package_behind(function: Any) -> str:
+def _package_behind(function: Callee) -> str:
     if type(function).__name__ == "fortran":  # it claims to be built in
         return "f2py"
     owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
@@ -66,8 +68,8 @@ def _package_behind(function: Any) -> str:
     return ""
 
 
-def _handed(argument: Any, is_numeric: bool) -> Any:
-    """Lists are not copied, because the callee may mean to change them."""
+def _handed(argument: Any, is_numeric: bool) -> object:
+    """Make an argument safe for unlifted code. Lists are not copied, since it may change them."""
     if _is_lifted_generator(argument):
         return _viewing(argument)
     argument = traced_views(argument, tuple)
@@ -77,7 +79,8 @@ def _handed(argument: Any, is_numeric: bool) -> Any:
     return argument
 
 
-def _call_handle_checked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_handle_checked(function: Callee, /, *args: object, **kwargs: object) -> object:
+    """Call code that is not lifted. If it fails on an active argument, say that it has no rule."""
     package = _package_behind(function)
     if package == "optree":  # it only takes containers apart and puts them together
         return function(*args, **kwargs)
@@ -114,8 +117,8 @@ def _is_conversion(error: BaseException | None) -> bool:
     return isinstance(error, LostDerivativeError) and str(error).startswith("Converting")
 
 
-def operand(value: Any, what: Any) -> Any:
-    """`value`, fit to be handed to an operator that is not lifted."""
+def operand(value: object, what: object) -> Any:
+    """Make `value` safe for an operator that is not lifted. An error calls the operator `what`."""
     value = traced_view(value)
     check_nothing_hidden(what, value)
     return value

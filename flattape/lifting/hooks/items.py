@@ -1,7 +1,7 @@
-"""Hooks for indexing and iteration."""
+"""Has the hooks for indexing, iteration and unpacking."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
@@ -26,15 +26,8 @@ from flattape.lifting.hooks.views import (
     traced_views,
 )
 
-CONTAINERS = (
-    list,
-    tuple,
-    dict,
-    set,
-    frozenset,
-    deque,
-    OrderedDict,
-)  # never look inside their items
+# These never look inside their items.
+CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict)
 _FLOAT64 = np.dtype(np.float64)
 _PASSIVE = PASSIVE.types
 _SEQUENCE_ITERATORS = (type(iter(np.empty(0))), reversed, np.flatiter)
@@ -42,9 +35,10 @@ __tracebackhide__ = True
 
 
 @hook
-def get_item(container: Any, key: Any) -> Any:
-    kind = type(container)
-    if kind is np.ndarray:
+def get_item(container: Any, key: object) -> object:
+    """Return `container[key]`, with a traced value in place of a handle."""
+    cls = type(container)
+    if cls is np.ndarray:
         item = container[key]
         if type(item) is np.float64:
             return item if item == item else entry_of(container, item)
@@ -52,46 +46,48 @@ def get_item(container: Any, key: Any) -> Any:
             return item
         traced_view(container)  # refuses a view of another type
         return item if borrower(item) else Array(recording, item)
-    if method := python_method(kind, "__getitem__"):
+    if method := python_method(cls, "__getitem__"):
         return call(method, container, key)
-    if issubclass(kind, dict) and lookup(kind, "__missing__") and key not in container:
-        if method := python_method(kind, "__missing__"):
+    if issubclass(cls, dict) and lookup(cls, "__missing__") and key not in container:
+        if method := python_method(cls, "__missing__"):
             return call(method, container, key)
         if isinstance(container, defaultdict) and container.default_factory is not None:
             container[key] = call(container.default_factory)
-    if issubclass(kind, type) and lookup(kind, "__getitem__") is None and container is not type:
+    if issubclass(cls, type) and lookup(cls, "__getitem__") is None and container is not type:
         method = getattr(container, "__class_getitem__", None)
         return container[key] if method is None else call(method, key)
-    if issubclass(kind, (*CONTAINERS, type)):
+    if issubclass(cls, (*CONTAINERS, type)):
         return container[key]
-    return plain_views(operand(container, f"Indexing a {kind.__name__}")[key])
+    return plain_views(operand(container, f"Indexing a {cls.__name__}")[key])
 
 
 @hook
-def set_item(value: Any, container: Any, key: Any) -> None:
-    kind, given = type(container), type(value)
-    if kind is np.ndarray:
+def set_item(value: Any, container: Any, key: object) -> None:
+    """Do `container[key] = value`. A plain array that is given a traced value becomes borrowed."""
+    cls, given = type(container), type(value)
+    if cls is np.ndarray:
         if given in _PASSIVE:
             container[key] = value
             return
         if given is Var and container.dtype is _FLOAT64 and borrower(container) is value.recording:
             container[key] = words_of(value)
             return
-    elif kind is Array and (given is Var or given is Array):
+    elif cls is Array and (given is Var or given is Array):
         container[key] = value
         return
-    if method := python_method(kind, "__setitem__"):
+    if method := python_method(cls, "__setitem__"):
         call(method, container, key, value)
-    elif issubclass(kind, CONTAINERS):
-        is_spliced = type(key) is slice and issubclass(kind, list)
+    elif issubclass(cls, CONTAINERS):
+        is_spliced = type(key) is slice and issubclass(cls, list)
         container[key] = iterable(value) if is_spliced else value
     else:
         _store(container, key, value)
 
 
 def _store(container: Any, key: Any, value: Any) -> None:
+    """Store into an array, or into another container whose `__setitem__` cannot be lifted."""
     if is_plain_array(container) and container.dtype.kind == "O":
-        if is_plain_array(np.broadcast_to(0, container.shape)[key]):  # more than one slot
+        if is_plain_array(np.broadcast_to(0, container.shape)[key]):  # more than one entry
             value = traced_view(value)
             value = value.astype(object) if type(value) is Array else value
         container[key] = value
@@ -107,7 +103,7 @@ def _store(container: Any, key: Any, value: Any) -> None:
 
 
 @hook
-def delete_item(container: Any, key: Any) -> None:
+def delete_item(container: Any, key: object) -> None:
     if method := python_method(type(container), "__delitem__"):
         call(method, container, key)
     else:
@@ -116,65 +112,68 @@ def delete_item(container: Any, key: Any) -> None:
 
 @hook
 def iterable(value: Any) -> Any:
-    """What to iterate over in place of `value`. Its array may be borrowed later, in mid-loop."""
-    kind = type(value)
-    if kind is np.ndarray:
+    """Return what to iterate over in place of `value`, so that no handle is seen as a NaN.
+
+    An array is tested entry by entry, because the loop's body may borrow it.
+    """
+    cls = type(value)
+    if cls is np.ndarray:
         if value.ndim == 1 and value.dtype == _FLOAT64:
             return _entries(value, value)
         traced_view(value)  # refuses a view of another type
         return value
-    if kind in ITERABLE.types or kind is Flat:
+    if cls in ITERABLE.types or cls is Flat:
         return value
-    if kind is GeneratorType:
+    if cls is GeneratorType:
         is_safe = is_lifted(value.gi_code) or value.gi_code in safe_code
         return value if is_safe else _stepping(value)
-    if kind is np.flatiter:
+    if cls is np.flatiter:
         return _entries(value, value.base)
-    if method := python_method(kind, "__iter__"):
+    if method := python_method(cls, "__iter__"):
         iterator = call(method, value)
         if hasattr(iterator, "send") and type(iterator) is not GeneratorType:
             check_nothing_hidden("A class that imitates a generator", iterator)
             return iterator
         has_own_steps = python_method(type(iterator), "__next__")
         return _stepping(iterator) if has_own_steps or iterator is value else iterable(iterator)
-    if lookup(kind, "__iter__") is None:
-        return _indexing(value) if python_method(kind, "__getitem__") else value
-    if issubclass(kind, CONTAINERS) or kind.__module__ in ("itertools", "builtins"):
-        reads_memory = kind is memoryview or kind in _SEQUENCE_ITERATORS
+    if lookup(cls, "__iter__") is None:
+        return _indexing(value) if python_method(cls, "__getitem__") else value
+    if issubclass(cls, CONTAINERS) or cls.__module__ in ("itertools", "builtins"):
+        reads_memory = cls is memoryview or cls in _SEQUENCE_ITERATORS
         if not reads_memory:
             return value
     return _stepping(iter(traced_view(value)))
 
 
-def _entries(entries: Any, array: np.ndarray) -> Iterator[Any]:
+def _entries(entries: Iterable[float], array: np.ndarray) -> Iterator[Var | float]:
     for entry in entries:
         yield entry if entry == entry else entry_of(array, entry)
 
 
-def step(iterator: Any) -> Any:
-    """`next(iterator)`."""
-    kind = type(iterator)
-    if method := python_method(kind, "__next__"):
+def step(iterator: Any) -> object:
+    """Return `next(iterator)`, with a traced value in place of a handle."""
+    cls = type(iterator)
+    if method := python_method(cls, "__next__"):
         return call(method, iterator)
-    if kind is np.flatiter:
+    if cls is np.flatiter:
         return next(_entries([next(iterator)], iterator.base))
-    if kind in _SEQUENCE_ITERATORS:
+    if cls in _SEQUENCE_ITERATORS:
         _, (source,), *_ = iterator.__reduce__()
         if type(source) is np.ndarray and source.dtype == _FLOAT64:
             entry = next(iterator)
             return entry if entry.ndim or entry == entry else entry_of(source, entry)
         if isinstance(source, CONTAINERS):
             return next(iterator)
-    elif kind is GeneratorType:
+    elif cls is GeneratorType:
         if is_lifted(iterator.gi_code):
             return next(iterator)
-    elif kind in ITERABLE.types or kind.__module__ == "itertools":
+    elif cls in ITERABLE.types or cls.__module__ == "itertools":
         return next(iterator)
-    check_nothing_hidden(f"The iterator of type {kind.__name__}", iterator)
+    check_nothing_hidden(f"The iterator of type {cls.__name__}", iterator)
     return next(iterator)
 
 
-def _stepping(iterator: Any) -> Iterator[Any]:
+def _stepping(iterator: object) -> Generator[object, None, object]:
     while True:
         try:
             item = step(iterator)
@@ -183,7 +182,7 @@ def _stepping(iterator: Any) -> Iterator[Any]:
         yield item
 
 
-def _indexing(sequence: Any) -> Iterator[Any]:
+def _indexing(sequence: object) -> Iterator[object]:
     index = 0
     while True:
         try:
@@ -198,8 +197,8 @@ safe_code.update(f.__code__ for f in (_entries, _stepping, _indexing))
 
 
 @hook
-def spread(arguments: Any) -> Any:
-    """The `*arguments` of a call, as a tuple."""
+def spread(arguments: object) -> object:
+    """Return the `*arguments` of a call as a tuple, or as they are if they cannot be iterated."""
     if type(arguments) is tuple:
         return arguments
     can_iterate = lookup(type(arguments), "__iter__") or lookup(type(arguments), "__getitem__")
@@ -207,8 +206,8 @@ def spread(arguments: Any) -> Any:
 
 
 @hook
-def mapping(value: Any) -> Any:
-    """What to unpack with `**` in place of `value`."""
+def mapping(value: object) -> object:
+    """Return what to unpack with `**` in place of `value`, calling its methods as lifted code."""
     if isinstance(value, dict) or not (isinstance(value, Mapping) or hasattr(value, "keys")):
         return value
     return {key: get_item(value, key) for key in iterable(call(value.keys))}

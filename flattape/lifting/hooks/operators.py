@@ -1,4 +1,4 @@
-"""Hooks for operators. Those of the user's classes are found as Python finds them, and lifted."""
+"""Has the hooks for operators. They find special methods as Python does, and lift them."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import takes_over_operators
 from flattape.introspect.search import are_plain_data, check_nothing_hidden
 from flattape.lifting.bytecode.opcodes import BINARY_NAMES
-from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook
+from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, Callee, hook
 from flattape.lifting.hooks.calls import always, call, lookup, python_method
 from flattape.lifting.hooks.foreign import operand
 from flattape.lifting.hooks.items import CONTAINERS, delete_item, get_item, iterable, set_item
@@ -25,14 +25,15 @@ _SEQUENCE_METHODS = ("__add__", "__iadd__", "__mul__", "__imul__", "__rmul__")
 __tracebackhide__ = True
 
 
-def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _binary(name: str, plain: Callable[[Any, Any], object]) -> Callable[[object, object], object]:
+    """Return the hook for the operator `name`, such as "add" or "iadd", which `plain` computes."""
     is_comparison = name in _MIRRORS
     is_in_place = name in BINARY_NAMES[len(BINARY_NAMES) // 2 :]
     base = name[is_in_place:]
     own = (f"__{name}__", f"__{base}__")[not is_in_place :]
     reflected = f"__{_MIRRORS[name]}__" if is_comparison else f"__r{base}__"
 
-    def run(a: Any, b: Any) -> Any:
+    def run(a: object, b: object) -> object:
         if are_plain_data((a, b)):
             return plain(a, b)
         left, right = type(a), type(b)
@@ -64,24 +65,25 @@ def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
     return run
 
 
-def _beside_array(value: Any, other: Any) -> Any:
-    """NumPy would convert a list itself, and fail on the traced values in it."""
+def _beside_array(value: object, other: object) -> object:
+    """Prepare an operand of an array's operator. NumPy would fail on a list of traced values."""
     if isinstance(value, SEQUENCES) and carries_traced(value) and isinstance(other, np.ndarray):
         return as_real(traced_views(value))
     return operand(value, "An array's operator") if loans else value
 
 
-def _attempt(this: Any, name: str, other: Any) -> Any:
-    kind = type(this)
-    if method := python_method(kind, name):
+def _attempt(this: object, name: str, other: object) -> object:
+    """Try one special method of a binary operator, and return its result or `NotImplemented`."""
+    cls = type(this)
+    if method := python_method(cls, name):
         return call(method, this, other)
-    method = lookup(kind, name)
+    method = lookup(cls, name)
     if method is object.__ne__:
         equal = _attempt(this, "__eq__", other)
         return equal if equal is NotImplemented else not truth(equal)
     if method is None or method is vars(object).get(name):
         return NotImplemented
-    if issubclass(kind, _ARRAYS):
+    if issubclass(cls, _ARRAYS):
         is_array_like = hasattr(other, "__array__") or (
             python_method(type(other), "__len__") and python_method(type(other), "__getitem__")
         )
@@ -91,17 +93,17 @@ def _attempt(this: Any, name: str, other: Any) -> Any:
         if not defers:
             other = operand(other, "An array's operator")
         return plain_views(getattr(traced_view(this), name)(other))
-    if issubclass(kind, (*SEQUENCES, str, bytes)) and name in _SEQUENCE_METHODS:
+    if issubclass(cls, (*SEQUENCES, str, bytes)) and name in _SEQUENCE_METHODS:
         return NotImplemented  # Python tries these last
-    if kind in PASSIVE.types and kind is not str:
+    if cls in PASSIVE.types and cls is not str:
         return method(this, other)
     return call(method, this, other)
 
 
-def unary(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """`plain`, which works by calling the special method `name` of its first argument."""
+def unary(name: str, plain: Callee) -> Callee:
+    """Return a hook for `plain`, which calls the special method `name` of its first argument."""
 
-    def run(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(value: object, /, *args: object, **kwargs: object) -> object:
         if method := python_method(type(value), name):
             return call(method, value, *args, *kwargs.values())
         return plain_views(plain(operand(value, plain), *args, **kwargs))
@@ -110,23 +112,23 @@ def unary(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @hook
-def truth(value: Any) -> bool:
-    kind = type(value)
-    name = "__bool__" if lookup(kind, "__bool__") else "__len__"
-    method = python_method(kind, name)
+def truth(value: object) -> bool:
+    cls = type(value)
+    name = "__bool__" if lookup(cls, "__bool__") else "__len__"
+    method = python_method(cls, name)
     return bool(call(method, value) if method else traced_view(value))
 
 
 @hook
-def is_in(item: Any, container: Any) -> bool:
-    kind = type(container)
-    if method := python_method(kind, "__contains__"):
+def is_in(item: object, container: Any) -> bool:
+    cls = type(container)
+    if method := python_method(cls, "__contains__"):
         return truth(call(method, container, item))
-    if issubclass(kind, SEQUENCES) or lookup(kind, "__contains__") is None:
-        if type(item) in PASSIVE.types and not loans and issubclass(kind, SEQUENCES):
+    if issubclass(cls, SEQUENCES) or lookup(cls, "__contains__") is None:
+        if type(item) in PASSIVE.types and not loans and issubclass(cls, SEQUENCES):
             return item in container
         return any(x is item or truth(HOOKS["eq"](x, item)) for x in iterable(container))
-    if not issubclass(kind, CONTAINERS):
+    if not issubclass(cls, CONTAINERS):
         container = traced_view(container)
         check_nothing_hidden("The operator in", container)
     return traced_view(item) in container

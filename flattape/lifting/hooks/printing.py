@@ -1,18 +1,18 @@
-"""Formatting and logging, which are handed values in place of traced and borrowed arrays."""
+"""Hands plain values to formatting and logging, in place of traced and borrowed arrays."""
 
 import logging
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from flattape.eager.values.borrowed import loans
 from flattape.eager.values.labelled import Labelled
 from flattape.eager.values.traced import Traced
 from flattape.introspect.search import hides_handles
-from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, hook, tracer
-from flattape.lifting.hooks.calls import BY_CALLABLE, BY_MODULE, call, lookup
+from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, Callee, Result, hook, tracer
+from flattape.lifting.hooks.calls import BY_CALLABLE, BY_MODULE, Arguments, call, lookup
 from flattape.lifting.hooks.views import MAX_DEPTH, carries_traced, traced_view
 from flattape.native.calls.typed_trees import rebuilt
 
@@ -20,42 +20,42 @@ _LOGS = ("log", "exception")  # the methods that are not named after a level
 __tracebackhide__ = True
 
 
-def printed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that only makes text of its arguments."""
+def printed(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+    """Call a function that only makes text of its arguments, with their plain values."""
     return function(*map(_shown, args), **{name: _shown(x) for name, x in kwargs.items()})
 
 
 def _shown(value: Any, depth: int = 0) -> Any:
-    """What to print in place of `value`. Containers are copied only if that changes them."""
-    kind = type(value)
-    if kind in PASSIVE.types or depth > MAX_DEPTH:
+    """Return what to print in place of `value`. Containers are copied only if that changes them."""
+    cls = type(value)
+    if cls in PASSIVE.types or depth > MAX_DEPTH:
         return value
     if (tracing := tracer.get()) is not None:
         tracing.check_printable(value)
         return value
     value = traced_view(value)
-    if isinstance(value, Traced) or kind is Labelled:
+    if isinstance(value, Traced) or cls is Labelled:
         return value.plain()
-    if kind is SimpleNamespace:
+    if cls is SimpleNamespace:
         return SimpleNamespace(**_shown(vars(value), depth + 1))
-    if kind in (dict, list, tuple, deque) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-        old = list(value.values() if kind is dict else value)
+    if cls in (dict, list, tuple, deque) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+        old = list(value.values() if cls is dict else value)
         new = [_shown(item, depth + 1) for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
-        return dict(zip(value, new, strict=True)) if kind is dict else rebuilt(value, new)
+        return dict(zip(value, new, strict=True)) if cls is dict else rebuilt(value, new)
     return _Printable(value) if hides_handles(value) else value
 
 
 class _Printable:
-    """An object that holds a borrowed array. Its own methods make its text, lifted."""
+    """A wrapper that makes an object's text by lifted calls, since it holds a borrowed array."""
 
     __slots__ = ("_value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
-    def _text(self, name: str, default: Callable[[Any], str], *args: Any) -> str:
+    def _text(self, name: str, default: Callable[[object], str], *args: str) -> str:
         method = lookup(type(self._value), name)
         return default(self) if method is vars(object)[name] else call(method, self._value, *args)
 
@@ -73,21 +73,22 @@ class _Printable:
     def __float__(self) -> float:
         return _shown(call(float, self._value))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         return _shown(HOOKS["get_item"](self._value, key))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         found = call(getattr, self._value, name)
         return partial(call, found) if callable(found) else _shown(found)
 
 
-def for_printing(function: Any, args: tuple[Any, ...]) -> Any:
+def for_printing(function: Callee, args: Arguments) -> Callee:
+    """Choose for a function that only makes text, so that it gets plain values."""
     needs_values = loans or carries_traced(args) or dict in map(type, args)
     return partial(printed, function) if needs_values else function
 
 
-def _for_logger(function: Any, args: tuple[Any, ...]) -> Any:
-    """A message that will be dropped is not worth the copies."""
+def _for_logger(function: FunctionType, args: Arguments) -> Callee | None:
+    """Choose for a function of `logging`. A message that will be dropped needs no copies."""
     level = logging.getLevelName(function.__name__.upper())
     if args and isinstance(args[0], logging.Logger) and type(level) is int:
         if not args[0].isEnabledFor(level):
@@ -98,18 +99,20 @@ def _for_logger(function: Any, args: tuple[Any, ...]) -> Any:
     )
 
 
-def _logged(function: Any, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _logged(
+    function: FunctionType, logger: logging.Logger, /, *args: object, **kwargs: Any
+) -> object:
     kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 2  # this frame and `printed`
     return printed(partial(function, logger), *args, **kwargs)
 
 
 @hook
-def printable(value: Any) -> Any:
-    """What an f-string formats in place of `value`."""
+def printable(value: object) -> object:
+    """Return what an f-string formats in place of `value`."""
     return _shown(value)
 
 
-_PRINTERS: tuple[Any, ...] = (print, str, repr, ascii, format)
+_PRINTERS: tuple[Callee, ...] = (print, str, repr, ascii, format)
 BY_CALLABLE.enter(_PRINTERS, for_printing)
 BY_MODULE["logging"] = _for_logger
 BY_MODULE.enter(("pprint", "json"), for_printing)

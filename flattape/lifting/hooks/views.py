@@ -1,7 +1,7 @@
-"""Going between borrowed plain arrays and the traced arrays through which they are used."""
+"""Converts between borrowed plain arrays and the traced views through which they are used."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,28 +13,28 @@ from flattape.lifting.bytecode.tables import PASSIVE
 from flattape.native.calls.typed_trees import rebuilt
 
 _PASSIVE = PASSIVE.types
-MAX_DEPTH = 64  # that of an array; deeper lists contain themselves
+MAX_DEPTH = 64  # the most axes that an array has; deeper lists contain themselves
 
 
-def is_plain_array(value: Any) -> bool:
+def is_plain_array(value: object) -> TypeGuard[np.ndarray]:
     return issubclass(type(value), np.ndarray)  # isinstance would believe an Array
 
 
 def carries_traced(items: Iterable[Any], depth: int = 0) -> bool:
-    """Whether any is traced or borrowed, or is a sequence of which some entry is."""
+    """Say whether any item is traced or borrowed, or is a sequence that holds such a value."""
     for item in items:
-        kind = type(item)
-        if kind in _PASSIVE:
+        cls = type(item)
+        if cls in _PASSIVE:
             continue
-        if kind is Var or kind is Array or kind in array_behind:
+        if cls is Var or cls is Array or cls in array_behind:
             return True
-        if kind is np.flatiter:
-            kind, item = np.ndarray, item.base
-        if issubclass(kind, np.ndarray):
+        if cls is np.flatiter:
+            cls, item = np.ndarray, item.base
+        if issubclass(cls, np.ndarray):
             if loans and borrower(item):
                 return True
-            item = item.ravel().tolist() if kind is np.ndarray and item.dtype.kind == "O" else ()
-        elif not issubclass(kind, SEQUENCES):
+            item = item.ravel().tolist() if cls is np.ndarray and item.dtype.kind == "O" else ()
+        elif not issubclass(cls, SEQUENCES):
             continue
         if depth < MAX_DEPTH and not _PASSIVE.issuperset(map(type, item)):  # noqa: SIM102
             if carries_traced(item, depth + 1):
@@ -42,20 +42,22 @@ def carries_traced(items: Iterable[Any], depth: int = 0) -> bool:
     return False
 
 
-def traced_view(value: Any) -> Any:
-    """A borrowed array as a traced one with the same memory; anything else as it is."""
+def traced_view(value: object) -> Any:
+    """Return a borrowed array as a traced one with the same memory, and anything else as it is."""
     if type(value) is np.flatiter and loans and borrower(value.base):
         return Flat(traced_view(value.base))
     if not loans or not is_plain_array(value) or (recording := borrower(value)) is None:
         return value
     if type(value) is not np.ndarray or value.dtype != np.float64:
-        kind = value.dtype if type(value) is np.ndarray else type(value).__name__
-        Array(recording, np.empty(0)).lack_rule(f"a view of its memory as {kind}")
+        what = value.dtype if type(value) is np.ndarray else type(value).__name__
+        Array(recording, np.empty(0)).lack_rule(f"a view of its memory as {what}")
     return Array(recording, value)
 
 
-def traced_views(value: Any, containers: Any = (list, tuple, dict), depth: int = 0) -> Any:
-    """`traced_view` within containers, which are copied only if that changes them."""
+def traced_views(
+    value: Any, containers: type | tuple[type, ...] = (list, tuple, dict), depth: int = 0
+) -> Any:
+    """Apply `traced_view`, also within containers, which are copied only if that changes them."""
     if not loans or not issubclass(type(value), containers) or depth > MAX_DEPTH:
         return traced_view(value)
     old = list(value.values()) if isinstance(value, dict) else value
@@ -84,8 +86,8 @@ def plain_views(result: Any) -> Any:
     return result
 
 
-def entry_of(array: np.ndarray, word: Any) -> Any:
-    """What a NaN that was read from `array` stands for."""
+def entry_of(array: np.ndarray, word: float) -> Var | float:
+    """Return the `Var` that a NaN read from `array` stands for, or the NaN if it is no handle."""
     recording = borrower(array) if loans else None
     if recording is None:
         return word

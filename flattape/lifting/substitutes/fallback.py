@@ -1,4 +1,4 @@
-"""NumPy functions that have no rule: their own Python code is lifted.
+"""Lifts NumPy's own Python code, for the functions that have no rule.
 
 The private names of NumPy that this needs are all here.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from numpy._core import umath
 from numpy._core._multiarray_umath import _array_converter
 from numpy.lib import _nanfunctions_impl
+from numpy.typing import ArrayLike
 
 from flattape.eager.rules.no_derivative import without_rule
 from flattape.eager.rules.refusals import REFUSED
@@ -25,30 +26,34 @@ from flattape.eager.values.operands import (
     shape_of,
     traced_within,
 )
+from flattape.eager.values.stand_in import Real, RealArray
 from flattape.introspect.search import check_nothing_hidden
 from flattape.lifting.bytecode.lifted import lifted_of
+from flattape.lifting.bytecode.tables import Callee
 from flattape.lifting.hooks.calls import call, when_traced
 from flattape.lifting.hooks.views import carries_traced, traced_views
 
 __tracebackhide__ = True
 
 
-def python_implementation(function: Any) -> FunctionType | None:
+def python_implementation(function: Callee) -> FunctionType | None:
+    """Return the Python code behind a NumPy function, or None if it has none or is refused."""
     found = getattr(function, "_implementation", function)
     return found if type(found) is FunctionType and function not in REFUSED else None
 
 
 @rule(NO_RULE)
-def _lift_or_refuse(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _lift_or_refuse(function: Callee, /, *args: object, **kwargs: object) -> object:
+    """Run a function's Python code lifted. If it has none, only passive arguments can pass."""
     implementation = python_implementation(function)
-    twin = implementation and lifted_of(implementation)
-    if not twin:
+    copy = implementation and lifted_of(implementation)
+    if not copy:
         check_nothing_hidden(function, args, kwargs)
         return without_rule(function, *args, **kwargs)
     recording = innermost(traced_within([args, list(kwargs.values())]))
     before = set(loans)
     try:
-        result = traced_views(call(twin, *args, **kwargs))
+        result = traced_views(call(copy, *args, **kwargs))
         return _owned(result, before, kwargs.get("out"))
     finally:
         result = None  # it would keep NumPy's work arrays alive
@@ -56,8 +61,8 @@ def _lift_or_refuse(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             check_none_escapes(recording, before)
 
 
-def _owned(result: Any, before: set[int], out: Any) -> Any:
-    """`result`, in memory that is not one of NumPy's borrowed work arrays."""
+def _owned(result: Any, before: set[int], out: object) -> Any:
+    """Return `result`, copying any array that lies in one of NumPy's borrowed work arrays."""
     if type(result) in (tuple, list):
         return type(result)(_owned(part, before, out) for part in result)
     if isinstance(result, tuple):
@@ -70,9 +75,9 @@ def _owned(result: Any, before: set[int], out: Any) -> Any:
 
 
 class _ArrayConverter:
-    """Stands in for NumPy's helper that converts arguments, and wraps results as they were."""
+    """A substitute for NumPy's helper that converts arguments, and wraps results as they were."""
 
-    def __init__(self, *operands: Any) -> None:
+    def __init__(self, *operands: ArrayLike) -> None:
         self._plain = _array_converter(*plain(operands))
         self._operands = operands
         self.scalar_input = self._plain.scalar_input
@@ -80,10 +85,10 @@ class _ArrayConverter:
     def __len__(self) -> int:
         return len(self._operands)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> RealArray:
         return self.as_arrays(pyscalars="convert")[index]
 
-    def as_arrays(self, **options: Any) -> tuple[Any, ...]:
+    def as_arrays(self, **options: object) -> tuple[Any, ...]:
         arrays = self._plain.as_arrays(**options)
         return tuple(
             np.reshape(as_real(operand), np.shape(array))[...]
@@ -92,16 +97,18 @@ class _ArrayConverter:
             for operand, array in zip(self._operands, arrays, strict=True)
         )
 
-    def result_type(self, *args: Any, **options: Any) -> Any:
+    def result_type(self, *args: object, **options: object) -> np.dtype:
         return self._plain.result_type(*args, **options)
 
-    def wrap(self, array: Any, to_scalar: bool | None = None) -> Any:
+    def wrap(self, array: RealArray, to_scalar: bool | None = None) -> Real:
         wants_scalar = all(self.scalar_input) if to_scalar is None else to_scalar
         return array[()] if wants_scalar and not shape_of(array) else array
 
 
-def _nanmedian_of_rows(a: Any, axis: int, out: Any = None, overwrite_input: bool = False) -> Any:
-    """NumPy's shortcut for short rows goes through a masked array."""
+def _nanmedian_of_rows(
+    a: RealArray, axis: int, out: RealArray | None = None, overwrite_input: bool = False
+) -> Real:
+    """Take medians row by row, since NumPy's shortcut for short rows uses a masked array."""
     rows = call(np.apply_along_axis, _nanfunctions_impl._nanmedian1d, axis, a)
     return deliver(traced_views(rows), out)
 

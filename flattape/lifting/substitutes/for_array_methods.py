@@ -1,26 +1,25 @@
-"""Methods of plain arrays that are borrowed, or that are handed traced values."""
+"""Stands in for the methods of plain arrays that are borrowed, or are handed traced values."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from flattape.eager.values.borrowed import borrower
 from flattape.eager.values.traced import Traced
 from flattape.introspect.search import are_plain_data, check_nothing_hidden, hides_handles
-from flattape.lifting.bytecode.tables import HOOKS
+from flattape.lifting.bytecode.tables import HOOKS, Arguments, Callee
 from flattape.lifting.hooks.calls import call, on_traced_views
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import get_item, iterable, set_item
 from flattape.lifting.hooks.views import carries_traced, traced_view
-from flattape.lifting.substitutes.for_methods import BY_OWNER
+from flattape.lifting.substitutes.for_methods import BY_OWNER, BoundMethod
 
 __tracebackhide__ = True
 
 _OF_SHAPE_ALONE = {"__len__", "setflags", "__array_namespace__", "__sizeof__"}
 
 
-def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(array: np.ndarray, name: str, /, *args: object, **kwargs: object) -> object:
     if name == "fill":
         return set_item(args[0], array, ...)
     if name == "__setitem__":
@@ -45,7 +44,7 @@ def _call_method(array: np.ndarray, name: str, /, *args: Any, **kwargs: Any) -> 
     return on_traced_views(getattr(Traced, name, getattr(np.ndarray, name)), array, *args, **kwargs)
 
 
-def _for_array_method(method: Any, args: tuple[Any, ...]) -> Any:
+def _for_array_method(method: BoundMethod[np.ndarray], args: Arguments) -> Callee:
     array, name = method.__self__, method.__name__
     if name in _OF_SHAPE_ALONE or (name != "__iter__" and are_plain_data((array, *args))):
         return method

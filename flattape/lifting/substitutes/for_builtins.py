@@ -1,4 +1,4 @@
-"""Python's built-in functions and types, as lifted code calls them."""
+"""Stands in for Python's built-in functions and types, and for caches and getters."""
 
 import builtins
 import functools
@@ -19,7 +19,7 @@ from flattape.eager.values.callers import caller
 from flattape.eager.values.var import Var
 from flattape.introspect.search import check_nothing_hidden, safe_code
 from flattape.lifting.bytecode import tables
-from flattape.lifting.bytecode.tables import HOOKS, SHORTCUTS
+from flattape.lifting.bytecode.tables import HOOKS, SHORTCUTS, Arguments, Callee
 from flattape.lifting.hooks.calls import (
     BY_CALLABLE,
     BY_TYPE,
@@ -36,7 +36,7 @@ from flattape.tape.recording import running
 
 __tracebackhide__ = True
 
-# They never look inside an argument, or they must be called from the user's own frame.
+# These never look inside an argument, or they must be called from the user's own frame.
 _BLIND = (
     *(callable, delattr, dir, globals, hash, id, isinstance, issubclass, locals, object),
     *(range, slice, super, vars, property, staticmethod, classmethod, breakpoint, __import__),
@@ -69,7 +69,8 @@ def _int(*args: Any, **kwargs: Any) -> int:
 
 
 @always(float)
-def as_float(value: Any = 0.0, /) -> Any:
+def as_float(value: object = 0.0, /) -> Var | float:
+    """Convert as `float` does, but let a traced number stay traced."""
     if method := python_method(type(value), "__float__"):
         value = call(method, value)
     if type(value) is not Var:
@@ -80,7 +81,8 @@ def as_float(value: Any = 0.0, /) -> Any:
     return value.item()
 
 
-def _for_type(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_type(function: type, args: Arguments) -> Callee:
+    """Choose so that `type(x)` of a traced value gives the plain type that it stands in for."""
     is_traced = len(args) == 1 and type(args[0]) in (Var, Array)
     return operator.attrgetter("__class__") if is_traced else type
 
@@ -88,8 +90,8 @@ def _for_type(function: Any, args: tuple[Any, ...]) -> Any:
 BY_CALLABLE[type] = _for_type
 
 
-def _for_eval(function: Any, args: tuple[Any, ...]) -> Any:
-    """Code that is compiled on the spot runs unlifted, with the caller's variables."""
+def _for_eval(function: Callee, args: Arguments) -> Callee:
+    """Make a handle check on the variables of `eval` or `exec`, whose code runs unlifted."""
     if loans:
         frame = caller()
         variables = args[1:] or (dict(frame.f_locals), frame.f_globals)
@@ -100,7 +102,7 @@ def _for_eval(function: Any, args: tuple[Any, ...]) -> Any:
 BY_CALLABLE.enter((eval, exec), _for_eval)
 
 
-def _for_class_statement(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_class_statement(function: Callee, args: Arguments) -> Callee:
     check_nothing_hidden("The body of a class", args[0])
     return function
 
@@ -108,8 +110,10 @@ def _for_class_statement(function: Any, args: tuple[Any, ...]) -> Any:
 BY_CALLABLE[builtins.__build_class__] = _for_class_statement
 
 
-def _lifting_callback(function: Any) -> Any:
-    def callback(*args: Any, **kwargs: Any) -> Any:
+def _lifting_callback(function: Callee) -> Callee:
+    """Wrap `function` so that it runs lifted whenever a recording is running."""
+
+    def callback(*args: object, **kwargs: object) -> object:
         return call(function, *args, **kwargs) if running.get() else function(*args, **kwargs)
 
     safe_code.add(callback.__code__)
@@ -117,15 +121,15 @@ def _lifting_callback(function: Any) -> Any:
 
 
 @always(functools.lru_cache)
-def _lru_cache(maxsize: Any = 128, typed: bool = False) -> Any:
-    """A cache that lifted code makes can have its function lifted."""
+def _lru_cache(maxsize: int | Callee | None = 128, typed: bool = False) -> Callee:
+    """Make a cache whose function is lifted, which is only possible for one made in lifted code."""
     if callable(maxsize):
         return _lru_cache()(maxsize)
     return lambda function: functools.lru_cache(maxsize, typed)(_lifting_callback(function))
 
 
-def _for_cached(function: Any, args: tuple[Any, ...]) -> Any:
-    """A cache only hands back what it holds, so that need not be searched."""
+def _for_cached(function: "functools._lru_cache_wrapper", args: Arguments) -> Callee:
+    """Make a handle check on a cached function. Its stored results are only handed back."""
     inner = function.__wrapped__
     if loans and getattr(inner, "__code__", None) not in safe_code:
         check_nothing_hidden(function, inner, args)
@@ -136,20 +140,20 @@ always(functools.cache)(_lru_cache(None))
 BY_TYPE[type(functools.cache(abs))] = _for_cached
 
 
-def _for_itemgetter(getter: Any, args: tuple[Any, ...]) -> Any:
+def _for_itemgetter(getter: operator.itemgetter, args: Arguments) -> Callee:
     keys = getter.__reduce__()[1]
 
-    def run(container: Any, /) -> Any:
+    def run(container: object, /) -> object:
         found = tuple([get_item(container, key) for key in keys])
         return found if len(keys) > 1 else found[0]
 
     return run
 
 
-def _for_attrgetter(getter: Any, args: tuple[Any, ...]) -> Any:
+def _for_attrgetter(getter: operator.attrgetter, args: Arguments) -> Callee:
     paths = [path.split(".") for path in getter.__reduce__()[1]]
 
-    def run(owner: Any, /) -> Any:
+    def run(owner: object, /) -> object:
         found = tuple([functools.reduce(lifted(getattr), path, owner) for path in paths])
         return found if len(paths) > 1 else found[0]
 

@@ -1,19 +1,20 @@
-"""The built-in functions that iterate, sum or sort, as lifted code calls them."""
+"""Stands in for the built-in functions that iterate, sum or sort, and for `itertools`."""
 
 import functools
 import itertools
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flattape.lifting.bytecode import tables
-from flattape.lifting.bytecode.tables import HOOKS, OPERANDS
+from flattape.lifting.bytecode.tables import HOOKS, OPERANDS, Arguments, Callee
 from flattape.lifting.hooks.calls import (
     BY_CALLABLE,
+    Chooser,
     always,
     as_it_is,
     call,
@@ -25,13 +26,17 @@ from flattape.lifting.hooks.items import get_item, iterable, mapping, step
 from flattape.lifting.hooks.operators import truth
 from flattape.lifting.substitutes.for_builtins import length
 
+SortKey = Callable[[Any], object] | None  # the `key` of `sorted`, `min` or `max`
 __tracebackhide__ = True
 
 
-def iterating(callbacks: int, iterables: slice) -> Any:
-    """The chooser for what hands on the items of `args[iterables]`, and its first callbacks'."""
+def iterating(callbacks: int, iterables: slice) -> Chooser:
+    """Return the chooser for a function that only hands on items, without looking inside them.
 
-    def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    Its first `callbacks` arguments are functions, and it iterates over `args[iterables]`.
+    """
+
+    def run(function: Callee, /, *args: object, **kwargs: object) -> object:
         safe = [*map(lifted, args[:callbacks]), *args[callbacks:]]
         safe[iterables] = map(iterable, safe[iterables])
         if "iterable" in kwargs:
@@ -54,18 +59,20 @@ BY_CALLABLE[itertools.repeat] = as_it_is
 
 
 @always(itertools.starmap)
-def _starmap(function: Any, rows: Any, /) -> Iterator[Any]:
+def _starmap(function: Callee, rows: Iterable[Iterable[object]], /) -> Iterator[object]:
     return map(lambda row: call(function, *iterable(row)), iterable(rows))  # noqa: C417
 
 
 @always(itertools.accumulate)
-def _accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+def _accumulate(
+    iterable: Iterable[object], func: Callee | None = None, *, initial: object = None
+) -> Iterator[object]:
     items = HOOKS["iterable"](iterable)
     return itertools.accumulate(items, lifted(func or operator.add), initial=initial)
 
 
-def _selecting(function: Any, args: tuple[Any, ...]) -> Any:
-    def run(predicate: Any, items: Any, /) -> Any:
+def _selecting(function: Callee, args: Arguments) -> Callee:
+    def run(predicate: "Callee | None", items: "Iterable[object]", /) -> "Iterator[object]":
         test = truth if predicate is None else lambda item: truth(call(predicate, item))
         return function(test, iterable(items))
 
@@ -76,13 +83,15 @@ for _selector in (filter, itertools.filterfalse, itertools.takewhile, itertools.
     BY_CALLABLE[_selector] = _selecting
 
 
-def _pairs(source: Any) -> Any:
+def _pairs(source: object) -> Any:
+    """Return a mapping or an iterable of pairs in a form that `dict` can safely read."""
     if hasattr(source, "keys"):
         return mapping(source)
     return (tuple(iterable(pair)) for pair in iterable(source))
 
 
-def of_pairs(function: Any, args: tuple[Any, ...]) -> Any:
+def of_pairs(function: Callee, args: Arguments) -> Callee:
+    """Choose for `dict` and its kin, which take a mapping or an iterable of pairs."""
     return lambda *sources, **kwargs: function(*map(_pairs, sources), **kwargs)
 
 
@@ -91,7 +100,7 @@ always(defaultdict)(lambda *args, **kw: defaultdict(*args[:1], *map(_pairs, args
 
 
 @always(iter)
-def _iter(value: Any, /, *sentinel: Any) -> Any:
+def _iter(value: object, /, *sentinel: object) -> object:
     if sentinel:
         return iter(lifted(value), *sentinel)
     if method := python_method(type(value), "__iter__"):
@@ -100,7 +109,7 @@ def _iter(value: Any, /, *sentinel: Any) -> Any:
 
 
 @always(next)
-def _next(iterator: Any, /, *default: Any) -> Any:
+def _next(iterator: Iterator[object], /, *default: object) -> object:
     try:
         return step(iterator)
     except StopIteration:
@@ -110,25 +119,25 @@ def _next(iterator: Any, /, *default: Any) -> Any:
 
 
 @always(reversed)
-def _reversed(sequence: Any, /) -> Any:
-    kind = type(sequence)
-    if method := python_method(kind, "__reversed__"):
+def _reversed(sequence: Any, /) -> Iterator[object]:
+    cls = type(sequence)
+    if method := python_method(cls, "__reversed__"):
         return call(method, sequence)
-    if kind is np.ndarray and sequence.ndim:
+    if cls is np.ndarray and sequence.ndim:
         return iter(iterable(sequence[::-1]))
-    if lookup(kind, "__reversed__") is None and python_method(kind, "__getitem__"):
+    if lookup(cls, "__reversed__") is None and python_method(cls, "__getitem__"):
         return map(partial(get_item, sequence), reversed(range(length(sequence))))
     return reversed(sequence)
 
 
 @always(sum)
-def _sum(items: Any, /, start: Any = 0) -> Any:
-    """Python's own `sum` adds the leading numbers, because it may round more carefully."""
+def _sum(items: Iterable[Any], /, start: Any = 0) -> object:
+    """Add up items by the hooks. Leading numbers go to Python's `sum`, which may round better."""
     if type(items) in (list, tuple, range) and tables.SCALARS.types.issuperset(map(type, items)):
         return sum(items, start) if type(start) in OPERANDS.types else _sum(iter(items), start)
     remaining, others = iter(iterable(items)), []
 
-    def numbers() -> Iterator[Any]:
+    def numbers() -> "Iterator[Any]":
         for item in remaining:
             if type(item) not in tables.SCALARS.types:
                 others.append(item)
@@ -146,18 +155,20 @@ class _Ordered:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
-    def __lt__(self, other: Any) -> bool:
+    def __lt__(self, other: object) -> bool:
         return truth(HOOKS["lt"](self.value, other.value if type(other) is _Ordered else other))
 
-    def __gt__(self, other: Any) -> bool:
+    def __gt__(self, other: object) -> bool:
         return truth(HOOKS["gt"](self.value, other.value if type(other) is _Ordered else other))
 
 
-def sort_key(key: Any) -> Callable[[Any], Any]:
-    def ordered(item: Any) -> Any:
+def sort_key(key: SortKey) -> Callable[[object], object]:
+    """Return a key function that runs `key` lifted, and whose results compare by the hooks."""
+
+    def ordered(item: object) -> object:
         value = item if key is None else call(key, item)
         if type(value) in tables.SCALARS.types:
             return value
@@ -167,12 +178,12 @@ def sort_key(key: Any) -> Callable[[Any], Any]:
     return ordered
 
 
-def _ordering(function: Any, args: tuple[Any, ...]) -> Any:
+def _ordering(function: Callee, args: tuple[Any, ...]) -> Callee:
     if len(args) == 1 and type(args[0]) in (list, tuple):  # noqa: SIM102
         if tables.SCALARS.types.issuperset(map(type, args[0])):
             return function
 
-    def run(*args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def run(*args: object, key: SortKey = None, **kwargs: object) -> object:
         return function(
             *(map(iterable, args) if len(args) == 1 else args), key=sort_key(key), **kwargs
         )

@@ -1,9 +1,9 @@
-"""The functions of `math` and `statistics`, of traced values. Values and errors are their own."""
+"""Stands in for `math` and `statistics`, whose own functions still give the values and errors."""
 
 import math
 import operator
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from flattape.eager.rules.elementwise import apply
 from flattape.eager.values.operands import as_real, plain, with_value
+from flattape.eager.values.stand_in import RealScalar
 from flattape.eager.values.var import Var, python_rule
-from flattape.lifting.bytecode.tables import PASSIVE, SHORTCUTS
+from flattape.lifting.bytecode.tables import PASSIVE, SHORTCUTS, Arguments, Callee
 from flattape.lifting.hooks.calls import BY_CALLABLE, always, lifted
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import iterable
@@ -26,17 +27,18 @@ _PASSIVE = PASSIVE.types
 __tracebackhide__ = True
 
 
-def _number(value: Any) -> Any:
-    """An argument as `math` would convert it. What it cannot is left for it to reject."""
+def _number(value: object) -> object:
+    """Convert an argument as `math` would, but keep it traced. Leave the rest for it to reject."""
     is_ready = type(value) in _PASSIVE or not hasattr(value, "__float__")
     return value if is_ready else as_float(value) if _may_be_traced(value) else value
 
 
-def _may_be_traced(value: Any) -> bool:
+def _may_be_traced(value: object) -> bool:
     return type(value).__module__ not in ("fractions", "decimal")
 
 
-def _derived(function: Any, derivation: Derivation, *args: Any) -> Any:
+def _derived(function: Callee, derivation: Derivation, *args: object) -> object:
+    """Return the value of `function`, with the derivatives of `derivation`."""
     exact = function(*plain(args))
     with np.errstate(all="ignore"):
         result = derivation(*args)
@@ -45,18 +47,20 @@ def _derived(function: Any, derivation: Derivation, *args: Any) -> Any:
     return with_value(result, exact)
 
 
-def _of_numbers(function: Any, derivation: Derivation | None, *args: Any, **kwargs: Any) -> Any:
+def _of_numbers(
+    function: Callee, derivation: Derivation | None, *args: object, **kwargs: object
+) -> object:
     numbers = [_number(argument) for argument in args]
     if derivation is None or Var not in map(type, numbers):
         return function(*plain(numbers), **{name: plain(x) for name, x in kwargs.items()})
     return _derived(function, derivation, *numbers)
 
 
-def _register(function: Any, derivation: Derivation | None, row: Op | None = None) -> None:
-    """With no `derivation`, the result is constant between jumps."""
+def _register(function: Callee, derivation: Derivation | None, row: Op | None = None) -> None:
+    """Register a function of `math`. With no `derivation`, it is constant between jumps."""
     general = partial(_of_numbers, function, derivation)
 
-    def choose(function: Any, args: tuple[Any, ...]) -> Any:
+    def choose(function: Callee, args: Arguments) -> Callee:
         if row and len(args) == len(row.operands) and type(args[0]) is Var:
             return general if args[0].recording.outer else python_rule(row, function, general)
         return function if _PASSIVE.issuperset(map(type, args)) else general
@@ -64,7 +68,7 @@ def _register(function: Any, derivation: Derivation | None, row: Op | None = Non
     BY_CALLABLE[function] = choose
 
 
-def _log(x: Any, *base: Any) -> Any:
+def _log(x: Var | float, *base: Var | float) -> RealScalar:
     logs: list[Any] = [np.log(x) if type(x) is Var else math.log(x) for x in (x, *base)]
     return np.divide(*logs) if base else logs[0]
 
@@ -94,7 +98,7 @@ for _name, _function in vars(math).items():
         _register(_function, _DERIVATIONS.get(_name) or partial(apply, _row), _row)  # type: ignore[arg-type]
 
 
-def _of_sequences(function: Any, derivation: Derivation, *sequences: Any) -> Any:
+def _of_sequences(function: Callee, derivation: Derivation, *sequences: Iterable[object]) -> object:
     lists = [[_number(item) for item in iterable(sequence)] for sequence in sequences]
     if not any(Var in map(type, items) for items in lists):
         return function(*lists)
@@ -108,7 +112,7 @@ if hasattr(math, "sumprod"):
 always(math.prod)(lambda items, /, *, start=1: reduce(lifted(operator.mul), iterable(items), start))
 
 # These work in exact fractions, which a traced value cannot give.
-_STATISTICS: dict[Any, Derivation] = {
+_STATISTICS: dict[Callee, Derivation] = {
     statistics.mean: np.mean,
     statistics.pvariance: np.var,
     statistics.pstdev: np.std,
@@ -117,7 +121,7 @@ _STATISTICS: dict[Any, Derivation] = {
 }
 
 
-def _for_statistic(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_statistic(function: Callee, args: Arguments) -> Callee:
     if len(args) != 1:
         return handle_checked(function, args)
     return lambda data: _of_sequences(function, _STATISTICS[function], data)

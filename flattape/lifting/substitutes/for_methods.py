@@ -1,11 +1,10 @@
-"""Choosers for functions and methods that are written in C, by what they are bound to."""
+"""Chooses for functions and methods that are written in C, by what they are bound to."""
 
 import types
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,8 +12,17 @@ from flattape.eager.values.array import Array
 from flattape.eager.values.operands import SEQUENCES
 from flattape.eager.values.var import Var
 from flattape.introspect.search import check_nothing_hidden
+from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks import attributes
-from flattape.lifting.hooks.calls import BY_CALLABLE, BY_TYPE, call, callee, construct, lookup
+from flattape.lifting.hooks.calls import (
+    BY_CALLABLE,
+    BY_TYPE,
+    Chooser,
+    call,
+    callee,
+    construct,
+    lookup,
+)
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import CONTAINERS, iterable
 from flattape.lifting.hooks.printing import for_printing
@@ -30,13 +38,27 @@ from flattape.registry import Table
 
 __tracebackhide__ = True
 
-BY_OWNER: Table[type, Callable[[Any, tuple[Any, ...]], Any]] = Table()
+Owner = TypeVar("Owner", covariant=True)
+
+
+class BoundMethod(Protocol[Owner]):
+    """A function in C that is bound to an object, such as `[].append` or `(1).__add__`."""
+
+    @property
+    def __name__(self) -> str: ...
+    @property
+    def __self__(self) -> Owner: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+BY_OWNER: Table[type, Chooser] = Table()  # by the type of a method's `__self__`
 _COMPARING = {"index", "count", "remove", "__contains__", "__eq__", "__ne__", "__lt__", "__gt__"}
 _ITERATING = {"extend", "extendleft", "__iadd__", "fromkeys", "__init__", "update"}
 _OF_ANY_OBJECT = {"__init__", "__init_subclass__", "__reduce_ex__", "__reduce__", "__getstate__"}
 
 
-def _for_holder_method(method: Any, args: tuple[Any, ...]) -> Any:
+def _for_holder_method(method: BoundMethod[object], args: Arguments) -> Callee:
+    """Choose for a method of a list, a dict or another of the `CONTAINERS`."""
     name, owner = method.__name__, method.__self__
     if name == "sort":
         return lambda *, key=None, reverse=False: method(key=sort_key(key), reverse=reverse)
@@ -51,7 +73,7 @@ def _for_holder_method(method: Any, args: tuple[Any, ...]) -> Any:
     return method
 
 
-def _for_class_method(method: Any, args: tuple[Any, ...]) -> Any:
+def _for_class_method(method: BoundMethod[type], args: Arguments) -> Callee:
     name, cls = method.__name__, method.__self__
     if name == "__call__":
         return partial(construct, cls)
@@ -65,17 +87,17 @@ def _for_class_method(method: Any, args: tuple[Any, ...]) -> Any:
     return method if is_blind else handle_checked(method, args)
 
 
-def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_compiled(function: BoundMethod[Any], args: Arguments) -> Callee:
     owner = function.__self__
-    kind = type(owner)
-    if owner is None or kind is types.ModuleType:
+    cls = type(owner)
+    if owner is None or cls is types.ModuleType:
         return BY_CALLABLE.get(function, handle_checked)(function, args)
-    if kind in BY_OWNER:
-        return BY_OWNER[kind](function, args)
+    if cls in BY_OWNER:
+        return BY_OWNER[cls](function, args)
     name = function.__name__
-    if kind is Random:
+    if cls is Random:
         return handle_checked(function, args)
-    if kind is str:
+    if cls is str:
         if name == "join":
             return over_first(function, args)
         return for_printing(function, args) if "format" in name or "mod" in name else function
@@ -84,26 +106,30 @@ def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
     if name == "__setattr__":
         plain = lambda _, *args: function(*args)  # noqa: E731
         return partial(attributes.set_without_override, owner, plain=plain)
-    if issubclass(kind, type):
+    if issubclass(cls, type):
         return _for_class_method(function, args)
-    if issubclass(kind, CONTAINERS):
+    if issubclass(cls, CONTAINERS):
         return _for_holder_method(function, args)
     if name == "__call__":
         return callee(owner, *args)
-    if name == "__get__" and kind is types.FunctionType:
+    if name == "__get__" and cls is types.FunctionType:
         return function
-    if name in _OF_ANY_OBJECT and not issubclass(kind, np.ndarray):
-        is_blind = issubclass(kind, BaseException) or lookup(kind, "__new__") is object.__new__
+    if name in _OF_ANY_OBJECT and not issubclass(cls, np.ndarray):
+        is_blind = issubclass(cls, BaseException) or lookup(cls, "__new__") is object.__new__
         if is_blind:
             return function
-    if kind is types.GeneratorType:
+    if cls is types.GeneratorType:
         return function if iterable(owner) is owner else handle_checked(function, args)
     traced_view(owner)  # refuses a subclass of ndarray that is borrowed
     return handle_checked(function, args)
 
 
-def _for_unbound(descriptor: Any, args: tuple[Any, ...]) -> Any:
-    def run(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _for_unbound(
+    descriptor: types.MethodDescriptorType | types.WrapperDescriptorType, args: Arguments
+) -> Callee:
+    """Choose for a method in C that is called through its class, by binding it first."""
+
+    def run(owner: object, /, *args: object, **kwargs: object) -> object:
         if type(owner) in (Var, Array):
             return call(getattr(owner, descriptor.__name__), *args, **kwargs)
         if descriptor.__objclass__ is object and isinstance(owner, type):

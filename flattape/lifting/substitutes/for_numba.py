@@ -1,20 +1,27 @@
-"""Calls of `@njit` functions, and of the methods of jitclasses."""
+"""Chooses for calls of `@njit` functions, and of the methods of jitclasses."""
 
 from functools import partial
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING
 
 from flattape.eager import compiled
 from flattape.eager.values.borrowed import loans
 from flattape.introspect.search import check_nothing_hidden
+from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.calls import BY_MODULE, BY_TYPE, callee, for_object, on_views_unchecked
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced
 from flattape.native.calls import call as native
 
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
+    from numba.np.ufunc.gufunc import GUFunc
+    from numba.stencils.stencil import StencilFunc
+
 __tracebackhide__ = True
 
 
-def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_compiled(function: "CPUDispatcher", args: Arguments) -> Callee:
     if not carries_traced(args):
         return handle_checked(function, args)
     if loans:
@@ -22,15 +29,15 @@ def _for_compiled(function: Any, args: tuple[Any, ...]) -> Any:
     return partial(on_views_unchecked, compiled.call_compiled, function)
 
 
-def _for_helper(function: Any, args: tuple[Any, ...]) -> Any:
-    """A stencil or a gufunc is recorded as compiled code would call it, with all its outputs."""
+def _for_helper(function: "StencilFunc | GUFunc", args: Arguments) -> Callee:
+    """Record a stencil or a gufunc as compiled code would call it, with all its outputs."""
     if carries_traced(args) and len(args) == getattr(function, "nargs", len(args)):
         return _for_compiled(native.caller_of(function, len(args)), args)
     return for_object(function, args)
 
 
-def _for_method(function: Any, args: tuple[Any, ...]) -> Any:
-    """A jitclass's method is a Python function around a compiled one."""
+def _for_method(function: FunctionType, args: Arguments) -> Callee | None:
+    """Choose for a jitclass's method, which is a Python function around a compiled one."""
     method = native.method_behind(function, args[0]) if args else None
     return method and callee(method, *args)
 

@@ -1,10 +1,12 @@
-"""NumPy's functions, as lifted code calls them.
+"""Chooses for calls of NumPy's functions and ufuncs.
 
 NumPy hands a call to us only if it sees a traced value among certain arguments. It does not look
 in lists, or see that a plain array is borrowed, and it never hands over `np.array` and its kin.
 """
 
+from collections.abc import Iterable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from flattape.eager.values.operands import as_real
 from flattape.eager.values.traced import Traced, has_labels
 from flattape.eager.values.var import Var
 from flattape.introspect.search import are_plain_data, needs_lifting
-from flattape.lifting.bytecode.tables import OPERANDS, SCALARS
+from flattape.lifting.bytecode.tables import OPERANDS, SCALARS, Arguments, Callee
 from flattape.lifting.hooks.calls import (
     BY_TYPE,
     call,
@@ -27,7 +29,7 @@ from flattape.lifting.hooks.calls import (
 )
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced, is_plain_array, traced_views
-from flattape.lifting.substitutes.for_methods import BY_OWNER
+from flattape.lifting.substitutes.for_methods import BY_OWNER, BoundMethod
 from flattape.origins import Origin, origin_of
 
 _OF_SEQUENCES = (
@@ -43,13 +45,13 @@ _FEW = 8  # of a list's items, to look at for containers
 __tracebackhide__ = True
 
 
-def _as_array(argument: Any) -> Any:
+def _as_array(argument: object) -> object:
     if type(argument) in (Var, Array, Labelled) or not carries_traced([argument]):
         return argument
     return as_real(argument)
 
 
-def _call_ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_ufunc(function: Callee, /, *args: object, **kwargs: object) -> Any:
     if not args:
         args = (kwargs.pop("array"),)
     if kwargs.get("out") is ...:  # asks for an array, where NumPy would give a scalar
@@ -57,7 +59,7 @@ def _call_ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*map(_as_array, args), **kwargs)
 
 
-def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_ufunc(function: "np.ufunc | BoundMethod[np.ufunc]", args: Arguments) -> Callee:
     if function in RULES and (_TRACED.issuperset(map(type, args)) or are_plain_data(args)):
         return function
     if carries_traced(args) and not any(
@@ -69,19 +71,20 @@ def _for_ufunc(function: Any, args: tuple[Any, ...]) -> Any:
     return for_objects(function, args)
 
 
-def _call_on_objects(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A ufunc from `np.frompyfunc`."""
+def _call_on_objects(function: Callee, /, *args: object, **kwargs: object) -> object:
+    """Call a ufunc from `np.frompyfunc`, with traced values as arrays of objects."""
     return function(*[x.astype(object) if isinstance(x, Traced) else x for x in args], **kwargs)
 
 
-def _special(value: Any, name: str) -> Any:
+def _special(value: object, name: str) -> FunctionType | None:
+    """Return a container's special method if it can be lifted. Those of ndarrays are left alone."""
     method = python_method(type(value), name)
-    is_wanted = method and origin_of(method) is not Origin.SEALED and not is_plain_array(value)
-    return method if is_wanted else None
+    is_liftable = method and origin_of(method) is not Origin.SEALED and not is_plain_array(value)
+    return method if is_liftable else None
 
 
-def for_objects(function: Any, args: tuple[Any, ...]) -> Any:
-    """Containers written in Python may take the call over, or turn into traced arrays."""
+def for_objects(function: Callee, args: Arguments) -> Callee:
+    """Choose for a call whose arguments may take it over in Python, or turn into traced arrays."""
     protocol = "__array_function__" if type(function) is _OVERRIDABLE else "__array_ufunc__"
     is_ufunc = type(getattr(function, "__self__", function)) is np.ufunc
     takes_over = (is_ufunc or type(function) is _OVERRIDABLE) and _owner(args, protocol)
@@ -94,12 +97,16 @@ def for_objects(function: Any, args: tuple[Any, ...]) -> Any:
     return handle_checked(function, args)
 
 
-def _owner(args: Any, protocol: str) -> list[Any]:
+def _owner(args: Iterable[Any], protocol: str) -> list[object]:
+    """Return the arguments, and the first items of lists, that have `protocol` in Python."""
     items = [x for arg in args for x in (arg[:_FEW] if type(arg) in (list, tuple) else [arg])]
     return [x for x in items if _special(x, protocol)]
 
 
-def _hand_over(function: Any, owner: Any, protocol: str, /, *args: Any, **kwargs: Any) -> Any:
+def _hand_over(
+    function: Callee, owner: Any, protocol: str, /, *args: object, **kwargs: object
+) -> object:
+    """Call `owner`'s override of a NumPy function as NumPy would, but lifted."""
     if protocol == "__array_function__":
         result = call(owner.__array_function__, function, (type(owner),), args, kwargs)
     else:
@@ -111,16 +118,17 @@ def _hand_over(function: Any, owner: Any, protocol: str, /, *args: Any, **kwargs
     return handle_checked(function, args)(*args, **kwargs) if result is NotImplemented else result
 
 
-def _converted(value: Any) -> Any:
+def _converted(value: object) -> object:
     method = _special(value, "__array__")
     return call(method, value) if method else value
 
 
-def _call_converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_converted(function: Callee, /, *args: object, **kwargs: object) -> object:
     return call(function, *map(_converted, args), **{k: _converted(x) for k, x in kwargs.items()})
 
 
-def _call_overridable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_overridable(function: Callee, /, *args: Any, **kwargs: object) -> Any:
+    """Send a call to its rule, although NumPy itself might not see the traced values in it."""
     if function is np.clip and args and has_labels(args[0]):  # NumPy leaves it to pandas
         return labelled_like(args[0], [args, list(kwargs.values())]).clip(*args[1:], **kwargs)
     if args and function.__name__ not in _TAKE_SEQUENCES:
@@ -128,14 +136,15 @@ def _call_overridable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(function, args, kwargs)
 
 
-def _make_like(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A plain array, which the user can keep as a workspace from one call to the next."""
+def _make_like(function: Callee, /, *args: object, **kwargs: object) -> object:
+    """Call `np.zeros_like` or its kin. A blank result is plain, to be kept as a workspace."""
     array = _call_overridable(function, *traced_views(args), **traced_views(kwargs))
     is_blank = type(array) is Array and (function is not np.full_like or not array.is_active())
     return array.words if is_blank else array
 
 
-def _for_overridable(function: Any, args: tuple[Any, ...]) -> Any:
+def _for_overridable(function: Callee, args: Arguments) -> Callee:
+    """Choose for a function that NumPy dispatches by `__array_function__`."""
     if are_plain_data(args):
         return function
     if function in _MAKE_LIKE and carries_traced(args):

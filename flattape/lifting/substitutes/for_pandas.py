@@ -1,31 +1,36 @@
-"""The methods of pandas that need more than the guard on all code that is not lifted."""
+"""Stands in for the methods of pandas that need more than the usual handle check."""
 
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.labelled import ELEMENTWISE_METHODS, labelled_like
 from flattape.eager.values.operands import plain, traced_within
 from flattape.eager.values.traced import LABELLED
+from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.calls import BY_MODULE, on_traced_views
 from flattape.lifting.hooks.foreign import PANDAS, handle_checked
 from flattape.lifting.hooks.views import carries_traced, traced_views
 
+if TYPE_CHECKING:
+    from flattape.eager.values.labelled import Pandas
+
 _STORES = ("__init__", "__setitem__", "__setattr__", "assign", "insert")
 
 
-def _product(frame: Any, other: Any) -> Any:
-    return dispatch(LABELLED, (np.matmul, frame, other), {})
+def _product(data: "Pandas", other: ArrayLike) -> object:
+    return dispatch(LABELLED, (np.matmul, data, other), {})
 
 
-def _with_labels(name: str, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_labels(name: str, data: "Pandas", /, *args: object, **kwargs: object) -> object:
     return getattr(labelled_like(data, [args, list(kwargs.values())]), name)(*args, **kwargs)
 
 
-def _for_method(function: FunctionType, args: tuple[Any, ...]) -> Any:
+def _for_method(function: FunctionType, args: Arguments) -> Callee:
     if function.__name__ in ("dot", "__matmul__") and carries_traced(args):
         return partial(on_traced_views, _product)
     if function.__name__ in ("isna", "notna") and carries_traced(args):

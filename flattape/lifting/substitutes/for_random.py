@@ -1,25 +1,33 @@
-"""Random numbers, as functions of their parameters and of draws that have no derivative."""
+"""Writes random numbers as functions of their parameters and of draws that have no derivative."""
 
 from collections.abc import Callable
 from functools import partial
 from types import MethodDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from flattape.eager.values.operands import SEQUENCES, as_real, plain
+from flattape.eager.values.stand_in import ArrayOperand, Real, RealArray
 from flattape.introspect.search import LEAVES
+from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.calls import BY_TYPE, on_traced_views
 from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.views import carries_traced
-from flattape.lifting.substitutes.for_methods import BY_OWNER
+from flattape.lifting.substitutes.for_methods import BY_OWNER, BoundMethod
+
+NumPyGenerator = np.random.Generator | np.random.RandomState
+Argument = TypeVar("Argument")
 
 
-def _shifted_and_scaled(draw: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
+def _shifted_and_scaled(
+    draw: Callable[[float, float], Real], loc: Real = 0.0, scale: Real = 1.0
+) -> Real:
     return loc + scale * draw(0.0, 1.0)
 
 
-FROM_STANDARD: dict[str, Callable[..., Any]] = {
+# Each takes a function that draws with fixed parameters, and then the distribution's own.
+FROM_STANDARD: dict[str, Callable[..., Real]] = {
     "lognormal": lambda draw, mean=0.0, sigma=1.0: np.exp(mean + sigma * np.log(draw(0.0, 1.0))),
     "uniform": lambda draw, low=0.0, high=1.0: low + (high - low) * draw(0.0, 1.0),
     **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _shifted_and_scaled),
@@ -27,24 +35,26 @@ FROM_STANDARD: dict[str, Callable[..., Any]] = {
 }
 
 
-def _shuffle(generator: Any, x: Any, axis: int = 0) -> None:
-    """NumPy would take a traced matrix for a list, and repeat its rows."""
+def _shuffle(generator: NumPyGenerator, x: RealArray, axis: int = 0) -> None:
+    """Shuffle `x` in place. NumPy would take a traced matrix for a list, and repeat its rows."""
     order = np.arange(np.shape(x)[axis])
     generator.shuffle(order)
     x[...] = np.take(x, order, axis)
 
 
-def _permutation(generator: Any, x: Any, axis: int = 0) -> Any:
+def _permutation(generator: NumPyGenerator, x: ArrayOperand, axis: int = 0) -> RealArray:
     return np.take(as_real(x), generator.permutation(np.shape(as_real(x))[axis]), axis)
 
 
-def without_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The positional parameters of a distribution, and the size, which leaves `kwargs`."""
+def without_size(
+    name: str, args: tuple[Argument, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Argument, ...], Any]:
+    """Return a distribution's positional parameters, and its size, which leaves `kwargs`."""
     count = 1 if name == "exponential" else 2
     return args[:count], kwargs.pop("size", args[count] if len(args) > count else None)
 
 
-def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _draw(method: Callee, generator: NumPyGenerator, /, *args: object, **kwargs: object) -> Real:
     name = method.__name__
     args, size = without_size(name, args, kwargs)
     args, kwargs = tuple(map(as_real, args)), {k: as_real(x) for k, x in kwargs.items()}
@@ -55,7 +65,7 @@ def _draw(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return FROM_STANDARD[name](draw, *args, **kwargs)
 
 
-def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
+def _for_unbound(method: Callee, args: Arguments) -> Callee:
     if args and type(args[0]) in _GENERATORS:
         if LEAVES.issuperset(map(type, args)):
             return method
@@ -71,7 +81,7 @@ def _for_unbound(method: Any, args: tuple[Any, ...]) -> Any:
     return handle_checked(method, args)
 
 
-def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
+def _for_bound(method: BoundMethod[NumPyGenerator], args: Arguments) -> Callee:
     if LEAVES.issuperset(map(type, args)):
         return method
     unbound = getattr(type(method.__self__), method.__name__)
@@ -79,7 +89,7 @@ def _for_bound(method: Any, args: tuple[Any, ...]) -> Any:
     return method if chosen is unbound else partial(chosen, method.__self__)
 
 
-# Cython makes either kind of method, depending on its version.
+# Cython makes either sort of method, depending on its version.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 if type(np.random.Generator.normal) is not MethodDescriptorType:
     BY_TYPE[type(np.random.Generator.normal)] = _for_unbound
