@@ -1,8 +1,10 @@
-"""Log-densities that are summed over their data and recorded as one node.
+"""Has log-densities that are summed over their data and recorded as one node.
 
-The node has an edge for each active entry of an argument, however many data points there are.
-Outside a transform these are plain functions that return a float. Start with `formulas`, which
-declares the univariate densities in the language of the op table. `node` records any density.
+The node has an edge for each active entry of an argument, however many data points there are. Each
+function returns a float, or under a transform a traced value that passes for one.
+
+Start with `formulas`, which declares the univariate densities in the language of the op table.
+`node` records any density.
 """
 
 from flattape.stats.multivariate_normal import multivariate_normal_logpdf

@@ -1,9 +1,10 @@
-"""The densities inside `@njit` code. The multivariate ones are loops, recorded like the user's."""
+"""Lets `@njit` code call the densities. Multivariate ones are loops, recorded like the user's."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.native.api.densities import (
     Invalid,
@@ -29,7 +30,7 @@ for _density in vars(formulas).values():
         compile_univariate(_function, _density.parameters, _density.support, _density.value)
 
 
-def _categorical(k: Any, logits: Any) -> float:
+def _categorical(k: ArrayLike, logits: ArrayLike) -> float:
     classes, rows = np.asarray(k), np.asarray(logits)
     _refuse_class(classes)
     count = rows.shape[-1]
@@ -57,7 +58,7 @@ def _categorical(k: Any, logits: Any) -> float:
     return total
 
 
-def _dirichlet(x: Any, alpha: Any) -> float:
+def _dirichlet(x: ArrayLike, alpha: ArrayLike) -> float:
     shares, weights = np.asarray(x), np.asarray(alpha)
     is_complete = len(shares) == len(weights)
     is_valid = len(weights) > 0 and (is_complete or len(shares) + 1 == len(weights))
@@ -81,7 +82,10 @@ def _dirichlet(x: Any, alpha: Any) -> float:
     return total - count * log_beta
 
 
-def _multivariate_normal(_: Any, mean_axes: Any, cov_axes: Any, factor_axes: Any) -> Any:
+def _multivariate_normal(
+    _: int | None, mean_axes: int | None, cov_axes: int | None, factor_axes: int | None
+) -> Callable[..., float] | None:
+    """Return what to compile for arguments with these numbers of axes, or None to decline."""
     is_factor, has_mean, has_cov = (x is not None for x in (factor_axes, mean_axes, cov_axes))
     axes = (factor_axes if is_factor else cov_axes) or 0
     if (is_factor and has_cov) or axes > 2:
@@ -89,7 +93,12 @@ def _multivariate_normal(_: Any, mean_axes: Any, cov_axes: Any, factor_axes: Any
     is_full, is_sized = axes == 2, axes > 0
     mean_is_sized, several_means = (mean_axes or 0) > 0, (mean_axes or 0) > 1
 
-    def logpdf(x: Any, mean: Any = None, cov: Any = None, cholesky: Any = None) -> float:
+    def logpdf(
+        x: ArrayLike,
+        mean: ArrayLike | None = None,
+        cov: ArrayLike | None = None,
+        cholesky: ArrayLike | None = None,
+    ) -> float:
         points = np.atleast_1d(np.asarray(x))
         centre = np.atleast_1d(np.asarray(mean)) if has_mean else np.zeros(1)
         given = cholesky if is_factor else cov if has_cov else 1.0

@@ -1,4 +1,4 @@
-"""The univariate log-densities, declared once in the expression language of the op table.
+"""Declares the univariate log-densities once, in the expression language of the op table.
 
 Any of the table's printers can print them, and their partials call only rows, so every order of
 derivative exists.
@@ -18,6 +18,8 @@ from flattape.ops.phrases import (
 
 
 class Constraint(NamedTuple):
+    """A condition on each entry of an argument, and the words for it in an error."""
+
     test: str  # of one entry, `x`; false for NaN
     description: str
 
@@ -32,6 +34,8 @@ COUNT = Constraint("x == rint(x) and (x >= 0 and x < inf)", "a whole number, at 
 
 
 class Parameter(NamedTuple):
+    """An argument of a density, with the log-density's partial derivative in it."""
+
     name: str
     constraint: Constraint
     partial: str | None = None  # None if it is discrete, and must be passive
@@ -39,6 +43,8 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Density:
+    """A univariate log-density, as expressions in the names of its parameters."""
+
     name: str
     parameters: list[Parameter]  # the data first
     support: str
@@ -49,7 +55,7 @@ Z = "((x - loc) / scale)"
 
 
 def _located(name: str, shapes: list[Parameter], support: str, value: str, slope: str) -> Density:
-    """The family with `loc` and `scale`, from the log-density of `Z` and its slope."""
+    """Declare a family with `loc` and `scale`, from the log-density of `Z` and its slope."""
     parameters = [
         Parameter("x", NUMBER, f"({slope}) / scale"),
         *shapes,

@@ -1,15 +1,17 @@
-"""The multivariate normal log-density. Only the lower triangle of its matrix has a derivative."""
+"""Has the multivariate normal log-density. Only its matrix's lower triangle has a derivative."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
+from flattape.eager.values.stand_in import Real, RealArray, Shape
 from flattape.ops.op import CONSTANTS
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
@@ -20,12 +22,17 @@ SYMMETRY_TOLERANCE = 1e-8  # of a correlation
 
 
 def multivariate_normal_logpdf(
-    x: Any, mean: Any = None, cov: Any = None, *, cholesky: Any = None
-) -> Any:
-    """Points along the last axis of `x`, against which `mean` broadcasts.
+    x: ArrayLike,
+    mean: ArrayLike | None = None,
+    cov: ArrayLike | None = None,
+    *,
+    cholesky: ArrayLike | None = None,
+) -> float:
+    """Sum the multivariate normal log-density of points that lie along the last axis of `x`.
 
-    `cov` is a matrix, the diagonal of one, or one variance, by default 1. In its place, `cholesky`
-    is a lower triangular factor `L` of the covariance `L @ L.T`.
+    `mean` broadcasts against `x`. `cov` is a matrix, the diagonal of one, or one variance, by
+    default 1. In its place, `cholesky` is a lower triangular factor `L` of the covariance
+    `L @ L.T`.
     """
     if cov is not None and cholesky is not None:
         fail(_NAME, "both cov and cholesky were given", "Pass one of them.")
@@ -75,6 +82,7 @@ def multivariate_normal_logpdf(
 
 
 def _checked_factor(matrix: np.ndarray) -> np.ndarray:
+    """Return the lower triangle of the user's Cholesky factor, or raise if it is not one."""
     factor = np.tril(matrix)
     require(_NAME, "cholesky", factor, FINITE)
     if (wrong := np.diag(factor) <= 0.0).any():
@@ -87,6 +95,7 @@ def _checked_factor(matrix: np.ndarray) -> np.ndarray:
 
 
 def _factorised(cov: np.ndarray) -> np.ndarray:
+    """Return the lower Cholesky factor of `cov`, or raise if it is not a covariance."""
     require(_NAME, "cov", cov, FINITE)
     spread = np.sqrt(abs(np.diag(cov)))
     if (wrong := abs(cov - cov.T) > np.outer(SYMMETRY_TOLERANCE * spread, spread)).any():
@@ -108,7 +117,7 @@ def _factorised(cov: np.ndarray) -> np.ndarray:
     return factor
 
 
-def _solve(factor: Any, right: Any, trans: int = 0) -> Any:
+def _solve(factor: RealArray, right: RealArray, trans: int = 0) -> RealArray:
     options = {"trans": trans, "lower": True, "check_finite": False}
     if innermost([factor, right]) is None:
         return linalg.solve_triangular(factor, right, **options)
@@ -116,8 +125,8 @@ def _solve(factor: Any, right: Any, trans: int = 0) -> Any:
 
 
 def _diagonal_slopes(
-    shape: tuple[int, ...], is_factor: bool, values: list[Any], which: tuple[int, ...]
-) -> list[Any]:
+    shape: Shape, is_factor: bool, values: list[Real], which: tuple[int, ...]
+) -> list[Real]:
     x, mean, spread = values
     scale = spread if is_factor else np.sqrt(spread)
     whitened = (x - mean) / scale
@@ -130,8 +139,8 @@ def _diagonal_slopes(
 
 
 def _slopes(
-    shape: tuple[int, ...], factor: Any, is_factor: bool, values: list[Any], which: tuple[int, ...]
-) -> list[Any]:
+    shape: Shape, factor: RealArray, is_factor: bool, values: list[Any], which: tuple[int, ...]
+) -> list[Real]:
     x, mean, matrix = values
     if innermost([matrix]) is not None:  # the factor has derivatives further out
         factor = matrix if is_factor else np.linalg.cholesky(matrix)

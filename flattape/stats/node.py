@@ -1,21 +1,26 @@
-"""Recording a density as one node, at each level of nesting."""
+"""Records a density as one node, at each level of nesting."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks.stacks import unbroadcast
 from flattape.eager.values.operands import append_nodes, innermost, open_operand, shape_of, words_of
+from flattape.eager.values.stand_in import Real, Shape
 
 # Takes the arguments' values and the positions of the active ones, and gives a partial for each of
 # those, in its shape. Under nesting the values are traced, so it must use calls that have rules.
-Slopes = Callable[[list[Any], tuple[int, ...]], Sequence[Any]]
+Slopes = Callable[[list[Any], tuple[int, ...]], Sequence[Real]]
 
 
-def record(value: float, arguments: list[Any], slopes: Slopes) -> Any:
-    """`value`, as a function of `arguments`, which have been through `as_real`."""
+def record(value: float, arguments: Sequence[ArrayLike], slopes: Slopes) -> Any:
+    """Return `value` as a function of `arguments`, which have been through `as_real`.
+
+    The result is a `Var` if an argument is active, and otherwise the float itself.
+    """
     recording = innermost(arguments)
     if recording is None:
         return value
@@ -32,8 +37,8 @@ def record(value: float, arguments: list[Any], slopes: Slopes) -> Any:
     return append_nodes(recording, result, nodes[None], partials[None])
 
 
-def sum_to(target: tuple[int, ...], terms: Any, shape: tuple[int, ...]) -> Any:
-    """`terms`, broadcast to `shape` and then summed back to `target`, which broadcasts to it."""
+def sum_to(target: Shape, terms: Any, shape: Shape) -> Real:
+    """Broadcast `terms` to `shape`, and sum them back to `target`, which broadcasts to it too."""
     own = shape_of(terms)
     if not target:
         repeats = math.prod(shape) // math.prod(own)

@@ -1,15 +1,16 @@
-"""The log-densities whose parameters or data are shares of a whole."""
+"""Has the log-densities whose parameters or data are shares of a whole."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
 from flattape.eager.special.softmax import below_peak
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import plain, shape_of
+from flattape.eager.values.stand_in import RealArray
 from flattape.stats.checks import common_shape, entry, fail, first, real, require
 from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
 from flattape.stats.node import record
@@ -19,8 +20,8 @@ SIMPLEX_TOLERANCE = 1e-9  # SciPy's
 _chain, _polygamma_step = TRACED_ROWS["chain"], TRACED_ROWS["polygamma_step"]
 
 
-def categorical_logit_logpmf(k: Any, logits: Any) -> Any:
-    """Classes `k` with the probabilities `softmax(logits, axis=-1)`.
+def categorical_logit_logpmf(k: ArrayLike, logits: ArrayLike) -> float:
+    """Sum the log-probabilities of the classes `k` under `softmax(logits, axis=-1)`.
 
     `k` broadcasts against the other axes of `logits`.
     """
@@ -50,25 +51,31 @@ def categorical_logit_logpmf(k: Any, logits: Any) -> Any:
         return record(value, [logits], partial(_categorical_slopes, counts))
 
 
-def _softmax_parts(logits: Any) -> tuple[Any, np.ndarray, Any, Any]:
-    """Rows below their peak, the peak's mask, their exponentials, and the sum of all but its."""
+def _softmax_parts(logits: RealArray) -> tuple[RealArray, np.ndarray, RealArray, RealArray]:
+    """Return the rows less their peaks, the peaks' mask, and the exponentials of those rows.
+
+    The fourth result is each row's sum of exponentials without the peak's.
+    """
     shifted, is_peak = below_peak(np.reshape(logits, (-1, logits.shape[-1])))
     weights = np.exp(shifted)
     return shifted, is_peak, weights, np.sum(np.where(is_peak, 0.0, weights), axis=1, keepdims=True)
 
 
-def _categorical_slopes(counts: np.ndarray, values: list[Any], which: tuple[int, ...]) -> list[Any]:
-    """counts - trials * p, arranged not to cancel when p is near 1."""
+def _categorical_slopes(
+    counts: np.ndarray, values: list[RealArray], which: tuple[int, ...]
+) -> list[RealArray]:
+    """Return `counts - trials * p`, arranged not to cancel when `p` is near 1."""
     _, is_peak, weights, rest = _softmax_parts(values[0])
     others = np.where(is_peak, rest, 1.0 + rest - weights)
     misses = counts.sum(axis=1, keepdims=True) - counts
     return [(counts * others - misses * weights) / (1.0 + rest)]
 
 
-def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
-    """Points on the simplex. As in SciPy, components lie along the first axis of `x`.
+def dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> float:
+    """Sum the Dirichlet log-density of points on the simplex, with the concentrations `alpha`.
 
-    The last component may be left out, and is then what the others leave of 1.
+    As in SciPy, components lie along the first axis of `x`. The last component may be left out,
+    and is then what the others leave of 1.
     """
     name = "dirichlet_logpdf"
     arguments = [real(name, "x", x), real(name, "alpha", alpha)]
@@ -92,14 +99,15 @@ def dirichlet_logpdf(x: Any, alpha: Any) -> Any:
         return record(float(value), arguments, _dirichlet_slopes)
 
 
-def _all_components(x: Any, count: int) -> Any:
+def _all_components(x: RealArray, count: int) -> RealArray:
+    """Return the points as columns of `count` components, adding the last if it was left out."""
     points = x if x.ndim == 2 else x[:, None]
     if len(points) == count:
         return points
     return np.concatenate([points, 1.0 - np.sum(points, axis=0, keepdims=True)])
 
 
-def _dirichlet_slopes(values: list[Any], which: tuple[int, ...]) -> list[Any]:
+def _dirichlet_slopes(values: list[RealArray], which: tuple[int, ...]) -> list[RealArray]:
     x, alpha = values
     points, slopes = _all_components(x, len(alpha)), []
     if 0 in which:

@@ -1,4 +1,4 @@
-"""Summing a univariate density and its partials over broadcast arguments.
+"""Sums a univariate density and its partials over broadcast arguments.
 
 The data is taken a slab at a time, so that temporaries stay small and in the cache.
 """
@@ -9,11 +9,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, require_passive
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
+from flattape.eager.values.stand_in import Real, Shape
 from flattape.ops.call_printer import as_function
 from flattape.ops.op import parse
 from flattape.ops.python_printer import NUMPY_ROWS
@@ -24,7 +26,8 @@ from flattape.stats.node import record, sum_to
 SLAB = 16000  # entries; a larger temporary would be fresh pages from the system each time
 
 
-def summed(density: Density, *given: Any) -> Any:
+def summed(density: Density, *given: ArrayLike) -> float:
+    """Check the arguments, sum the density over them, and record the total as one node."""
     named = zip(density.parameters, given, strict=True)
     arguments = [real(density.name, parameter.name, x) for parameter, x in named]
     numbers, shapes = plain(arguments), {}
@@ -48,11 +51,12 @@ def summed(density: Density, *given: Any) -> Any:
 
 
 def _slopes(
-    density: Density, shape: tuple[int, ...], values: list[Any], which: tuple[int, ...]
-) -> list[Any]:
+    density: Density, shape: Shape, values: list[Real], which: tuple[int, ...]
+) -> list[Real]:
+    """Return the total's partials in the arguments at the positions `which`."""
     partials = tuple(density.parameters[i].partial for i in which)
     evaluate = _printed(density, partials, innermost(values) is not None)
-    pieces: dict[int, list[Any]] = {i: [] for i in which}
+    pieces: dict[int, list[Real]] = {i: [] for i in which}
     for slab, parts in _slabs(values, shape):
         for i, terms in zip(which, evaluate(*parts), strict=True):
             piece = sum_to(shape_of(parts[i]), terms, slab)
@@ -66,10 +70,8 @@ def _slopes(
     ]
 
 
-def _slabs(
-    values: list[Any], shape: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], list[Any]]]:
-    """Each slab's shape and arguments. One that does not vary between slabs is passed as it is."""
+def _slabs(values: list[Any], shape: Shape) -> Iterator[tuple[Shape, list[Real]]]:
+    """Yield each slab's shape and arguments. An argument that is not cut is passed as it is."""
     size = math.prod(shape)
     if size <= SLAB:
         yield shape, values
@@ -85,14 +87,14 @@ def _slabs(
         yield tuple(slab), [x[key] if cut else x for x, cut in zip(values, varies, strict=True)]
 
 
-def _longest(shape: tuple[int, ...]) -> int:
-    """The axis that slabs cut, counted from the end as broadcasting does."""
+def _longest(shape: Shape) -> int:
+    """Return the axis that slabs cut, counted from the end as broadcasting does."""
     return shape.index(max(shape)) - len(shape)
 
 
 @cache
 def _printed(density: Density, expressions: tuple[str, ...], traced: bool) -> Callable[..., Any]:
-    """One function for them all, so that they share their common parts."""
+    """Print the expressions as one function, so that they share their common parts."""
     tree = parse("".join(f"({expression}), " for expression in expressions))
     names = [parameter.name for parameter in density.parameters]
     return as_function(tree, names, TRACED_ROWS if traced else NUMPY_ROWS)
