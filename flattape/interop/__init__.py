@@ -1,4 +1,4 @@
-"""Adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when it is called.
+"""Has adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when called.
 
 Start with `for_scipy`. The other two share `flat_calls`.
 """

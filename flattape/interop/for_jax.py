@@ -1,10 +1,14 @@
-"""A function as a callback of JAX's, with a reverse-mode rule that is such a callback too."""
+"""Wraps a function as a JAX callback, with a reverse-mode rule that is such a callback too."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from flattape.eager.values.stand_in import Real, Shape
 from flattape.errors import ArgumentError, InputTypeError, OutputTypeError, describe, name_of
 from flattape.interop.flat_calls import (
     Flat,
@@ -14,31 +18,40 @@ from flattape.interop.flat_calls import (
     frozen,
     library,
     linearized,
-    pullback_of,
     replaced,
+    reverse_of,
 )
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import Function, check_callable, fail
 
+if TYPE_CHECKING:
+    from jax import Array, custom_vjp
+    from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+    from jax.tree_util import PyTreeDef
 
-def to_jax(f: Function, result_like: Any = None) -> Function:
-    """`f` for JAX's arrays, under `jax.jit`, `jax.vmap` and reverse mode of any order.
+    # The arguments; those that move, by position; and their gradients if the result is a number.
+    Residuals = tuple[list[Array], dict[int, Array], list[Array] | None]
 
-    It gets float64 arrays, and floats for 0-d ones. What is not JAX's is passed on as it is.
+
+def to_jax(f: Function, result_like: object = None) -> Function:
+    """Wrap `f` for JAX's arrays, under `jax.jit`, `jax.vmap` and reverse mode of any order.
+
+    `f` gets float64 arrays, and floats for 0-d ones. What is not JAX's is passed on as it is.
     `result_like` is a pytree with the result's shapes. Without it `f` is called once more for each
     set of shapes, and if JAX has no values yet, on ones.
     """
     check_callable("to_jax", f)
     jax = library("jax", "to_jax")
-    tree, known = jax.tree_util, dict[Any, Any]()
+    known: dict[Hashable, tuple[PyTreeDef, list[Shape]]]  # the result, by the arguments' forms
+    tree, known = jax.tree_util, {}
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         leaves, structure = tree.tree_flatten((args, kwargs))
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         arrays = [leaves[i] for i in positions]
         static = frozen(replaced(leaves, positions, [None] * len(positions)))  # and no tracer
 
-        def call(*values: Any) -> Any:
+        def call(*values: ArrayLike) -> object:
             args, kwargs = structure.unflatten(replaced(frozen(static), positions, values))
             return call_lifted(f, *args, **kwargs)
 
@@ -49,7 +62,7 @@ def to_jax(f: Function, result_like: Any = None) -> Function:
             known[key] = outputs, [tuple(getattr(x, "shape", ())) for x in results]
         outputs, shapes = known[key]
 
-        def flat(*values: Any) -> list[Any]:
+        def flat(*values: ArrayLike) -> "list[Real]":
             results, own = tree.tree_flatten(call(*values))
             if own != outputs:
                 cause = f"{name_of(f)} returned {own}, where JAX was told of {outputs}."
@@ -61,15 +74,17 @@ def to_jax(f: Function, result_like: Any = None) -> Function:
     return functools.update_wrapper(function, f, updated=())
 
 
-def _signature(leaf: Any) -> Any:
-    """What may decide the result's shapes."""
+def _signature(leaf: Any) -> tuple[Shape, str] | int | np.integer | str | type:
+    """Return as much of an argument's leaf as may decide the result's shapes."""
     if hasattr(leaf, "shape") and not isinstance(leaf, np.integer):
         return leaf.shape, str(leaf.dtype)
     return leaf if isinstance(leaf, int | np.integer | str) else type(leaf)
 
 
-def _example(jax: Any, f: Function, call: Function, arrays: list[Any]) -> Any:
-    def value(array: Any) -> Any:
+def _example(jax: ModuleType, f: Function, call: Function, arrays: list["Array"]) -> object:
+    """Run the call once to see its result's shapes, on ones where JAX has no values yet."""
+
+    def value(array: "Array") -> "np.ndarray | complex":
         if not isinstance(array, jax.core.Tracer):
             return as_argument(array)
         return as_argument(np.full(array.shape, _is_float(jax, array), array.dtype))
@@ -87,21 +102,26 @@ def _example(jax: Any, f: Function, call: Function, arrays: list[Any]) -> Any:
         raise
 
 
-def _is_float(jax: Any, array: Any) -> bool:
+def _is_float(jax: ModuleType, array: "Array") -> bool:
     return bool(jax.numpy.issubdtype(array.dtype, jax.numpy.floating))
 
 
-def _differentiable(jax: Any, flat: Flat, shapes: list[tuple[int, ...]]) -> Flat:
-    def called(*arrays: Any) -> list[Any]:
+def _differentiable(
+    jax: ModuleType, flat: Flat, shapes: list[Shape]
+) -> Callable[..., list["Array"]]:
+    """Wrap a flat call, whose results have these shapes, as a callback with a `custom_vjp`."""
+    function: custom_vjp
+
+    def called(*arrays: "Array") -> "list[Array]":
         dtype = jax.numpy.result_type(float, *[x for x in arrays if _is_float(jax, x)])
 
-        def on_host(*values: Any) -> list[Any]:
+        def on_host(*values: "np.ndarray | Array") -> "list[np.ndarray]":
             return [np.asarray(x, dtype) for x in flat(*map(as_argument, values))]
 
         forms = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
         return jax.pure_callback(on_host, forms, *arrays, vmap_method="sequential")
 
-    def forward(*primals: Any) -> Any:
+    def forward(*primals: "CustomVJPPrimal") -> "tuple[list[Array], Residuals]":
         arrays = [primal.value for primal in primals]
         if any(x.perturbed and jax.numpy.iscomplexobj(x.value) for x in primals):
             cause = "An argument to differentiate is complex, but must be real."
@@ -113,7 +133,8 @@ def _differentiable(jax: Any, flat: Flat, shapes: list[tuple[int, ...]]) -> Flat
         if shapes != [()]:
             return function(*arrays), (arrays, moving, None)
 
-        def with_gradient(*values: Any) -> list[Any]:  # one recording, where a pullback takes two
+        # This takes one recording, where `reverse_of` would need a second.
+        def with_gradient(*values: ArrayLike) -> "list[Real]":
             results, pullback = linearized(flat, values, list(moving))
             return [*results, *pullback([1.0])]
 
@@ -121,12 +142,14 @@ def _differentiable(jax: Any, flat: Flat, shapes: list[tuple[int, ...]]) -> Flat
         value, *gradients = both(*arrays)
         return [value], (arrays, moving, gradients)
 
-    def backward(residuals: Any, cotangents: Any) -> Any:
+    def backward(
+        residuals: "Residuals", cotangents: "list[Array | np.ndarray | SymbolicZero]"
+    ) -> "tuple[Array | None, ...]":
         (arrays, moving, gradients), zero = residuals, jax.custom_derivatives.SymbolicZero
         seeds = [jax.numpy.zeros(x.shape, x.dtype) if type(x) is zero else x for x in cotangents]
         if gradients is None:
-            pullback = pullback_of(flat, len(arrays), list(moving))
-            found = _differentiable(jax, pullback, [x.shape for x in moving.values()])(
+            reverse = reverse_of(flat, len(arrays), list(moving))
+            found = _differentiable(jax, reverse, [x.shape for x in moving.values()])(
                 *arrays, *seeds
             )
         else:  # zero wins

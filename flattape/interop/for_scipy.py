@@ -1,10 +1,12 @@
-"""The arguments of `scipy.optimize.minimize` and `least_squares`, and constraints."""
+"""Makes the arguments of `scipy.optimize.minimize` and `least_squares`, and constraints."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from flattape.eager.values.stand_in import Real, RealArray
 from flattape.errors import ArgumentError, describe
 from flattape.interop.points import Points
 from flattape.lifting.hooks.calls import call_lifted
@@ -14,6 +16,11 @@ from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, value_and_grad
 from flattape.transforms.jacobians import hessian, matrix_of
 from flattape.transforms.sweep import non_finite
+
+if TYPE_CHECKING:
+    from scipy.optimize import NonlinearConstraint
+
+    from flattape.eager.blocks.zero_wins import Matrix
 
 _FIRST_ORDER = ("bfgs", "cg", "l-bfgs-b", "slsqp", "tnc")
 _SECOND_ORDER = {
@@ -27,18 +34,21 @@ _SECOND_ORDER = {
 
 
 class _Recorded:
-    """It keeps its tape until it is collected."""
+    """A recorded call at one point, which keeps its tape until this object is collected."""
 
-    def __init__(self, f: Function, has_aux: bool, x: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, f: Function, has_aux: bool, x: np.ndarray, /, *args: object, **kwargs: object
+    ) -> None:
         self.linear = linearize(f, (x, *args), FIRST, kwargs, has_aux)
         weakref.finalize(self, self.linear.recording.release)
         non_finite.check_value(self.linear)
 
 
 def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
-    """Keywords for `minimize(x0=..., **these)`: the method, `fun`, and the derivatives it uses.
+    """Return keywords for `minimize(x0=..., **these)`: the method, `fun`, and its derivatives.
 
-    `f(x, *args)` returns one number. With `sparse`, trust-constr gets a sparse Hessian.
+    `f(x, *args)` returns one number. Only the derivatives that `method` uses are included. With
+    `sparse`, trust-constr gets a sparse Hessian.
     """
     check_callable("for_minimize", f)
     second = _SECOND_ORDER.get(_checked(method))
@@ -56,10 +66,10 @@ def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False
 
     points = Points(lambda *args: _Recorded(lambda *a: call_lifted(both, *a)[::-1], True, *args))
 
-    def hess(x: Any, *args: Any) -> Any:
+    def hess(x: np.ndarray, *args: object) -> "Matrix":
         return matrix_of(points.at("hess", x, args, {}).linear, sparse)
 
-    def hessp(x: Any, v: Any, *args: Any) -> Any:
+    def hessp(x: np.ndarray, v: np.ndarray, *args: object) -> np.ndarray:
         return pulled_back(points.at(None, x, args, {}).linear, np.reshape(v, np.shape(x)))
 
     return {
@@ -71,29 +81,34 @@ def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False
 
 
 def for_least_squares(f: Function, *, sparse: bool = False) -> dict[str, Any]:
-    """Keywords for `least_squares(x0=..., **these)`, from a function that returns residuals."""
+    """Return keywords for `least_squares(x0=..., **these)`, for an `f` that gives residuals."""
     check_callable("for_least_squares", f)
     points = Points(lambda *args, **kwargs: _Recorded(f, False, *args, **kwargs))
 
-    def fun(x: Any, /, *args: Any, **kwargs: Any) -> np.ndarray:
+    def fun(x: np.ndarray, /, *args: object, **kwargs: object) -> np.ndarray:
         linear = points.at("fun", x, args, kwargs).linear
         return linear.outputs.pack(linear.value, "The result", "itself")[1]
 
-    def jac(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def jac(x: np.ndarray, /, *args: object, **kwargs: object) -> "Matrix":
         return matrix_of(points.at("jac", x, args, kwargs).linear, sparse)
 
     return {"fun": fun, "jac": jac}
 
 
 def constraint(
-    f: Function, lower: Any, upper: Any, method: str | None = None, *, sparse: bool = False
-) -> Any:
-    """A `NonlinearConstraint` for `lower <= f(x) <= upper`, with the derivatives `method` uses."""
+    f: Function,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    method: str | None = None,
+    *,
+    sparse: bool = False,
+) -> "NonlinearConstraint":
+    """Return SciPy's constraint `lower <= f(x) <= upper`, with the derivatives `method` uses."""
     from scipy.optimize import NonlinearConstraint
 
     check_callable("constraint", f)
 
-    def weighted(x: Any, weights: Any) -> Any:
+    def weighted(x: RealArray, weights: np.ndarray) -> Real:
         result = call_lifted(f, x)
         parts = result if isinstance(result, tuple | list) else [result]
         return np.concatenate([np.ravel(part) for part in parts]) @ weights
@@ -104,7 +119,8 @@ def constraint(
     return NonlinearConstraint(lb=lower, ub=upper, **options)
 
 
-def _checked(method: Any) -> str:
+def _checked(method: str | None) -> str:
+    """Return a method's name in lower case, or raise if it is not one that uses derivatives."""
     name = "bfgs" if method is None else str(method).lower()
     if name not in (*_FIRST_ORDER, *_SECOND_ORDER):
         fix = f"Pass one that uses derivatives: {', '.join([*_FIRST_ORDER, *_SECOND_ORDER])}."

@@ -1,34 +1,46 @@
-"""A function as a `torch.autograd.Function`."""
+"""Wraps a function as a `torch.autograd.Function`."""
 
 import functools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import optree
+from numpy.typing import ArrayLike
 
+from flattape.eager.values.stand_in import Real
 from flattape.errors import LostDerivativeError, describe
 from flattape.interop.flat_calls import (
     Flat,
+    Pullback,
     Repeatable,
     as_argument,
     as_results,
     frozen,
     library,
     linearized,
-    pullback_of,
     repeated,
     replaced,
+    reverse_of,
 )
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import jvp as pushed_forward
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch._functorch.autograd_function import VmapInfo
+    from torch.autograd import Function as TorchFunction
+    from torch.autograd.function import FunctionCtx
+    from torch.overrides import TorchFunctionMode
+
 
 def to_torch(f: Function) -> Function:
-    """`f` for tensors, with derivatives of any order. It gets float64 arrays, and floats for 0-d.
+    """Wrap `f` for PyTorch's tensors, with derivatives of any order.
 
-    Arguments and results are pytrees. What is not a tensor is passed on as it is.
+    `f` gets float64 arrays, and floats for 0-d tensors. Arguments and results are pytrees. What is
+    not a tensor is passed on as it is.
     """
     check_callable("to_torch", f)
     library("torch", "to_torch")
@@ -36,30 +48,33 @@ def to_torch(f: Function) -> Function:
 
 
 class _Layer:
+    """The function that `to_torch` returns. It is an object so that it can be pickled."""
+
     def __init__(self, f: Function) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[[Function], Function], tuple[Function]]:
         return to_torch, (self._f,)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         compiler = library("torch", "to_torch").compiler
         call = compiler.disable(self._call) if compiler.is_compiling() else self._call
         return call((args, kwargs))
 
-    def _call(self, given: Any) -> Any:
+    def _call(self, given: Any) -> object:
         torch = library("torch", "to_torch")
         leaves: list[Any]
+        structure: Any  # optree's stubs make what it unflattens a tree that cannot be unpacked
         leaves, structure = optree.tree_flatten(given)
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        f, found = self._f, list[Any]()
+        f, found = self._f, list[optree.PyTreeSpec]()
         is_recording = torch.is_grad_enabled()
         kept = frozen(leaves) if is_recording else leaves
 
-        def flat(others: list[Any], *values: Any) -> list[Any]:
+        def flat(others: "list[object]", *values: ArrayLike) -> "list[Real]":
             args, kwargs = structure.unflatten(replaced(others, positions, values))
-            with _watch()() if is_recording else nullcontext():
+            with _tensor_check()() if is_recording else nullcontext():
                 results, outputs = optree.tree_flatten(call_lifted(f, *args, **kwargs))
             found[:] = [outputs]
             return as_results(results)
@@ -70,13 +85,15 @@ class _Layer:
 
 
 @functools.cache
-def _watch() -> Any:
+def _tensor_check() -> "type[TorchFunctionMode]":
     torch = library("torch", "to_torch")
 
-    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
-        """A tensor that the function finds by itself would get no gradient."""
+    class TensorCheck(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+        """A mode that refuses tensors which need a gradient, but are not the call's arguments."""
 
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            self, func: Function, _: object, args: Any = (), kwargs: dict[str, object] | None = None
+        ) -> object:
             is_harmless = func.__name__ in ("__get__", "__len__", "detach", "dim", "size")
             leaves = [] if is_harmless else optree.tree_leaves(args)
             if any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves):
@@ -85,25 +102,26 @@ def _watch() -> Any:
                 raise LostDerivativeError(describe(cause, fix))
             return func(*args, **kwargs or {})
 
-    return Watch
+    return TensorCheck
 
 
 class _Call:
-    """What `forward` leaves for `backward`."""
+    """A flat call, with what `forward` leaves for `backward`."""
 
     def __init__(self, flat: Flat, moving: list[int]) -> None:
         self.flat, self.moving = flat, moving
-        self.pullback: Any = None
+        self.pullback: Pullback | None = None
 
 
-def _applied(flat: Flat, *tensors: Any) -> tuple[Any, ...]:
+def _applied(flat: Flat, *tensors: "Tensor") -> tuple["Tensor", ...]:
+    """Run a flat call on tensors, as an operation that PyTorch can differentiate."""
     is_recording = library("torch", "to_torch").is_grad_enabled()
     moving = [i for i, tensor in enumerate(tensors) if is_recording and tensor.requires_grad]
     return _function().apply(_Call(flat, moving), *tensors)
 
 
 @functools.cache
-def _function() -> Any:
+def _function() -> "type[TorchFunction]":
     torch = library("torch", "to_torch")
 
     class Flattape(torch.autograd.Function):  # type: ignore[name-defined]
@@ -116,7 +134,7 @@ def _function() -> Any:
     return Flattape
 
 
-def _forward(call: _Call, *tensors: Any) -> tuple[Any, ...]:
+def _forward(call: _Call, *tensors: "Tensor") -> tuple["Tensor", ...]:
     values = list(map(_to_numpy, tensors))
     if not call.moving:
         return _like(tensors, call.flat(*values))
@@ -124,13 +142,15 @@ def _forward(call: _Call, *tensors: Any) -> tuple[Any, ...]:
     return _like(tensors, results)
 
 
-def _setup_context(context: Any, inputs: Any, outputs: Any) -> None:
+def _setup_context(
+    context: "FunctionCtx", inputs: tuple["_Call | Tensor", ...], outputs: tuple["Tensor", ...]
+) -> None:
     context.call = inputs[0]
     context.save_for_backward(*inputs[1:])
     context.save_for_forward(*inputs[1:])
 
 
-def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+def _backward(context: "FunctionCtx", *cotangents: "Tensor") -> tuple["Tensor | None", ...]:
     torch = library("torch", "to_torch")
     call, tensors = context.call, context.saved_tensors
     moving = [i for i, needs in enumerate(context.needs_input_grad[1:]) if needs]
@@ -140,26 +160,28 @@ def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
     if pullback and is_plain and moving == call.moving:
         found = _like(tensors, pullback(list(map(_to_numpy, cotangents))))
     else:
-        found = _applied(pullback_of(call.flat, len(tensors), moving), *tensors, *cotangents)
+        found = _applied(reverse_of(call.flat, len(tensors), moving), *tensors, *cotangents)
     found = tuple(x.to(tensors[i]) for i, x in zip(moving, found, strict=True))
     return None, *replaced([None] * len(tensors), moving, found)
 
 
-def _jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+def _jvp(context: "FunctionCtx", _: None, *tangents: "Tensor | None") -> tuple["Tensor", ...]:
     flat, tensors = repeated(context.call.flat), context.saved_tensors
     moving = [i for i, x in enumerate(tangents) if x is not None and tensors[i].is_floating_point()]
 
-    def pushforward(*values: Any) -> list[Any]:
-        def of_moving(*new: Any) -> list[Any]:
+    def forward_mode(*values: ArrayLike) -> "list[Real]":
+        def of_moving(*new: Real) -> "list[Real]":
             return call_lifted(flat, *replaced(values[: len(tensors)], moving, new))
 
         primals = [values[i] for i in moving]
         return pushed_forward(of_moving, primals, values[len(tensors) :])[1]
 
-    return _applied(pushforward, *tensors, *[tangents[i] for i in moving])
+    return _applied(forward_mode, *tensors, *[tangents[i] for i in moving])
 
 
-def _vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> Any:
+def _vmap(
+    info: "VmapInfo", axes: tuple[int | None, ...], call: _Call, *tensors: "Tensor"
+) -> tuple[tuple["Tensor", ...], tuple[int, ...]]:
     torch = library("torch", "to_torch")
     pairs = list(zip(tensors, axes[1:], strict=True))
     lanes = [
@@ -170,14 +192,15 @@ def _vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> Any:
     return results, (0,) * len(results)
 
 
-def _to_numpy(tensor: Any) -> Any:
+def _to_numpy(tensor: "Tensor") -> np.ndarray | complex:
     tensor = tensor.double() if tensor.is_floating_point() else tensor
     return as_argument(tensor.numpy(force=True))
 
 
-def _like(tensors: Any, arrays: Any) -> tuple[Any, ...]:
+def _like(tensors: Sequence["Tensor"], arrays: Sequence[Real]) -> tuple["Tensor", ...]:
+    """Convert arrays to tensors with the common float type of `tensors`, on the first's device."""
     torch = library("torch", "to_torch")
-    kinds = [x.dtype for x in tensors if x.is_floating_point()] or [torch.float64]
-    dtype = functools.reduce(torch.promote_types, kinds)
+    dtypes = [x.dtype for x in tensors if x.is_floating_point()] or [torch.float64]
+    dtype = functools.reduce(torch.promote_types, dtypes)
     device = tensors[0].device if tensors else None
     return tuple(torch.from_numpy(np.array(x, np.float64)).to(device, dtype) for x in arrays)

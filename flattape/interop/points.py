@@ -1,21 +1,29 @@
-"""One recording for each point that an optimiser visits, which serves all that it asks there."""
+"""Keeps one recording for each point that an optimiser visits, to serve all that it asks there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from operator import is_
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
 _KEPT = 2  # a trust region comes back to its centre after a step that failed
 
 
-class Points:
-    def __init__(self, record: Callable[..., Any]) -> None:
-        self._record = record
-        self._known: dict[bytes, tuple[Any, list[Any], set[str]]] = {}
+Recorded = TypeVar("Recorded")
 
-    def at(self, asked: str | None, x: Any, args: Any, kwargs: Any) -> Any:
-        """What `record` gave for `x`.
+
+class Points(Generic[Recorded]):
+    """A cache of what `record` gave at the last few points."""
+
+    def __init__(self, record: Callable[..., Recorded]) -> None:
+        self._record = record
+        # By the point: its recording, the other arguments, and what has been asked of it.
+        self._known: dict[bytes, tuple[Recorded, list[object], set[str]]] = {}
+
+    def at(
+        self, asked: str | None, x: np.ndarray, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Recorded:
+        """Return what `record` gives for `x`, calling it only if that point is not remembered.
 
         Whoever has `asked` for one thing twice gets a new recording: that is a new run, and the
         function's data may have changed since the last.
