@@ -1,4 +1,4 @@
-"""Autobatching: like operations that do not wait for each other become one."""
+"""Batches a graph: like operations that do not wait for each other become one."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,17 @@ _STEP_COST = 16  # of starting an operation on arrays, where one on scalars cost
 
 
 class Schedule(NamedTuple):
+    """An order for a graph's nodes, cut into batches."""
+
     order: np.ndarray  # of the nodes, without the views
     ends: np.ndarray  # of the batches in that order
 
 
 def shared_sides(graph: Graph) -> np.ndarray:
-    """For each node that needs its operands in memory, the one that has the most uses, or -1."""
+    """Return which operand of each product or gather has the most uses; -1 if none stands out.
+
+    Such nodes need their operands in memory, so they are batched by the one that they share.
+    """
     nodes, edges, _ = graph
     sides = np.full(len(nodes), -1)
     which = np.flatnonzero((nodes[:, g.CODE] >= g.PRODUCT) & (nodes[:, g.CODE] <= g.GATHER))
@@ -36,23 +41,24 @@ def shared_sides(graph: Graph) -> np.ndarray:
 
 
 def schedules(graph: Graph, is_active: np.ndarray, strategies: tuple[str, ...]) -> list[Schedule]:
-    """Nodes that need a derivative are never batched with those that do not."""
+    """Return a schedule for each strategy. Active nodes are never batched with passive ones."""
     nodes, edges, _ = graph
     signatures = schedule.signatures(nodes, edges, shared_sides(graph), is_active)
-    _, kinds, counts = np.unique(signatures, return_inverse=True, return_counts=True)
+    _, groups, counts = np.unique(signatures, return_inverse=True, return_counts=True)
     found = []
     for strategy in strategies:
         if strategy == "depth":
-            turns = 2 * (schedule.depths(nodes, edges) * len(counts) + kinds)
+            turns = 2 * (schedule.depths(nodes, edges) * len(counts) + groups)
         else:
             by_urgency = np.argsort(-schedule.heights(nodes, edges), kind="stable")
-            turns = schedule.agenda(nodes, edges, kinds, counts, by_urgency)
+            turns = schedule.agenda(nodes, edges, groups, counts, by_urgency)
         turns[-1] = turns.max() + 1
         found.append(_in_turns(nodes, turns))
     return found
 
 
 def _in_turns(nodes: np.ndarray, turns: np.ndarray) -> Schedule:
+    """Make a batch of the nodes of each turn, unless the turn is odd or has too few to pay."""
     codes = nodes[:, g.CODE]
     order = np.flatnonzero((codes != g.VIEW) & (codes != g.POOL))
     order = order[np.argsort(turns[order], kind="stable")]
@@ -66,7 +72,7 @@ def _in_turns(nodes: np.ndarray, turns: np.ndarray) -> Schedule:
 
 
 def cost(graph: Graph, plan: Schedule) -> int:
-    """A model of what differs between schedules: starting each batch, and reading its matrices."""
+    """Estimate what differs between schedules: starting each batch, and reading its matrices."""
     nodes, leaders = graph.nodes, plan.order[plan.ends - 1]
     is_scalar = (nodes[leaders, g.SIZE] == 1) & (np.diff(plan.ends, prepend=0) == 1)
     firsts = nodes[leaders[nodes[leaders, g.CODE] == g.PRODUCT], g.FIRST]
@@ -75,7 +81,7 @@ def cost(graph: Graph, plan: Schedule) -> int:
 
 
 def is_sequential(graph: Graph, plan: Schedule) -> bool:
-    """Whether it is a long stretch of scalars, of which hardly any would be batched."""
+    """Say whether the graph is a long stretch of scalars, of which hardly any would be batched."""
     is_narrow = len(plan.ends) > max(_LONG, 0.9 * len(graph.nodes))
     return (
         is_narrow
@@ -85,6 +91,6 @@ def is_sequential(graph: Graph, plan: Schedule) -> bool:
 
 
 def batched(graph: Graph, plan: Schedule) -> tuple[Graph, np.ndarray]:
-    """The new graph, and each old node's word in it."""
+    """Return the graph with each batch as one node, and each old node's word in it."""
     tables, place = batches.batched(graph.nodes, graph.edges, *plan)
     return graph.with_tables(tables), place

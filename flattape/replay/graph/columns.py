@@ -1,4 +1,4 @@
-"""Splitting arrays of many short rows into their columns, for a plan on the CPU.
+"""Splits arrays of many short rows into their columns, for a plan on the CPU.
 
 Broadcasting and reducing along a short last axis costs a loop for each row, and ends a fused group.
 Between columns both are plain elementwise operations, of one length, which all fuse.
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flattape.replay.graph.graph import Graph, Run
+from flattape.replay.graph.op_codes import Code
 from flattape.replay.graph.passes import compacted
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay.adjoint import POOLED_ZERO
@@ -28,7 +29,10 @@ class _Grid(NamedTuple):
 
 
 def by_columns(graph: Graph) -> Graph:
-    """The graph itself if it has no such arrays. Sums may round differently."""
+    """Return the graph with arrays of many short rows split, or the same object if it has none.
+
+    Sums may then round differently.
+    """
     grids = _grids(graph)
     if not grids:
         return graph
@@ -43,7 +47,7 @@ def by_columns(graph: Graph) -> Graph:
 
 
 def _grids(graph: Graph) -> dict[int, _Grid]:
-    """The views of many short rows that are evenly spaced in one node.
+    """Find the views of many short rows that are evenly spaced in one node.
 
     Only sizes that some reduction takes by rows count: a broadcast alone does not repay a split.
     """
@@ -68,7 +72,7 @@ class _Splitter:
 
     def __init__(self, old: Graph, grids: dict[int, _Grid]) -> None:
         self._old, self._grids, self._rows = old, grids, old.nodes.tolist()
-        self._nodes: list[tuple[int, ...]] = [tuple(self._rows[0])]
+        self._nodes: list[tuple[Code, ...]] = [tuple(self._rows[0])]
         self._edges: list[np.ndarray] = []
         self._n_edges = 0
         self._whole = {0: 0}  # by old node; a view or a split node is entered when first needed
@@ -78,6 +82,7 @@ class _Splitter:
         return self._old.with_tables((np.array(self._nodes), np.concatenate(self._edges)))
 
     def take(self, node: int) -> None:
+        """Add an old node to the new graph, as columns if it is elementwise and reads any."""
         code, size, _, _, *parameters = self._rows[node]
         if code == g.VIEW:
             return
@@ -92,7 +97,8 @@ class _Splitter:
         else:
             self._whole[node] = self._add(code, size, list(map(self._moved, operands)), parameters)
 
-    def _reduced(self, code: int, size: int, operands: list[Run]) -> int:
+    def _reduced(self, code: Code, size: int, operands: list[Run]) -> int:
+        """Add a sum or a peak. One along the rows becomes elementwise work between columns."""
         pairs: list[Run] = []
         for pair in zip(operands[::2], operands[1::2], strict=True):
             if width := self._width_of(list(pair)):
@@ -109,7 +115,7 @@ class _Splitter:
         return total[0]
 
     def _width_of(self, operands: list[Run]) -> int:
-        """The number of columns that these should be read by, or 0."""
+        """Return the number of columns by which to read the operands, or 0 to read them whole."""
         widths = set()
         for word, length in operands:
             node = word >> g.SHIFT
@@ -142,13 +148,14 @@ class _Splitter:
         return word, length
 
     def _moved(self, operand: Run) -> Run:
-        """The operand with its entries in their old order."""
+        """Return where an operand lies in the new graph, with its entries in their old order."""
         node = operand[0] >> g.SHIFT
         if node not in self._whole:
             self._whole[node] = self._joined(node) if node in self._columns else self._view(node)
         return self._whole[node] + (operand[0] & g.OFFSET), operand[1]
 
     def _joined(self, node: int) -> int:
+        """Interleave the columns of a split node, for a user that needs it whole."""
         columns, size = self._columns[node], self._rows[node][g.SIZE]
         width, length = len(columns), size // len(columns)
         pairs = [
@@ -166,7 +173,7 @@ class _Splitter:
 
     def _add(
         self,
-        code: int,
+        code: Code,
         size: int,
         operands: list[Run] | np.ndarray,
         parameters: Sequence[int] = g.NO_PARAMETERS,

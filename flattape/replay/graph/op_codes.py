@@ -1,7 +1,8 @@
-"""The op table as graphs use it: each row's code, inner loop, and recipes for its partials."""
+"""Gives each row of the op table a code, an inner loop, and recipes for its partials."""
 
 import ast
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from flattape.ops.op import INFIX, OPERANDS, Op, parse
 from flattape.ops.table import BY_NAME, OPS
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay.adjoint import FIRST_STEP, NO_PARTIAL, NO_RULE
+
+Code = int | np.int64  # the kernels' own op codes are NumPy's integers
 
 _BUILT_IN = {
     name.lower(): int(code)
@@ -23,7 +26,7 @@ for _op in OPS:
 NAMES = {code: name for name, code in reversed(CODES.items())}
 ROWS = {CODES[op.name]: op for op in OPS}
 
-# The partials of the operations that are no rows. Those that are not here have none.
+# The partials of the operations that are not rows of the op table. Any other such has none.
 _OWN_PARTIALS = {"attach": [None, "1"], "select": [None, "x", "1 - x"]}
 _COMPARISONS = {
     ast.Eq: "equal",
@@ -36,7 +39,7 @@ _COMPARISONS = {
 
 
 class _UfuncFields(ctypes.Structure):
-    """The first fields of `PyUFuncObject`, which is part of NumPy's C API."""
+    """Mirrors the first fields of `PyUFuncObject`, which is part of NumPy's C API."""
 
     _fields_ = (
         *[(name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")],
@@ -46,8 +49,11 @@ class _UfuncFields(ctypes.Structure):
 
 
 def _inner_loop(op: Op) -> tuple[int, int, int]:
-    """The float64 loop, its data and its number of operands; zeros if Python must call the row."""
-    ufunc: Any = op.numpy
+    """Return a row's float64 loop, its data and its number of operands; zeros if it has no loop.
+
+    Python must then call the row.
+    """
+    ufunc = op.numpy
     types = "d" * len(op.operands) + "->d"
     if type(ufunc) is not np.ufunc or types not in ufunc.types:
         return 0, 0, 0
@@ -59,12 +65,15 @@ def _inner_loop(op: Op) -> tuple[int, int, int]:
 
 
 class _Recipe:
+    """One partial as straight-line steps, each an op code and the registers of its operands."""
+
     def __init__(self, tree: ast.expr, constants: list[float]) -> None:
         self._constants = constants
         self.steps: list[tuple[int, ...]] = []
         self.result = self._register(tree)
 
     def _register(self, tree: ast.expr) -> int:
+        """Add the steps for an expression, and return its register. A constant's is negative."""
         match tree:
             case ast.Constant(float(number)):
                 if repr(number) not in map(repr, self._constants):
@@ -98,15 +107,17 @@ class _Recipe:
 
 
 class Recipes(NamedTuple):
-    table: np.ndarray
+    """The recipes of all partials, as the arrays that the adjoint kernel reads."""
+
+    table: np.ndarray  # by code and operand: the first step, the stop, and the result's register
     steps: np.ndarray
     constants: np.ndarray  # with which every pool begins
 
 
 @cache
 def recipes() -> Recipes:
-    """Made on first use, since parsing every partial would slow the import down."""
-    trees: dict[int, Any] = {code: op.trees for code, op in ROWS.items()}
+    """Build the recipes, on first use, since parsing every partial would slow the import down."""
+    trees: dict[int, Sequence[Any]] = {code: op.trees for code, op in ROWS.items()}
     for name, texts in _OWN_PARTIALS.items():
         trees[CODES[name]] = [text and parse(text) for text in texts]
     table, constants = np.full((len(NAMES), 3, 3), NO_PARTIAL), [0.0, 1.0]

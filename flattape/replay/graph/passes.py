@@ -1,4 +1,4 @@
-"""The passes. Each takes a graph and returns one that gives the same outputs, bit for bit."""
+"""Simplifies graphs. Each pass returns a graph that gives the same outputs, bit for bit."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ def dead_code(graph: Graph) -> Graph:
 
 
 def compacted(own: Graph) -> Graph:
-    """`dead_code` in place, for a graph that nothing else refers to."""
+    """Drop the dead code in place, from a graph that nothing else refers to."""
     n_nodes, n_edges = passes.drop_dead_code(own.nodes, own.edges)
     return Graph(own.nodes[:n_nodes], own.edges[:n_edges], own.store)
 
@@ -45,18 +45,18 @@ def fused_sums(graph: Graph) -> Graph:
 
 
 def no_markers(graph: Graph) -> Graph:
-    """For a graph that will not be differentiated: what only steers derivatives becomes a copy."""
+    """Turn STOP and ATTACH, which only steer derivatives, into copies. Differentiate first."""
     nodes = graph.nodes
-    is_marker = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)
-    if not is_marker.any():
+    only_steers = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)
+    if not only_steers.any():
         return graph
     nodes, edges, store = graph.copy()
-    nodes[is_marker, g.CODE], nodes[is_marker, g.COUNT] = g.COPY, 1
+    nodes[only_steers, g.CODE], nodes[only_steers, g.COUNT] = g.COPY, 1
     return compacted(Graph(nodes, edges, store))
 
 
 def needs_derivative(graph: Graph, wanted: list[int]) -> np.ndarray:
-    """For each node, whether it lies on a smooth path from one of these inputs to an output."""
+    """Mark the nodes that lie on a smooth path from one of the `wanted` inputs to an output."""
     is_wanted = np.zeros(max([*graph.inputs(), *wanted], default=0) + 1, bool)
     is_wanted[wanted] = True
     return adjoint.needs_derivative(graph.nodes, graph.edges, recipes().table, is_wanted)

@@ -1,8 +1,8 @@
-"""From a graph as it was traced to its derivatives and to a plan, with a log of the sizes."""
+"""Takes a traced graph to its derivatives and to a plan, and logs the sizes after each pass."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,16 @@ from flattape.replay.refusal import Unreplayable
 from flattape_kernels.cpu.replay import adjoint
 from flattape_kernels.cpu.replay import graph as g
 
+if TYPE_CHECKING:
+    from flattape.replay.plans.cuda.plan import DevicePlan
+
 BATCHING = ("auto", "agenda", "depth", "off", "timed")
 UNSEEDED, SEEDED_WITH_ONE = -1, -2
 _TIMED_RUNS = 3
 
 
 class Options(NamedTuple):
-    """Those of `jit`."""
+    """The keyword arguments of `jit`."""
 
     optimize: bool = True
     batching: str = "auto"
@@ -29,6 +32,8 @@ class Options(NamedTuple):
 
 
 class PassSizes(NamedTuple):
+    """The size of a graph before and after one pass, for `explain`."""
+
     name: str
     nodes_before: int
     nodes_after: int
@@ -37,13 +42,15 @@ class PassSizes(NamedTuple):
 
 
 class Compiler:
+    """Runs the passes on the graphs of one trace, and on all that are derived from them."""
+
     def __init__(self, optimize: bool, strategy: str) -> None:
         self.optimize, self.strategy = optimize, strategy
         self._n_sequential = 0  # nodes of long, narrow stretches and of their adjoints
         self.log: list[PassSizes] = []
 
-    def plan(self, graph: Graph, make: Callable[..., Any] = Plan) -> Any:
-        """`make` takes the final graph, and whether it `fuses`."""
+    def plan(self, graph: Graph, make: "Callable[..., Plan | DevicePlan]" = Plan) -> Any:
+        """Return what `make` gives for the prepared graph, and for whether it `fuses`."""
         if self.optimize:
             graph = passes.no_markers(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.
@@ -58,10 +65,11 @@ class Compiler:
         return plan
 
     def differentiated(self, graph: Graph, sizes: dict[int, int], seeds: list[int]) -> Graph:
-        """With further outputs: the adjoints of the inputs whose `sizes` are given, by number.
+        """Return the graph with the adjoints of some inputs as further outputs.
 
-        `seeds` has for each output the number of the new input that is its cotangent, or one of
-        the two constants above. Batching comes first, so that a batch has one product backwards.
+        `sizes` has those inputs' sizes, by number. `seeds` has for each output the number of the
+        new input that is its cotangent, or `UNSEEDED` or `SEEDED_WITH_ONE`. Batching comes first,
+        so that a batch has one product backwards.
         """
         graph, is_sequential = self._prepared(graph, list(sizes))
         is_active = passes.needs_derivative(graph, list(sizes))
@@ -85,7 +93,7 @@ class Compiler:
         return graph
 
     def _prepared(self, graph: Graph, wanted: list[int]) -> tuple[Graph, bool]:
-        """Simplified and batched, and whether it was too sequential for that."""
+        """Simplify and batch a graph, and say whether it was too sequential to be batched."""
         graph = self.simplified(graph)
         if self.strategy == "off":
             return graph, False
@@ -106,7 +114,7 @@ class Compiler:
         return self.noted(f"batching ({best})", graph, new), False
 
     def _seconds(self, graph: Graph) -> float:
-        """On inputs that are all 1, and without the opaque steps, which all strategies share."""
+        """Time a graph on inputs of 1, without the opaque steps, which all strategies share."""
         plan = Plan(graph, self.optimize, makes_calls=False)
         inputs = {i: np.ones(graph.nodes[node, g.SIZE]) for i, node in graph.inputs().items()}
         times = []
@@ -117,6 +125,7 @@ class Compiler:
         return min(times)
 
     def noted(self, name: str, old: Graph, new: Graph) -> Graph:
+        """Log the sizes before and after a pass, and return the `new` graph."""
         if self.optimize or name != "dead code":
             self.log.append(
                 PassSizes(name, len(old.nodes), len(new.nodes), len(old.edges), len(new.edges))
@@ -125,7 +134,7 @@ class Compiler:
 
 
 def _pullbacks(graph: Graph, is_active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """That of each active opaque step, by node, and which edges they serve."""
+    """Return the number of each active opaque step's pullback, by node, and the edges served."""
     pullbacks, is_served = np.zeros(len(graph.nodes), np.int64), np.zeros(len(graph.edges), bool)
     for node, call in graph.calls().items():
         if is_active[node]:

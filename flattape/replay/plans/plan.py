@@ -1,12 +1,12 @@
-"""A plan: a graph, fused and laid out. Each run leases a workspace, so threads can share a plan."""
+"""Defines `Plan`, which runs a graph on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flattape.replay.graph.graph import Graph
+from flattape.replay.graph.graph import Graph, PlainValue
 from flattape.replay.graph.op_codes import LOOPS
 from flattape.replay.plans.steps import array_of, python_steps, run_steps
 from flattape_kernels.cpu.pointers import point_at
@@ -19,6 +19,8 @@ _SPARE_WORKSPACES = 4
 
 
 class Plan:
+    """A graph, fused and laid out. Each run leases a workspace, so threads can share a plan."""
+
     def __init__(self, graph: Graph, fuses: bool, makes_calls: bool = True) -> None:
         self.graph = graph = Graph(graph.nodes.copy(), graph.edges, graph.store)  # tiles get marked
         nodes, edges, store = graph
@@ -45,7 +47,10 @@ class Plan:
         )
 
     def _outside_arena(self) -> np.ndarray:
-        """Large inputs and outputs, unless many scalars read them: those only reach the arena."""
+        """Mark the large inputs and outputs, which are used in place and not copied.
+
+        One that many scalars read stays in the arena, since scalars only reach that.
+        """
         nodes, edges, _ = self.graph
         is_outside = nodes[:, g.CODE] == g.INPUT
         for word, length in self._outputs:
@@ -57,10 +62,14 @@ class Plan:
             is_outside &= 64 * reads < nodes[:, g.SIZE]
         return is_outside
 
-    def run(self, inputs: Any, driver: Callable[..., None] = run_steps) -> list[np.ndarray] | None:
-        """The outputs after the fault, flat and in memory of their own; None if a guard failed.
+    def run(
+        self,
+        inputs: Sequence[PlainValue] | Mapping[int, PlainValue],
+        driver: Callable[..., None] = run_steps,
+    ) -> list[np.ndarray] | None:
+        """Return the outputs after the guard sum, or None if a guard fails.
 
-        `inputs` has, by number, floats and arrays of the right sizes.
+        `inputs` has, by number, values of the right sizes. Outputs are flat, and own their memory.
         """
         try:
             space = self._idle.pop()
@@ -87,6 +96,8 @@ class Plan:
 
 
 class _Workspace:
+    """The memory for one run of a plan, and how each input gets in and each output out."""
+
     def __init__(self, plan: Plan) -> None:
         nodes, offsets, is_outside = plan.graph.nodes, plan._offsets, plan._is_outside
         memory = np.empty(plan._size + 8)

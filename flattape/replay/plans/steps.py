@@ -1,7 +1,7 @@
-"""The steps that Python does between runs of the compiled loop: BLAS, and opaque calls."""
+"""Runs a plan's steps. Python does BLAS and opaque calls, between runs of the compiled loop."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,17 +13,23 @@ from flattape_kernels.cpu.pointers import array_at
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import machine
 
-# It takes the nodes' addresses, and what this run's calls keep for their pullbacks.
-Step = Callable[[np.ndarray, dict[Any, Any]], None]
+if TYPE_CHECKING:
+    from flattape.replay.rules.opaque import Opaque, Pullback
+
+# What one run keeps for the pullbacks of its opaque steps: a function, by the pullback and the
+# address of the step's result. A run on a GPU also keeps that result, by its `Run`.
+Kept = dict[tuple["Pullback", int] | Run, Any]
+# A step that Python does. It takes the nodes' addresses.
+Step = Callable[[np.ndarray, Kept], None]
 
 
 def array_of(addresses: np.ndarray, run: Run) -> np.ndarray:
-    """A view of a plan's memory, which must not outlive the run."""
+    """Return a view of an operand in a plan's memory, which must not outlive the plan's run."""
     return array_at(addresses.item(run[0] >> g.SHIFT) + 8 * (run[0] & g.OFFSET), run[1])
 
 
 def python_steps(graph: Graph, steps: np.ndarray, makes_calls: bool = True) -> dict[int, Step]:
-    """By their positions."""
+    """Return a function for each step that Python must do, by the step's position."""
     positions = np.flatnonzero(steps[:, 0] == machine.PYTHON).tolist()
     nodes = steps[positions, 1].tolist()
     calls = {n: graph.store.calls[graph.nodes[n, g.P0]] for n in nodes if _is_call(graph, n)}
@@ -41,18 +47,23 @@ def python_steps(graph: Graph, steps: np.ndarray, makes_calls: bool = True) -> d
     return found
 
 
-def pullbacks_of(graph: Graph, calls: dict[int, Any]) -> dict[int, Any]:
-    """Those among the calls, each by the node of the step that it belongs to."""
+def pullbacks_of(graph: Graph, calls: dict[int, "Opaque"]) -> dict[int, Any]:
+    """Return the `Pullback`s among `calls`, each by the node of the step that it differentiates."""
     return {
         graph.operands(node)[-2][0] >> g.SHIFT: call for node, call in calls.items() if call.forward
     }
 
 
 def make_call(
-    call: Any, operands: list[np.ndarray], out: np.ndarray, kept: dict[Any, Any], pullback: Any
+    call: "Opaque | None",
+    operands: list[np.ndarray],
+    out: np.ndarray,
+    kept: Kept,
+    pullback: "Pullback | None",
 ) -> None:
-    fault, *arrays = operands
-    if call is None or fault[0] or not call.run(arrays, out, kept, pullback):
+    """Make an opaque step, unless a guard has failed. `out[0]` is 1 if it gives no results."""
+    guard_sum, *arrays = operands
+    if call is None or guard_sum[0] or not call.run(arrays, out, kept, pullback):
         out[0], out[1:] = 1.0, 0.0
 
 
@@ -60,8 +71,10 @@ def _is_call(graph: Graph, node: int) -> bool:
     return graph.nodes[node, g.CODE] == g.CALL
 
 
-def _call(call: Any, operands: list[Run], result: Run, pullback: Any) -> Step:
-    def step(addresses: np.ndarray, kept: dict[Any, Any]) -> None:
+def _call(
+    call: "Opaque | None", operands: list[Run], result: Run, pullback: "Pullback | None"
+) -> Step:
+    def step(addresses: np.ndarray, kept: Kept) -> None:
         arrays = [array_of(addresses, run) for run in operands]
         make_call(call, arrays, array_of(addresses, result), kept, pullback)
 
@@ -69,17 +82,20 @@ def _call(call: Any, operands: list[Run], result: Run, pullback: Any) -> Step:
 
 
 def _product(graph: Graph, node: int, result: Run) -> Step:
+    """Return the step that multiplies a stack of matrices with NumPy's BLAS."""
     stack, rows, inner, flags = graph.nodes[node, g.P0 :].tolist()
     columns, (left, right) = result[1] // (stack * rows), graph.operands(node)
     lead = (stack,) * (stack > 1)
-    multiply: Any = np.multiply if inner == 1 else np.matmul  # BLAS does not get an outer product
+    multiply: np.ufunc = (
+        np.multiply if inner == 1 else np.matmul
+    )  # BLAS does not get an outer product
 
     def matrix(array: np.ndarray, height: int, width: int, is_transposed: int) -> np.ndarray:
         if is_transposed:
             return array.reshape(*lead, width, height).mT
         return array.reshape(*lead, height, width)
 
-    def step(addresses: np.ndarray, kept: dict[Any, Any]) -> None:
+    def step(addresses: np.ndarray, kept: Kept) -> None:
         a = matrix(array_of(addresses, left), rows, inner, flags & g.LEFT_TRANSPOSED)
         b = matrix(array_of(addresses, right), inner, columns, flags & g.RIGHT_TRANSPOSED)
         out = array_of(addresses, result)
@@ -91,7 +107,7 @@ def _product(graph: Graph, node: int, result: Run) -> Step:
 
 
 def _row(graph: Graph, node: int, result: Run) -> Step:
-    """One that is not a ufunc."""
+    """Return the step for a row of the op table that has no inner loop, as it is not a ufunc."""
     function, operands = ROWS[graph.nodes[node, g.CODE]].numpy, graph.operands(node)
 
     def values(addresses: np.ndarray, word: int, size: int) -> np.ndarray:
@@ -104,7 +120,7 @@ def _row(graph: Graph, node: int, result: Run) -> Step:
         )
         return array_at(at, size).copy()
 
-    def step(addresses: np.ndarray, kept: dict[Any, Any]) -> None:
+    def step(addresses: np.ndarray, kept: Kept) -> None:
         array_of(addresses, result)[:] = function(*[values(addresses, *run) for run in operands])
 
     return step
@@ -117,8 +133,9 @@ def run_steps(
     addresses: np.ndarray,
     spare: int,
     span: tuple[int, int],
-    kept: dict[Any, Any],
+    kept: Kept,
 ) -> None:
+    """Run the steps in `span`, with the compiled loop for all but those `in_python`."""
     position, stop = span
     tables = steps, graph.nodes, graph.edges, addresses, LOOPS, spare
     if not in_python:

@@ -1,4 +1,4 @@
-"""Cutting a plan's steps into launches, for some number of lanes."""
+"""Cuts a plan's steps into launches, for some number of lanes."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,20 @@ from flattape_kernels.cuda import THREAD_BLOCK, WARP
 
 
 class Limits(NamedTuple):
+    """The thresholds that shape a plan's steps and launches on a GPU."""
+
     fan: int = 32  # the most terms that a thread combines
     long_row: int = 1024  # terms, past which a row of them is not listed one by one
     narrow: int = 8  # entries for each thread, up to which a step needs no launch of its own
-    full: int = 256  # blocks, which keep the device busy
-    most_blocks: int = 1 << 14
+    full: int = 256  # thread blocks, which keep the device busy
+    most_blocks: int = 1 << 14  # thread blocks in a launch
     most_lanes: int = 1 << 18  # in a chunk
 
 
 class Launch(NamedTuple):
-    """`replay.cu` describes all but the grid."""
+    """The size of one launch's grid, and then the first arguments of the kernel in `replay.cu`."""
 
-    n_blocks: int
+    n_thread_blocks: int
     first_step: int
     stop_step: int
     n_lanes: int
@@ -28,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def launches(extents: np.ndarray, first: int, n_lanes: int, limits: Limits) -> list[Launch]:
-    """For the steps from `first` on, which have these extents.
+    """Return the launches for the steps from `first` on, which have these extents.
 
     With very many lanes each has a thread, and one launch does it all. With fewer, a thread has
     some entries of one lane.

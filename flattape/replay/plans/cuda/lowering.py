@@ -1,4 +1,4 @@
-"""From a graph to the device's tables. It is done once for a plan."""
+"""Lowers a graph to the device's tables, once for each plan."""
 
 from collections import defaultdict
 
@@ -19,6 +19,8 @@ from flattape_kernels.cuda.tasks import LANED, SHARED, UNUSED
 
 
 class Lowering:
+    """Fills `tables` with the steps of the shared arena, and then with those that have lanes."""
+
     def __init__(self, places: Places, has_lanes: bool, limits: Limits) -> None:
         self._places, self._graph, self._limits = places, places.graph, limits
         self._pullbacks = pullbacks_of(self._graph, self._graph.calls())
@@ -39,7 +41,7 @@ class Lowering:
             self.ends.append((len(tables.extents), len(tables.turns)))
 
     def _elementwise_tasks(self) -> np.ndarray:
-        """A row for every node, which means something if that is elementwise."""
+        """Return a task for every node. Only those of the elementwise nodes mean anything."""
         nodes, edges, _ = self._graph
         table = np.full((len(nodes), 5), UNUSED)
         table[:, 0] = nodes[:, g.CODE]
@@ -51,7 +53,7 @@ class Lowering:
         return table
 
     def _side_by_side(self, arena: int, runs: list[Run]) -> int:
-        """The place of copies of these, so that they cross the bus at once."""
+        """Copy `runs` side by side, so that they cross the bus at once. Return their place."""
         first = self.tables.scratch(arena, sum(length for _, length in runs))
         by_length, place = defaultdict(list), first
         for word, length in runs:
@@ -62,6 +64,7 @@ class Lowering:
         return first
 
     def _lower(self, node: int) -> None:
+        """Add the steps and turns for a node that is not fused with others."""
         code, size, _, _, *parameters = self._graph.nodes[node].tolist()
         places, tables, runs = self._places, self.tables, self._graph.operands(node)
         arena, out = places.arena_of.item(node), places.of(node << g.SHIFT)
@@ -93,7 +96,7 @@ class Lowering:
             self.tables.task(code, size, out, x, y, rows, inner, columns, flags)
 
     def _scatter(self, arena: int, width: int, size: int, out: int, rows: Run, at: Run) -> None:
-        """The indices can change, so many are sorted at each run, which needs no atomics."""
+        """Add rows at indices that can change. Many are sorted at each run, to need no atomics."""
         tables, fan, count = self.tables, self._limits.fan, at[1]
         x, indices = self._places.of(rows[0]), self._places.of(at[0])
         if count <= fan:

@@ -1,4 +1,4 @@
-"""Where a plan's results lie on the device, and which of them one thread computes together."""
+"""Decides where a plan's results lie on the device, and which one thread computes together."""
 
 import numpy as np
 
@@ -13,8 +13,10 @@ ENTRY = 1 << REGION_BITS  # from the place of one float to that of the next
 
 
 class Places:
+    """Maps a graph's words to places in the two arenas, and its nodes to fused groups."""
+
     def __init__(self, graph: Graph, n_mapped: int, fuses: bool) -> None:
-        """The first `n_mapped` inputs have lanes. All that has none is computed before the rest."""
+        """Lay out a graph whose first `n_mapped` inputs have lanes. What has none comes first."""
         self.graph = graph = Graph(graph.nodes.copy(), graph.edges, graph.store)  # tiles get marked
         nodes, edges, store = graph
         self.pool = store.pool[: store.size]
@@ -36,7 +38,7 @@ class Places:
         self.views = self._tabled_views()
 
     def _lay_out(self, arena: int, offsets: np.ndarray, fuses: bool) -> list[np.ndarray]:
-        """The nodes of each group of this arena, in order."""
+        """Fill in one arena's `offsets`, and return the nodes of each of its groups in order."""
         nodes, edges, _ = self.graph
         extents = np.where(self.arena_of == arena, self.extents, layout.IDLE)
         group = layout.groups(nodes, edges, extents, fuses)
@@ -51,7 +53,7 @@ class Places:
         return np.split(order, np.flatnonzero(np.diff(group[order])) + 1) if len(order) else []
 
     def _tabled_views(self) -> np.ndarray:
-        """The start of the table. The views of a sum's targets are not needed there."""
+        """Return the views' records, with which the table starts. A sum's targets need none."""
         nodes, edges, _ = self.graph
         readers = np.repeat(np.arange(len(nodes)), nodes[:, g.COUNT])
         sides = _positions(nodes[:, g.COUNT])
@@ -75,7 +77,7 @@ class Places:
         return self._first.item(word >> g.SHIFT) + ENTRY * (word & g.OFFSET)
 
     def rows(self, run: Run) -> tuple[np.ndarray, int, int]:
-        """The first words of an operand's rows, their width and their stride."""
+        """Return the first words of an operand's rows, their width and their stride."""
         nodes, edges, _ = self.graph
         code, _, first, count, step = nodes[run[0] >> g.SHIFT, : g.P1].tolist()
         if code != g.VIEW:
@@ -88,7 +90,10 @@ class Places:
 
 
 def _extents(graph: Graph) -> np.ndarray:
-    """Only elementwise operations are fused, since a sum's entries are not those of its terms."""
+    """Return each node's extent, by which it is fused with others.
+
+    Only elementwise operations are fused, since a sum's entries are not those of its terms.
+    """
     nodes, edges, _ = graph
     on_device = np.zeros_like(LOOPS)
     on_device[[code for code, op in ROWS.items() if cuda_printer.body(op)]] = 1
@@ -98,5 +103,5 @@ def _extents(graph: Graph) -> np.ndarray:
 
 
 def _positions(counts: np.ndarray) -> np.ndarray:
-    """`range(count)` for each count, joined."""
+    """Concatenate `range(count)` for each count."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -1,11 +1,11 @@
-"""A plan on a device. Each run leases a workspace, so threads can share a plan."""
+"""Defines `DevicePlan`, which runs a graph on a GPU."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from flattape.device import (
     warn_once,
 )
 from flattape.errors import DeviceError
-from flattape.replay.graph.graph import Graph
+from flattape.replay.graph.graph import Graph, Input, Output
 from flattape.replay.plans.cuda.launches import Launch, Limits, launches
 from flattape.replay.plans.cuda.lowering import Lowering
 from flattape.replay.plans.cuda.places import ENTRY, Places
@@ -32,12 +32,15 @@ from flattape_kernels.cuda.tasks import LANED, SHARED
 LIMITS = Limits()
 _SPARE_WORKSPACES = 4
 _MANY_FLOATS, _OPERATIONS_PER_FLOAT = 1 << 16, 100  # past which the bus costs more than the rest
-Watch = Callable[[str], None]  # is told the kind of each launch or turn, after it
+_Result = TypeVar("_Result")
+Observer = Callable[[str], None]  # is told the label of each launch or turn, after it
 
 
 class DevicePlan:
+    """A graph as tables for a GPU. Each run leases a workspace, so threads can share a plan."""
+
     def __init__(self, device: Device, graph: Graph, n_mapped: int, fuses: bool) -> None:
-        """The first `n_mapped` inputs have lanes."""
+        """Lower a graph whose first `n_mapped` inputs have lanes."""
         places = Places(graph, n_mapped, fuses)
         lowering = Lowering(places, n_mapped > 0, LIMITS)
         self.graph, self._device, self._pool = places.graph, device, places.pool
@@ -49,7 +52,7 @@ class DevicePlan:
             start, arena = divmod(places.of(node << g.SHIFT), ENTRY)
             self._spans[arena][number] = start, start + int(graph.nodes[node, g.SIZE])
         ends = itertools.accumulate([size for _, size in graph.outputs()], initial=0)
-        self._outputs = list(itertools.pairwise(ends))  # the fault comes first
+        self._outputs = list(itertools.pairwise(ends))  # the guard sum comes first
         self._kernel = device.kernel(replay_source(), "run_steps")
         self._idle: dict[int, list[Workspace]] = defaultdict(list)  # by the device's number
         self._agenda = lru_cache(8)(partial(_agenda, self._tables[0], self._turns))
@@ -63,32 +66,40 @@ class DevicePlan:
         self._work[n_mapped > 0] += int(products[:, g.SIZE] @ products[:, g.P2]) // 8
         resident_plans.add(self)
 
-    def run(self, inputs: list[Any], stays: bool, watch: Watch | None = None) -> list[Any] | None:
-        """The flat outputs after the fault, on the device if it `stays`; None if a guard failed."""
+    def run(
+        self, inputs: Sequence[Input], keep_on_device: bool, observe: Observer | None = None
+    ) -> list[Output] | None:
+        """Return the flat outputs after the guard sum, or None if a guard fails."""
 
-        def work(space: Workspace) -> list[Any] | None:
-            memory = self._start(space, inputs, watch)
+        def work(space: Workspace) -> "list[Output] | None":
+            memory = self._start(space, inputs, observe)
             results = memory.at(self._results, self._outputs[-1][1])
-            found = self._device.empty(len(results)) if stays else np.empty(len(results))
+            found = self._device.empty(len(results)) if keep_on_device else np.empty(len(results))
             self._device.move(results, found)
-            if (self._device.download(found[:1]) if stays else found)[0]:
+            if (self._device.download(found[:1]) if keep_on_device else found)[0]:
                 return None
             return [found[start:stop] for start, stop in self._outputs[1:]]
 
         return self._leasing(work, 1)
 
     def run_lanes(
-        self, mapped: list[Any], inputs: list[Any], stays: bool
-    ) -> tuple[np.ndarray | None, list[Any]]:
-        """The faults, unless all are 0, and the outputs. Lanes come first, as in `mapped`."""
+        self,
+        mapped: Sequence[np.ndarray | DeviceArray],
+        inputs: Sequence[Input],
+        keep_on_device: bool,
+    ) -> tuple[np.ndarray | None, list[Output]]:
+        """Run all lanes, and return their guard sums (None if all are 0) and the outputs.
+
+        The lanes are the first axis of each output, as of each `mapped` input.
+        """
         device, count = self._device, len(mapped[0])
 
-        def work(space: Workspace) -> Any:
-            memory, faults = self._start(space, inputs, None), device.empty(count)
-            outputs = [faults.reshape(count, 1)]
+        def work(space: Workspace) -> "tuple[np.ndarray | None, list[Output]]":
+            memory, guard_sums = self._start(space, inputs, None), device.empty(count)
+            outputs = [guard_sums.reshape(count, 1)]
             for start, stop in self._outputs[1:]:
                 size = count * (stop - start)
-                flat = device.empty(size) if stays else np.empty(size)
+                flat = device.empty(size) if keep_on_device else np.empty(size)
                 outputs.append(flat.reshape(count, stop - start))
             done, chunk = 0, min(count, LIMITS.most_lanes)
             while done < count:
@@ -100,20 +111,26 @@ class DevicePlan:
                     if chunk == 1:
                         raise
                     chunk = (lanes.stop - done + 1) // 2
-            return device.download(faults) if device.any(faults) else None, outputs[1:]
+            return device.download(guard_sums) if device.any(guard_sums) else None, outputs[1:]
 
         return self._leasing(work, count)
 
-    def _start(self, space: Workspace, inputs: list[Any], watch: Watch | None) -> Memory:
+    def _start(self, space: Workspace, inputs: Sequence[Input], observe: Observer | None) -> Memory:
+        """Load the inputs that have no lanes, and compute all that depends only on them."""
         space.load(inputs)
-        if watch:
-            watch("copying inputs")
+        if observe:
+            observe("copying inputs")
         memory = Memory(self._device, space.arena, space.arena, 1, {})
-        self._run_arena(SHARED, space, memory, watch)
+        self._run_arena(SHARED, space, memory, observe)
         return memory
 
     def _run_chunk(
-        self, space: Workspace, memory: Memory, mapped: list[Any], lanes: slice, outputs: list[Any]
+        self,
+        space: Workspace,
+        memory: Memory,
+        mapped: Sequence[np.ndarray | DeviceArray],
+        lanes: slice,
+        outputs: list[np.ndarray | DeviceArray],
     ) -> None:
         device, count = self._device, lanes.stop - lanes.start
         memory = memory._replace(laned=device.empty(count * self._sizes[LANED]), n_lanes=count)
@@ -126,32 +143,35 @@ class DevicePlan:
         for (start, stop), output in zip(self._outputs, outputs, strict=True):
             device.move(results[start:stop].transpose(), output[lanes])
 
-    def _run_arena(self, arena: int, space: Workspace, memory: Memory, watch: Watch | None) -> None:
+    def _run_arena(
+        self, arena: int, space: Workspace, memory: Memory, observe: Observer | None
+    ) -> None:
         arrays: tuple[DeviceArray, ...] = (*space.tables, memory.shared, memory.laned)
         for item in self._agenda(*self._bounds[arena : arena + 2], memory.n_lanes):
             if isinstance(item, Launch):
                 self._kernel(*item, *arrays)
             else:
                 item.take(memory)
-            if watch:
-                watch(getattr(item, "kind", "kernel launches"))
+            if observe:
+                observe(getattr(item, "label", "kernel launches"))
 
     def give_way(self) -> bool:
-        """Drops the idle workspaces. False if there were none."""
+        """Drop the idle workspaces, and say whether there were any."""
         idle, self._idle = self._idle, defaultdict(list)
         return any(list(idle.values()))
 
-    def _leasing(self, work: Callable[[Workspace], Any], n_lanes: int) -> Any:
+    def _leasing(self, work: Callable[[Workspace], _Result], n_lanes: int) -> _Result:
+        """Call `work` with a workspace, after a warning if the plan does not suit a GPU."""
         operations = self._work[SHARED] + n_lanes * self._work[LANED]
         warn_if_narrow("plan", "operations", operations, len(self._tables[1]), len(self._trips))
         floats = [turn.floats * (n_lanes if turn.has_lanes else 1) for turn in self._trips]
         if sum(floats) > max(_MANY_FLOATS, operations // _OPERATIONS_PER_FLOAT):
-            kind = self._trips[int(np.argmax(floats))].kind
-            cause = f"This plan moves {sum(floats):,} floats to the host and back ({kind})."
+            label = self._trips[int(np.argmax(floats))].label
+            cause = f"This plan moves {sum(floats):,} floats to the host and back ({label})."
             warn_once(cause, "Work in float64, and see docs/gpu.md for what stays on the CPU.")
         return making_room(partial(self._with_workspace, work))
 
-    def _with_workspace(self, work: Callable[[Workspace], Any]) -> Any:
+    def _with_workspace(self, work: Callable[[Workspace], _Result]) -> _Result:
         idle = self._idle[self._device.number]
         try:
             space = idle.pop()
@@ -178,7 +198,7 @@ def _agenda(
     stop: tuple[int, int],
     n_lanes: int,
 ) -> list[Launch | Turn]:
-    """The ends are numbers of steps and of turns."""
+    """Order the launches and turns from `start` to `stop`, each a count of steps and of turns."""
     agenda: list[Launch | Turn] = []
     done = start[0]
     for step, turn in [*turns[start[1] : stop[1]], (stop[0], None)]:

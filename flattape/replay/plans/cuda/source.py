@@ -1,4 +1,4 @@
-"""The text of the kernel that runs plans."""
+"""Assembles the CUDA source of the kernel that runs plans."""
 
 from functools import cache
 

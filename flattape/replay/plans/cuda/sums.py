@@ -1,4 +1,4 @@
-"""Sums and peaks as segmented reductions: each entry of a result gathers its own terms.
+"""Lowers sums and peaks for a GPU: each entry of a result gathers its own list of terms.
 
 A thread takes at most `fan` terms, so a longer sum becomes a tree. A piece takes every so many of
 its sum's terms, so that neighbouring threads read neighbouring floats.
@@ -15,6 +15,7 @@ from flattape_kernels.cuda.tasks import UNUSED
 
 
 def lower_sum(tables: Tables, node: int, limits: Limits) -> None:
+    """Add the steps that compute a SUM or PEAK node."""
     places, fan = tables.places, limits.fan
     code, size, _, _, in_order = places.graph.nodes[node, : g.P1].tolist()
     how = tasks.PEAKING if code == g.PEAK else tasks.ADDING_IN_ORDER if in_order else tasks.ADDING
@@ -45,13 +46,13 @@ def lower_sum(tables: Tables, node: int, limits: Limits) -> None:
     counts = np.bincount(entries, minlength=size)
     while counts.max() > fan:
         listed, counts = _in_pieces(tables, how, arena, listed, counts, fan)
-    _segments(tables, how, out, listed, counts)
+    _combine_lists(tables, how, out, listed, counts)
 
 
 def _in_pieces(
     tables: Tables, how: int, arena: int, terms: np.ndarray, counts: np.ndarray, fan: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Add a step for pieces of the long segments. Returns what is then left to combine."""
+    """Add a step that combines pieces of the long lists. Return the terms and counts then left."""
     is_long = counts > fan
     lengths, is_cut = counts[is_long], np.repeat(is_long, counts)
     n_pieces = -(-lengths // fan)
@@ -59,7 +60,9 @@ def _in_pieces(
     first_piece = np.repeat(np.cumsum(n_pieces) - n_pieces, lengths)
     piece = first_piece + position % np.repeat(n_pieces, lengths)
     out = tables.scratch(arena, int(n_pieces.sum()))
-    _segments(tables, how, out, terms[is_cut][np.argsort(piece, kind="stable")], np.bincount(piece))
+    _combine_lists(
+        tables, how, out, terms[is_cut][np.argsort(piece, kind="stable")], np.bincount(piece)
+    )
 
     counts = counts.copy()
     counts[is_long] = n_pieces
@@ -68,7 +71,10 @@ def _in_pieces(
     return left, counts
 
 
-def _segments(tables: Tables, how: int, out: int, terms: np.ndarray, counts: np.ndarray) -> None:
+def _combine_lists(
+    tables: Tables, how: int, out: int, terms: np.ndarray, counts: np.ndarray
+) -> None:
+    """Add a step in which each entry of `out` combines the next `counts[entry]` of the terms."""
     bounds = tables.n_entries + np.append(0, np.cumsum(counts))
     tables.append(terms)
     tables.task(tasks.TERM_LISTS, len(counts), out, UNUSED, UNUSED, how, bounds)

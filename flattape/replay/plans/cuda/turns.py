@@ -1,7 +1,10 @@
-"""What Python does between launches: BLAS and sorts on the device, and the rest on the host."""
+"""Makes the turns that Python takes between launches.
+
+BLAS and sorts run on the device, and the rest on the host.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,22 +12,25 @@ from flattape.device import Device, DeviceArray
 from flattape.ops.op import Op
 from flattape.replay.graph.graph import Run
 from flattape.replay.plans.cuda.places import ENTRY
-from flattape.replay.plans.steps import make_call
+from flattape.replay.plans.steps import Kept, make_call
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cuda.tasks import LANED
 
+if TYPE_CHECKING:
+    from flattape.replay.rules.opaque import Opaque, Pullback
+
 
 class Memory(NamedTuple):
-    """That of one run."""
+    """The arenas of one run on the device."""
 
     device: Device
     shared: DeviceArray
     laned: DeviceArray
     n_lanes: int
-    kept: dict[Any, Any]  # the results of opaque steps, by their runs, and their pullbacks
+    kept: Kept
 
     def at(self, place: int, *shape: int) -> DeviceArray:
-        """The lanes, if it has any, are a further axis."""
+        """Return a view of the floats at `place`. The lanes, if it has any, are a further axis."""
         start, arena = divmod(place, ENTRY)
         stop = start + int(np.prod(shape))
         if arena != LANED:
@@ -33,16 +39,21 @@ class Memory(NamedTuple):
 
 
 class Turn(NamedTuple):
-    kind: str
+    """Something that Python does between two launches."""
+
+    label: str  # for `explain` and for warnings
     take: Callable[[Memory], None]
     floats: int = 0  # that cross the bus
-    has_lanes: bool = False  # then for each
+    has_lanes: bool = False  # then `floats` counts one lane's
 
 
 def product(parameters: list[int], columns: int, out: int, left: int, right: int) -> Turn:
+    """Return the turn that multiplies stacks of matrices with the device's BLAS."""
     stack, rows, inner, flags = parameters
 
-    def matrices(memory: Memory, place: int, height: int, width: int, is_transposed: int) -> Any:
+    def matrices(
+        memory: Memory, place: int, height: int, width: int, is_transposed: int
+    ) -> DeviceArray:
         if is_transposed:
             return memory.at(place, stack, width, height).swapaxes(1, 2)
         return memory.at(place, stack, height, width)
@@ -60,6 +71,8 @@ def product(parameters: list[int], columns: int, out: int, left: int, right: int
 
 
 def sorting(count: int, out: int, keys: int) -> Turn:
+    """Return the turn that writes to `out` the order that sorts `keys`."""
+
     def take(memory: Memory) -> None:
         memory.device.argsort(memory.at(keys, count), memory.at(out, count))
 
@@ -67,7 +80,7 @@ def sorting(count: int, out: int, keys: int) -> Turn:
 
 
 def host_row(op: Op, size: int, out: int, operands: int) -> Turn:
-    """Its operands lie one after another."""
+    """Return the turn that computes a row of the op table on the host, from adjacent operands."""
 
     def take(memory: Memory) -> None:
         values = memory.device.download(memory.at(operands, len(op.operands), size))
@@ -80,8 +93,15 @@ def host_row(op: Op, size: int, out: int, operands: int) -> Turn:
     )
 
 
-def opaque(call: Any, pullback: Any, runs: list[Run], result: Run, out: int, operands: int) -> Turn:
-    """The floats of its operands' `runs` lie one after another."""
+def opaque(
+    call: "Opaque",
+    pullback: "Pullback | None",
+    runs: list[Run],
+    result: Run,
+    out: int,
+    operands: int,
+) -> Turn:
+    """Return the turn that makes an opaque step. Copies of its `runs` lie from `operands` on."""
     ends = np.cumsum([length for _, length in runs]).tolist()
 
     def take(memory: Memory) -> None:

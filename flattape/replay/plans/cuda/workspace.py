@@ -1,20 +1,29 @@
-"""A plan's tables, constants and shared inputs, which stay on the device between runs."""
+"""Keeps a plan's tables, constants and shared inputs on the device between runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flattape.device import Device, is_on_device
+from flattape.replay.graph.graph import Input
 from flattape_kernels.cpu.blocks import same_bytes
 
 Span = tuple[int, int]
 
 
 class Workspace:
+    """The device's memory for one run of a plan at a time."""
+
     def __init__(
-        self, device: Device, tables: Any, pool: np.ndarray, spans: dict[int, Span], size: int
+        self,
+        device: Device,
+        tables: Sequence[np.ndarray],
+        pool: np.ndarray,
+        spans: dict[int, Span],
+        size: int,
     ) -> None:
-        """`spans` has where each input lies in the arena, by number and in order."""
+        """Upload the tables and the pool. `spans` places each input, by number and in order."""
         self._device, self._spans = device, spans
         self.tables, self.arena = device.upload(*tables), device.empty(size)
         device.move(pool, self.arena[: len(pool)])
@@ -22,8 +31,10 @@ class Workspace:
         self._sent = np.empty(max([0, *(stop for _, stop in spans.values())]))
         self._is_sent: set[int] = set()
 
-    def load(self, inputs: list[Any]) -> None:
+    def load(self, inputs: Sequence[Input]) -> None:
+        """Send the inputs that have changed since the last run, with neighbours in one transfer."""
         changed: list[Span] = []
+        value: Any  # only `is_on_device` tells a CuPy array from the rest
         for number, (start, stop) in self._spans.items():
             value, sent = inputs[number], self._sent[start:stop]
             if is_on_device(value):
