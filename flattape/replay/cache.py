@@ -1,20 +1,22 @@
-"""The plans of one function, one for each path that it has taken, and when to stop tracing it."""
+"""Keeps a function's plans, one for each path that it has taken, and decides when to trace it."""
 
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from flattape.config import current_settings
 from flattape.device import Device, device_named, is_device_error
 from flattape.eager.values.operands import holds_traced
-from flattape.errors import ReplayWarning, describe
+from flattape.errors import Line, ReplayWarning, describe
 from flattape.replay.capture.tracing import CapturedCall, Enter, Tracing
+from flattape.replay.graph.graph import Input, Output
 from flattape.replay.plans.compiler import Compiler, Options
 from flattape.replay.program import Program
-from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable, traced_line_in
+from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable, traced_line_in
+from flattape.replay.symbols.symbol import Args, Function, Kwargs
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
@@ -24,13 +26,17 @@ MOST_RETRACES = MOST_PLANS  # beyond the replays since
 _WARNING_PAUSE, _LONGEST_PAUSE = 7, 256  # calls that go without a trace, after traces have failed
 _RESTLESS_PAUSE = 15
 NO_RESULT = object()
+_Result = TypeVar("_Result")
 
 
 class Path(NamedTuple):
+    """One way through a function: what its trace captured, and the program that replays it."""
+
     captured: CapturedCall
     program: Program
 
-    def result(self, outputs: list[Any]) -> Any:
+    def result(self, outputs: Sequence[Output]) -> object:
+        """Make the function's writes, and build what it returns, from the program's outputs."""
         values = [form.of(x) for form, x in zip(self.captured.forms, outputs, strict=True)]
         if self.captured.commit is not None:
             self.captured.commit(values)
@@ -38,28 +44,32 @@ class Path(NamedTuple):
 
 
 class Note(NamedTuple):
+    """Says why a function was traced again or is not replayed, and at which of its lines."""
+
     cause: str
     line: Line | None
 
 
 class PlanCache:
+    """Replays one function on the first path whose guards hold, and traces it if there is none."""
+
     def __init__(
-        self, function: Any, enter: Enter, name: str, home: Line | None, options: Options
+        self, function: Function, enter: Enter, name: str, home: Line | None, options: Options
     ) -> None:
-        """`home` is the line to name if there is no better one."""
+        """Start with no paths. `home` is the line that a warning names if it has no better one."""
         self._function, self._enter, self._options = function, enter, options
         self._name, self._home = name, home
         self.paths: tuple[Path, ...] = ()  # the one that was used last comes first
         self.lock = threading.RLock()
         self.n_traces = self.n_replays = 0
         self.retraces: deque[Note] = deque(maxlen=8)
-        self.obstacle: Note | None = None  # that of the last trace
+        self.obstacle: Note | None = None  # why the last trace cannot be replayed
         self._to_warn: Note | None = None
         self._has_warned = False
         self._restlessness = self._pause = self._next_pause = 0
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
-        """The result, or `NO_RESULT` if the plain call must be made, and the path that gave it."""
+    def call(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
+        """Return the result and the path that gave it; `NO_RESULT` asks for the plain call."""
         paths = self.paths
         found = self._replay(paths, args, kwargs)
         if found is None:
@@ -68,7 +78,10 @@ class PlanCache:
                 found = self._replay(new, args, kwargs) or self._first_run(args, kwargs)
         return found
 
-    def matching(self, paths: Any, args: Any, kwargs: Any) -> Iterator[tuple[Path, list[Any]]]:
+    def matching(
+        self, paths: Iterable[Path], args: Args, kwargs: Kwargs
+    ) -> Iterator[tuple[Path, list[Input]]]:
+        """Yield the paths whose guards on arguments and globals hold, each with its inputs."""
         for path in paths:
             inputs = path.captured.reads.fetch(args, kwargs)
             if type(inputs) is list:
@@ -78,17 +91,20 @@ class PlanCache:
         name = path.captured.device
         return device_named(name) if name else current_settings().device
 
-    def _run(self, path: Path, inputs: list[Any]) -> list[Any] | None:
+    def _run(self, path: Path, inputs: list[Input]) -> Sequence[Output] | None:
         return path.program(inputs, self.device_for(path), path.captured.takes_device_arrays)
 
-    def _replay(self, paths: Any, args: Any, kwargs: Any) -> tuple[Any, Path | None] | None:
+    def _replay(
+        self, paths: Iterable[Path], args: Args, kwargs: Kwargs
+    ) -> tuple[object, Path | None] | None:
+        """Return what `call` should, or None if the guards of all these paths fail."""
         for path, inputs in self.matching(paths, args, kwargs):
             if path.program.has_calls and tags_in_use and holds_traced(inputs):
                 return NO_RESULT, None  # a sweep would have to make them again
             reach = path.captured.reach
             try:
                 if reach.has_effects or reach.also_read:
-                    outputs = reach.guarding(partial(self._run, path, inputs))
+                    outputs = reach.run_or_undo(partial(self._run, path, inputs))
                 else:
                     outputs = self._run(path, inputs)
             except (Exception, Unreplayable) as error:
@@ -102,6 +118,7 @@ class PlanCache:
         return None
 
     def note_replay(self, path: Path) -> None:
+        """Count a replay, and move its path to the front."""
         self.n_replays += 1
         if self._restlessness:
             self._restlessness -= 1
@@ -111,8 +128,10 @@ class PlanCache:
             if self.paths is paths:  # no lock, which an interrupt could leave held
                 self.paths = reordered
 
-    def _first_run(self, args: Any, kwargs: Any) -> tuple[Any, Path | None]:
-        def run(path: Path, tracing: Tracing) -> Any:
+    def _first_run(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
+        """Trace the function, run the new plan and keep it. Return what `call` should."""
+
+        def run(path: Path, tracing: Tracing) -> "tuple[Path, Sequence[Output]] | None":
             captured = path.captured
             if holds_traced(captured.inputs) and (captured.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
@@ -128,8 +147,13 @@ class PlanCache:
         found = self.attempt(args, kwargs, run)
         return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
 
-    def attempt(self, args: Any, kwargs: Any, use: Any) -> Any:
-        """`use` of a new path and its tracing. If that is None or fails, nothing has changed."""
+    def attempt(
+        self, args: Args, kwargs: Kwargs, use: Callable[[Path, Tracing], _Result | None]
+    ) -> _Result | None:
+        """Trace the function, and return `use(path, tracing)`.
+
+        If either fails or `use` gives None, the result is None and nothing has changed.
+        """
         if self._pause:
             self._pause -= 1
             return None
@@ -156,6 +180,7 @@ class PlanCache:
         return found
 
     def _note_failure(self, error: BaseException) -> None:
+        """Record why a trace failed, and double the pause before the next."""
         if isinstance(error, Unreplayable):
             self.obstacle, may_pass = Note(error.cause, error.line), error.may_pass
         else:
@@ -168,10 +193,11 @@ class PlanCache:
             self._to_warn = self.obstacle
 
     def forgive(self) -> None:
-        """The plain call has failed too, so the fault was not the trace's."""
+        """Forget a failed trace, which was not to blame, since the plain call has failed too."""
         self._to_warn, self._pause, self._next_pause = None, 0, 0
 
-    def keep(self, path: Path, args: Any, kwargs: Any, is_retrace: bool = True) -> None:
+    def keep(self, path: Path, args: Args, kwargs: Kwargs, is_retrace: bool = True) -> None:
+        """Add a new path, unless it holds for one call only, and drop old ones past the limits."""
         captured = path.captured
         self.obstacle = captured.obstacle and Note(*captured.obstacle)
         if self.obstacle:
@@ -193,7 +219,8 @@ class PlanCache:
             paths += [old] * (room > 0)
         self.paths = tuple(paths)
 
-    def _difference(self, old: CapturedCall, new: CapturedCall, args: Any, kwargs: Any) -> Note:
+    def _difference(self, old: CapturedCall, new: CapturedCall, args: Args, kwargs: Kwargs) -> Note:
+        """Say why the `old` trace did not hold for the call that gave the `new` one."""
         register = old.reads.fetch(args, kwargs)
         if type(register) is int:
             return Note(old.reads.change(register), old.reads.line(register))
@@ -203,6 +230,7 @@ class PlanCache:
         return Note("An opaque step has given results of another shape.", None)
 
     def warn(self) -> None:
+        """Give the pending `ReplayWarning`, at most once for this function."""
         note, self._to_warn = self._to_warn, None
         if note is not None and not self._has_warned:
             self._has_warned = True

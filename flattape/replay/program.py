@@ -1,19 +1,21 @@
-"""A program: a graph as a function of flat arrays, with its derivatives and its lanes.
+"""Defines `Program`, a graph as a function of flat arrays, with its derivatives and its lanes.
 
-Values that are on a tape may be its inputs. It is then one block there.
+Its inputs may be traced values. It is then one block on their tape.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from flattape.device import Device, is_on_device
+from flattape.device import Device, DeviceArray, is_on_device
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.values.operands import holds_traced, plain, shape_of
+from flattape.eager.values.stand_in import RealArray
 from flattape.replay.graph import passes
-from flattape.replay.graph.graph import Graph
+from flattape.replay.graph.graph import Graph, Input, Output
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
 from flattape.replay.plans.cuda.plan import DevicePlan
 from flattape.replay.plans.plan import Plan
@@ -25,13 +27,15 @@ _Derived = TypeVar("_Derived", "Program", DevicePlan)
 
 
 class Program:
+    """A graph that can be called. It makes and keeps its plans and derived programs on demand."""
+
     def __init__(self, graph: Graph, sizes: list[int], compiler: Compiler) -> None:
-        """`sizes` are those of its inputs. Its outputs are the graph's after the fault."""
+        """Take the inputs' `sizes`. The program's outputs are the graph's after the guard sum."""
         self.graph, self.sizes, self.compiler = graph, sizes, compiler
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
         self._plan: Plan | None = None
-        self._derived: dict[Any, Any] = {}
+        self._derived: dict[Hashable, Any] = {}
 
     @property
     def plan(self) -> Plan:
@@ -43,7 +47,7 @@ class Program:
         return self._plan
 
     def plan_on(self, device: Device, n_mapped: int = 0) -> DevicePlan:
-        """Its first `n_mapped` inputs have lanes."""
+        """Return the plan for a GPU, in which the first `n_mapped` inputs have lanes."""
 
         def make() -> DevicePlan:
             plan = self.compiler.plan(self.graph, partial(DevicePlan, device, n_mapped=n_mapped))
@@ -62,28 +66,35 @@ class Program:
         return own + sum(program.nbytes for program in list(self._derived.values()))
 
     def __call__(
-        self, inputs: list[Any], device: Device | None = None, stays: bool = False
-    ) -> list[Any] | None:
-        """None if a guard has failed. What `stays` on the device is not on a tape."""
+        self, inputs: Sequence[Any], device: Device | None = None, keep_on_device: bool = False
+    ) -> Sequence[Output] | None:
+        """Run the program on `Input`s and return its outputs, or None if a guard fails.
+
+        With traced inputs it records one block, and the outputs come to the host.
+        """
         if not (tags_in_use and holds_traced(inputs)):
-            return self.plan_on(device).run(inputs, stays) if device else self.plan.run(inputs)
+            return (
+                self.plan_on(device).run(inputs, keep_on_device)
+                if device
+                else self.plan.run(inputs)
+            )
         outputs = self(plain(inputs), device)
         if not outputs:
             return outputs
         # If there is no derivative, that must show while the plain call can still be made.
         self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
         resident = {i: x.copy() for i, x in enumerate(inputs) if is_on_device(x)}
-        block = _Block(self, tuple(outputs), device, resident)
-        return list(block(*[0.0 if i in resident else x for i, x in enumerate(inputs)]))
+        block_op = _ProgramOp(self, tuple(outputs), device, resident)
+        return list(block_op(*[0.0 if i in resident else x for i, x in enumerate(inputs)]))
 
-    def _cached(self, key: Any, make: Callable[[], _Derived]) -> _Derived:
+    def _cached(self, key: Hashable, make: Callable[[], _Derived]) -> _Derived:
         with self.graph.store.lock:
             if key not in self._derived:
                 self._derived[key] = make()
             return self._derived[key]
 
     def with_adjoints(self, wanted: Sequence[int], seeds: Sequence[int | None]) -> "Program":
-        """With those of the `wanted` inputs as further outputs.
+        """Return the program with the adjoints of the `wanted` inputs as further outputs.
 
         Each output whose seed is None gets a further input, its cotangent.
         """
@@ -95,11 +106,12 @@ class Program:
         return Program(graph, sizes, self.compiler)
 
     def keeping(self, outputs: Sequence[int]) -> "Program":
+        """Return the program with only the outputs at these positions."""
         graph = passes.compacted(self.graph.keeping([0, *(1 + i for i in outputs)]))
         return Program(graph, self.sizes, self.compiler)
 
     def pullback(self, wanted: tuple[int, ...]) -> "Program":
-        """From the inputs and the outputs' cotangents to the adjoints of the `wanted` inputs."""
+        """Return a program from the inputs and the cotangents to the `wanted` inputs' adjoints."""
         count = len(self.output_sizes)
         adjoints = range(count, count + len(wanted))
         return self._cached(
@@ -107,7 +119,10 @@ class Program:
         )
 
     def in_lanes(self, mapped: int, width: int) -> "Program":
-        """Its first inputs and all its outputs have `width` lanes. The faults come first."""
+        """Return a program whose first `mapped` inputs and all outputs have `width` lanes.
+
+        Its first output has the lanes' guard sums.
+        """
 
         def make() -> Program:
             trace = Trace(self.compiler, self.graph.store)
@@ -125,20 +140,26 @@ class Program:
         return self._cached(("lanes", mapped, width), make)
 
 
-class _Block(BlockOp):
+class _ProgramOp(BlockOp):
+    """Records one run of a program as a block, whose derivatives are programs too."""
+
     cores = None
 
     def __init__(
-        self, program: Program, outputs: Any, device: Device | None, resident: dict[int, Any]
+        self,
+        program: Program,
+        outputs: tuple[Output, ...],
+        device: Device | None,
+        resident: dict[int, DeviceArray],
     ) -> None:
-        """`resident` has the operands that are on the device, which a tape cannot keep."""
+        """Keep the `resident` operands, which are on the device, since a tape cannot."""
         super().__init__(lambda *inputs: outputs)
         self._program, self._device, self._resident = program, device, resident
 
-    def _operands(self, call: Call) -> list[Any]:
+    def _operands(self, call: Call) -> list[Input]:
         return [self._resident.get(i, x) for i, x in enumerate(call.operands)]
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, /, *cotangents: RealArray | None) -> Derivatives:
         wanted = tuple(np.flatnonzero(call.active).tolist())
         pairs = zip(cotangents, self._program.output_sizes, strict=True)
         seeds = [np.zeros(size) if x is None else x for x, size in pairs]
@@ -149,8 +170,8 @@ class _Block(BlockOp):
             for i, x in enumerate(call.operands)
         ]
 
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
-        """The pullback is linear in the cotangents, and its own pullback in them is this."""
+    def pushforward(self, call: Call, /, *tangents: RealArray | None) -> Derivatives:
+        """Run the pullback's own pullback in the cotangents, in which it is linear."""
         program, moving = self._program, {i: x for i, x in enumerate(tangents) if x is not None}
         back = program.pullback(tuple(moving))
         forth = back.pullback(tuple(range(len(program.sizes), len(back.sizes))))

@@ -1,19 +1,21 @@
-"""Giving up a trace. Nothing outside it has been changed by then, so the call starts afresh."""
+"""Defines `Unreplayable`, which gives up a trace, and finds the user's line to blame for it.
+
+Nothing outside the trace has been changed by then, so the plain call can start afresh.
+"""
 
 import sys
 import traceback
 from types import FrameType
 
-from flattape.errors import user_line
+from flattape.errors import Line, user_line
 from flattape.lifting.bytecode.tables import tracer
 
-Line = tuple[str, int]
 OUT_OF_DOMAIN = "An operation failed, or left its domain."
 _STANDARD = sys.stdlib_module_names
 
 
 class Unreplayable(BaseException):
-    """It is no `Exception`, and is remembered, so that no code in between can hide it.
+    """Ends a trace. It is no `Exception`, and the tracer keeps it, so no `except` can hide it.
 
     One that `may_pass` depends on this call's numbers, and need not stop the next from tracing.
     """
@@ -27,12 +29,12 @@ class Unreplayable(BaseException):
 
 
 def _is_traced(frame: FrameType) -> bool:
-    """The user's traced code is known by its globals, which are no plain dict."""
+    """Say whether a frame runs the user's traced code, whose globals are no plain dict."""
     return type(frame.f_globals) is not dict and frame.f_globals.get("__name__") not in _STANDARD
 
 
 def traced_line() -> Line | None:
-    """The line that is running."""
+    """Return the line of the user's traced code that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not _is_traced(frame):
         frame = frame.f_back
@@ -40,7 +42,7 @@ def traced_line() -> Line | None:
 
 
 def traced_line_in(error: BaseException) -> Line | None:
-    """The one that raised it."""
+    """Return the innermost line of the user's traced code in an error's traceback."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [(frame.f_code.co_filename, line) for frame, line in frames if _is_traced(frame)]
     return lines[-1] if lines else None

@@ -1,10 +1,10 @@
-"""Attributes, as traced code reads and writes them."""
+"""Reads and writes attributes for traced code, with guards on those of objects from outside."""
 
 import logging
 import math
 from enum import Enum
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,42 +22,49 @@ from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_library_
 from flattape.replay.symbols.deferred import Deferred
 from flattape.replay.symbols.forms import form_of
 from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.symbol import Args, Kwargs
 from flattape.replay.symbols.tensor import Tensor
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from flattape.replay.capture.tracing import Tracing
 
 _FIXED_IN_NUMPY = {float, type, np.ufunc, type(np.sum), type(math.exp), type(None), ModuleType}
 _OF_TABLES = ("values", "shape", "size", "ndim", "dtype")
 __tracebackhide__ = True
 
 
-def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
-    kind, outside = type(owner), tracing.outside
+def get_attribute(tracing: "Tracing", owner: Any, name: str) -> object:
+    """Return what traced code gets for `owner.name`, and guard it if it could change."""
+    cls, outside = type(owner), tracing.outside
     if owner is np or owner is math:
         if type(value := getattr(owner, name)) in _FIXED_IN_NUMPY:
             return value
-    elif kind is Tensor or kind is Scalar:
+    elif cls is Tensor or cls is Scalar:
         if not hasattr(owner.__class__, name):
             raise AttributeError(name)
-        if lookup(kind, name) is None:
+        if lookup(cls, name) is None:
             raise Unreplayable(f"It uses .{name} of a traced value.")
         return getattr(owner, name)
-    if kind is Foreign:
+    if cls is Foreign:
         return _of_table(owner, name)
-    if kind is super:
+    if cls is super:
         return _through_super(tracing, owner, name)
-    if kind is Deferred:
+    if cls is Deferred:
         return owner.attribute(name)
     if isinstance(owner, Enum) and name in ("name", "value"):
         return outside.adopt(getattr(owner, name))
     if (write := outside.stored.get((id(owner), name))) is not None:
         return write.value
-    if kind is ModuleType or issubclass(kind, type):
+    if cls is ModuleType or issubclass(cls, type):
         return _of_namespace(tracing, owner, name)
-    if kind.__module__ in ("builtins", "collections", "itertools") and not callable(owner):
+    if cls.__module__ in ("builtins", "collections", "itertools") and not callable(owner):
         return getattr(owner, name)
-    if python_method(kind, "__getattribute__"):
-        raise Unreplayable(f"It uses a {kind.__name__}, which has a __getattribute__.")
-    tracing.outside.guard_class(kind)
-    found = lookup(kind, name)
+    if python_method(cls, "__getattribute__"):
+        raise Unreplayable(f"It uses a {cls.__name__}, which has a __getattribute__.")
+    tracing.outside.guard_class(cls)
+    found = lookup(cls, name)
     if attributes.runs_code(found, "__get__"):
         has_own = name in getattr(owner, "__dict__", ()) and not lookup(type(found), "__set__")
         if not has_own:
@@ -67,16 +74,16 @@ def get_attribute(tracing: Any, owner: Any, name: str) -> Any:
     elif found is None or name in getattr(owner, "__dict__", ()) or lookup(type(found), "__get__"):
         value = _of_library_object(tracing, owner, reads.own_attribute(owner, name))
     else:
-        value = _of_namespace(tracing, kind, name)
+        value = _of_namespace(tracing, cls, name)
     if value is not MISSING:
         return value
-    if method := python_method(kind, "__getattr__"):
+    if method := python_method(cls, "__getattr__"):
         return call(method, owner, name)
     raise AttributeError(name)
 
 
-def _of_library_object(tracing: Any, owner: Any, value: Any) -> Any:
-    """A write to an array that it holds would not reach it."""
+def _of_library_object(tracing: "Tracing", owner: object, value: object) -> object:
+    """Freeze an array that an object of NumPy's or SciPy's holds, which a write would not reach."""
     if type(value) is np.ndarray and form_of(value) and is_from_numpy_or_scipy(type(owner)):
         value = as_constants(tracing.trace, value.copy())
     if type(value) is Tensor and is_from_numpy_or_scipy(type(owner)):
@@ -84,7 +91,8 @@ def _of_library_object(tracing: Any, owner: Any, value: Any) -> Any:
     return value
 
 
-def _through_super(tracing: Any, proxy: Any, name: str) -> Any:
+def _through_super(tracing: "Tracing", proxy: Any, name: str) -> object:
+    """Read an attribute through `super()`, with guards on the classes that it searches."""
     order = getattr(proxy.__self_class__, "__mro__", ())
     tracing.outside.guard_class(proxy.__self_class__ or object)
     for base in order[order.index(proxy.__thisclass__) + 1 :] if order else ():
@@ -95,8 +103,8 @@ def _through_super(tracing: Any, proxy: Any, name: str) -> Any:
     return attributes.get_attribute(proxy, Types(name=name))
 
 
-def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
-    """Of a module or a class."""
+def _of_namespace(tracing: "Tracing", owner: ModuleType | type, name: str) -> object:
+    """Read an attribute of a module or a class, with a guard unless it is a library's code."""
     outside = tracing.outside
     is_module = type(owner) is ModuleType
     if origin_of_module(owner.__name__ if is_module else owner.__module__) is not Origin.USER:
@@ -117,12 +125,15 @@ def _of_namespace(tracing: Any, owner: Any, name: str) -> Any:
     return value
 
 
-def _attribute_or_missing(owner: Any, name: str) -> Any:
+def _attribute_or_missing(owner: object, name: str) -> object:
     return getattr(owner, name, MISSING)
 
 
-def _of_table(table: Foreign, name: str) -> Any:
-    """The ways from pandas to an array, and a logger that is silent. A replay asks again."""
+def _of_table(table: Foreign, name: str) -> object:
+    """Read an attribute of a `Foreign`: a way from pandas to an array, or a silent logger's method.
+
+    A replay reads it again. Any other is refused.
+    """
     if issubclass(table.__class__, logging.Logger):
         level = logging.getLevelNamesMapping().get(name.upper())
         is_silent = level is not None and not table.part(_is_enabled, level)
@@ -138,32 +149,40 @@ def _is_enabled(logger: logging.Logger, level: int) -> bool:
     return logger.isEnabledFor(level)
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-def _to_numpy(table: Any, arguments: Any) -> Any:
+def _to_numpy(
+    table: "pd.DataFrame | pd.Series | pd.Index", arguments: tuple[Args, Kwargs]
+) -> np.ndarray:
     return table.to_numpy(*arguments[0], **arguments[1])
 
 
-def set_attribute(tracing: Any, owner: Any, name: str, value: Any, is_plain: bool = False) -> None:
-    kind, outside = type(owner), tracing.outside
-    if kind in (Tensor, Scalar, Foreign, Deferred) or is_from_numpy_or_scipy(kind):
+def set_attribute(
+    tracing: "Tracing", owner: Any, name: str, value: object, is_plain: bool = False
+) -> None:
+    """Set `owner.name` for traced code. A store in an object from outside is held back.
+
+    One that `is_plain` skips the class's own `__setattr__`.
+    """
+    cls, outside = type(owner), tracing.outside
+    if cls in (Tensor, Scalar, Foreign, Deferred) or is_from_numpy_or_scipy(cls):
         raise Unreplayable(f"It sets .{name} of a {owner.__class__.__name__}.")
-    if not is_plain and (method := python_method(kind, "__setattr__")):
+    if not is_plain and (method := python_method(cls, "__setattr__")):
         call(method, owner, name, value)
-    elif attributes.runs_code(lookup(kind, name), "__set__"):
+    elif attributes.runs_code(lookup(cls, name), "__set__"):
         attributes.set_without_override(owner, name, value)
-    elif kind is ModuleType:
+    elif cls is ModuleType:
         outside.namespace(vars(owner))[name] = value
-    elif issubclass(kind, type):
+    elif issubclass(cls, type):
         raise Unreplayable(f"It changes the class {owner.__name__}.")
     elif outside.knows(owner):
-        if not hasattr(owner, "__dict__") and lookup(kind, name) is None:
+        if not hasattr(owner, "__dict__") and lookup(cls, name) is None:
             raise AttributeError(name)
         real = outside.found[outside.register_of(owner)]
         if real is not owner:
-            raise Unreplayable(f"It changes a {kind.__name__}, which is a pytree.")
+            raise Unreplayable(f"It changes a {cls.__name__}, which is a pytree.")
         outside.stored[id(owner), name] = Write(
             object.__setattr__, owner, name, value, traced_line()
         )

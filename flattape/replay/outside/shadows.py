@@ -1,53 +1,62 @@
-"""What traced code gets in place of a module's globals, and of objects that it cannot follow."""
+"""Stands in for a module's globals, and for the objects that traced code cannot follow."""
 
 from collections.abc import Callable
 from operator import getitem
-from typing import Any, NoReturn
+from typing import Any, NoReturn, final
 
+from flattape.replay.outside.reads import Getter
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.classify import is_atom
 
 
-class Namespace(dict[str, Any]):
-    """Globals that are read from the `real` ones on first use. Stores stay here."""
+@final
+class Namespace(dict[str, object]):
+    """The globals of traced code, each read from the `real` ones on first use. Stores stay here."""
 
-    def __init__(self, real: dict[str, Any], read: Callable[[str], Any]) -> None:
+    def __init__(self, real: dict[str, object], read: Callable[[str], object]) -> None:
         kept = ("__name__", "__builtins__", "__package__", "__spec__", "__file__")
         self.as_read = {name: real[name] for name in kept if name in real}
         super().__init__(self.as_read)
         self.real, self._read = real, read
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         self[name] = self.as_read[name] = value = self._read(name)
         return value
 
 
+@final
 class Foreign:
-    """It can be passed on, but not used. A table's columns can be read, through `derive`."""
+    """Stands in for an object whose changes no guard could see. It can be passed on, but not used.
 
-    __slots__ = ("_derive", "_dtype", "_kind")
+    Only the columns of a table can be read, through `derive`.
+    """
 
-    def __init__(self, kind: type, derive: Callable[..., Any] | None, dtype: str) -> None:
-        self._kind, self._derive, self._dtype = kind, derive, dtype
+    __slots__ = ("_cls", "_derive", "_dtype")
+
+    def __init__(
+        self, cls: type, derive: Callable[[Getter, object], object] | None, dtype: str
+    ) -> None:
+        self._cls, self._derive, self._dtype = cls, derive, dtype
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self._kind
+        return self._cls
 
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
         if self._dtype:
-            what = f"{self._kind.__name__} of {self._dtype}"
+            what = f"{self._cls.__name__} of {self._dtype}"
             raise Unreplayable(f"It uses a {what}, whose entries a plan cannot hold as floats.")
-        raise Unreplayable(f"It uses a {self._kind.__name__}, in which a change cannot be seen.")
+        raise Unreplayable(f"It uses a {self._cls.__name__}, in which a change cannot be seen.")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         names = key if type(key) is list else [key]
         return self.part(getitem, key) if all(map(is_atom, names)) else self.refuse()
 
     def __len__(self) -> int:
         return self.part(getattr, "shape")[0]
 
-    def part(self, get: Callable[..., Any], key: Any) -> Any:
+    def part(self, get: Getter, key: object) -> Any:
+        """Return the shadow of `get(the object, key)`, which is a guarded read, or refuse."""
         return self._derive(get, key) if self._derive else self.refuse()
 
 

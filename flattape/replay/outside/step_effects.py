@@ -1,31 +1,34 @@
-"""What opaque steps could change: the objects, arrays and globals within their reach.
+"""Notices and undoes what opaque steps change in the objects, arrays and globals in their reach.
 
 A step is made once when it is traced, and again by each plan that is tried. All but the run that
 counts are undone, as far as this can see.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from flattape.introspect.changes import Change, Global, Snapshot
+from flattape.introspect.draws import RandomGenerator
 from flattape.introspect.search import nearby_state
 from flattape.replay.refusal import Unreplayable
 
+_Result = TypeVar("_Result")
+
 
 class Reach:
-    """That of the user's code in one trace's steps."""
+    """Holds all that the user's code in one trace's opaque steps could change."""
 
     def __init__(self) -> None:
         self.has_effects = False  # whether the steps were seen to change something
         self.also_read: list[np.ndarray] = []  # by traced code, so they must not change
-        self._roots: dict[int, Any] = {}
+        self._roots: dict[int, object] = {}
         self._names: dict[tuple[int, str], Global] = {}
         self._snapshots: list[Snapshot] = []
 
-    def extend(self, call: Any, pinned: list[Any]) -> list[Any]:
-        """Before a step is made. Returns the generators of random numbers that it could use."""
+    def extend(self, call: object, pinned: list[object]) -> list[RandomGenerator]:
+        """Take a snapshot of what a step is about to reach, and return the generators among it."""
         near = nearby_state(call)
         names = {(id(x), name): (x, name) for x, name in (*near.names, *near.stored)}
         behind = nearby_state(
@@ -54,11 +57,11 @@ class Reach:
             snapshot.undo()
 
     def settle(self) -> None:
-        """The changes since the trace began are to stay."""
+        """Drop the snapshots, so that the changes since the trace began stay."""
         self._snapshots.clear()
 
-    def guarding(self, run: Callable[[], Any]) -> Any:
-        """`run()`, which is undone if it fails or gives None."""
+    def run_or_undo(self, run: Callable[[], _Result | None]) -> _Result | None:
+        """Return `run()`, and undo its changes if it raises or gives None."""
         roots = (
             (self._roots.values(), self._names.values())
             if self.has_effects

@@ -1,4 +1,4 @@
-"""Finding what a traced function has changed outside itself, so that it can be done for real."""
+"""Finds what a traced function has changed outside itself, so that it can be done for real."""
 
 import dis
 from collections.abc import Iterator
@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from flattape.device import cuda_device, is_on_device
+from flattape.errors import Line
 from flattape.introspect.objects import same_parts
+from flattape.replay.graph.graph import Output
 from flattape.replay.outside.outside import Outside, Write, contents
-from flattape.replay.refusal import Line, Unreplayable
+from flattape.replay.refusal import Unreplayable
 
 _UNSET = object()
 
 
 def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
-    """`codes` are those that have run."""
+    """Yield the writes that were held back. The `codes` that have run give their lines."""
     yield from outside.stored.values()
     for namespace in outside.namespaces.values():
         for name, value in namespace.items():
             if value is not namespace.as_read.get(name, _UNSET):
                 yield Write(setitem, namespace.real, name, value, _store_of(name, codes))
-    for cell, shadow, held, name in outside.cells:
-        if shadow.cell_contents is not held[0]:
-            yield Write(
-                setattr, cell, "cell_contents", shadow.cell_contents, _store_of(name, codes)
-            )
+    for cell, own, first, name in outside.cells:
+        if own.cell_contents is not first[0]:
+            yield Write(setattr, cell, "cell_contents", own.cell_contents, _store_of(name, codes))
     for container, shadow, held in outside.containers:
         owners = [id(owner) for owner in outside.owner_of(shadow)]
         has_changed = not same_parts(contents(shadow), held)
@@ -47,7 +47,7 @@ def writes(outside: Outside, codes: list[CodeType]) -> Iterator[Write]:
             yield Write(_overwrite, array, None, tensor.copy(), line)
 
 
-def _overwrite(array: np.ndarray, key: None, values: Any) -> None:
+def _overwrite(array: np.ndarray, key: None, values: Output) -> None:
     array[...] = cuda_device().download(values) if is_on_device(values) else values
 
 
@@ -57,6 +57,7 @@ def _refill(container: Any, key: None, items: list[Any]) -> None:
 
 
 def _store_of(name: str, codes: list[CodeType]) -> Line | None:
+    """Return the first line in `codes` that assigns to a global or nonlocal `name`."""
     for code in codes:
         for step in dis.get_instructions(code):
             is_to_cell = step.opname == "STORE_DEREF" and name in code.co_freevars

@@ -1,5 +1,6 @@
-"""The one point through which NumPy's and SciPy's calls pass while a function is traced."""
+"""Sends each of NumPy's and SciPy's calls on symbols to its rule, or makes it an opaque step."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ from flattape.replay.rules import indexing
 from flattape.replay.rules.moves import ALIASING
 from flattape.replay.rules.opaque_calls import call_opaque
 from flattape.replay.symbols.scalar import Scalar
-from flattape.replay.symbols.symbol import RULES
+from flattape.replay.symbols.symbol import RULES, Args, Function, Kwargs
 from flattape.replay.symbols.tensor import Tensor
 
 _DEFAULTS = {"out": None, "dtype": None, "where": True}
 
 
-def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(function: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Return the symbols for a call's results. A call on constants alone needs no rule."""
     if type(function) is np.ufunc:
         if len(args) > function.nin:
             args, kwargs = args[: function.nin], kwargs | {"out": args[function.nin :]}
@@ -33,17 +35,19 @@ def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return call_opaque(function, args, kwargs)
 
 
-def _varies(values: Any) -> bool:
+def _varies(values: Iterable[Any]) -> bool:
+    """Say whether any of the values, or of their lists and tuples, holds a symbol that varies."""
     for value in values:
-        kind = type(value)
-        if kind is Scalar or (kind is Tensor and not value.is_constant()):
+        cls = type(value)
+        if cls is Scalar or (cls is Tensor and not value.is_constant()):
             return True
-        if issubclass(kind, list | tuple) and _varies(value):
+        if issubclass(cls, list | tuple) and _varies(value):
             return True
     return False
 
 
-def _into(out: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _into(out: object, function: Function, args: Args, kwargs: dict[str, Any]) -> Any:
+    """Make a call without its `out` argument, and then store the result there."""
     if type(out) is tuple and len(out) == 1:
         (out,) = out
     if out is None:

@@ -1,15 +1,20 @@
-"""Reading and writing entries. Indices that are inputs stay operations, so they need no guard."""
+"""Traces reads and writes of entries. Indices that vary become nodes, and so need no guard."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from flattape.eager.values.stand_in import Index, RealArray, Shape
 from flattape.replay.rules.moves import aliasing, stored_as
 from flattape.replay.rules.ufuncs import BOOL, INT64, require_none
 from flattape.replay.symbols.forms import FLOAT64
 from flattape.replay.symbols.operands import (
+    Operand,
+    RuleResult,
     as_tensor,
     concrete,
     elementwise,
@@ -26,12 +31,12 @@ from flattape_kernels.cpu.replay import graph as g
 _MOST_SELECTED = 64  # entries, up to which a store at an unknown index is a `where`
 
 
-def _varies(part: Any) -> bool:
+def _varies(part: object) -> bool:
     return any(not symbol.is_constant() for symbol in symbols_in([part]))
 
 
-def _are_positions(parts: tuple[Any, ...]) -> bool:
-    """Whether all are slices, integers or arrays of them, and one is not constant."""
+def _are_positions(parts: tuple[object, ...]) -> bool:
+    """Say whether an index has only slices, integers and arrays of them, and one part varies."""
     if not _varies(parts):
         return False
     indices = [x for x in parts if type(x) is not slice and x is not None]
@@ -40,8 +45,8 @@ def _are_positions(parts: tuple[Any, ...]) -> bool:
     return all(x.dtype.kind in "iu" and x.size for x in map(as_tensor, indices))
 
 
-def _positions(indices: list[Any], lengths: tuple[int, ...]) -> Any:
-    """Flat, in axes of these lengths."""
+def _positions(indices: Sequence[object], lengths: Shape) -> Any:
+    """Return the flat positions of `indices` in axes of these lengths, guarded to be in range."""
     flat = None
     for index, length in zip(indices, lengths, strict=True):
         index = elementwise(g.INDEX, INT64, as_tensor(index), length)
@@ -53,7 +58,8 @@ def _positions(indices: list[Any], lengths: tuple[int, ...]) -> Any:
 
 
 @rule(GET_ITEM)
-def get_item(a: Tensor, key: Any) -> Any:
+def get_item(a: Tensor, key: Index) -> Operand:
+    """Trace `a[key]`: as a gather if the key has positions that vary, and otherwise on words."""
     parts = key if type(key) is tuple else (key,)
     new = sum(part is None for part in parts)
     for i in [i for i, part in enumerate(parts) if part is ...][:1]:
@@ -88,7 +94,9 @@ def get_item(a: Tensor, key: Any) -> Any:
 
 
 @aliasing(np.take)
-def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
+def _take(
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, **options: object
+) -> RuleResult:
     if options or not list(symbols_in([a, indices])) or as_tensor(indices).dtype.kind == "b":
         return NotImplemented
     a = as_tensor(a).reshape(-1) if axis is None else as_tensor(a)
@@ -96,7 +104,7 @@ def _take(a: Any, indices: Any, axis: Any = None, **options: Any) -> Any:
 
 
 @aliasing(np.take_along_axis)
-def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+def _take_along_axis(arr: ArrayLike, indices: RealArray, axis: int | None = -1) -> RuleResult:
     if axis is None or type(arr) is not Tensor or np.ndim(indices) != arr.ndim:
         return NotImplemented
     key = list(np.indices(arr.shape, sparse=True))
@@ -104,7 +112,8 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return arr[tuple(key)]
 
 
-def _with_stored(array: Any, key: Any, value: Any) -> Any:
+def _with_stored(array: RealArray, key: Index, value: ArrayLike) -> RealArray:
+    """Return a copy of `array` with `value` stored at `key`. It runs as an opaque step."""
     array = array + np.zeros_like(value, shape=()) if array.dtype == FLOAT64 else array
     array = np.copy(array)
     array[key] = value
@@ -112,7 +121,8 @@ def _with_stored(array: Any, key: Any, value: Any) -> Any:
 
 
 @rule(SET_ITEM)
-def set_item(a: Tensor, key: Any, value: Any) -> None:
+def set_item(a: Tensor, key: Index, value: Any) -> None:
+    """Trace `a[key] = value`. If the key varies, a `where` or an opaque step renews all of `a`."""
     value, parts = stored_as(a.dtype, value), key if type(key) is tuple else (key,)
     is_one = type(value) is not Tensor
     if _varies(key) and a.dtype in (FLOAT64, INT64, BOOL):
@@ -128,24 +138,28 @@ def set_item(a: Tensor, key: Any, value: Any) -> None:
     a.writable_words()[key] = words
 
 
-def _is_one_entry(a: Tensor, parts: tuple[Any, ...]) -> bool:
+def _is_one_entry(a: Tensor, parts: tuple[object, ...]) -> bool:
+    """Say whether an index that varies picks one entry of an array that is small."""
     are_numbers = all(type(x) in (int, Scalar) for x in parts) and len(parts) == a.ndim
     return are_numbers and 0 < a.size <= _MOST_SELECTED and _are_positions(parts)
 
 
-def _binned(values: Any, flat: Any, size: int) -> Tensor:
+def _binned(values: Any, flat: Tensor | Scalar, size: int) -> Tensor:
+    """Return `size` sums, to which a tensor's `values` are added at their `flat` positions."""
     trace = values.owner
     edges = *run_of(trace, values), *run_of(trace, flat)
     return from_run(trace, trace.add(g.SCATTER, size, edges, (1, 0, 0, 0)), FLOAT64, (size,))
 
 
-def _with_applied(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> Any:
+def _with_applied(ufunc: np.ufunc, array: Any, key: Any, *operands: ArrayLike) -> RealArray:
+    """Return a copy of `array` after `ufunc.at`. It runs as an opaque step."""
     array = _with_stored(array, ..., array + sum(np.zeros_like(x, shape=()) for x in operands))
     ufunc.at(array, key, *operands)
     return array
 
 
-def at(ufunc: np.ufunc, a: Tensor, key: Any, *operands: Any) -> None:
+def at(ufunc: np.ufunc, a: Tensor, key: Index, *operands: ArrayLike) -> None:
+    """Trace `ufunc.at`: as a scatter if it adds or subtracts floats, and else as an opaque step."""
     if ufunc not in (np.add, np.subtract) or a.dtype != FLOAT64:
         a[...] = apply(partial(_with_applied, ufunc), a, key, *operands)
     elif (flat := as_tensor(np.arange(a.size).reshape(a.shape))[key]).size:

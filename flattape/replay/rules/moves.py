@@ -1,14 +1,19 @@
-"""Functions that only move entries or convert them. NumPy runs them on words."""
+"""Traces the functions that only move entries or convert them. NumPy runs them on words."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules import moves
+from flattape.eager.values.stand_in import RealArray, ShapeLike
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import FLOAT64, NUMBERS
 from flattape.replay.symbols.operands import (
+    Operand,
+    RuleResult,
     as_operand,
     as_tensor,
     concrete,
@@ -16,25 +21,30 @@ from flattape.replay.symbols.operands import (
     symbols_in,
 )
 from flattape.replay.symbols.scalar import Scalar
-from flattape.replay.symbols.symbol import RULES, apply, rule
+from flattape.replay.symbols.symbol import RULES, Function, apply, rule
 from flattape.replay.symbols.tensor import Tensor, from_run, from_values, from_words
 from flattape.replay.symbols.trace import NODE
 from flattape_kernels.cpu.replay import graph as g
 
-# Their results share memory with an argument, or they write to one, so constants come here too.
-ALIASING: set[Any] = set()
+_Rule = TypeVar("_Rule", bound=Function)
+
+# The functions whose rules also take constants, since they alias an argument or write to one.
+ALIASING: set[Function] = set()
 
 
-def aliasing(*functions: Any) -> Any:
+def aliasing(*functions: Function) -> Callable[[_Rule], _Rule]:
+    """Return a decorator that registers a rule, which is used even if no argument varies."""
     ALIASING.update(functions)
     return rule(*functions)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
+    """Say whether a value is a symbol, or a list or tuple that holds one."""
     return next(symbols_in([value]), None) is not None
 
 
-def _of_one(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _of_one(function: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+    """Run a function that moves the entries of its first argument on that argument's words."""
     if not args or not _is_numeric(args[0]):
         return NotImplemented
     if (
@@ -51,7 +61,7 @@ def _of_one(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _end_to_end(tensors: list[Tensor]) -> list[Tensor]:
-    """Like runs, joined without writing out their words. The list is empty for any others."""
+    """Concatenate like runs without writing out their words. Return the result in a list, or []."""
     first, size = tensors[0], tensors[0].size
     edges: list[int] = []
     for tensor in tensors:
@@ -66,7 +76,12 @@ def _end_to_end(tensors: list[Tensor]) -> list[Tensor]:
     return [from_run(trace, word, first.dtype, (first.shape[0] * len(tensors), *first.shape[1:]))]
 
 
-def _join(function: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
+def _join(
+    function: Callable[..., np.ndarray],
+    arrays: Iterable[ArrayLike],
+    *args: object,
+    **kwargs: object,
+) -> RuleResult:
     if len(args) > 1 or kwargs.keys() - {"axis"}:
         return NotImplemented
     tensors = [as_tensor(x) for x in arrays]
@@ -91,43 +106,45 @@ for _name in moves.JOINS.split():
 
 
 @rule(np.append)
-def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+def _append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> RuleResult:
     return _join(np.concatenate, [arr, values], axis)
 
 
 @rule(np.pad)
-def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+def _pad(
+    array: ArrayLike, pad_width: ArrayLike, mode: str | Function = "constant", **options: object
+) -> object:
     if options or mode not in moves.MOVING_PADS:
         return NotImplemented
     return _of_one(np.pad, array, pad_width, mode)  # the word 0 is the constant 0
 
 
 @aliasing(np.broadcast_arrays)
-def _broadcast_arrays(*arrays: Any) -> Any:
+def _broadcast_arrays(*arrays: ArrayLike) -> tuple[RealArray, ...]:
     shape = np.broadcast_shapes(*[as_tensor(x).shape for x in arrays])
     return tuple(
         x if x.shape == shape else np.broadcast_to(x, shape) for x in map(as_tensor, arrays)
     )
 
 
-def _cast(array: Any, dtype: Any) -> Any:
+def _cast(array: RealArray | np.generic, dtype: np.dtype) -> object:
     return array.astype(dtype)
 
 
 @aliasing(np.astype)
-def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
+def astype(x: Any, dtype: DTypeLike, copy: bool = True) -> Any:
     dtype = np.dtype(dtype)
     if x.dtype == dtype:
         return x.copy("K") if copy else x
     if dtype.type not in NUMBERS or not np.can_cast(x.dtype, dtype):
         return apply(_cast, x, dtype)
     if type(x) is Scalar:
-        return x.as_kind(dtype.type)
+        return x.as_class(dtype.type)
     return from_words(x.owner, x.words().copy("K"), dtype)
 
 
 def stored_as(dtype: np.dtype, value: Any) -> Any:
-    """`value` converted as a store would convert it."""
+    """Convert a value as a store in an array of `dtype` would. Refuse to round one that varies."""
     if not _is_numeric(value):
         return as_operand(np.array(value, dtype)[()])
     value = as_operand(value)
@@ -138,8 +155,13 @@ def stored_as(dtype: np.dtype, value: Any) -> Any:
 
 
 def _convert(
-    function: Any, source: Any = None, dtype: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+    function: Function,
+    source: object = None,
+    dtype: DTypeLike | None = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Trace `np.array` or one of its relatives."""
     if not _is_numeric(source):
         return NotImplemented
     tensor = as_tensor(source)
@@ -155,23 +177,24 @@ for _function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.
 
 
 @rule(np.float64)
-def _float64(value: Any) -> Any:
+def _float64(value: ArrayLike) -> Operand:
     return stored_as(FLOAT64, as_tensor(value))[()]
 
 
-def _stand_in(value: Any) -> Any:
-    """An array of the same type, shape and layout, whose values do not matter."""
+def _dummy_like(value: Any) -> object:
+    """Replace each symbol with a plain value of the same class, dtype, shape and layout."""
     if type(value) is Scalar:
-        return value.kind(0)
+        return value.cls(0)
     if type(value) is not Tensor:
-        return type(value)(map(_stand_in, value)) if type(value) in (list, tuple) else value
+        return type(value)(map(_dummy_like, value)) if type(value) in (list, tuple) else value
     if value.is_in_c_order():
         return np.empty(value.shape, value.dtype)
     return np.empty_like(value.words(), value.dtype)
 
 
-def _of_form(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return apply(lambda: function(*map(_stand_in, args), **kwargs))
+def _of_form(function: Function, /, *args: object, **kwargs: object) -> object:
+    """Trace a function that reads only the forms of its arguments, and so gives a constant."""
+    return apply(lambda: function(*map(_dummy_like, args), **kwargs))
 
 
 _OF_FORM = """
@@ -189,14 +212,16 @@ aliasing(np.empty)(partial(apply, np.zeros))
 
 
 @aliasing(np.full_like)
-def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
+def _full_like(a: ArrayLike, fill_value: ArrayLike, *args: object, **kwargs: object) -> Tensor:
     array = apply(np.zeros_like, a, *args, **kwargs)
     array[...] = fill_value
     return array
 
 
 @rule(np.full)
-def _full(shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+def _full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, **options: Any
+) -> Tensor:
     dtype = as_tensor(fill_value).dtype if dtype is None else dtype
     array = from_values(current_trace(), np.zeros(concrete(shape), dtype, **options))
     array[...] = fill_value
@@ -204,12 +229,14 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any
 
 
 @aliasing(np.copyto)
-def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+def _copyto(dst: Tensor, src: ArrayLike, *, where: ArrayLike = True) -> None:
     dst[...] = src if where is True else np.where(where, src, dst)
 
 
-def _scatter(function: Any, count: int, target: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The values come after `count` indices or masks."""
+def _scatter(
+    function: Function, count: int, target: Tensor, /, *args: ArrayLike, **kwargs: object
+) -> None:
+    """Run a function that writes to `target` on its words. The values follow `count` indices."""
     if len(args) <= count:
         raise Unreplayable(f"It calls {function.__name__} with keywords.")
     values = as_tensor(stored_as(target.dtype, args[count])).words()

@@ -1,12 +1,12 @@
-"""Calls that have no rule. Each is made once with plain values, to see the forms of its results.
+"""Traces the calls that have no rule, by making each once with plain values to see its results.
 
-One of constants alone is then done with. Any other becomes an opaque step.
+A call on constants alone gives constants. Any other becomes an opaque step.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import optree
@@ -20,30 +20,38 @@ from flattape.lifting.bytecode.tables import tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls.typed_trees import rebuilt
+from flattape.replay.graph.graph import PlainValue
 from flattape.replay.outside.templates import Builder, Template
 from flattape.replay.refusal import Unreplayable
-from flattape.replay.rules.opaque import Opaque, pack
+from flattape.replay.rules.opaque import Flat, Opaque, pack
 from flattape.replay.rules.ufuncs import stopped
 from flattape.replay.symbols.classify import is_from_numpy_or_scipy, is_python_object
 from flattape.replay.symbols.deferred import Deferred
 from flattape.replay.symbols.forms import FLOAT64, form_of, forms_of, is_exact
-from flattape.replay.symbols.operands import run_of, symbol_at
+from flattape.replay.symbols.operands import Operand, run_of, symbol_at
+from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.symbol import Args, Function, Kwargs, Symbol
 from flattape.replay.symbols.tensor import Tensor, from_values, laid_out_like
 from flattape.replay.symbols.trace import Trace
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape_kernels.cpu.replay import graph as g
 
+if TYPE_CHECKING:
+    from flattape.replay.capture.tracing import Tracing
+
+_Value = TypeVar("_Value")
 _SEEDS = frozenset({"rng", "seed", "random_state"})
 
 
-def unknown(function: Any) -> Any:
-    """Refuses it, unless its call is about to fail."""
+def unknown(function: _Value) -> _Value:
+    """Refuse a callable that may be impure. Return anything else, whose call is about to fail."""
     if callable(function):
         raise Unreplayable(f"It calls {name_of(function)}, which is not known to be pure.")
     return function
 
 
-def as_constants(trace: Trace, result: Any) -> Any:
+def as_constants(trace: Trace, result: object) -> Any:
+    """Turn the numeric arrays in a result into constant tensors."""
     if type(result) is np.ndarray and result.dtype.hasobject:
         raise Unreplayable("It makes an array of objects.")
     if type(result) is np.ndarray:
@@ -53,13 +61,19 @@ def as_constants(trace: Trace, result: Any) -> Any:
     return result
 
 
-def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = False) -> Any:
-    """Code that is not the user's must be pure. The user's may write to its arguments."""
+def call_opaque(
+    function: Function, args: Args, kwargs: Kwargs, runs_user_code: bool = False
+) -> Any:
+    """Trace a call as an opaque step, or as constants if nothing in it varies.
+
+    Code that is not the user's must be pure. The user's may write to its arguments.
+    """
     tracing, call = tracer.get(), (function, args, kwargs)
     template = Template(call, tracing.outside, runs_user_code, is_call=True)
     if template.has_code and not runs_user_code:
         return call_opaque(function, args, kwargs, True)
-    trace, symbols, name = tracing.trace, template.symbols, name_of(function)
+    trace, name = tracing.trace, name_of(function)
+    symbols: list[Any] = template.symbols  # those at the positions `arrays` are tensors
     is_constant = not (runs_user_code or template.pinned) and all(x.is_constant() for x in symbols)
     values = [symbol.peek() for symbol in symbols]
     arrays = [i for i, symbol in enumerate(symbols) if type(symbol) is Tensor]
@@ -98,8 +112,13 @@ def call_opaque(function: Any, args: Any, kwargs: Any, runs_user_code: bool = Fa
     return structure.unflatten(results[: len(leaves)])
 
 
-def _written(symbols: Any, changed: set[int], aliased: set[int], results: list[Any]) -> list[int]:
-    """A write of equal values cannot be seen, so whatever looks like a work array is an output."""
+def _written(
+    symbols: Sequence[Symbol], changed: set[int], aliased: set[int], results: list[object]
+) -> list[int]:
+    """Return the positions of the symbols that the user's code may write to.
+
+    A write of equal values cannot be seen, so whatever looks like a work array counts.
+    """
     is_silent = not changed and not any(np.asarray(leaf).dtype == FLOAT64 for leaf in results)
     return [
         i
@@ -109,8 +128,8 @@ def _written(symbols: Any, changed: set[int], aliased: set[int], results: list[A
     ]
 
 
-def _aliases(operands: list[Any], results: list[Any]) -> set[int]:
-    """The positions, in the two lists joined, of the arrays that share a result's memory."""
+def _aliases(operands: Sequence[object], results: Sequence[object]) -> set[int]:
+    """Return the positions, in the two lists joined, of arrays that share a result's memory."""
     memory = {
         i: words_of(x)
         for i, x in enumerate([*operands, *results])
@@ -120,13 +139,14 @@ def _aliases(operands: list[Any], results: list[Any]) -> set[int]:
     return {k for i, j in pairs if np.may_share_memory(memory[i], memory[j]) for k in (i, j)}
 
 
-def _is_library_object(value: Any) -> bool:
+def _is_library_object(value: object) -> bool:
     return is_from_numpy_or_scipy(type(value)) and is_python_object(type(value))
 
 
 def _rehearsed(
-    tracing: Any, template: Template, values: list[Any], name: str, is_users: bool
+    tracing: "Tracing", template: Template, values: Sequence[PlainValue], name: str, is_users: bool
 ) -> Any:
+    """Make the call with plain values, and refuse it if it raises or changes an object."""
     with np.errstate(all="ignore"):
         function, args, kwargs = call = template.build(values)
         given = ObjectGraph(call) if is_users else None
@@ -150,8 +170,8 @@ def _rehearsed(
     return result
 
 
-def _may_draw(function: Any, args: Any, kwargs: Any, name: str) -> bool:
-    """Refuses a function of SciPy's that takes a seed, and has got none."""
+def _may_draw(function: Function, args: Args, kwargs: Kwargs, name: str) -> bool:
+    """Say whether a function of SciPy's may draw numbers. Refuse one that lacks its seed."""
     module = str(getattr(function, "__module__", ""))
     if not module.startswith("scipy") or module.startswith("scipy.special"):
         return False
@@ -165,6 +185,7 @@ def _may_draw(function: Any, args: Any, kwargs: Any, name: str) -> bool:
 
 
 def _may_be_work_array(tensor: Tensor, is_likely: bool) -> bool:
+    """Say whether a writable float64 tensor was made by the traced code, or `is_likely` one."""
     memory = tensor.memory
     is_own = memory.on_write is None and (memory.start is None or tensor.is_constant())
     is_writable = not memory.is_frozen and tensor.size and tensor.words().flags.writeable
@@ -179,9 +200,18 @@ def _check_apart(written: Tensor, others: list[Tensor], name: str) -> None:
 
 
 def _flat_function(
-    build: Builder, structure: Any, written: list[int], kept: list[int], aliased: set[int]
-) -> Callable[[list[Any]], list[Any]]:
-    def flat(values: list[Any]) -> list[Any]:
+    build: Builder,
+    structure: optree.PyTreeSpec,
+    written: list[int],
+    kept: list[int],
+    aliased: set[int],
+) -> Flat:
+    """Return the call as a function of its operands, which raises if it acts unlike the trace's.
+
+    Its results are the leaves of the call's, and then the `written` operands.
+    """
+
+    def flat(values: Sequence[object]) -> list[object]:
         before = ArraySnapshot({i: words_of(values[i]) for i in kept})
         function, args, kwargs = build(values)
         leaves, found = optree.tree_flatten(call_lifted(function, *args, **kwargs))
@@ -192,7 +222,10 @@ def _flat_function(
     return flat
 
 
-def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]) -> list[Any]:
+def _add_step(
+    trace: Trace, step: Opaque, symbols: Sequence[Scalar | Tensor], outputs: Sequence[Any]
+) -> list[Operand]:
+    """Add an opaque step whose `outputs` in this call are known, and return their symbols."""
     # The user's code must not run for a call whose guards have failed: it might never return.
     edges = [0 if step.is_pure else trace.guard_sum, 1]
     for i, symbol in enumerate(symbols):
@@ -206,9 +239,9 @@ def _add_step(trace: Trace, step: Opaque, symbols: list[Any], outputs: list[Any]
     trace.require_zero(word)
     results, word = [], word + 1
     for form, output in zip(step.results, outputs, strict=True):
-        symbol = symbol_at(trace, word, form)
+        result: Any = symbol_at(trace, word, form)
         if form.dtype.kind != "f" and form.size:
-            symbol = stopped(symbol)
-        results.append(laid_out_like(output, symbol) if form.kind is np.ndarray else symbol)
+            result = stopped(result)
+        results.append(laid_out_like(output, result) if form.cls is np.ndarray else result)
         word += form.size
     return results

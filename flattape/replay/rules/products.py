@@ -1,21 +1,23 @@
-"""Matrix products of symbols, and the functions that eager code writes in terms of others."""
+"""Traces matrix products, and the functions that eager code writes in terms of others."""
 
 import math
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import RULES as EAGER_RULES
+from flattape.eager.values.stand_in import Shape
 from flattape.replay.symbols.forms import FLOAT64
-from flattape.replay.symbols.operands import as_tensor, result_at, symbols_in
-from flattape.replay.symbols.symbol import rule
+from flattape.replay.symbols.operands import RuleResult, as_tensor, result_at, symbols_in
+from flattape.replay.symbols.symbol import Function, rule
 from flattape.replay.symbols.tensor import Tensor
 from flattape_kernels.cpu.replay import graph as g
 
 
-def _matrices(a: Any, stack: tuple[int, ...]) -> tuple[int, bool]:
-    """Where they lie, and whether each is transposed there."""
+def _matrices(a: Any, stack: Shape) -> tuple[int, bool]:
+    """Return the word from which a tensor's matrices lie, and whether each is transposed there."""
     if stack and a.shape[:-2] != stack:
         a = np.broadcast_to(a, stack + a.shape[-2:])
     if (run := a.run()) is not None:
@@ -28,7 +30,7 @@ def _matrices(a: Any, stack: tuple[int, ...]) -> tuple[int, bool]:
 
 
 @rule(np.matmul, np.linalg.matmul)
-def matmul(a: Any, b: Any, **options: Any) -> Any:
+def matmul(a: ArrayLike, b: ArrayLike, **options: object) -> RuleResult:
     a, b = as_tensor(a), as_tensor(b)
     left, right = a.shape, b.shape
     if options or not (left and right) or 0 in left or 0 in right:
@@ -53,13 +55,16 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
 
 
 @rule(np.dot)
-def _dot(a: Any, b: Any, *out: Any) -> Any:
+def _dot(a: ArrayLike, b: ArrayLike, *out: object) -> RuleResult:
     a, b = as_tensor(a), as_tensor(b)
     return NotImplemented if out or b.ndim > 2 else matmul(a, b)
 
 
-def _composed(function: Any, most: int, /, *args: Any, **kwargs: Any) -> Any:
-    """The eager rule, which takes all to be float64. An `out` would come after `most` arguments."""
+def _composed(function: Function, most: int, /, *args: object, **kwargs: object) -> RuleResult:
+    """Trace a function's eager rule, if all its symbols are float64, which that rule assumes.
+
+    More than `most` positional arguments would include an `out`, and are declined.
+    """
     args = tuple(as_tensor(x) if type(x) is list else x for x in args)
     symbols = list(symbols_in([args, list(kwargs.values())]))
     if not 0 < len(args) <= most or kwargs.keys() & {"dtype", "copy", "where"}:
@@ -78,13 +83,13 @@ for _function, _most in {
 
 
 @rule(np.diff)
-def _diff(a: Any, n: Any = 1, *args: Any, **kwargs: Any) -> Any:
+def _diff(a: ArrayLike, n: object = 1, *args: object, **kwargs: object) -> RuleResult:
     is_usual = type(n) is int and n > 0 and np.ndim(a)
     return _composed(np.diff, 5, a, n, *args, **kwargs) if is_usual else NotImplemented
 
 
 @rule(np.einsum)
-def _einsum(text: Any, *operands: Any, **options: Any) -> Any:
+def _einsum(text: object, *operands: object, **options: object) -> RuleResult:
     terms = text.partition("->")[0].replace(".", "").split(",") if type(text) is str else []
     has_diagonal = any(len(set(term)) < len(term) for term in terms)
     if len(terms) < 2 or has_diagonal or options.keys() - {"optimize"}:

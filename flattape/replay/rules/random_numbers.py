@@ -1,17 +1,25 @@
-"""Random numbers in traced code. What is drawn is a constant of the trace."""
+"""Traces the use of random generators. What is drawn is a constant of the trace."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flattape.introspect.draws import RandomGenerator
 from flattape.lifting.substitutes.for_random import FROM_STANDARD, without_size
 from flattape.replay.rules.opaque_calls import as_constants, unknown
 from flattape.replay.symbols.classify import GENERATORS, is_atom
 from flattape.replay.symbols.operands import as_operand, concrete, symbols_in
+from flattape.replay.symbols.symbol import Function
+
+if TYPE_CHECKING:
+    from flattape.replay.capture.tracing import Tracing
 
 
-def new_generator(tracing: Any, maker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With a seed, all that it draws is constant."""
+def new_generator(
+    tracing: "Tracing", maker: Callable[..., RandomGenerator], /, *args: object, **kwargs: object
+) -> object:
+    """Make a generator. If it has a seed, all that it draws is constant and can be replayed."""
     seeds = concrete([*args, *kwargs.values()])
     if not all(map(is_atom, seeds)):
         return unknown(maker)
@@ -21,7 +29,8 @@ def new_generator(tracing: Any, maker: Any, /, *args: Any, **kwargs: Any) -> Any
     return tracing.own_generators[-1]
 
 
-def draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def draw(tracing: "Tracing", method: Any, /, *args: object, **kwargs: object) -> object:
+    """Call a generator's method, and note the draw unless the trace has seeded that generator."""
     if method.__name__ in ("shuffle", "spawn") or "out" in kwargs:
         return unknown(method)
     if type(method.__self__) not in GENERATORS:
@@ -36,8 +45,8 @@ def draw(tracing: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return as_constants(tracing.trace, drawn)
 
 
-def _from_standard(tracing: Any, method: Any, args: Any, kwargs: Any) -> Any:
-    """As on the tape: a function of the parameters and of a standard draw."""
+def _from_standard(tracing: "Tracing", method: Function, args: Any, kwargs: Any) -> object:
+    """Trace a draw as a function of its parameters and of a standard draw, as the tape does."""
     name = method.__name__
     args, size = without_size(name, args, kwargs)
     args, size = list(map(as_operand, args)), concrete(size)
@@ -55,7 +64,7 @@ def _from_standard(tracing: Any, method: Any, args: Any, kwargs: Any) -> Any:
     if size is not None and shape != np.broadcast_shapes(size):
         raise ValueError("the parameters do not fit the size")
 
-    def standard(*parameters: float) -> Any:
+    def standard(*parameters: float) -> object:
         return as_constants(tracing.trace, method(*parameters, size=shape or size))
 
     return FROM_STANDARD[name](standard, *args, **kwargs)

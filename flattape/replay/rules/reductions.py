@@ -1,34 +1,41 @@
-"""Reductions of symbols, all written with the machine's SUM and PEAK."""
+"""Traces reductions, all of which are written with the graph's SUM and PEAK."""
 
 import itertools
 import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import NotImplementedType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 from scipy import special
 
+from flattape.eager.values.stand_in import Axis, Real, RealArray
+from flattape.replay.graph.op_codes import Code
 from flattape.replay.rules.ufuncs import BOOL, INT64, require_none, truth
 from flattape.replay.symbols.forms import FLOAT64
 from flattape.replay.symbols.operands import (
+    RuleResult,
     as_tensor,
     broadcast,
     concrete,
     elementwise,
     result_at,
 )
-from flattape.replay.symbols.symbol import RULES, rule
+from flattape.replay.symbols.symbol import RULES, Function, Symbol, rule
 from flattape.replay.symbols.tensor import Tensor, laid_out_like
 from flattape_kernels.cpu.replay import graph as g
 
 _TINY, _LONGEST_SCAN = 1e-290, 256
 Axes = tuple[int, ...]
+_Reduce = Callable[[Any, Axes, bool], Any]  # mypy takes what NumPy makes of a tensor for an ndarray
 
 
-def _reduced(code: Any, a: Tensor, axes: Axes, keepdims: bool, dtype: np.dtype = FLOAT64) -> Any:
+def _reduced(code: Code, a: Tensor, axes: Axes, keepdims: bool, dtype: np.dtype = FLOAT64) -> Any:
+    """Add a SUM or PEAK node over these axes, and return its symbol."""
     trace, size = a.owner, a.size
     kept = tuple(1 if i in axes else length for i, length in enumerate(a.shape))
     count = math.prod(kept)
@@ -41,11 +48,22 @@ def _reduced(code: Any, a: Tensor, axes: Axes, keepdims: bool, dtype: np.dtype =
     return result_at(trace, trace.add(code, count, (terms, size, targets, size)), dtype, shape)
 
 
-def _reduction(*functions: Any, of: tuple[np.dtype, ...] = (FLOAT64,)) -> Callable[..., Any]:
-    """Register a rule that takes a tensor with entries, its axes and `keepdims`."""
+def _reduction(
+    *functions: Function, of: tuple[np.dtype, ...] = (FLOAT64,)
+) -> Callable[[_Reduce], _Reduce]:
+    """Register a rule that takes a tensor with entries, its axes and `keepdims`.
 
-    def register(reduce: Callable[[Tensor, Axes, bool], Any]) -> Any:
-        def call(a: Any, axis: Any = None, *more: Any, keepdims: Any = False, **others: Any) -> Any:
+    `of` has the dtypes that it takes, and is empty for all.
+    """
+
+    def register(reduce: _Reduce) -> _Reduce:
+        def call(
+            a: ArrayLike,
+            axis: Axis | Symbol = None,
+            *more: object,
+            keepdims: object = False,
+            **others: object,
+        ) -> RuleResult:
             a = as_tensor(a)
             if (
                 any(x is not None for x in more)
@@ -74,23 +92,23 @@ def total(a: Tensor, axes: Axes, keepdims: bool) -> Any:
 
 
 @_reduction(np.mean, of=(FLOAT64, BOOL))
-def _mean(a: Tensor, axes: Axes, keepdims: bool) -> Any:
+def _mean(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
     return total(a, axes, keepdims) / math.prod(a.shape[i] for i in axes)
 
 
 @_reduction(np.any, of=())
-def _any(a: Tensor, axes: Axes, keepdims: bool) -> Any:
+def _any(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
     return total(truth(a), axes, keepdims) > 0
 
 
 @_reduction(np.all, of=())
-def _all(a: Tensor, axes: Axes, keepdims: bool) -> Any:
+def _all(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
     return total(np.logical_not(a), axes, keepdims) == 0
 
 
 @_reduction(np.max, np.amax)
-def _max(a: Tensor, axes: Axes, keepdims: bool) -> Any:
-    """Tied entries share one unit of slope."""
+def _max(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
+    """Trace the maximum, with one unit of slope shared among tied entries."""
     peak = _reduced(g.PEAK, a, axes, True)
     is_tied = (a == peak) | np.isnan(a)
     shared = total(np.where(is_tied, a, 0.0), axes, True) / total(is_tied, axes, True)
@@ -100,15 +118,16 @@ def _max(a: Tensor, axes: Axes, keepdims: bool) -> Any:
 _reduction(np.min, np.amin)(lambda a, axes, keepdims: -_max(-a, axes, keepdims))
 
 
-def _squeezed(result: Any, axes: Axes, keepdims: bool) -> Any:
+def _squeezed(result: Tensor, axes: Axes, keepdims: bool) -> Symbol:
     return result if keepdims else np.squeeze(result, axes)[()]
 
 
-def _below_peak(a: Tensor, axes: Axes) -> tuple[Any, Any, Any, Any]:
-    """The entries less their peak, the peak, where it is, and how often. SciPy gets infinite ones.
+def _below_peak(a: Tensor, axes: Axes) -> tuple[RealArray, Tensor, Tensor, Tensor]:
+    """Return the entries less their peak, the peak, where it is, and how often.
 
     A sole peak becomes a constant 0, as on the tape: that keeps the slope of a probability near 1.
-    Tied ones are measured from a peak without a derivative, which cancels anyway.
+    Tied ones are measured from a peak without a derivative, which cancels anyway. An infinite peak
+    fails a guard, and is left to SciPy.
     """
     level = _reduced(g.PEAK, a, axes, True)
     a.owner.require_zero((level - level).run(), level.size)
@@ -120,27 +139,29 @@ def _below_peak(a: Tensor, axes: Axes) -> tuple[Any, Any, Any, Any]:
 
 
 @_reduction(special.logsumexp)
-def _logsumexp(a: Tensor, axes: Axes, keepdims: bool) -> Any:
-    """As in SciPy, the peak's own 1 is kept out of the sum, which would round the rest away."""
+def _logsumexp(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
+    """Trace `logsumexp` as SciPy computes it, without the peak's 1, which would swamp the sum."""
     shifted, peak, is_peak, count = _below_peak(a, axes)
     rest = total(np.exp(shifted) - is_peak, axes, True)
     return _squeezed(np.log1p(rest + (count - 1.0)) + peak, axes, keepdims)
 
 
 @_reduction(special.softmax)
-def _softmax(a: Tensor, axes: Axes, keepdims: bool) -> Any:
+def _softmax(a: Tensor, axes: Axes, keepdims: bool) -> RealArray:
     weights = np.exp(_below_peak(a, axes)[0])
     return weights / total(weights, axes, True)
 
 
 @_reduction(special.log_softmax)
-def _log_softmax(a: Tensor, axes: Axes, keepdims: bool) -> Any:
+def _log_softmax(a: Tensor, axes: Axes, keepdims: bool) -> RealArray:
     shifted = _below_peak(a, axes)[0]
     return shifted - np.log(total(np.exp(shifted), axes, True))
 
 
 @rule(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(
+    x: ArrayLike, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False
+) -> Real | NotImplementedType:
     x = as_tensor(x)
     if ord is not None or x.dtype != FLOAT64 or not x.shape or np.size(axis) > 2:
         return NotImplemented
@@ -151,19 +172,25 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return _root(squares)
 
 
-def _root(squares: Any) -> Any:
-    """As on the tape, every order of derivative is 0 at the origin."""
+def _root(squares: Real) -> Real:
+    """Return the square root, with every order of derivative 0 at the origin, as on the tape."""
     return np.sqrt(np.where(squares == 0.0, 0.0, squares))
 
 
 @rule(np.std)
-def _std(*args: Any, **kwargs: Any) -> Any:
+def _std(*args: object, **kwargs: object) -> Real | NotImplementedType:
     variance = RULES[np.var](*args, **kwargs)
     return variance if variance is NotImplemented else _root(variance)
 
 
-def _scan(combine: Any, a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
-    """A short one, step by step."""
+def _scan(
+    combine: Callable[[Any, Any], object],
+    a: ArrayLike,
+    axis: int | None = None,
+    *more: object,
+    **others: object,
+) -> RealArray | NotImplementedType:
+    """Trace a cumulative sum or product step by step, and decline a long one."""
     a = as_tensor(a) if axis is not None else as_tensor(a).reshape(-1)
     if not a.is_in_c_order():
         return NotImplemented
@@ -178,7 +205,7 @@ rule(np.cumprod)(partial(_scan, operator.mul))
 
 
 @rule(np.prod)
-def _prod(a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
+def _prod(a: ArrayLike, axis: Any = None, *more: object, **others: object) -> RuleResult:
     scanned = (
         NotImplemented if type(axis) is tuple else _scan(operator.mul, a, axis, *more, **others)
     )
@@ -186,15 +213,17 @@ def _prod(a: Any, axis: Any = None, *more: Any, **others: Any) -> Any:
 
 
 @rule(np.sort)
-def _sort(a: Any, axis: Any = -1, **options: Any) -> Any:
-    """Only the order is opaque, and that needs no tape."""
+def _sort(a: Any, axis: int | None = -1, **options: Any) -> RealArray | NotImplementedType:
+    """Trace a sort as a gather. Only finding the order is opaque, and that needs no tape."""
     a = as_tensor(a)
     if axis is None or not a.size or not a.is_in_c_order():
         return NotImplemented
     return np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
 
 
-def _along_first_axis(function: Any, a: Any, axis: Any = 0, **options: Any) -> Any:
+def _along_first_axis(
+    function: Function, a: ArrayLike, axis: Axis = 0, **options: object
+) -> object:
     return NotImplemented if options.keys() - {"keepdims"} else function(a, axis, **options)
 
 

@@ -1,28 +1,33 @@
-"""Elementwise operations on symbols. What is not float64, truth or safe int64 work is declined."""
+"""Traces elementwise operations on float64, truths and exact int64, and declines the rest."""
 
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.ops.table import OPS
-from flattape.replay.graph.op_codes import CODES
+from flattape.replay.graph.op_codes import CODES, Code
 from flattape.replay.symbols.forms import EXACT, FLOAT64
 from flattape.replay.symbols.operands import (
+    Operand,
+    RuleResult,
     as_operand,
     as_tensor,
     current_trace,
     elementwise,
     run_of,
 )
-from flattape.replay.symbols.symbol import rule
+from flattape.replay.symbols.scalar import Scalar
+from flattape.replay.symbols.symbol import Function, rule
 from flattape.replay.symbols.tensor import Tensor, from_run, laid_out_like
 from flattape_kernels.cpu.replay import graph as g
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 _ON_INTEGERS = {np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum, np.absolute}
 _POWERS = {2: "square", 0.5: "sqrt"}
-_ON_TRUTHS: dict[Any, int] = {
+_ON_TRUTHS: dict[np.ufunc, Code] = {
     **dict.fromkeys((np.logical_and, np.bitwise_and, np.multiply, np.minimum), g.MINIMUM),
     **dict.fromkeys((np.logical_or, np.bitwise_or, np.add, np.maximum), g.MAXIMUM),
     **dict.fromkeys((np.logical_xor, np.bitwise_xor), g.NOT_EQUAL),
@@ -30,20 +35,21 @@ _ON_TRUTHS: dict[Any, int] = {
 
 
 @cache
-def _loop_types(ufunc: np.ufunc, given: tuple[Any, ...]) -> tuple[np.dtype, ...]:
+def _loop_types(ufunc: np.ufunc, given: tuple[np.dtype | type, ...]) -> tuple[np.dtype, ...]:
     return ufunc.resolve_dtypes((*given, None))
 
 
-def loop_types(ufunc: np.ufunc, operands: Any) -> tuple[np.dtype, ...]:
-    """Those of the operands and the result, with NumPy's errors."""
+def loop_types(ufunc: np.ufunc, operands: Iterable[Any]) -> tuple[np.dtype, ...]:
+    """Return the dtypes of the operands and the result in the ufunc's loop, with NumPy's errors."""
     given = []
     for operand in operands:
-        kind = operand.__class__
-        given.append(kind if kind in (float, int) else BOOL if kind is bool else operand.dtype)
+        cls = operand.__class__
+        given.append(cls if cls in (float, int) else BOOL if cls is bool else operand.dtype)
     return _loop_types(ufunc, tuple(given))
 
 
-def in_layout_of(operands: Any, result: Any) -> Any:
+def in_layout_of(operands: Sequence[object], result: Any) -> Any:
+    """Give a result the memory layout that a ufunc would choose for these operands."""
     arrays = [x for x in operands if type(x) is Tensor and len(x.shape) > 1]
     if all(x.is_in_c_order() for x in arrays) or 0 in result.shape:
         return result
@@ -51,7 +57,8 @@ def in_layout_of(operands: Any, result: Any) -> Any:
     return laid_out_like(template, result)
 
 
-def _arithmetic(ufunc: np.ufunc, code: int, *operands: Any, **options: Any) -> Any:
+def _arithmetic(ufunc: np.ufunc, code: int, *operands: Any, **options: object) -> RuleResult:
+    """Trace a ufunc as the node `code`. An integer result is guarded to stay exact as a float."""
     if options:
         return NotImplemented
     first, last = operands[0], operands[-1]
@@ -77,37 +84,39 @@ def _arithmetic(ufunc: np.ufunc, code: int, *operands: Any, **options: Any) -> A
     return in_layout_of(operands, result)
 
 
-def require_none(truths: Any) -> None:
+def require_none(truths: Tensor | Scalar | np.bool_) -> None:
+    """Add a guard that all of `truths` are false."""
     trace = current_trace()
     if truths.size:
         trace.require_zero(*run_of(trace, truths))
 
 
 def _comparison(
-    ufunc: np.ufunc, code: Any, is_swapped: bool, x: Any, y: Any, **options: Any
-) -> Any:
+    ufunc: np.ufunc, code: Code, is_swapped: bool, x: ArrayLike, y: ArrayLike, **options: object
+) -> RuleResult:
     operands = as_operand(x), as_operand(y)
     if options or loop_types(ufunc, operands)[0] in (np.float32, np.float16):
         return NotImplemented
     return in_layout_of(operands, elementwise(code, BOOL, *operands[:: -1 if is_swapped else 1]))
 
 
-def truth(value: Any) -> Any:
+def truth(value: ArrayLike) -> Operand:
+    """Convert a value to truths, as `value != 0` does."""
     value = as_operand(value)
     is_truth = value.__class__ is bool or getattr(value, "dtype", None) == BOOL
     return value if is_truth else elementwise(g.NOT_EQUAL, BOOL, value, 0)
 
 
-def _logical(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
+def _logical(ufunc: np.ufunc, x: ArrayLike, y: ArrayLike, **options: object) -> RuleResult:
     return _arithmetic(ufunc, 0, truth(x), truth(y), **options)
 
 
-def _outer(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
+def _outer(ufunc: np.ufunc, x: ArrayLike, y: ArrayLike, **options: object) -> RuleResult:
     x, y = as_tensor(x), as_tensor(y)
     return NotImplemented if options else ufunc(x.reshape(x.shape + (1,) * y.ndim), y)
 
 
-_ufunc: Any
+_ufunc: np.ufunc
 for _op in OPS:
     for _function in _op.functions:
         if type(_function) is np.ufunc and _function.nout == 1 and _function is not np.ldexp:
@@ -124,7 +133,8 @@ rule(np.greater)(partial(_comparison, np.greater, g.LESS, True))
 rule(np.greater_equal)(partial(_comparison, np.greater_equal, g.LESS_EQUAL, True))
 
 
-def _of_one(formula: Any) -> Any:
+def _of_one(formula: Callable[[Any], object]) -> Function:
+    """Make the rule for a ufunc of one operand from a formula in other ufuncs."""
     return lambda x, **options: NotImplemented if options else formula(as_operand(x))
 
 
@@ -136,7 +146,7 @@ rule(np.isfinite)(_of_one(lambda x: np.less(np.absolute(x), np.inf)))
 
 
 @rule(np.where)
-def where(condition: Any, *choices: Any) -> Any:
+def where(condition: ArrayLike, *choices: ArrayLike) -> RuleResult:
     if len(choices) != 2:
         return NotImplemented
     operands = truth(condition), *map(as_operand, choices)
@@ -148,9 +158,9 @@ def where(condition: Any, *choices: Any) -> Any:
     return in_layout_of(operands, result) if type(result) is Tensor else result[...]
 
 
-def stopped(value: Any) -> Any:
-    """The same value without a derivative."""
+def stopped(value: Tensor | Scalar) -> Tensor | Scalar:
+    """Return a symbol with the same value, and no derivative."""
     result = elementwise(g.STOP, value.dtype, value)
     if type(value) is Tensor:
         return in_layout_of([value], result if value.shape else result[...])
-    return result.as_kind(value.kind)
+    return result.as_class(value.cls)

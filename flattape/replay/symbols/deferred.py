@@ -1,32 +1,38 @@
-"""Objects that NumPy or SciPy makes from what varies: a transposed sparse matrix, say, or a spline.
+"""Stands in for objects that NumPy or SciPy makes from what varies, such as a spline.
 
 A plan cannot hold one, so each opaque step that uses it makes it again.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn, final
 
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.replay.refusal import Unreplayable
-from flattape.replay.symbols.symbol import OPERATORS, apply
+from flattape.replay.symbols.symbol import OPERATORS, Function, apply
 from flattape.replay.symbols.tensor import Tensor
 
+if TYPE_CHECKING:
+    from flattape.replay.outside.templates import Builder, Template
 
+
+@final
 class Deferred:
+    """A library's object, kept as the call that makes it. Each use of it is an opaque step."""
+
     __slots__ = ("example", "template")
     __array_ufunc__ = None
 
-    def __init__(self, template: Any, example: Any) -> None:
-        """`template` builds the call that makes it."""
+    def __init__(self, template: "Template", example: object) -> None:
+        """Keep the `template` of the call that makes the object, and the `example` it gave now."""
         self.template, self.example = template, example
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.example)
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> object:
         if callable(getattr(self.example, name)):
             return partial(apply, call_method, self, name)
         value = apply(getattr, self, name)
@@ -34,25 +40,26 @@ class Deferred:
             value.memory.is_frozen = True  # a write would not reach the object
         return value
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return apply(call_method, self, "__call__", *args, **kwargs)
 
-    def _refuse(self, *args: Any) -> Any:
+    def _refuse(self, *args: object) -> NoReturn:
         raise Unreplayable(
             f"It uses a {type(self.example).__name__} in a way that cannot be traced."
         )
 
 
-def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_method(owner: object, name: str, /, *args: object, **kwargs: object) -> object:
     return call_lifted(getattr(owner, name), *args, **kwargs)
 
 
-def made(build: Callable[..., Any], values: list[Any]) -> Any:
+def made(build: "Builder", values: Sequence[object]) -> object:
+    """Make a deferred object again, from real values for the symbols of its call."""
     function, args, kwargs = build(values)
     return call_lifted(function, *args, **kwargs)
 
 
-def _operator(function: Any, is_reflected: bool) -> Callable[..., Any]:
+def _operator(function: Function, is_reflected: bool) -> Function:
     return lambda *operands: apply(function, *operands[:: -1 if is_reflected else 1])
 
 

@@ -1,13 +1,16 @@
-"""The steps that the rules for symbols share."""
+"""Converts operands and builds results, as all the rules for symbols do."""
 
 import math
 from collections.abc import Iterable, Iterator
+from types import NotImplementedType
 from typing import Any
 
 import numpy as np
 
+from flattape.eager.values.stand_in import Shape
 from flattape.lifting.bytecode.tables import tracer
-from flattape.replay.graph.graph import Run
+from flattape.replay.graph.graph import Number, Run
+from flattape.replay.graph.op_codes import Code
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.classify import is_atom
 from flattape.replay.symbols.forms import NUMBERS, Form, form_of, is_exact
@@ -17,29 +20,32 @@ from flattape.replay.symbols.tensor import Tensor, from_run, from_values, from_w
 from flattape.replay.symbols.trace import Trace
 
 SEQUENCES = (list, tuple, range)
+Operand = Tensor | Scalar | Number  # a constant number is plain, and a constant array a tensor
+RuleResult = Operand | NotImplementedType  # with the latter a rule declines
 
 
 def current_trace() -> Trace:
     return tracer.get().trace
 
 
-def symbols_in(items: Iterable[Any]) -> Iterator[Symbol]:
+def symbols_in(items: Iterable[Any]) -> Iterator[Scalar | Tensor]:
+    """Yield the symbols among `items`, and within their lists and tuples."""
     for item in items:
-        kind = type(item)
-        if kind is Scalar or kind is Tensor:
+        cls = type(item)
+        if cls is Scalar or cls is Tensor:
             yield item
-        elif issubclass(kind, list | tuple):
+        elif issubclass(cls, list | tuple):
             yield from symbols_in(item)
 
 
-def as_operand(value: Any) -> Any:
-    """A symbol or a plain number."""
-    kind = type(value)
-    return value if kind is Tensor or kind is Scalar or kind in NUMBERS else as_tensor(value)
+def as_operand(value: Any) -> Operand:
+    """Return a symbol or a plain number as it is, and convert anything else to a tensor."""
+    cls = type(value)
+    return value if cls is Tensor or cls is Scalar or cls in NUMBERS else as_tensor(value)
 
 
-def as_tensor(value: Any) -> Tensor:
-    """`np.asarray`."""
+def as_tensor(value: object) -> Tensor:
+    """Convert a value to a tensor, as `np.asarray` converts it to an array."""
     if type(value) is Tensor:
         return value
     trace = current_trace()
@@ -49,9 +55,9 @@ def as_tensor(value: Any) -> Tensor:
         if form_of(array) is None:
             raise Unreplayable(f"It works with an array of {array.dtype}.")
         return from_values(trace, array)
-    dtypes: set[Any] = set()
+    dtypes: set[np.dtype | type] = set()
 
-    def words_in(item: Any) -> Any:
+    def words_in(item: Any) -> object:
         if issubclass(type(item), SEQUENCES):
             return [words_in(part) for part in item]
         item = as_operand(item)
@@ -63,7 +69,7 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def _check_plain(items: Iterable[Any]) -> None:
-    """NumPy would read any other object by calls that nothing watches."""
+    """Refuse all but atoms and arrays: NumPy would read other objects by calls with no guards."""
     for item in items:
         if issubclass(type(item), list | tuple):
             _check_plain(item)
@@ -71,7 +77,7 @@ def _check_plain(items: Iterable[Any]) -> None:
             raise Unreplayable(f"It makes an array of a {item.__class__.__name__}.")
 
 
-def word_of(trace: Trace, number: Any) -> int:
+def word_of(trace: Trace, number: Scalar | Number) -> int:
     if type(number) is Scalar:
         return number.word
     if not is_exact(number):
@@ -79,8 +85,8 @@ def word_of(trace: Trace, number: Any) -> int:
     return trace.number(float(number))
 
 
-def broadcast(trace: Trace, value: Any, shape: tuple[int, ...], size: int) -> int:
-    """The operand for what `as_operand` gave. Its user must be added next."""
+def broadcast(trace: Trace, value: Operand, shape: Shape, size: int) -> int:
+    """Return the word of an operand that reads `value` in `shape`. Its user must be added next."""
     if type(value) is not Tensor:
         return trace.filled(word_of(trace, value), size)
     if value.shape == shape and (run := value.run()) is not None:
@@ -88,8 +94,8 @@ def broadcast(trace: Trace, value: Any, shape: tuple[int, ...], size: int) -> in
     return trace.view(np.broadcast_to(value.words(), shape))
 
 
-def run_of(trace: Trace, value: Any) -> Run:
-    """Where the floats of a symbol or a number lie, in C order."""
+def run_of(trace: Trace, value: Operand) -> Run:
+    """Return where the floats of a symbol or a number lie in C order, copied there if need be."""
     if type(value) is not Tensor:
         return word_of(trace, value), 1
     size = value.size
@@ -97,21 +103,22 @@ def run_of(trace: Trace, value: Any) -> Run:
     return trace.run_of(value.words()) if run is None else run, size
 
 
-def symbol_at(trace: Trace, word: int, form: Form) -> Any:
-    if form.kind is not np.ndarray:
-        return scalar(trace, word, form.kind)
+def symbol_at(trace: Trace, word: int, form: Form) -> Operand:
+    """Return the symbol of this form whose floats lie from `word` on."""
+    if form.cls is not np.ndarray:
+        return scalar(trace, word, form.cls)
     if 0 in form.shape:
         return from_values(trace, np.empty(form.shape, form.dtype))
     return from_run(trace, word, form.dtype, form.shape)
 
 
-def result_at(trace: Trace, word: int, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
-    """NumPy gives a scalar in place of an array without axes."""
+def result_at(trace: Trace, word: int, dtype: np.dtype, shape: Shape) -> Any:
+    """Return the tensor at `word`, or a scalar if it has no axes, as NumPy does."""
     return from_run(trace, word, dtype, shape) if shape else scalar(trace, word, dtype.type)
 
 
 def concrete(value: Any) -> Any:
-    """With the values of any symbols, guarded: for an index, a shape or an option."""
+    """Replace the symbols in an index, a shape or an option with their values, under guards."""
     if isinstance(value, Symbol):
         return value._exactly()
     if type(value) is slice:
@@ -119,8 +126,8 @@ def concrete(value: Any) -> Any:
     return type(value)(map(concrete, value)) if type(value) in (list, tuple) else value
 
 
-def elementwise(code: Any, dtype: np.dtype, *operands: Any) -> Any:
-    """One operation of the machine, on what `as_operand` gave."""
+def elementwise(code: Code, dtype: np.dtype, *operands: Operand) -> Any:
+    """Add one elementwise node on operands that are broadcast together, and return its symbol."""
     trace = current_trace()
     shapes = {x.shape for x in operands if type(x) is Tensor}
     shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else ()

@@ -1,65 +1,82 @@
-"""What `Scalar` and `Tensor` share. These *symbols* stand in for values while a function is traced.
+"""Defines `Symbol`, the base of `Scalar` and `Tensor`, and the table of the rules for them.
 
 A symbol has no value until Python needs one, and what Python then learns becomes a guard.
 """
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from flattape.eager.values.stand_in import SAME_AS_FUNCTION, StandIn
+from flattape.eager.values.stand_in import SAME_AS_FUNCTION, Order, Real, Shape, ShapeLike, StandIn
 from flattape.registry import Table, Upcall
+from flattape.replay.graph.graph import PlainValue
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import NUMBERS
 from flattape.replay.symbols.trace import Trace
 
-RULES: Table[Any, Callable[..., Any]] = Table()  # each may decline, by returning NotImplemented
-dispatch: Upcall[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] = Upcall("dispatch")
+if TYPE_CHECKING:
+    from flattape.replay.symbols.tensor import Tensor
+
+Function = Callable[..., object]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
+RULES: Table[Function | str, Callable[..., Any]] = Table()  # each may decline with NotImplemented
+dispatch: Upcall[Callable[[Function, Args, Kwargs], Any]] = Upcall("dispatch")
 OPERANDS = {*NUMBERS, np.ndarray, list, tuple, range, complex}
 rule = RULES.register
 
 
-def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """One of NumPy's or SciPy's functions, of any mix of symbols and plain values."""
+def apply(function: Function, /, *args: object, **kwargs: object) -> Any:
+    """Call one of NumPy's or SciPy's functions on any mix of symbols and plain values."""
     return dispatch.call(function, args, kwargs)
 
 
 class Symbol(StandIn):
+    """Stands in for a number or an array while `jit` traces a function."""
+
     __slots__ = ("owner",)
     owner: Trace
     dtype: np.dtype
-    shape: tuple[int, ...]
+    shape: Shape
 
     def words(self) -> np.ndarray:
+        """Return the word of each entry, in an array of the symbol's shape."""
         raise NotImplementedError
 
     def is_constant(self) -> bool:
+        """Say whether no input can change the value."""
         raise NotImplementedError
 
-    def peek(self) -> Any:
-        """The value in this call, with no guard."""
+    def peek(self) -> PlainValue:
+        """Return the value in this call, with no guard."""
         raise NotImplementedError
 
-    def concrete(self) -> Any:
-        """The value, which every replay must have too. It has no derivative."""
+    def concrete(self) -> PlainValue:
+        """Return the value, with a guard that every replay has it too. It has no derivative."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
         return dispatch.call(
             ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
         )
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Function, types: Collection[type], args: Args, kwargs: Kwargs
+    ) -> object:
         return dispatch.call(function, args, kwargs)
 
     def _exactly(self) -> Any:
-        """For code that is not traced, and could drop a derivative."""
+        """Return the guarded value for untraced code. Refuse floats, whose derivative it drops."""
         if self.dtype.kind == "f" and not self.is_constant():
             raise Unreplayable("A traced value reached code that cannot be traced.")
         return self.concrete()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         array = np.array(self._exactly(), dtype)
         array.flags.writeable = bool(copy)  # a write would not reach the symbol
         return array
@@ -85,32 +102,34 @@ class Symbol(StandIn):
     def __repr__(self) -> str:
         return repr(self.concrete())
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
         raise Unreplayable("A traced value was pickled.")
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Real:
         return np.copy(self) if self.__class__ is np.ndarray else self
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Real:
         return self.__copy__()
 
-    def copy(self, order: Any = "C") -> Any:
+    def copy(self, order: Order = "C") -> Self:
         return apply(np.copy, self, order) if self.__class__ is np.ndarray else self
 
-    def astype(self, dtype: Any, order: Any = "K", *, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, order: Order = "K", *, copy: bool = True) -> Any:
         cast = apply(np.astype, self, dtype, copy=False)
         return cast.copy(order) if (copy and cast is self) or order != "K" else cast
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
+    def reshape(self, *shape: ShapeLike, **options: object) -> Any:
         return apply(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: ShapeLike | None) -> Self:
         return apply(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self, order: Any = "C") -> Any:
+    def flatten(self, order: Order = "C") -> "Tensor":
         return apply(np.ravel, self, order).copy()
 
-    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+    def clip(
+        self, min: ArrayLike | None = None, max: ArrayLike | None = None, **options: object
+    ) -> "Symbol":
         return apply(np.clip, self, min, max, **options)
 
     imag = property(lambda self: apply(np.imag, self))
@@ -120,7 +139,7 @@ class Symbol(StandIn):
     nbytes = property(lambda self: self.dtype.itemsize * self.size)
 
 
-def _method(function: Any) -> Callable[..., Any]:
+def _method(function: Function) -> Function:
     return lambda *args, **kwargs: dispatch.call(function, args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""`Tensor`, the symbol for an array: an ndarray of the words of its entries.
+"""Defines `Tensor`, the symbol for an array: an ndarray of the words of its entries.
 
 So views, writes and joins are NumPy's own, and add nothing to the trace. While a function is traced
 all its arrays are tensors, constant ones too. The words are only written out when they are needed.
@@ -7,11 +7,13 @@ all its arrays are tensors, constant ones too. The words are only written out wh
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsIndex, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.layout import in_order_of
+from flattape.eager.values.stand_in import Index, Shape
 from flattape.eager.values.var import COMPARISONS
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.symbols.forms import FLOAT64, is_exact
@@ -33,7 +35,7 @@ GET_ITEM, SET_ITEM = "get item", "set item"  # the keys of the rules for all but
 
 
 class Memory:
-    """What an array shares with its views."""
+    """Holds what a tensor shares with its views: their words, and whether they may be written."""
 
     __slots__ = (
         "constant",
@@ -58,7 +60,10 @@ class Memory:
         self.on_write: Callable[[], None] | None = None
 
 
+@final
 class Tensor(Symbol):
+    """An array of words of a trace, which poses as an ndarray of `dtype`."""
+
     __slots__ = ("_offset", "_words", "dtype", "memory", "shape")
     __hash__ = None  # type: ignore[assignment]
 
@@ -67,10 +72,10 @@ class Tensor(Symbol):
         trace: Trace,
         memory: Memory,
         dtype: np.dtype,
-        shape: tuple[int, ...],
+        shape: Shape,
         place: np.ndarray | int = 0,
     ) -> None:
-        """Its `place` is its words, or the offset in `memory` from which it lies in C order."""
+        """Wrap `place`: the words, or the offset in `memory` from which they lie in C order."""
         self.owner, self.memory, self.dtype, self.shape = trace, memory, dtype, shape
         self._words: Any
         self._words, self._offset = (None, place) if isinstance(place, int) else (place, 0)
@@ -88,6 +93,7 @@ class Tensor(Symbol):
         return self._words
 
     def _start(self) -> Any:
+        """Pool a pending constant, and return the memory's first word, or None if it is no run."""
         memory = self.memory
         if memory.constant is not None:
             values, memory.constant = memory.constant, None
@@ -98,7 +104,7 @@ class Tensor(Symbol):
         return memory.start
 
     def run(self) -> int | None:
-        """The first word, if the entries are known to be consecutive in C order."""
+        """Return the first word if the entries are known to be consecutive in C order, or None."""
         start = self._start()
         if start is None:
             return None
@@ -132,8 +138,8 @@ class Tensor(Symbol):
             trace.require_zero(trace.add(g.NOT_EQUAL, size, edges), size)
         return values
 
-    def viewing(self, words: Any) -> Any:
-        """The symbol for what NumPy has made of this one's words: a view, a copy or an entry."""
+    def viewing(self, words: np.ndarray | np.integer | int) -> Any:
+        """Return the symbol for what NumPy has made of `self.words()`: a view, copy or entry."""
         if type(words) is not np.ndarray:
             return scalar(self.owner, int(words), self.dtype.type)
         if np.may_share_memory(words, self.words()):
@@ -141,6 +147,7 @@ class Tensor(Symbol):
         return from_words(self.owner, words, self.dtype)
 
     def writable_words(self) -> np.ndarray:
+        """Return the words for a write, or give up the trace if an alias would not see it."""
         words, memory = self.words(), self.memory
         if memory.serial < self.owner.first_writable:
             raise Unreplayable("The lanes of a vmap write to one array.")
@@ -151,7 +158,7 @@ class Tensor(Symbol):
         memory.start, memory.is_written = None, True
         return words
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
         if type(key) is int and self.shape and 0 <= key < self.shape[0]:
             start, shape = self.memory.start, self.shape
             if self._words is not None or start is None:
@@ -166,7 +173,7 @@ class Tensor(Symbol):
             return self.viewing(self.words()[key])
         return RULES[GET_ITEM](self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index, value: Any) -> None:
         is_usual = type(value) is Scalar and self.dtype is FLOAT64
         if is_usual and type(key) is int:
             self.writable_words()[key] = value.word
@@ -181,13 +188,13 @@ class Tensor(Symbol):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool(np.any(self == value))
 
     def __bool__(self) -> bool:
         return bool(self.item()) if self.size == 1 else bool(np.zeros(self.shape))
 
-    def item(self, *index: Any) -> Any:
+    def item(self, *index: SupportsIndex) -> Scalar | float:
         return self.viewing(self.words().item(*index)).item()
 
     def tolist(self) -> Any:
@@ -196,7 +203,7 @@ class Tensor(Symbol):
     def view(self) -> "Tensor":
         return self.viewing(self.words().view())
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ArrayLike) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1, **options: Any) -> None:
@@ -209,7 +216,7 @@ class Tensor(Symbol):
         return self.reshape(-1)
 
 
-def from_run(trace: Trace, word: int, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+def from_run(trace: Trace, word: int, dtype: np.dtype, shape: Shape) -> Tensor:
     return Tensor(trace, Memory(word, math.prod(shape)), dtype, shape)
 
 
@@ -218,7 +225,7 @@ def from_words(trace: Trace, words: np.ndarray, dtype: np.dtype) -> Tensor:
 
 
 def from_values(trace: Trace, values: np.ndarray) -> Tensor:
-    """A constant, which takes over `values`."""
+    """Return a constant tensor, which takes over `values`."""
     if not is_exact(values):
         raise Unreplayable("It works with integers of more than 53 bits.")
     memory = Memory(None, values.size)
@@ -227,7 +234,10 @@ def from_values(trace: Trace, values: np.ndarray) -> Tensor:
 
 
 def laid_out_like(template: np.ndarray, tensor: Tensor) -> Tensor:
-    """The layout decides whether `ravel` gives a view, and so whether a write is seen."""
+    """Return `tensor` with the memory layout of `template`.
+
+    The layout decides whether `ravel` gives a view, and so whether a write is seen.
+    """
     if template.ndim < 2 or template.flags.c_contiguous:
         return tensor
     laid_out = from_words(tensor.owner, in_order_of(template, tensor.words()), tensor.dtype)
@@ -235,8 +245,8 @@ def laid_out_like(template: np.ndarray, tensor: Tensor) -> Tensor:
     return laid_out
 
 
-def _operator(ufunc: np.ufunc, is_reflected: bool) -> Callable[[Tensor, Any], Any]:
-    def method(self: Tensor, other: Any) -> Any:
+def _operator(ufunc: np.ufunc, is_reflected: bool) -> Callable[[Tensor, object], object]:
+    def method(self: Tensor, other: object) -> object:
         if type(other) not in OPERANDS:
             if ufunc in (np.equal, np.not_equal):
                 raise Unreplayable("An array was compared with an object that is not a number.")
@@ -246,7 +256,7 @@ def _operator(ufunc: np.ufunc, is_reflected: bool) -> Callable[[Tensor, Any], An
     return method
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
+def _in_place(ufunc: np.ufunc) -> Callable[[Tensor, object], Tensor]:
     return lambda self, other: apply(ufunc, self, other, out=self)
 
 

@@ -1,20 +1,20 @@
-"""The trace: a graph while it grows, whose values are only computed when Python asks for one."""
+"""Defines `Trace`, a graph while it grows, whose values are only computed when Python asks."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from flattape.config import current_settings
-from flattape.device import cuda_device, is_on_device
+from flattape.device import DeviceArray, cuda_device, is_on_device
+from flattape.errors import Line
 from flattape.lifting.bytecode.tables import with_tracer
 from flattape.replay.graph import batching, passes
-from flattape.replay.graph.graph import Graph, Run, Store
-from flattape.replay.graph.op_codes import LOOPS
+from flattape.replay.graph.graph import Graph, Number, PlainValue, Run, Store
+from flattape.replay.graph.op_codes import LOOPS, Code
 from flattape.replay.plans.compiler import Compiler
 from flattape.replay.plans.steps import python_steps, run_steps
-from flattape.replay.refusal import OUT_OF_DOMAIN, Line, Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.tape.memory import available_bytes
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import layout, machine
@@ -24,16 +24,19 @@ _ADD, _VIEW, _COPY = int(g.ADD), int(g.VIEW), int(g.COPY)
 _STAGE_NODES = 1 << 16
 _FEW_ROWS = _SHORT_PIECE = 32
 _BATCH_FROM = 16  # pending products, from which scheduling them pays
+Decision = tuple[Line | None, Number]  # where Python learnt a value, and the value or its hash
 
 
 class Trace:
+    """Collects the nodes and guards of one run on symbols. It refers to nodes by their words."""
+
     def __init__(self, compiler: Compiler, store: Store | None = None) -> None:
         self.compiler, self.store = compiler, store or Store()
         self.stage: list[int] = []
         self.next_word, self.flush_at = NODE, _STAGE_NODES * NODE
-        self.numbers: dict[Any, int] = {1.0: 1}
+        self.numbers: dict[Number, int] = {1.0: 1}  # pooled numbers' words
         self.guard_sum = 0  # the word of the sum of all that must be 0 for the trace to hold
-        self.decisions: list[tuple[Line | None, Any]] = []  # what Python learnt, and where
+        self.decisions: list[Decision] = []
         self.asks_left = math.inf  # how often Python may still have pending nodes run
         self.first_writable = 0  # the serial number of the oldest array that may be written to
         self.n_inputs = 0
@@ -42,26 +45,28 @@ class Trace:
         self._n_nodes = self._n_evaluated = 1
         self._n_edges = 0
         self._held: list[np.ndarray] = [np.empty(machine.SPARE)]  # what the addresses point into
-        self._on_device: list[tuple[int, Any]] = []  # inputs, which come only if a value is needed
+        self._on_device: list[tuple[int, DeviceArray]] = []  # inputs, fetched if needed
         self._spare = self._held[0].ctypes.data
 
     def close(self) -> None:
-        """Frees its memory now. Symbols and hooks form cycles, which wait for the collector."""
+        """Free the memory now, since symbols and hooks form cycles that await the collector."""
         del self._nodes, self._edges, self._addresses, self._held, self._on_device, self.store
 
     # Adding nodes
 
-    def number(self, value: Any) -> int:
+    def number(self, value: float) -> int:
+        """Return the word of a constant, which is added to the pool if it is new."""
         word = self.numbers.get(value)
         if word is None:
             if value == 0 and math.copysign(1.0, value) > 0:
                 return 0
-            word = self.store.append(np.float64(value))  # type: ignore[arg-type]
+            word = self.store.append(np.float64(value))
             if value:
                 self.numbers[value] = word
         return word
 
     def scalar(self, code: int, x: int, y: int = -1) -> int:
+        """Add an operation on one or two scalars, and return its word."""
         word = self.next_word
         if word > self.flush_at:
             self._flush()
@@ -69,8 +74,8 @@ class Trace:
         self.next_word = word + NODE
         return word
 
-    def add(self, code: Any, size: int, edges: Sequence[int], p: Sequence[int] = (0,) * 4) -> int:
-        """`edges` has the word and the length of each operand in turn."""
+    def add(self, code: Code, size: int, edges: Sequence[int], p: Sequence[int] = (0,) * 4) -> int:
+        """Add a node, and return its word. `edges` has each operand's word and length in turn."""
         word = self.next_word
         if word > self.flush_at:
             self._flush()
@@ -79,10 +84,11 @@ class Trace:
         return word
 
     def filled(self, word: int, size: int) -> int:
+        """Return an operand that repeats one float `size` times. Its user must be added next."""
         return word if size == 1 else self.add(_VIEW, size, (word, size))
 
     def view(self, words: np.ndarray) -> int:
-        """An operand that reads these words in C order. Its user must be added next."""
+        """Return an operand that reads these words in C order. Its user must be added next."""
         flat = words.flatten()
         if not len(flat):
             return 0
@@ -107,7 +113,7 @@ class Trace:
         return word
 
     def _from_pieces(self, words: np.ndarray) -> int:
-        """Long runs of uneven length, as a stencil leaves them, are put together; otherwise 0."""
+        """Join long runs of uneven length, as a stencil leaves them. Return 0 for other words."""
         starts = np.flatnonzero(np.diff(words, prepend=words[0]) != 1)
         if len(starts) > len(words) // _SHORT_PIECE or words.max() < NODE:
             return 0
@@ -118,12 +124,12 @@ class Trace:
         return self.add(g.SUM, len(words), edges, (g.IN_ORDER, 0, 0, 0))
 
     def run_of(self, words: np.ndarray) -> int:
-        """A word from which these lie one after another, copied there if need be."""
+        """Return a word from which these floats lie one after another, copied there if need be."""
         before = self.next_word
         word = self.view(words)
         return self.add(_COPY, words.size, (word, words.size)) if word == before else word
 
-    def add_input(self, values: Any) -> int:
+    def add_input(self, values: PlainValue | DeviceArray) -> int:
         word = self.add(g.INPUT, getattr(values, "size", 1), (), (self.n_inputs, 0, 0, 0))
         self.n_inputs += 1
         if is_on_device(values):
@@ -132,18 +138,20 @@ class Trace:
             self.give_values(word, values)
         return word
 
-    def give_values(self, word: int, values: Any) -> None:
+    def give_values(self, word: int, values: PlainValue) -> None:
+        """Set the values that a node has in this call, so that it is not computed."""
         self._held.append(np.ascontiguousarray(values, np.float64))
         self._make_room(self.next_word >> g.SHIFT, 0)
         self._addresses[word >> g.SHIFT] = self._held[-1].ctypes.data
 
     def require_zero(self, word: int, size: int = 1) -> None:
-        """Add a guard. None of the floats may be negative."""
+        """Add a guard that these floats are all 0. None may be negative, since they are summed."""
         if size > 1:
             word = self.add(g.SUM, 1, (word, size, self.filled(0, size), size))
         self.guard_sum = self.scalar(_ADD, self.guard_sum, word)
 
     def _flush(self) -> None:
+        """Move the staged nodes into the tables."""
         if self.stage:
             count = self.next_word >> g.SHIFT
             self._make_room(count, self._n_edges + len(self.stage) * 2 // 3)
@@ -167,7 +175,7 @@ class Trace:
     # Values
 
     def values(self, words: np.ndarray) -> np.ndarray:
-        """Runs the operations that are still pending, if one of the words needs that."""
+        """Return the values of these words, and first run the pending nodes if one needs that."""
         flat = words.flatten()
         self._make_room(self.next_word >> g.SHIFT, 0)
         self._addresses[0] = self.store.pool.ctypes.data
@@ -178,6 +186,7 @@ class Trace:
         return values.reshape(words.shape)
 
     def catch_up(self) -> None:
+        """Run all pending nodes, and give up the trace if a guard fails on this very call."""
         self.asks_left -= 1
         if self.asks_left < 0:
             raise Unreplayable("It depends on too many values.")
@@ -224,9 +233,9 @@ class Trace:
     def carve(
         self, start: int, outputs: list[Run], inputs: Sequence[int] = ()
     ) -> tuple[Graph, np.ndarray]:
-        """The nodes from the word `start` on, and the words of those that become its inputs.
+        """Cut out the nodes from the word `start` on. Return their graph and its inputs' words.
 
-        These are the `inputs`, and whatever else it reads of older nodes and of the trace's inputs.
+        Those are the `inputs`, and whatever else it reads of older nodes and of the trace's inputs.
         """
         self._flush()
         start >>= g.SHIFT
@@ -256,14 +265,14 @@ class Trace:
         return Graph(nodes, edges, self.store), feeds << g.SHIFT
 
     def whole(self, outputs: list[Run]) -> Graph:
-        """Ends it. What `inline` has superseded is dropped even without the passes."""
+        """End the trace, and return its graph. What `inline` has superseded is always dropped."""
         self.add(g.OUTPUT, 0, [x for run in [(self.guard_sum, 1), *outputs] for x in run])
         self._flush()
         graph = Graph(self._nodes[: self._n_nodes], self._edges[: self._n_edges], self.store)
         return self.compiler.noted("dead code", graph, passes.compacted(graph).copy())
 
     def inline(self, graph: Graph, feeds: np.ndarray) -> np.ndarray:
-        """Add a copy of `graph` for each row of input words. Returns their rows of output words."""
+        """Add a copy of `graph` for each row of input words, and return rows of output words."""
         self._flush()
         lanes, ends = len(feeds), (self._n_nodes, self._n_edges)
         self._make_room(ends[0] + lanes * len(graph.nodes), ends[1] + lanes * len(graph.edges))
@@ -281,6 +290,7 @@ def _grown(table: np.ndarray, length: int) -> np.ndarray:
 
 
 def check_room(size: int) -> None:
+    """Give up the trace if `size` bytes exceed `max_bytes`, or else half of the free memory."""
     limit = current_settings().max_bytes
     if (limit or size > 1 << 24) and size > (limit or available_bytes() // 2):
         raise Unreplayable(f"Its plan needs {size:,} bytes, which is past max_bytes.")

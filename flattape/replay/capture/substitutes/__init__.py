@@ -1,4 +1,4 @@
-"""What traced code calls in place of the functions that a symbol cannot intercept.
+"""Holds what traced code calls in place of the functions that a symbol cannot intercept.
 
 Start with `table`, then `for_math`. A new file must be imported in `flattape.wiring`.
 """

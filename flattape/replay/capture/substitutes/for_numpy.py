@@ -1,8 +1,7 @@
-"""`np.errstate` and `np.vectorize`, which NumPy's protocols do not reach."""
-
-from typing import Any
+"""Stands in for `np.errstate` and `np.vectorize`, which NumPy's protocols do not reach."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
@@ -12,12 +11,15 @@ from flattape.replay.refusal import Unreplayable
 from flattape.replay.rules.moves import stored_as
 from flattape.replay.rules.ufuncs import in_layout_of
 from flattape.replay.symbols.operands import as_tensor
+from flattape.replay.symbols.tensor import Tensor
 
 _OF_VECTORIZE = ("pyfunc", "otypes", "excluded", "signature", "cache")
 __tracebackhide__ = True
 
 
 class _NoContext:
+    """A context manager that does nothing, since a plan reports no floating-point errors."""
+
     def __enter__(self) -> None:
         pass
 
@@ -26,15 +28,15 @@ class _NoContext:
 
 
 @substitutes(np.errstate)
-def _errstate(**modes: Any) -> _NoContext:
+def _errstate(**modes: object) -> _NoContext:
     if not set(modes.values()) <= {"ignore", "warn"}:
         raise Unreplayable("It has NumPy act on floating-point errors.")
     return _NoContext()
 
 
 @substitutes(np.vectorize.__call__)
-def _vectorized(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A loop over the entries. As in NumPy, a first call decides the type of all."""
+def _vectorized(ufunc: np.vectorize, /, *args: ArrayLike, **kwargs: object) -> Tensor:
+    """Call a vectorized function on each entry. As in NumPy, a first call decides the dtype."""
     function, types, *options = (read_attribute(ufunc, name) for name in _OF_VECTORIZE)
     if kwargs or any(options) or function is np._NoValue:
         raise Unreplayable("It uses np.vectorize with keywords or options.")

@@ -1,9 +1,7 @@
-"""The substitutes, by the function that each stands in for."""
-
-from collections.abc import Callable
-from typing import Any
+"""Holds the substitutes, by the function that each stands in for."""
 
 from flattape.registry import Table
+from flattape.replay.symbols.symbol import Function
 
-SUBSTITUTES: Table[Any, Callable[..., Any]] = Table()
+SUBSTITUTES: Table[Function, Function] = Table()
 substitutes = SUBSTITUTES.register
