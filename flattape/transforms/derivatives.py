@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `jvp` and `vjp`."""
+"""Defines `grad`, `value_and_grad`, `jvp` and `vjp`."""
 
 import threading
 import weakref
@@ -18,8 +18,12 @@ from flattape.transforms.sweep import non_finite, sweeps
 from flattape.transforms.transformed import Transformed
 
 
-def derived(function: Function, transform: Function, f: Function, **options: Any) -> Function:
-    """What `transform(f, **options)` returns, given the `function` that records `f`."""
+def derived(function: Function, transform: Function, f: Function, **options: object) -> Function:
+    """Make the result of `transform(f, **options)` from the `function` that records `f`.
+
+    It gets a name, and a recipe to be pickled by. The derivative of a jitted `f` is jitted too,
+    unless it is sparse.
+    """
     name = transform.__name__
     check_callable(name, f)
     if type(f) is Jitted:
@@ -36,7 +40,7 @@ def derived(function: Function, transform: Function, f: Function, **options: Any
 def value_and_grad(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """A function that returns `f`'s value and its gradient.
+    """Return a function that gives `f`'s value and its gradient.
 
     `f` is Python or `@njit`, and returns one number. The arguments that `argnums` selects are
     floats, arrays or pytrees of them; the gradient has the same structure, or is a tuple of such if
@@ -48,7 +52,10 @@ def value_and_grad(
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """Like `value_and_grad`, but the result is the gradient, or `(gradient, aux)`."""
+    """Return a function that gives the gradient of `f`, or `(gradient, aux)` with `has_aux`.
+
+    The arguments are those of `value_and_grad`.
+    """
     function = gradient_function(f, argnums, has_aux, False)
     return derived(function, grad, f, argnums=argnums, has_aux=has_aux)
 
@@ -57,8 +64,10 @@ compile_as_transform(value_and_grad, True, read_options)
 compile_as_transform(grad, False, read_options)
 
 
-def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
-    """`f(*primals)` and its derivative in the direction `tangents`; then `aux`, with `has_aux`."""
+def jvp(
+    f: Function, primals: Sequence[object], tangents: Sequence[object], has_aux: bool = False
+) -> Any:
+    """Return `f(*primals)` and its derivative along `tangents`; then `aux`, with `has_aux`."""
     check_callable("jvp", f)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
@@ -69,25 +78,27 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
         return (*result, linear.aux) if has_aux else result
 
 
-def pushed_forward(linear: Linearization, tangent: Any) -> Any:
+def pushed_forward(linear: Linearization, tangent: object) -> Any:
+    """Return the tangent of a recorded call's result, given a pytree of its inputs' tangents."""
     seeds_level, seeds = linear.inputs.pack(tangent, "A tangent", "the primals")
     level = sweeps.level_for(linear.recording, seeds_level)
     tangents = sweeps.push_forward(linear, level, seeds)
-    non_finite.check_pushforward(linear, seeds, tangents)
+    non_finite.check_forward_sweep(linear, seeds, tangents)
     return linear.outputs.unpack(level, tangents)
 
 
-def pulled_back(linear: Linearization, cotangent: Any) -> Any:
+def pulled_back(linear: Linearization, cotangent: object) -> Any:
+    """Return the cotangents of a recorded call's inputs, given a pytree of its result's."""
     seeds_level, seeds = linear.outputs.pack(cotangent, "The cotangent", "the function's result")
     level = sweeps.level_for(linear.recording, seeds_level)
     non_finite.check_value(linear, seeds)
     adjoints = sweeps.pull_back(linear, level, seeds)
-    non_finite.check_pullback(linear, seeds, adjoints)
+    non_finite.check_reverse_sweep(linear, seeds, adjoints)
     return linear.inputs.unpack(level, adjoints)
 
 
-def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
-    """`f(*primals)` and its pullback; then `aux`, with `has_aux`.
+def vjp(f: Function, *primals: object, has_aux: bool = False) -> Any:
+    """Return `f(*primals)` and its pullback; then `aux`, with `has_aux`.
 
     The pullback maps a cotangent, shaped like `f`'s result, to a tuple with one for each primal. It
     can be called many times, and keeps the tape until it is collected.
@@ -96,7 +107,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
     linear = linearize(f, primals, all_of(len(primals)), has_aux=has_aux)
     one_sweep_at_a_time = threading.Lock()
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
+    def pullback(cotangent: object) -> tuple[object, ...]:
         with one_sweep_at_a_time:
             return pulled_back(linear, cotangent)
 

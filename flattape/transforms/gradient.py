@@ -1,13 +1,14 @@
-"""The gradient of a function that returns one number."""
+"""Computes the gradient of a function that returns one number, in compiled code where it can."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flattape.config import DEFAULTS, current_settings
 from flattape.eager.values.operands import holds_traced
+from flattape.eager.values.stand_in import RealScalar
 from flattape.errors import NonScalarOutputError, describe
 from flattape.native.api.gradient import GradientSpec
 from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
@@ -21,23 +22,23 @@ from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.results import Linearization, summary
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.sweep import non_finite, sweeps
 
-Function = Callable[..., Any]
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
 
 
 def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool) -> Function:
-    """What `grad` or `value_and_grad` returns."""
+    """Return the function that does the work of `value_and_grad`, or else of `grad`."""
     selected = Argnums(argnums)
     options = argnums if selected.is_single else tuple(argnums), bool(has_aux), with_value
-    result = GradientSpec(
-        (), True, has_aux, with_value
-    )  # `linearize` arranges the arguments itself
+    spec = GradientSpec((), True, has_aux, with_value)  # `linearize` arranges the arguments itself
 
-    def general(*args: Any, **kwargs: Any) -> Any:
+    def general(*args: object, **kwargs: object) -> object:
         with linearize(f, args, selected, kwargs, has_aux) as linear:
             value, aux, gradient = _swept(linear)
-        return result.arranged(value, aux, [gradient], tuple)
+        return spec.arranged(value, aux, [gradient], tuple)
 
     function: Any = general
     if native.is_compiled(f):
@@ -48,29 +49,37 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
     return function
 
 
-def read_options(argnums: Any, has_aux: bool, with_value: bool, count: int) -> GradientSpec:
+def read_options(
+    argnums: int | Sequence[int], has_aux: bool, with_value: bool, count: int
+) -> GradientSpec:
+    """Turn the options of `grad` into the spec of a compiled gradient of `count` arguments."""
     selected = Argnums(argnums)
     return GradientSpec(
         tuple(selected.positions(count)), selected.is_single, bool(has_aux), with_value
     )
 
 
-def may_bypass_python(args: tuple[Any, ...]) -> bool:
+def may_bypass_python(args: tuple[object, ...]) -> bool:
     """Say whether compiled code may make a call alone: it is not nested, and nothing is set."""
     is_nested = tags_in_use and (running.get() or holds_traced(args))
     return not is_nested and current_settings() is DEFAULTS
 
 
-def through_entry_points(f: Any, doors: GradientEntryPoints, general: Function) -> Function:
-    """An optimiser's usual call runs wholly as compiled code. Every step here shows in its cost."""
+def through_entry_points(
+    f: "CPUDispatcher", entry_points: GradientEntryPoints, general: Function
+) -> Function:
+    """Return a function that calls a compiled gradient, or `general` if that cannot serve.
+
+    This is an optimiser's usual call, so every step here shows in its cost.
+    """
     overloads = plain_versions(f)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         if not kwargs and may_bypass_python(args):
-            if doors.twins.overloads != (*overloads,):
-                doors.refresh()
+            if entry_points.twins.overloads != (*overloads,):
+                entry_points.refresh()
             try:
-                return doors[len(args)](*args)
+                return entry_points[len(args)](*args)
             except Declined:
                 pass
             except SystemError as error:
@@ -82,6 +91,7 @@ def through_entry_points(f: Any, doors: GradientEntryPoints, general: Function) 
 
 
 def scalar_node(linear: Linearization) -> int:
+    """Return the node of a call's result, and raise unless that is one number."""
     structure, spans = linear.outputs
     if not (structure is None or structure.is_leaf()) or spans[0].shape:
         cause = f"A gradient needs one number, but the function returned {summary(linear.value)}."
@@ -92,20 +102,26 @@ def scalar_node(linear: Linearization) -> int:
     return int(linear.nodes[0])
 
 
-def _swept(linear: Linearization) -> tuple[Any, Any, Any]:
+def _swept(linear: Linearization) -> tuple[RealScalar, object, object]:
+    """Sweep the tape backwards, and return the value, `aux` and the gradient."""
     recording, value = linear.recording, linear.value
     node, checks_nans = scalar_node(linear), recording.settings.debug_nans
     if checks_nans:
         non_finite.check_value(linear)
     adjoints = sweeps.gradient(recording, recording.outer, node)
     if checks_nans:
-        non_finite.check_pullback(linear, np.ones(1), adjoints[FIRST_INPUT:][: linear.inputs.size])
+        non_finite.check_reverse_sweep(
+            linear, np.ones(1), adjoints[FIRST_INPUT:][: linear.inputs.size]
+        )
     gradient = linear.inputs.unpack(recording.outer, adjoints[FIRST_INPUT:])
     return value.item() if linear.outputs.spans[0].is_array else value, linear.aux, gradient
 
 
 def sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
-    """For a compiled gradient, which expects the inputs' adjoints in place of their values."""
+    """Sweep a compiled gradient's tape if it has blocks or a GPU is set, and return 1; else 0.
+
+    Compiled code then finds the inputs' adjoints in place of their values.
+    """
     recording, (node, end) = levels[0], question
     is_needed = bool(recording.segments.blocks() or current_settings().device)
     if is_needed:

@@ -1,7 +1,7 @@
-"""`hvp`: the gradient of the slope along a vector.
+"""Defines `hvp`, as the gradient of the slope along a vector.
 
 Recorded, a forward sweep makes fewer nodes than a reverse one, and none where `f` is linear. A
-tape with blocks is swept backwards all the same, since a custom rule has only a pullback.
+tape with blocks is swept backwards all the same, since a custom rule has only a reverse step.
 """
 
 from typing import Any
@@ -10,20 +10,22 @@ import numpy as np
 
 from flattape.eager.rules.products import product
 from flattape.eager.values.array import wrap
+from flattape.eager.values.stand_in import RealScalar
 from flattape.native.api.gradient_entry import ProductEntryPoints
 from flattape.native.calls import call as native
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.linearize import linearize, transformed
-from flattape.transforms.derivatives import Function, derived, grad
+from flattape.transforms.core.user_code import Function
+from flattape.transforms.derivatives import derived, grad
 from flattape.transforms.gradient import scalar_node, through_entry_points
 from flattape.transforms.sweep import sweeps
 
 
 def hvp(f: Function) -> Function:
-    """A function `(x, v, *args)` that multiplies `v` by the Hessian of `f(x, *args)` in `x`."""
+    """Return a function of `(x, v, *args)`: the Hessian of `f(x, *args)` in `x`, times `v`."""
 
-    def slope(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def slope(x: object, v: object, /, *args: object, **kwargs: object) -> RealScalar:
         with linearize(f, (x, *args), FIRST, kwargs) as linear:
             recording, node = linear.recording, scalar_node(linear)
             seeds_level, seeds = linear.inputs.pack(v, "The vector", "x")
@@ -38,12 +40,12 @@ def hvp(f: Function) -> Function:
     transformed.add(slope)
     general = grad(slope)
 
-    def reordered(x: Any, *rest: Any) -> Any:
+    def reordered(x: np.ndarray, *rest: Any) -> tuple[object, None]:
         return general(x, rest[-1].reshape(x.shape), *rest[:-1]), None
 
     compiled = native.is_compiled(f) and through_entry_points(f, ProductEntryPoints(f), reordered)
 
-    def function(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+    def function(x: object, v: Any, *args: object, **kwargs: object) -> object:
         is_usual = type(x) is type(v) is np.ndarray and x.shape == v.shape and v.dtype == float
         if compiled and is_usual and not kwargs:
             return compiled(x, *args, v.flatten())[0]

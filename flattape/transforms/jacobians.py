@@ -1,23 +1,27 @@
-"""`jacobian` and `hessian`: one recording, and a sweep for each row or column."""
+"""Defines `jacobian` and `hessian`: one recording, and a direction for each row or column."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flattape.eager.values.stand_in import Real
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.leaves import LeafSpan, unflatten
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.results import Linearization
-from flattape.transforms.core.user_code import check_callable
-from flattape.transforms.derivatives import Function, derived, grad
+from flattape.transforms.core.user_code import Function, check_callable
+from flattape.transforms.derivatives import derived, grad
 from flattape.transforms.sweep import directions, non_finite, sweeps
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 def jacobian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: bool = False
 ) -> Function:
-    """A function that returns the Jacobian of `f`, of shape `out.shape + x.shape`.
+    """Return a function that gives the Jacobian of `f`, of shape `out.shape + x.shape`.
 
     For pytrees, each leaf of the result's structure holds the argument's structure. With
     `has_aux`, the result is `(jacobian, aux)`. With `sparse`, a Jacobian is a
@@ -25,11 +29,11 @@ def jacobian(
     """
     selected = Argnums(argnums)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         with linearize(f, args, selected, kwargs, has_aux) as linear:
             matrix = matrix_of(linear, sparse)
 
-        def block(out: LeafSpan, x: LeafSpan) -> Any:
+        def submatrix(out: LeafSpan, x: LeafSpan) -> "Real | np.floating | csr_array":
             is_whole = (out.stop - out.start, x.stop - x.start) == matrix.shape
             part = matrix if is_whole else matrix[out.start : out.stop, x.start : x.stop]
             if sparse:
@@ -39,7 +43,8 @@ def jacobian(
 
         inputs, outputs = linear.inputs, linear.outputs
         rows = [
-            unflatten(inputs.structure, [block(y, x) for x in inputs.spans]) for y in outputs.spans
+            unflatten(inputs.structure, [submatrix(y, x) for x in inputs.spans])
+            for y in outputs.spans
         ]
         result = unflatten(outputs.structure, rows)
         return (result, linear.aux) if has_aux else result
@@ -50,7 +55,7 @@ def jacobian(
 def hessian(
     f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, *, sparse: bool = False
 ) -> Function:
-    """A function that returns the Hessian of `f`, of shape `out.shape + x.shape + x.shape`.
+    """Return a function that gives the Hessian of `f`, of shape `out.shape + x.shape + x.shape`.
 
     The options are those of `jacobian`. With `sparse`, `f` returns one number.
     """
@@ -61,7 +66,8 @@ def hessian(
     return function
 
 
-def matrix_of(linear: Linearization, sparse: bool = False) -> Any:
+def matrix_of(linear: Linearization, sparse: bool = False) -> "np.ndarray | csr_array":
+    """Return the Jacobian of a recorded call as one matrix, with the checks of `debug_nans`."""
     if sparse:
         from flattape.transforms.sweep.sparse import sparse_matrix  # scipy.sparse loads slowly
     non_finite.check_value(linear)
@@ -71,13 +77,13 @@ def matrix_of(linear: Linearization, sparse: bool = False) -> Any:
 
 
 def dense_matrix(linear: Linearization) -> np.ndarray:
-    """Words of the outer level, a row for each output, by whichever sweep needs fewer lanes."""
+    """Return the Jacobian in words of the outer level, by the sweep with fewer directions."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     matrix = np.zeros((len(nodes), linear.inputs.size))
     inputs = directions.input_nodes(linear)
     rows = np.flatnonzero(nodes)
     is_forward = len(inputs) < len(rows) and sweeps.has_cheap_forward(recording)
-    if recording.outer is not None and is_forward:  # lanes are not recorded
+    if recording.outer is not None and is_forward:  # recorded sweeps carry one direction
         for j, node in enumerate(inputs):
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))
     elif recording.outer is not None or len(rows) == 1:

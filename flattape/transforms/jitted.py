@@ -1,4 +1,4 @@
-"""`jit`."""
+"""Defines `jit`, and the base class that its functions share with those of `vmap`."""
 
 import functools
 from typing import Any
@@ -25,10 +25,11 @@ from flattape.transforms.transformed import MadeByRecipe
 def jit(
     f: Function, *, optimize: bool = True, batching: str = "auto", device: str | None = None
 ) -> Function:
-    """`f`, traced at its first call and replayed after that. A replay equals the plain call.
+    """Return a function that traces `f` at its first call, and replays the trace after that.
 
-    `optimize=False` turns the passes off. `batching` is "auto", "agenda", "depth", "timed" or
-    "off". `device` is "cpu" or "cuda"; None leaves that to `config` and to the arrays.
+    A replay equals the plain call. `optimize=False` turns the passes off. `batching` is "auto",
+    "agenda", "depth", "timed" or "off". `device` is "cpu" or "cuda"; None leaves that to `config`
+    and to the arrays.
     """
     check_callable("jit", f)
     if not isinstance(batching, str) or batching not in BATCHING:
@@ -45,24 +46,29 @@ def jit(
     return Jitted(f, Options(optimize, batching, device))
 
 
-def innermost(function: Any) -> Any:
-    """The user's function behind any transforms."""
+def innermost(function: Function) -> Function:
+    """Return the user's function behind any transforms."""
     recipe = recipe_of(function)
     return innermost(recipe.f) if recipe else function
 
 
-def is_compiled_within(function: Any) -> bool:
+def is_compiled_within(function: Function) -> bool:
+    """Say whether the user's function behind any transforms is `@njit`."""
     return native.is_compiled(innermost(function))
 
 
 def can_replay() -> bool:
-    """Any array may hold traced values while one is borrowed; and plans raise no float errors."""
+    """Say whether a plan may stand in for a call now.
+
+    Plans neither check for NaNs nor raise float errors; and while an array is borrowed, any array
+    may hold traced values.
+    """
     checks_nans = current_settings().debug_nans or "raise" in np.geterr().values()
     return not (checks_nans or (loans and running.get()))
 
 
 class Replayed(MadeByRecipe):
-    """A function that keeps plans for another."""
+    """The base of `jit`'s and `vmap`'s functions, which keep plans for the user's `function`."""
 
     def __init__(self, function: Function, name: str, enter: Enter, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -72,11 +78,11 @@ class Replayed(MadeByRecipe):
         home = code and (code.co_filename, code.co_firstlineno)
         self.cache = PlanCache(function, enter, f"{name}({name_of(function)})", home, options)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         raise NotImplementedError
 
-    def afresh(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """What stands in for a replay."""
+    def afresh(self, function: Function, /, *args: object, **kwargs: object) -> Any:
+        """Make the plain call on the host in place of a replay, and give any warnings due."""
         try:
             result, had_device_arrays = on_host(function, args, kwargs)
         except Exception as error:
@@ -106,15 +112,18 @@ class Replayed(MadeByRecipe):
 
 
 class Jitted(Replayed):
+    """A function that `jit` has made."""
+
     def __init__(self, function: Function, options: Options) -> None:
         super().__init__(function, "jit", _enter, options)
         recipes[self] = Recipe(jit, function, options._asdict())
         self._is_compiled = is_compiled_within(function)
 
     def around(self, function: Function) -> "Jitted":
+        """Jit another function with the options of this one."""
         return Jitted(function, self.options)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if tracer.get() is not None:
             return call(self, *args, **kwargs)
         if self._is_compiled or not can_replay():
@@ -125,5 +134,5 @@ class Jitted(Replayed):
         return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result
 
 
-def _enter(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _enter(function: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return call(function, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""`stop_gradient`, in Python and in compiled code."""
+"""Defines `stop_gradient`, for Python and for compiled code."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from flattape.tape.recording import refused
 
 
 def stop_gradient(x: Any) -> Any:
-    """The value of `x`, a number, array or pytree, as a constant for every transform around it.
+    """Return `x`, a number, array or pytree, as a constant for every transform around it.
 
     Traced values come back as plain floats and arrays, and anything else as it is.
     """

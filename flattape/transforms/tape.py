@@ -1,11 +1,11 @@
-"""`Tape`: recording and sweeping by hand."""
+"""Defines `Tape`, for recording and sweeping by hand."""
 
 import weakref
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.config import settings_with
 from flattape.eager.values.array import Array
@@ -43,8 +43,8 @@ class Tape:
             t.backward(y)
             t.adjoint(x)
 
-    Recording stops at the end of the `with` block; sweeping and reading go on working. An option
-    that is None comes from `config`.
+    Recording stops at the end of the `with` statement; sweeping and reading go on working. An
+    option that is None comes from `config`.
     """
 
     def __init__(self, index_dtype: DTypeLike | None = None, max_bytes: int | None = None) -> None:
@@ -60,7 +60,7 @@ class Tape:
         return self
 
     def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+        self, cls: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
             self._flushed()
@@ -76,12 +76,12 @@ class Tape:
         if isinstance(error, ValueError) and isinstance(error.__cause__, FlattapeError):
             raise error.__cause__ from None  # NumPy has disguised it
 
-    def var(self, value: Any) -> Any:
-        """A new input: a traced copy of a number or an array."""
+    def var(self, value: ArrayLike) -> Any:
+        """Return a new input, which is a traced copy of a number or an array."""
         self._check_open()
         return add_input(self._recording, value)
 
-    def backward(self, output: Any) -> None:
+    def backward(self, output: ArrayLike) -> None:
         """Reset the adjoints, and fill them with the derivatives of `output`, a traced scalar."""
         if isinstance(output, tuple | list) or shape_of(real_leaf(output, "The output")):
             cause = f"backward needs one number, but got {summary(output)}."
@@ -93,8 +93,8 @@ class Tape:
         self._n_adjoints = recording.n_nodes
         non_finite.check_adjoints(recording)
 
-    def adjoint(self, value: Any) -> Any:
-        """The derivative of the last `backward`'s output with respect to a traced value."""
+    def adjoint(self, value: ArrayLike) -> Any:
+        """Return the derivative of the last `backward`'s output with respect to a traced value."""
         if isinstance(value, tuple | list):
             return np.array([self.adjoint(item) for item in value])
         adjoints = self._valid_adjoints()[self._nodes_of(value)]
@@ -124,24 +124,28 @@ class Tape:
 
     @property
     def values(self) -> np.ndarray:
+        """The value of each node."""
         return self._view("values", self.n_nodes)
 
     @property
     def adjoints(self) -> np.ndarray:
+        """The derivative of the last `backward`'s output with respect to each node."""
         self._valid_adjoints()
         return self._view("adjoints", self.n_nodes)
 
     @property
     def first_edge(self) -> np.ndarray:
-        """Node `i` owns the edges `first_edge[i]:first_edge[i + 1]`."""
+        """The bounds of the nodes' edges: node `i` owns `first_edge[i]:first_edge[i + 1]`."""
         return self._view("first_edge", self.n_nodes + 1)
 
     @property
     def expr_index(self) -> np.ndarray:
+        """The operand's node, for each edge."""
         return self._view("expr_index", self.n_edges)
 
     @property
     def partial(self) -> np.ndarray:
+        """The derivative of a node in one operand, for each edge."""
         return self._view("partial", self.n_edges)
 
     def __repr__(self) -> str:
@@ -162,7 +166,7 @@ class Tape:
         return self._recording.lease.view(signed)
 
     def _valid_adjoints(self) -> np.ndarray:
-        """Nodes recorded since the last sweep have adjoint zero."""
+        """Return the adjoints, with zeros for the nodes recorded since the last sweep."""
         recording, known = self._flushed(), self._n_adjoints
         if known < recording.n_nodes:
             kept = recording.storage.adjoints[:known].copy()
@@ -170,7 +174,7 @@ class Tape:
             self._n_adjoints = recording.n_nodes
         return recording.storage.adjoints
 
-    def _nodes_of(self, value: Any) -> Any:
+    def _nodes_of(self, value: ArrayLike) -> int | np.ndarray:
         if not isinstance(value, Traced):  # it depends on nothing
             return np.zeros(shape_of(real_leaf(value, "The value")), np.int64)
         if value.recording is not self._recording:
@@ -178,4 +182,4 @@ class Tape:
             raise TapeMismatchError(describe(cause, "Ask the tape on which it was recorded."))
         if type(value) is Var and value.node >= self._recording.n_nodes:
             self._recording.check_live()  # it was lost when an error ended the tape
-        return value.nodes() if type(value) is Array else value.node
+        return value.nodes() if type(value) is Array else value.node  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Which positional arguments a transform differentiates."""
+"""Checks `argnums`, which says what positional arguments a transform differentiates."""
 
 import functools
 import operator
@@ -9,6 +9,8 @@ from flattape.errors import ArgnumsError, describe
 
 
 class Argnums:
+    """A checked `argnums` option. It `is_single` if it was one integer, and not a sequence."""
+
     def __init__(self, argnums: int | Sequence[int]) -> None:
         self.is_single = not isinstance(argnums, tuple | list | range)
         given: Any = [argnums] if self.is_single else argnums
@@ -23,7 +25,7 @@ class Argnums:
         self._by_count: dict[int, list[int]] = {}
 
     def positions(self, count: int) -> list[int]:
-        """The positions among `count` arguments, none of them negative."""
+        """Return the chosen positions in a call of `count` arguments, none of them negative."""
         if count not in self._by_count:
             if not all(-count <= number < count for number in self._numbers):
                 cause = f"argnums={self._given!r}, but the call has {count} positional arguments."
@@ -42,4 +44,5 @@ FIRST = Argnums(0)
 
 @functools.cache
 def all_of(count: int) -> Argnums:
+    """Return the `Argnums` that choose each of `count` arguments."""
     return Argnums(range(count))

@@ -1,5 +1,6 @@
-"""Putting a function's arguments on the tape, and keeping the caller's arrays true to the call."""
+"""Puts a function's arguments on the tape, and passes its writes on to the caller's arrays."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,11 +21,11 @@ FIRST_INPUT = 1  # a transform's inputs are the nodes from here on, in the order
 _FLOAT64 = np.dtype(np.float64)
 
 
-def add_input(recording: Recording, leaf: Any) -> Var | Array:
-    """A traced copy of `leaf`, whose entries are new nodes without edges."""
+def add_input(recording: Recording, leaf: object) -> Var | Array:
+    """Return a traced copy of `leaf`, whose entries are new nodes without edges."""
     if type(leaf) is np.ndarray and leaf.dtype is _FLOAT64 and leaf.flags.c_contiguous:
         return Array(recording, None, recording.add_inputs(leaf), leaf.shape)
-    real = real_leaf(leaf, "An argument to differentiate")
+    real: Any = real_leaf(leaf, "An argument to differentiate")
     if isinstance(real, Traced):
         recording.admit(real.recording)
     words = np.asarray(words_of(real))
@@ -38,8 +39,10 @@ def add_input(recording: Recording, leaf: Any) -> Var | Array:
     return Array(recording, with_gaps_of(template, array.words))
 
 
-def add_inputs(recording: Recording, leaves: list[Any]) -> tuple[list[Any], list[LeafSpan]]:
-    """Traced copies of a transform's inputs, and their places among them all."""
+def add_inputs(
+    recording: Recording, leaves: Sequence[object]
+) -> tuple[list[Var | Array], list[LeafSpan]]:
+    """Return traced copies of a transform's inputs, and each one's span among all the entries."""
     traced, spans, start = [], [], 0
     for leaf in leaves:
         traced.append(add_input(recording, leaf))
@@ -48,10 +51,15 @@ def add_inputs(recording: Recording, leaves: list[Any]) -> tuple[list[Any], list
     return traced, spans
 
 
-def write_back(recording: Recording, traced: list[Any], originals: list[Any], args: Any) -> None:
-    """If the function changed an argument in place, the caller's array changes too.
+def write_back(
+    recording: Recording,
+    traced: Sequence[Var | Array],
+    originals: list[Any],
+    args: Sequence[object],
+) -> None:
+    """Make in the caller's arrays the changes that the function made in their traced copies.
 
-    The function had copies, so it cannot have seen a write to memory that two of `args` share.
+    A write to memory that two of `args` share is an error, since the other copy did not show it.
     """
     start, groups = FIRST_INPUT, _by_owner(args, {})
     is_hidden = any(map(is_container, args))  # a jitclass could share an array unseen
@@ -79,8 +87,12 @@ def write_back(recording: Recording, traced: list[Any], originals: list[Any], ar
             )
 
 
-def write_back_typed(original: Any, old: Any, new: Any, others: Any) -> None:
-    """Likewise for the numbers in a typed list or dict. `old` and `new` are Python's copies."""
+def write_back_typed(original: object, old: Any, new: Any, others: Sequence[object]) -> None:
+    """Make in a typed list or dict the changes that the function made in its copy's numbers.
+
+    `old` and `new` are Python containers of its contents before and after; `others` are the
+    call's arguments.
+    """
     if isinstance(original, tuple):
         for parts in zip(original, old, new, strict=True):
             write_back_typed(*parts, others)
@@ -93,8 +105,8 @@ def write_back_typed(original: Any, old: Any, new: Any, others: Any) -> None:
             refill(original, new)
 
 
-def _numbers_in(tree: Any) -> str:
-    """As text, in which a NaN equals itself. Arrays are written back by themselves."""
+def _numbers_in(tree: object) -> str:
+    """Return the numbers as text, in which a NaN equals itself. Arrays are written back apart."""
     return repr(untyped(tree, lambda leaf: None if isinstance(leaf, np.ndarray) else leaf * 1.0))
 
 
@@ -103,8 +115,10 @@ def _fail_as_shared(what: str) -> NoReturn:
     raise ArgumentError(describe(cause, "Pass a copy for one of them."))
 
 
-def _by_owner(items: Any, groups: dict[int, list[np.ndarray]]) -> dict[int, list[np.ndarray]]:
-    """The arrays among `items`, grouped by the id of whatever owns their memory."""
+def _by_owner(
+    items: Iterable[object], groups: dict[int, list[np.ndarray]]
+) -> dict[int, list[np.ndarray]]:
+    """Add the arrays within `items` to `groups`, by the id of whatever owns their memory."""
     for item in items:
         if isinstance(item, np.ndarray):
             groups.setdefault(_owner(words_of(item)), []).append(words_of(item))
@@ -115,8 +129,8 @@ def _by_owner(items: Any, groups: dict[int, list[np.ndarray]]) -> dict[int, list
     return groups
 
 
-def _is_numbers(items: list[Any]) -> bool:
-    """A guess that spares walking a long list of data."""
+def _is_numbers(items: list[object]) -> bool:
+    """Guess whether this is a long list of numbers, which need not be searched for arrays."""
     return len(items) > 100 and isinstance(items[0], float | int)
 
 

@@ -1,9 +1,9 @@
-"""Recording one call of a function, eagerly or natively. All the transforms start here."""
+"""Records one call of a function, eagerly or natively. All the transforms start here."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
@@ -18,10 +18,7 @@ from flattape.lifting.bytecode.tables import forget
 from flattape.lifting.hooks.calls import call
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls import call as native
-from flattape.native.calls.restore_handles import (
-    snapshot,
-    values_only,
-)
+from flattape.native.calls.restore_handles import snapshot, values_only
 from flattape.native.calls.run import Owners
 from flattape.native.calls.typed_trees import has_typed, typed_like, untyped
 from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
@@ -30,19 +27,27 @@ from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import add_inputs, write_back, write_back_typed
 from flattape.transforms.core.leaves import Layout, Structure, flatten, unflatten
 from flattape.transforms.core.results import Linearization, read_result
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.transformed import Transformed
 
-transformed: WeakSet[Callable[..., Any]] = WeakSet()  # the functions that transforms have made
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
+
+transformed: WeakSet[Function] = WeakSet()  # the functions that transforms have made
 _NUMBERS = frozenset({int, float, bool, np.float64, np.int64})
 
 
 def linearize(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
+    function: Function,
+    args: tuple[object, ...],
     argnums: Argnums,
-    kwargs: dict[str, Any] | None = None,
+    kwargs: dict[str, object] | None = None,
     has_aux: bool = False,
 ) -> Linearization:
+    """Record a call on a new tape, whose inputs are the arguments that `argnums` chooses.
+
+    The tape is held until the caller releases it, as by using the result in a `with` statement.
+    """
     positions = argnums.positions(len(args))
     function = function.func if type(function) is Transformed else function
     if type(function) is MethodType:
@@ -93,23 +98,25 @@ def linearize(
 
 
 def _unbound(
-    method: Any, args: tuple[Any, ...], positions: list[int]
-) -> tuple[Any, tuple[Any, ...], list[int]]:
-    """A jitclass's method becomes its `@njit` function, with the instance as an argument."""
+    method: MethodType, args: tuple[object, ...], positions: list[int]
+) -> tuple[Function, tuple[object, ...], list[int]]:
+    """Turn a jitclass's method into its `@njit` function, with the instance as an argument."""
     if function := native.method_behind(method, method.__self__):
         return function, (method.__self__, *args), [i + 1 for i in positions]
     return method, args, positions
 
 
-def _replaced(args: tuple[Any, ...], positions: list[int], trees: Any) -> list[Any]:
+def _replaced(
+    args: tuple[object, ...], positions: list[int], trees: Iterable[object]
+) -> list[object]:
     arguments = list(args)
     for position, tree in zip(positions, trees, strict=True):
         arguments[position] = tree
     return arguments
 
 
-def _may_share(args: tuple[Any, ...], structure: Structure) -> bool:
-    """Whether a write through one argument could reach another. Numbers own no memory."""
+def _may_share(args: tuple[object, ...], structure: Structure) -> bool:
+    """Say whether a write through one argument could reach another. Numbers own no memory."""
     others = len(args) - 1
     if structure is None:
         for arg in args:
@@ -135,23 +142,32 @@ def _leave(recording: Recording, around: Recording | None) -> None:
         forget()
 
 
-def _without_trace(recording: Recording, value: Any) -> Any:
-    """An exception's argument outlives the recording."""
+def _without_trace(recording: Recording, value: object) -> object:
+    """Make an exception's argument plain if it is on `recording`, which it will outlive."""
     if any(traced.recording is recording for traced in traced_within([value])):
         with suppress(FlattapeError):
             return plain(value)
     return value
 
 
-def _call_lifted(function: Any, recording: Recording, arguments: list[Any], kwargs: Any) -> Any:
+def _call_lifted(
+    function: Function,
+    recording: Recording,
+    arguments: list[object],
+    kwargs: dict[str, object] | None,
+) -> object:
     recording.runs_user_code = type(function) is not FunctionType or function not in transformed
     return traced_views(call(function, *arguments, **kwargs or {}))
 
 
 def _call_natively(
-    function: Any, recording: Recording, arguments: list[Any], kwargs: Any, typed: dict[int, Any]
-) -> Any:
-    """`typed` holds, by position, the arguments that came with Numba's containers."""
+    function: "CPUDispatcher",
+    recording: Recording,
+    arguments: list[object],
+    kwargs: dict[str, object] | None,
+    typed: dict[int, object],
+) -> object:
+    """Record an `@njit` call. `typed` has, by position, the inputs that hold Numba's containers."""
     args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
     converted = Arguments(recording, args)
     words, owners = list(converted.words), converted.owners
@@ -167,7 +183,9 @@ def _call_natively(
             write_back_typed(original, old, new, args)
 
 
-def _record(function: Any, recording: Recording, words: tuple[Any, ...], owners: Owners) -> Any:
+def _record(
+    function: "CPUDispatcher", recording: Recording, words: tuple[object, ...], owners: Owners
+) -> object:
     outer = recording.outer
     if outer is None or not outer.runs_user_code:
         return native.record_call(function, recording, words, owners)

@@ -1,4 +1,4 @@
-"""Reading what a recorded function returned."""
+"""Reads the values and the nodes of what a recorded function returned."""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from flattape.eager.values.operands import (
     open_operand,
     shape_of,
 )
+from flattape.eager.values.stand_in import Real
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var, scalar_from_word
 from flattape.errors import OutputTypeError, describe
@@ -32,12 +33,14 @@ _ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
 
 class Linearization(NamedTuple):
+    """One recorded call, ready to be swept. Leaving its `with` statement releases the tape."""
+
     recording: Recording  # ended; whoever holds this holds its memory
     inputs: Layout
     outputs: Layout
     nodes: list[int] | np.ndarray  # of each output entry; 0 if it is passive
-    value: Any
-    aux: Any
+    value: Any  # the function's result, traced only by outer levels
+    aux: object
 
     def __enter__(self) -> "Linearization":
         return self
@@ -47,8 +50,9 @@ class Linearization(NamedTuple):
 
 
 def read_result(
-    recording: Recording, inputs: Layout, result: Any, has_aux: bool, is_native: bool
+    recording: Recording, inputs: Layout, result: object, has_aux: bool, is_native: bool
 ) -> Linearization:
+    """Split `result` into values and nodes. If it `is_native`, its leaves are words."""
     aux: Any = None
     if has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -64,6 +68,7 @@ def read_result(
     spans: list[LeafSpan] = []
     values: list[Any] = []
     nodes: list[Any] = []
+    leaf: Any
     for leaf in leaves:
         if type(leaf) in array_behind:
             leaf = as_real(leaf)
@@ -86,14 +91,15 @@ def read_result(
     return Linearization(recording, inputs, Layout(structure, spans), all_nodes, value, aux)
 
 
-def _owned(value: Any) -> Any:
-    """An opened value that shares no memory with the tape, with scalars as Python floats."""
+def _owned(value: Real) -> Real:
+    """Copy an opened value off the tape's memory. A plain number becomes a Python float."""
     if isinstance(value, np.ndarray):
         return value.copy()
     return value if type(value) is Var else float(value)
 
 
-def _aux_leaf(recording: Recording, leaf: Any) -> Any:
+def _aux_leaf(recording: Recording, leaf: object) -> object:
+    """Take a leaf of `aux` off `recording`, and refuse an object that hides traced values."""
     if isinstance(leaf, Traced) and leaf.recording is recording:
         return _owned(open_operand(recording, leaf).value)
     if hides_traced(leaf):
@@ -104,7 +110,9 @@ def _aux_leaf(recording: Recording, leaf: Any) -> Any:
 
 
 def _native_aux(recording: Recording, aux: Any) -> Any:
-    def as_traced(leaf: Any) -> Any:
+    """Wrap the words in the `aux` of compiled code as traced values."""
+
+    def as_traced(leaf: object) -> object:
         if type(leaf) is float:
             traced = scalar_from_word(recording, leaf)
             return traced if type(traced) is Var else leaf
@@ -115,7 +123,8 @@ def _native_aux(recording: Recording, aux: Any) -> Any:
     return optree.tree_map(as_traced, aux)
 
 
-def summary(value: Any) -> str:
+def summary(value: object) -> str:
+    """Describe a value in a few words, for an error's message."""
     if isinstance(value, np.ndarray):
         return f"an array of shape {shape_of(value)}"
     if isinstance(value, tuple | list | dict):

@@ -1,4 +1,4 @@
-"""The reverse sweep on a GPU. Matrix blocks and custom rules take their turns on the host."""
+"""Runs the reverse sweep on a GPU. Matrix blocks and custom rules take their turns on the host."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class ResidentTape:
         self._add_terms = device.kernel(code, "add_terms")
 
     def seeded(self, nodes: np.ndarray, seeds: np.ndarray) -> DeviceArray:
-        """Adjoints on the device. A node may repeat."""
+        """Return new adjoints on the device, with `seeds` added at `nodes`, which may repeat."""
         adjoints = self._device.zeros(self.n_adjoints)
         if (nodes[1:] <= nodes[:-1]).any():
             nodes, positions = np.unique(nodes, return_inverse=True)
@@ -34,13 +34,13 @@ class ResidentTape:
         return adjoints
 
     def run(self, adjoints: DeviceArray, first_level: int, stop_level: int) -> None:
-        """Each end is a pause, or an end of the schedule."""
+        """Sweep a range of levels, which starts and stops at a pause or an end of the schedule."""
         start, stop = self._launches[:, 0].searchsorted([first_level, stop_level])
-        for first, after, n_blocks in self._launches[start:stop].tolist():
-            self._sweep_levels(n_blocks, first, after, *self._tables, adjoints)
+        for first, after, n_thread_blocks in self._launches[start:stop].tolist():
+            self._sweep_levels(n_thread_blocks, first, after, *self._tables, adjoints)
 
     def add(self, adjoints: DeviceArray, nodes: np.ndarray, terms: np.ndarray) -> None:
-        """No node may repeat."""
+        """Add `terms` to the adjoints of `nodes`, none of which may repeat."""
         if len(nodes):
             arrays = self._device.upload(nodes.astype(np.int64, copy=False), terms)
             self._add_terms(-(-len(nodes) // THREAD_BLOCK), len(nodes), *arrays, adjoints)
@@ -49,11 +49,11 @@ class ResidentTape:
 def reverse(
     device: Device, recording: Recording, nodes: np.ndarray, seeds: np.ndarray, count: int
 ) -> np.ndarray:
-    """The first `count` adjoints, given the seeds of some nodes."""
+    """Sweep backwards from the `seeds` of `nodes`, and return the first `count` adjoints."""
     tape, last = making_room(lambda: _resident(device, recording)), nodes.max(initial=0)
     adjoints, done = making_room(lambda: tape.seeded(nodes, seeds)), 0
     blocks = recording.segments.blocks()
-    # It holds only what a block reads and adds.
+    # The host's adjoints hold only what a block reads and adds.
     on_host = np.zeros(recording.n_flushed if blocks else 0)
     for block, pause in zip(reversed(blocks), tape.pauses, strict=True):
         if block.start <= last:
@@ -68,7 +68,7 @@ def reverse(
 def _pulled_back(
     recording: Recording, block: Block, adjoints: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct nodes to which a block adds, and what it adds."""
+    """Reverse one block on the host; return the distinct nodes that it adds to, and the terms."""
     block.reverse(recording, None, adjoints)
     nodes = np.unique(block.operand_nodes(recording))
     terms, adjoints[nodes] = adjoints[nodes], 0.0
@@ -77,7 +77,7 @@ def _pulled_back(
 
 
 def _resident(device: Device, recording: Recording) -> ResidentTape:
-    """It stays with the recording, for further sweeps, until that grows."""
+    """Return the tape on the device. The recording keeps it for further sweeps, until it grows."""
     key = device, device.number, recording.n_flushed, len(recording.segments)
     if key not in recording.resident:
         recording.resident = {}  # makes room first

@@ -1,14 +1,14 @@
-"""Sweeping many seeds at once, each in a lane of its own. These sweeps are never recorded."""
+"""Sweeps many seeds at once, each as a direction of its own. These sweeps are never recorded."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from flattape import threads
 from flattape.config import current_settings
 from flattape.eager.blocks.block_step import add_rows
+from flattape.eager.values.stand_in import RealArray
 from flattape.tape.recording import Recording
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
@@ -16,39 +16,45 @@ from flattape.transforms.sweep import device_sweep
 from flattape_kernels.cpu import sweeps
 
 MAX_DIRECTIONS = 32
-DIRECTION_BYTES = 32 << 20  # each thread's lanes may take this much, or as much as the tape itself
-_THREADS_FROM = 1 << 20  # edges times lanes, from which waking a thread pays
-_FEWEST_LANES = 4  # for one thread
+DIRECTION_BYTES = 32 << 20  # a thread's directions may take this much, or as much as the tape
+_THREADS_FROM = 1 << 20  # edges times directions, from which waking a thread pays
+_FEWEST_DIRECTIONS = 4  # for one thread
 
-Team = list[np.ndarray]
+Team = list[np.ndarray]  # a matrix for each thread, with a row per node and a column per direction
 
 
 def swept(
     linear: Linearization, is_forward: bool, colours: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Seed each input, or else each output, with 1 in the lane of its colour, unless that is -1.
+    """Sweep with a seed of 1 for each input, or else each output, in the direction of its colour.
 
-    Yields a first colour and the lanes from there on, with a row for each node, until all are done.
+    The colour -1 gets no seed. Yields a first colour and a matrix of the directions from there on,
+    with a row for each node, until all are done.
     """
     nodes = input_nodes(linear) if is_forward else np.asarray(linear.nodes, np.int64)
-    for team in _empty_lanes(linear.recording, int(colours.max(initial=-1)) + 1):
+    for team in _empty_teams(linear.recording, int(colours.max(initial=-1)) + 1):
         seeded = [
-            sweeps.seed_directions(lanes, nodes, colours, start) for start, lanes in team.items()
+            sweeps.seed_directions(matrix, nodes, colours, start) for start, matrix in team.items()
         ]
         _sweep(linear, is_forward, list(team.values()), max(seeded))
         yield from team.items()
 
 
-def carried(linear: Linearization, is_forward: bool, seeds: Sequence[Any]) -> tuple[Any, ...]:
-    """Tangents of the outputs, or else adjoints of the inputs. A leaf is a matrix of lanes."""
+def carried(
+    linear: Linearization, is_forward: bool, seeds: Sequence[RealArray]
+) -> tuple[np.ndarray, ...]:
+    """Return the outputs' tangents, or else the inputs' adjoints, for plain seeds.
+
+    Each leaf of the seeds and of the result is a matrix with a column for each direction.
+    """
     inputs, outputs = input_nodes(linear), np.asarray(linear.nodes, np.int64)
     sources, targets = (inputs, outputs) if is_forward else (outputs, inputs)
     given, parts = np.concatenate(seeds), []
-    for team in _empty_lanes(linear.recording, given.shape[1]):
-        for start, lanes in team.items():
-            add_rows(lanes, sources, given[:, start : start + lanes.shape[1]])
+    for team in _empty_teams(linear.recording, given.shape[1]):
+        for start, matrix in team.items():
+            add_rows(matrix, sources, given[:, start : start + matrix.shape[1]])
         _sweep(linear, is_forward, list(team.values()), int(sources.max(initial=0)))
-        parts += [lanes[targets] for lanes in team.values()]
+        parts += [matrix[targets] for matrix in team.values()]
     found, layout = np.hstack(parts), linear.outputs if is_forward else linear.inputs
     return tuple(found[span.start : span.stop] for span in layout.spans)
 
@@ -57,15 +63,15 @@ def input_nodes(linear: Linearization) -> np.ndarray:
     return np.arange(FIRST_INPUT, FIRST_INPUT + linear.inputs.size)
 
 
-def _empty_lanes(recording: Recording, count: int) -> Iterator[dict[int, np.ndarray]]:
-    """Teams of matrices, one for each thread, by the numbers of their first lanes."""
+def _empty_teams(recording: Recording, count: int) -> Iterator[dict[int, np.ndarray]]:
+    """Yield teams of zeroed matrices for `count` directions, each matrix by its first direction."""
     n_nodes = recording.n_nodes
     budget = max(DIRECTION_BYTES, recording.nbytes(n_nodes, recording.n_edges))
     width, n_threads = max(1, min(MAX_DIRECTIONS, budget // (8 * n_nodes))), 1
     if recording.n_edges * min(width, count) >= _THREADS_FROM:
         n_threads = min(threads.count(), max(1, recording.max_bytes() // (8 * n_nodes * width)))
         if not recording.segments.blocks():  # a block may be recorded again for each matrix
-            width = min(width, max(_FEWEST_LANES, -(-count // n_threads)))
+            width = min(width, max(_FEWEST_DIRECTIONS, -(-count // n_threads)))
     for first in range(0, count, width * n_threads):
         stop = min(first + width * n_threads, count)
         memory = recording.storage.adjoints_for(n_nodes * (stop - first))
@@ -73,7 +79,7 @@ def _empty_lanes(recording: Recording, count: int) -> Iterator[dict[int, np.ndar
         for start in range(first, stop, width):
             part = memory[n_nodes * (start - first) :][: n_nodes * min(width, stop - start)]
             team[start] = part.reshape(n_nodes, -1)
-        threads.each(lambda lanes: lanes.fill(0.0), list(team.values()))
+        threads.each(lambda matrix: matrix.fill(0.0), list(team.values()))
         yield team
 
 

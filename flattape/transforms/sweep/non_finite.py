@@ -1,60 +1,71 @@
-"""`debug_nans`: once a result is not finite, find the node where that began, and raise.
+"""Finds for `debug_nans` the node where a result stopped being finite, and raises.
 
 Only a tape of plain numbers is searched. Under nesting that is the outermost, which has it all.
 """
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import numpy as np
 
 from flattape.eager.blocks.block_step import BlockWithRule
 from flattape.eager.values.nan_checks import NanCheckingRecording
 from flattape.errors import NonFiniteError, describe
+from flattape.tape.recording import Recording
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.sweep import sweeps
 from flattape.transforms.sweep.non_finite_text import raise_for_constant, raise_for_node
 from flattape_kernels.cpu.non_finite import mark_operands, spoiling_edge
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 
 def _checks_nans(linear: Linearization) -> bool:
     return type(linear.recording) is NanCheckingRecording and linear.recording.outer is None
 
 
+def _checking(linear: Linearization) -> NanCheckingRecording:
+    return cast(NanCheckingRecording, linear.recording)  # once `_checks_nans` has said so
+
+
 def check_value(linear: Linearization, seeds: np.ndarray | None = None) -> None:
-    """The outputs, or those whose seeds are not 0."""
+    """Raise if an output is not finite. With `seeds`, only outputs whose seeds are not 0 count."""
     if _checks_nans(linear):
         values = linear.outputs.pack(linear.value, "The result", "itself")[1]
         is_bad = ~np.isfinite(values) & (True if seeds is None else seeds != 0.0)
-        _search_values(linear.recording, np.asarray(linear.nodes)[is_bad], linear.inputs.size)
+        _search_values(_checking(linear), np.asarray(linear.nodes)[is_bad], linear.inputs.size)
 
 
-def check_pullback(linear: Linearization, seeds: np.ndarray, adjoints: np.ndarray) -> None:
+def check_reverse_sweep(linear: Linearization, seeds: np.ndarray, adjoints: np.ndarray) -> None:
+    """Raise if finite `seeds` have given the inputs `adjoints` that are not finite."""
     if _checks_nans(linear) and np.isfinite(seeds).all() and not np.isfinite(adjoints).all():
         _search_derivatives(linear, seeds, np.ones(len(adjoints), bool))
 
 
-def check_pushforward(linear: Linearization, seeds: np.ndarray, tangents: np.ndarray) -> None:
+def check_forward_sweep(linear: Linearization, seeds: np.ndarray, tangents: np.ndarray) -> None:
+    """Raise if finite `seeds` have given the outputs `tangents` that are not finite."""
     if _checks_nans(linear) and np.isfinite(seeds).all() and not np.isfinite(tangents).all():
         first = np.arange(len(tangents)) == np.argmin(np.isfinite(tangents))
         _search_derivatives(linear, 1.0 * first, seeds != 0.0)
 
 
-def check_matrix(linear: Linearization, matrix: Any) -> None:
-    """A Jacobian, which may be sparse."""
+def check_matrix(linear: Linearization, matrix: "np.ndarray | csr_array") -> None:
+    """Raise if an entry of a Jacobian, dense or sparse, is not finite."""
     if _checks_nans(linear):
         with np.errstate(all="ignore"):
             rows = abs(matrix * 0.0) @ np.ones(matrix.shape[1])
-        check_pushforward(linear, np.ones(matrix.shape[1]), rows)
+        check_forward_sweep(linear, np.ones(matrix.shape[1]), rows)
 
 
-def check_node(recording: Any, node: int) -> None:
+def check_node(recording: Recording, node: int) -> None:
+    """Raise if the value of a node on a `Tape` is not finite."""
     if type(recording) is NanCheckingRecording and not np.isfinite(recording.storage.values[node]):
         _search_values(recording, np.array([node]), 0)
 
 
-def check_adjoints(recording: Any) -> None:
-    """Of a tape that was recorded by hand, whose inputs are the nodes without edges."""
+def check_adjoints(recording: Recording) -> None:
+    """Raise if the adjoint of a `Tape`'s input, which is any node without edges, is not finite."""
     if type(recording) is NanCheckingRecording:
         adjoints = recording.storage.adjoints[: recording.n_nodes]
         is_input = np.diff(recording.storage.first_edge[: recording.n_nodes + 1]) == 0
@@ -64,7 +75,8 @@ def check_adjoints(recording: Any) -> None:
             _follow_adjoints(recording, adjoints, is_marked, 0)
 
 
-def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
+def _search_values(recording: NanCheckingRecording, nodes: np.ndarray, n_inputs: int) -> None:
+    """Follow values that are not finite back from `nodes`, if any, and raise at their origin."""
     if not len(nodes):
         return
     if not nodes.any():
@@ -87,7 +99,8 @@ def _search_values(recording: Any, nodes: np.ndarray, n_inputs: int) -> None:
 
 
 def _search_derivatives(linear: Linearization, seeds: np.ndarray, is_moved: np.ndarray) -> NoReturn:
-    recording, inputs = linear.recording, slice(FIRST_INPUT, FIRST_INPUT + len(is_moved))
+    """Sweep back from `seeds`, and raise at what spoils the adjoints of the inputs that moved."""
+    recording, inputs = _checking(linear), slice(FIRST_INPUT, FIRST_INPUT + len(is_moved))
     adjoints = sweeps.all_adjoints(linear, None, seeds)[: recording.n_nodes].copy()
     is_marked = np.zeros(len(adjoints), bool)
     is_marked[inputs] = is_moved & ~np.isfinite(adjoints[inputs])
@@ -95,9 +108,9 @@ def _search_derivatives(linear: Linearization, seeds: np.ndarray, is_moved: np.n
 
 
 def _follow_adjoints(
-    recording: Any, adjoints: np.ndarray, is_marked: np.ndarray, n_inputs: int
+    recording: NanCheckingRecording, adjoints: np.ndarray, is_marked: np.ndarray, n_inputs: int
 ) -> NoReturn:
-    """Forwards from the marked inputs, to the first edge or block that spoils them by itself."""
+    """Go forwards from the marked inputs, and raise at the first edge or block that spoils them."""
     edges, values = recording.storage.edges(), recording.storage.values
     for piece in recording.segments.pieces(1, len(adjoints) - 1):
         if isinstance(piece, range):

@@ -1,10 +1,12 @@
-"""The words of a `NonFiniteError`."""
+"""Writes the message of a `NonFiniteError`."""
 
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
 
+from flattape.eager.values.nan_checks import NanCheckingRecording
 from flattape.errors import NonFiniteError, describe
 from flattape.tape.suspects import Suspect
 
@@ -15,8 +17,13 @@ _OFF_THE_POINT = (
 )
 
 
-def raise_for_node(recording: Any, node: int, edge: int | None, is_input: bool = False) -> NoReturn:
-    """`edge` is None if its value is at fault, and -1 if a block's derivative is."""
+def raise_for_node(
+    recording: NanCheckingRecording, node: int, edge: int | None, is_input: bool = False
+) -> NoReturn:
+    """Raise for the node at which a NaN or an infinity began, naming its operation and its line.
+
+    `edge` is the edge to blame: None if it is the node's value, and -1 if a block's derivative.
+    """
     storage, suspect = recording.storage, recording.suspects.of(node)
     value = storage.values[node]
     if is_input:
@@ -46,14 +53,20 @@ def raise_for_node(recording: Any, node: int, edge: int | None, is_input: bool =
 
 
 def raise_for_constant(suspect: Suspect | None) -> NoReturn:
+    """Raise for a result that is not finite and has no node."""
     cause = "The result is NaN or infinite, and is a constant: no input has a part in it."
     cause += f" The latest such value came from {_call_text(suspect)}." if suspect else ""
     fix = "Look at the data, at early returns, and at densities that are outside their support."
     raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
 
 
-def _entry(suspect: Suspect, value: Any, active: Any) -> tuple[list[Any], tuple[int, ...]]:
-    """The operands, and for a row of the op table those of one entry that fits, and its index."""
+def _entry(
+    suspect: Suspect, value: float | None, active: Iterable[float]
+) -> tuple[list[Any], tuple[int, ...]]:
+    """Return a suspect's operands and an index, which is empty unless one entry can be picked.
+
+    That is so for a row of the op table: the entry gives `value`, and has the `active` operands.
+    """
     if suspect.op is None or not any(x.ndim for x in suspect.operands):
         return suspect.operands, ()
     arrays = np.broadcast_arrays(*suspect.operands)
@@ -65,15 +78,15 @@ def _entry(suspect: Suspect, value: Any, active: Any) -> tuple[list[Any], tuple[
     return [array[index] for array in arrays], index
 
 
-def _has_bad_constant(suspect: Suspect, value: Any, active: Any) -> bool:
-    """At an origin, all the operands that have nodes are finite."""
+def _has_bad_constant(suspect: Suspect, value: float, active: Iterable[float]) -> bool:
+    """Say whether a passive operand is not finite. At an origin, all the active ones are finite."""
     operands = _entry(suspect, value, active)[0]
     return any(
         type(x) is not str and x.dtype.kind == "f" and not np.isfinite(x).all() for x in operands
     )
 
 
-def _call_text(suspect: Suspect, value: Any = None, active: Any = ()) -> str:
+def _call_text(suspect: Suspect, value: float | None = None, active: Iterable[float] = ()) -> str:
     operands, index = _entry(suspect, value, active)
     text = f"{suspect.name}({', '.join(map(_text, operands))})"
     text += f" at index {index[0] if len(index) == 1 else index}" if index else ""
@@ -81,6 +94,7 @@ def _call_text(suspect: Suspect, value: Any = None, active: Any = ()) -> str:
 
 
 def _text(operand: Any) -> str:
+    """Print an operand, which is a NumPy array or number, or is text already."""
     if type(operand) is str or not operand.ndim:
         return str(operand)
     if operand.size > 16 and operand.dtype.kind == "f" and not np.isfinite(operand).all():

@@ -1,6 +1,6 @@
-"""A sparse Jacobian, from a lane for each group of columns, or of rows, that never meet.
+"""Finds a sparse Jacobian, by a direction for each group of columns or rows that never meet.
 
-A dense row meets every column, so such rows are set aside and swept the other way. Likewise dense
+A dense row meets every column, so such rows are set aside and swept the other way. So are dense
 columns, if it is rows that are grouped.
 """
 
@@ -16,7 +16,7 @@ from flattape.transforms.core.results import Linearization
 from flattape.transforms.sweep import directions
 from flattape_kernels.cpu import colouring
 
-_FEW_LANES = 8  # no other plan could save much
+_FEW_DIRECTIONS = 8  # no other colouring could save much
 
 
 def sparse_matrix(linear: Linearization) -> csr_array:
@@ -26,25 +26,30 @@ def sparse_matrix(linear: Linearization) -> csr_array:
         fix = f"Inside another transform, leave out sparse=True.\n{ON_PURPOSE}"
         raise refused(LostDerivativeError(describe(cause, fix)))
     pattern = pattern_of(recording, linear.inputs.size, outputs)
-    # Without a pushforward, a block takes one pullback for each of its results.
+    # A block with no cheap forward step takes one reverse step for each of its results.
     sizes = [x.stop - x.start for x in recording.segments.blocks() if not x.has_cheap_forward]
     structure, data = (pattern.indptr, pattern.indices), np.zeros(pattern.nnz)
-    for is_forward, colours in _plan(pattern, max(sizes, default=1)):
+    for is_forward, colours in _coloured_sweeps(pattern, max(sizes, default=1)):
         for start, swept in directions.swept(linear, is_forward, colours):
             colouring.read_directions(*structure, data, outputs, is_forward, colours, start, swept)
     return csr_array((data, *structure[::-1]), shape=pattern.shape)
 
 
 class _Split(NamedTuple):
+    """A choice of the rows to sweep the other way."""
+
     cost: float  # a lower bound
     is_dense: np.ndarray  # the rows that are set aside
 
 
-def _plan(pattern: csr_array, forward_cost: int) -> list[tuple[bool, np.ndarray]]:
-    """The directions and their colours. What the last one gives replaces what the first gave."""
+def _coloured_sweeps(pattern: csr_array, forward_cost: int) -> list[tuple[bool, np.ndarray]]:
+    """Return two sweeps, each as `is_forward` and its colours. The second's entries win."""
     transpose = pattern.T.tocsr()
     split, is_forward = _best_split(pattern, forward_cost, 1), True
-    if split.cost > _FEW_LANES and (other := _best_split(transpose, 1, forward_cost))[0] < split[0]:
+    if (
+        split.cost > _FEW_DIRECTIONS
+        and (other := _best_split(transpose, 1, forward_cost))[0] < split[0]
+    ):
         pattern, transpose, split, is_forward = transpose, pattern, other, False
     every_column = np.ones(pattern.shape[1], bool)
     of_columns = colouring.colour_rows(
@@ -55,9 +60,12 @@ def _plan(pattern: csr_array, forward_cost: int) -> list[tuple[bool, np.ndarray]
 
 
 def _best_split(pattern: csr_array, column_cost: int, row_cost: int) -> _Split:
-    """The columns need a colour for each entry of the longest row that is left, and vice versa."""
+    """Choose how many of the longest rows to set aside, for the least cost in directions.
+
+    The columns need a colour for each entry of the longest row that is left, and vice versa.
+    """
     lengths, is_dense = np.diff(pattern.indptr).astype(np.int64), np.zeros(pattern.shape[0], bool)
-    if (cost := column_cost * lengths.max(initial=0)) <= _FEW_LANES:
+    if (cost := column_cost * lengths.max(initial=0)) <= _FEW_DIRECTIONS:
         return _Split(cost, is_dense)
     rows = np.argsort(-lengths, kind="stable")
     tallest = colouring.tallest_columns(pattern.indptr, pattern.indices, rows, pattern.shape[1])

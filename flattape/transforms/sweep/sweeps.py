@@ -1,10 +1,10 @@
-"""Sweeping a recorded tape: plainly or, under nesting, recorded onto the level outside.
+"""Sweeps a recorded tape: plainly or, under nesting, recorded onto the level outside.
 
 `level` is the recording whose words the tape, the seeds and the result are made of, or None.
 There are no second-order rules: the tape of a recorded sweep is an ordinary tape.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,14 +18,18 @@ from flattape.transforms.sweep import device_sweep
 from flattape_kernels.cpu import plain_sweep, sweeps
 from flattape_kernels.cpu.segments import REPEAT
 
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
+
 
 def level_for(recording: Recording, seeds_level: Recording | None) -> Recording | None:
+    """Return the level that records a sweep of this tape with such seeds, or None if none does."""
     if recording.outer is None or seeds_level is None:
         return recording.outer or seeds_level
     return recording.outer.meet(seeds_level)
 
 
-def _run(kernel: Any, level: Recording | None, *args: Any) -> None:
+def _run(kernel: "CPUDispatcher", level: Recording | None, *args: object) -> None:
     if level is None:
         kernel(*args)
     else:
@@ -74,7 +78,7 @@ def _forward(
 
 
 def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:
-    """The tape's adjoints array, holding the derivatives of one node."""
+    """Sweep backwards from one node, and return the tape's own array of adjoints."""
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     if node and level is None and (device := current_settings().device):
         count, seeded = recording.n_flushed, (np.array([node]), np.ones(1))
@@ -86,7 +90,7 @@ def gradient(recording: Recording, level: Recording | None, node: int) -> np.nda
 
 
 def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
-    """The inputs' adjoints, given the outputs'. The result may be a view of the tape."""
+    """Return the inputs' adjoints, given the outputs'. The result may be a view of the tape."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     stop = FIRST_INPUT + linear.inputs.size
     if level is None and (device := current_settings().device):
@@ -95,6 +99,7 @@ def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray)
 
 
 def all_adjoints(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
+    """Sweep backwards on the host from the outputs' `seeds`, and return the tape's adjoints."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     _run(sweeps.add_seeds, level, adjoints, nodes, seeds)
@@ -103,7 +108,7 @@ def all_adjoints(linear: Linearization, level: Recording | None, seeds: np.ndarr
 
 
 def push_forward(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
-    """The outputs' tangents, given the inputs'."""
+    """Return the outputs' tangents, given the inputs'."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     first = FIRST_INPUT + len(seeds)
     tangents = recording.storage.zeroed_adjoints(recording.n_nodes)
