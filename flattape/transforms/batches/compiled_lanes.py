@@ -1,7 +1,7 @@
-"""`vmap` of an `@njit` function, or of its gradient: the loop over the lanes is compiled too."""
+"""Runs `vmap` of an `@njit` function, or of its gradient, with a compiled loop over the lanes."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,18 +15,22 @@ from flattape.native.calls.nogil import is_self_contained
 from flattape.native.twins.wrappers import wrapper_of
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.transforms.batches.axes import Arguments
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.gradient import may_bypass_python
+
+if TYPE_CHECKING:
+    from numba.core.registry import CPUDispatcher
 
 _TRIAL_SHARE = 16  # one lane in so many is timed
 _THREADS_FROM, _SECONDS_PER_BYTE = 1e-3, 2e-9  # what threads and their copies must be worth
 
 
-def in_compiled_code(function: Any, given: Arguments) -> list[Any] | None:
-    """The result of each lane, unless compiled code cannot make this call."""
+def in_compiled_code(function: Function, given: Arguments) -> list[object] | None:
+    """Return the result of each lane, or None if compiled code cannot make this call."""
     args, kwargs = given.of_lane(given.mapped)
     is_mapped = [any(arg is array for array in given.mapped) for arg in args]
     is_also_shared = any(x is array for x in given.shared for array in given.mapped)
-    if current_settings().debug_nans:  # compiled gradients are not watched
+    if current_settings().debug_nans:  # compiled gradients do not check for NaNs
         return None
     if kwargs or sum(is_mapped) != len(given.mapped) or is_also_shared:
         return None
@@ -45,20 +49,29 @@ def in_compiled_code(function: Any, given: Arguments) -> list[Any] | None:
     return call_lifted(loop, given.count, *args)
 
 
-def _is_flat(arg: Any) -> bool:
-    """Its slices and copies are of its own Numba type."""
+def _is_flat(arg: object) -> bool:
+    """Say whether `arg` is a number, or an array whose slices and copies have its Numba type."""
     if type(arg) is np.ndarray:
         return arg.flags.c_contiguous
     return isinstance(arg, float | int | np.number)
 
 
-def _in_threads(loop: Any, source: Any, count: int, args: Any, is_mapped: list[bool]) -> list[Any]:
-    """Only if the lanes are slow enough, and cannot tell: they draw nothing and change nothing."""
+def _in_threads(
+    loop: "CPUDispatcher",
+    source: "CPUDispatcher",
+    count: int,
+    args: tuple[Any, ...],
+    is_mapped: list[bool],
+) -> list[object]:
+    """Run the lanes, on threads if a trial shows that they are slow enough and they cannot tell.
+
+    They cannot tell if `source`, the user's function, draws nothing and changes nothing.
+    """
 
     def parts(span: range) -> list[Any]:
         return [x[span.start : span.stop] if m else x for x, m in zip(args, is_mapped, strict=True)]
 
-    def on_copies(span: range) -> list[Any] | None:
+    def on_copies(span: range) -> list[object] | None:
         own = parts(span)
         copies = [x.copy() if type(x) is np.ndarray and x.flags.writeable else x for x in own]
         try:
@@ -80,13 +93,14 @@ def _in_threads(loop: Any, source: Any, count: int, args: Any, is_mapped: list[b
         for x, m in zip(args, is_mapped, strict=True)
     )
     if seconds > _THREADS_FROM + size * _SECONDS_PER_BYTE and is_self_contained(source):
-        found = threads.each(on_copies, threads.spans(rest))
+        found: list[Any] = threads.each(on_copies, threads.spans(rest))
         if None not in found:
             return results + [result for some in found for result in some]
     return results + loop(len(rest), *parts(rest))
 
 
-def _are_differentiable(recipe: Recipe, args: tuple[Any, ...]) -> bool:
+def _are_differentiable(recipe: Recipe, args: tuple[object, ...]) -> bool:
+    """Say whether the arguments that a gradient's `argnums` chooses are all float64."""
     chosen = [
         args[i] for i in np.atleast_1d(recipe.options["argnums"]) if -len(args) <= i < len(args)
     ]

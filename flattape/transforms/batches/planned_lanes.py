@@ -1,5 +1,6 @@
-"""Running the plan of one lane on many."""
+"""Runs the plan of one lane on many."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import optree
 from flattape import threads
 from flattape.device import Device
 from flattape.eager.values.operands import holds_traced, plain
+from flattape.eager.values.stand_in import RealArray
 from flattape.replay.cache import Path
 from flattape.replay.program import Program
 from flattape.transforms.batches import axes
-from flattape.transforms.batches.axes import Arguments
+from flattape.transforms.batches.axes import Arguments, MappedArray
 from flattape_kernels.cpu.replay import graph as g
 
 # Copies of a plan are made for a power of two of lanes, within these bounds.
@@ -26,22 +28,30 @@ def run_lanes(
     lanes: np.ndarray,
     device: Device | None,
     stays: bool,
-) -> tuple[np.ndarray, Any]:
-    """Which lanes pass the path's guards, and their results. The mapped inputs come first."""
-    faults: np.ndarray | None
+) -> tuple[np.ndarray, object]:
+    """Run a path on `lanes`; return a mask of those that pass its guards, and their results.
+
+    The mapped inputs come first among `inputs`. With `stays`, results are left on the device.
+    """
+    guard_sums: np.ndarray | None
     if device is None or holds_traced([*given.mapped, *inputs]):
-        faults, outputs = _in_copies(path.program, given.mapped, inputs, lanes, device)
+        guard_sums, outputs = _in_copies(path.program, given.mapped, inputs, lanes, device)
     else:
         mapped = [x if len(lanes) == given.count else x[lanes] for x in given.mapped]
-        faults, outputs = path.program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
-    is_done = np.ones(len(lanes), bool) if faults is None else faults[: len(lanes)] == 0
-    n_done, done = int(is_done.sum()), slice(None) if faults is None else np.flatnonzero(is_done)
+        guard_sums, outputs = path.program.plan_on(device, len(mapped)).run_lanes(
+            mapped, inputs, stays
+        )
+    is_done = np.ones(len(lanes), bool) if guard_sums is None else guard_sums[: len(lanes)] == 0
+    n_done, done = (
+        int(is_done.sum()),
+        slice(None) if guard_sums is None else np.flatnonzero(is_done),
+    )
     values = [
         output[done].reshape(n_done, *form.shape).astype(form.dtype, copy=False)
         for output, form in zip(outputs, path.captured.forms, strict=True)
     ]
 
-    def with_lanes(leaf: Any) -> Any:
+    def with_lanes(leaf: object) -> object:
         if any(leaf is value for value in values):
             return leaf
         axes.check_numeric(leaf)
@@ -51,9 +61,16 @@ def run_lanes(
 
 
 def _in_copies(
-    program: Program, mapped: Any, inputs: list[Any], lanes: np.ndarray, device: Device | None
-) -> tuple[np.ndarray, list[Any]]:
-    """The faults and the outputs, with some lanes to spare. A tape can hold these programs."""
+    program: Program,
+    mapped: Sequence[MappedArray],
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+) -> tuple[np.ndarray, list[RealArray]]:
+    """Run chunks of lanes through side-by-side copies of `program`, which a tape can hold.
+
+    Return the guard sums and the outputs, with some lanes to spare.
+    """
     sizes = program.graph.nodes[:, g.SIZE][program.graph.nodes[:, g.CODE] > g.VIEW]
     floats = int(sizes.sum()) + sum(program.sizes[: len(mapped)])
     most = min(_MOST_LANES, _MOST_NODES // (len(sizes) + 1), _MOST_FLOATS // (floats + 1))
@@ -70,6 +87,6 @@ def _in_copies(
         chunks += [x for part in threads.each(run, threads.spans(rest)) for x in part]
     else:
         chunks += run(rest)
-    faults, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
+    guard_sums, *outputs = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
     pairs = zip(outputs, program.output_sizes, strict=True)
-    return plain(faults), [output.reshape(len(padded), size) for output, size in pairs]
+    return plain(guard_sums), [output.reshape(len(padded), size) for output, size in pairs]

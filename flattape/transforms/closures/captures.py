@@ -1,10 +1,10 @@
-"""A function and its arguments as a function of one flat array, for blocks that call it again.
+"""Makes a function and its arguments a function of one flat array, for a block to call again.
 
 The array holds the traced values within them, wherever those are: in a closure, an attribute or a
 container. Everything else is kept as it was. Objects go by their keys in an `ObjectGraph`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import innermost
+from flattape.eager.values.stand_in import Real, RealArray
 from flattape.eager.values.traced import Traced
 from flattape.errors import ON_PURPOSE, LostDerivativeError, NotRepeatableError, name_of
 from flattape.introspect.global_values import Globals
@@ -24,8 +25,10 @@ from flattape.transforms.core.user_code import Function, fail, is_active
 
 
 class Captures:
-    def __init__(self, function: Function, root: Any, *operands: Any) -> None:
-        """`root` holds the user's `function`, which errors point at, and its arguments.
+    """The traced values that a call can reach, as the flat `values`, and a record of the rest."""
+
+    def __init__(self, function: Function, root: object, *operands: Real) -> None:
+        """Search `root`, which holds the user's `function` and its arguments. Errors point at that.
 
         `operands` are any others that the block has.
         """
@@ -39,25 +42,31 @@ class Captures:
         }
         self._keys = _operands(self.traced)
         self.recording = innermost([*operands, *map(self.traced.get, self._keys)])
+        self.values: Any  # a `RealArray` until the first run ends, and then None
         self.values, self._skeleton = split([self.traced[key] for key in self._keys])
         # The callee's own tape cannot store its values in an array that is traced already.
-        self.opened = {key: self.traced[key].plain() for key in self.traced.keys() - self._keys}
+        self.opened: dict[int, Any] = {
+            key: self.traced[key].plain() for key in self.traced.keys() - self._keys
+        }
         self._snapshot = None
         self.globals = Globals(root if self.recording else None)
         if self.recording is not None:
             self._snapshot = KeptObjects(self.recording, self.graph, but=set(self._keys))
         self._contents = self._snapshot.contents if self._snapshot else {}
-        self._changes_itself: dict[int, set[Any]] | None = None  # known after the first run
-        self._past: tuple[dict[int, Any], set[int]] | None = None
+        self._changes_itself: dict[int, set[object]] | None = None  # known after the first run
+        self._past: tuple[dict[int, object], set[int]] | None = None
 
-    def leaves(self, values: Any) -> dict[int, Any]:
-        """New traced values, or plain ones, from an array like `self.values` and in its order."""
+    def leaves(self, values: RealArray) -> dict[int, Real]:
+        """Cut an array like `self.values` into new leaves, by their keys and in their order."""
         return dict(zip(self._keys, self._skeleton.filled(values), strict=True))
 
     def rebuilt(
         self, new: dict[int, Any], copied: Iterable[int] = ()
     ) -> tuple[Any, dict[int, Any]]:
-        """The root, around these new objects; and all that is new in it."""
+        """Return the root rebuilt around the `new` objects, and by key all that is new in it.
+
+        The objects whose keys are in `copied` are copied even if nothing in them is new.
+        """
         stale, changed = self._past or (self.opened, ())
         made = self.graph.edited(
             stale | new, [*changed, *copied], is_current=self._changes_itself is None
@@ -65,14 +74,17 @@ class Captures:
         return made.get(id(self._root), self._root), made
 
     def end_first_run(self, puts_back_all: bool = False) -> None:
-        """What the function has changed, such as a count of its calls, usually stays so."""
+        """Note what the function has changed, such as a count of its calls, which then stays so.
+
+        With `puts_back_all`, later runs see even those objects as they were.
+        """
         self._changes_itself = {} if puts_back_all else self.graph.changes()
         self.traced, self.opened, self.values = {}, {}, None
         self.globals.end_first_run()
 
     @contextmanager
     def rewound(self) -> Iterator[bool]:
-        """Within, `rebuilt` undoes what the caller has changed. Gives whether this is outermost."""
+        """Have `rebuilt` undo the caller's later changes, and yield whether this is outermost."""
         if self._past is not None or self._changes_itself is None or self._snapshot is None:
             yield False
             return
@@ -92,14 +104,14 @@ class Captures:
             self.opened.get(key, self.graph.leaves[key])[...] = self._contents[key]
 
     def overwritten(self, but: Iterable[int] = ()) -> set[int]:
-        """The passive arrays that are no longer as they were."""
+        """Return the keys of the passive arrays that are no longer as they were."""
         contents = self._contents
         arrays = {key for key, old in contents.items() if type(old) is np.ndarray}.difference(but)
         leaves = self.graph.leaves | self.opened
         return {key for key in arrays if not holds(leaves[key], contents[key])}
 
-    def as_they_were(self, keys: Iterable[int]) -> Any:
-        """A function that gives copies of the passive arrays among these, as they were."""
+    def as_they_were(self, keys: Iterable[int]) -> Callable[[], dict[int, np.ndarray]]:
+        """Return a function that gives copies of the passive arrays among `keys`, as they were."""
         contents = self._contents
         keys, leaves = [key for key in keys if key in contents], self.graph.leaves | self.opened
         geometry, old = Geometry([leaves[key] for key in keys]), [contents[key] for key in keys]
@@ -122,13 +134,17 @@ class Captures:
         fail(NotRepeatableError, cause, fix, self.function)
 
 
-def holds_active(item: Any) -> bool:
+def holds_active(item: object) -> bool:
+    """Say whether a value with a derivative on a live tape lies anywhere within `item`."""
     views = map(traced_views, ObjectGraph(item).leaves.values())
     return any(isinstance(x, Traced) and x.recording.flush_at and is_active(x) for x in views)
 
 
 def _operands(traced: dict[int, Any]) -> list[int]:
-    """Those with a derivative, and arrays that may show a write to another."""
+    """Return the keys of the values with a derivative, and of arrays that overlap one another.
+
+    One of such arrays may show a write to another.
+    """
     keys = {key for key, view in traced.items() if is_active(view)}
     arrays = [key for key, view in traced.items() if type(view) is Array]
     for *_, members in overlapping([traced[key].words for key in arrays]) if keys else ():

@@ -1,4 +1,4 @@
-"""Keeping what a block's callback will get safe from later writes, also inside objects.
+"""Keeps what a block's callback will get safe from later writes, also inside objects.
 
 What is given back is the object itself if nothing within has changed since, and otherwise a copy of
 it as it was.
@@ -21,7 +21,7 @@ from flattape.tape.recording import Recording
 
 
 class KeptObjects:
-    """Objects as they are now. The copies of their arrays count against the tape's limit."""
+    """A record of objects as they are now. Its copies of arrays count against the tape's limit."""
 
     def __init__(self, recording: Recording, graph: ObjectGraph, but: Container[int] = ()) -> None:
         self._graph = graph
@@ -31,8 +31,8 @@ class KeptObjects:
             if key not in but and (contents := _contents_of(recording, leaf)) is not None
         }
 
-    def stale(self) -> dict[int, Any]:
-        """Copies of the old contents of the leaves that may have changed."""
+    def stale(self) -> dict[int, object]:
+        """Return by key copies of the old contents of the leaves that may have changed."""
         leaves = self._graph.leaves
         return {
             key: _copy_of(old)
@@ -41,16 +41,18 @@ class KeptObjects:
         }
 
     def restored(self) -> Any:
+        """Return the root as it was, copying only what has changed."""
         return self._graph.rebuilt(self.stale(), self._graph.changed())
 
 
-def _copy_of(contents: Any) -> Any:
+def _copy_of(contents: object) -> object:
     if isinstance(contents, ctypes.Array):
         return type(contents).from_buffer_copy(contents)
     return contents.copy("K") if isinstance(contents, np.ndarray) else copy.deepcopy(contents)
 
 
-def _contents_of(recording: Recording, item: Any) -> Any:
+def _contents_of(recording: Recording, item: object) -> Any:
+    """Return a copy of a leaf's contents, or None if it has none that need to be kept."""
     if isinstance(item, BUFFERS):
         recording.count_saved(memoryview(item).nbytes)
         return _copy_of(item)
@@ -66,7 +68,8 @@ def _contents_of(recording: Recording, item: Any) -> Any:
     return kept(recording, view) if view.recording.serial < recording.serial else None
 
 
-def holds(item: Any, old: Any) -> bool:
+def holds(item: object, old: Any) -> bool:
+    """Say whether a buffer or a plain array still has the contents `old`."""
     if isinstance(item, BUFFERS):
         return bytes(item) == bytes(old)
     return type(item) is type(old) is np.ndarray and same_contents(item, old)

@@ -1,4 +1,4 @@
-"""Copies of arrays that keep their strides, and overlap just as the originals do."""
+"""Copies arrays so that they keep their strides, and overlap just as the originals do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 
 def overlapping(arrays: Sequence[np.ndarray]) -> list[tuple[int, int, list[int]]]:
-    """The ranges of memory that they span, each with the positions of the arrays in it."""
+    """Return the ranges of memory that `arrays` span, each with the positions of those in it."""
     groups: list[tuple[int, int, list[int]]] = []
     for (low, high), i in sorted((byte_bounds(array), i) for i, array in enumerate(arrays)):
         if groups and low < groups[-1][1] and high > low:
@@ -22,6 +22,8 @@ def overlapping(arrays: Sequence[np.ndarray]) -> list[tuple[int, int, list[int]]
 
 
 class Geometry:
+    """The shapes, strides and overlaps of some arrays, without their contents."""
+
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._forms = [(x.shape, x.dtype, x.strides, x.flags.writeable) for x in arrays]
         if all(x.flags.owndata for x in arrays) and len(set(map(id, arrays))) == len(arrays):
@@ -33,10 +35,10 @@ class Geometry:
             ]
 
     def filled(self, contents: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """What was one array twice is one array again."""
+        """Make such arrays with these `contents`. What was one array twice is one array again."""
         arrays: list[Any] = [None] * len(contents)
         for size, offsets in self._groups:
-            memory, views = np.empty(-(-size // 8)), dict[Any, np.ndarray]()
+            memory, views = np.empty(-(-size // 8)), dict[object, np.ndarray]()
             for i, offset in offsets.items():
                 shape, dtype, strides, is_writeable = form = self._forms[i]
                 if (form, offset) not in views:
@@ -47,7 +49,7 @@ class Geometry:
 
 
 def moved(view: np.ndarray, copy: np.ndarray, original: np.ndarray) -> np.ndarray:
-    """What lies to `original` as `view` lies to its `copy`."""
+    """Return the view of `original` that lies in it as `view` lies in its `copy`."""
     offset = _address(view) - _address(copy)
     if (offset, view.shape, view.strides) == (0, copy.shape, copy.strides):
         return original

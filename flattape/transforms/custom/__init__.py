@@ -1,1 +1,1 @@
-"""`custom_vjp`: a block whose pullback is the user's function. Start with `decorator`."""
+"""Defines `custom_vjp`, a block that the user's function differentiates. Start with `decorator`."""

@@ -1,4 +1,4 @@
-"""The decorator, which checks a call and decides whether it needs the rule."""
+"""Defines the decorator `custom_vjp`, which checks a call and decides if it needs the rule."""
 
 import functools
 import inspect
@@ -19,11 +19,11 @@ from flattape.transforms.core.user_code import (
     fail,
 )
 from flattape.transforms.custom.rule import CustomRule
-from flattape.transforms.transformed import reduced
+from flattape.transforms.transformed import Reduction, reduced
 
 
 class custom_vjp:
-    """`f`, with a derivative that you supply through `defvjp`.
+    """Wraps `f`, and gives it a derivative that you supply through `defvjp`.
 
     The arguments at `nondiff_argnums` may be anything, and get no derivative. The others, and the
     result, are floats, arrays or pytrees of them. Outside a transform, this just calls `f`.
@@ -46,19 +46,19 @@ class custom_vjp:
         check_callable("defvjp", bwd)
         self._rule = fwd, bwd
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduction:
         make = functools.partial(custom_vjp, nondiff_argnums=self._nondiff)
         return reduced(self, make, self._f, {"_rule": self._rule})
 
     def __copy__(self) -> "custom_vjp":
-        twin = custom_vjp(self._f, self._nondiff)
-        twin._rule = self._rule
-        return twin
+        copy = custom_vjp(self._f, self._nondiff)
+        copy._rule = self._rule
+        return copy
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not any_active([args, kwargs]):
             result = call_lifted(self._f, *args, **kwargs)
             if any_active(result):
@@ -79,7 +79,10 @@ class custom_vjp:
         except ValueError:  # compiled code need not have one
             return None
 
-    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _by_position(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[object, ...]:
+        """Return all the arguments by position, with their defaults, as `fwd` takes them."""
         # The defaults of a compiled function, such as a ufunc's `out`, are no business of a rule.
         if self._signature and (kwargs or code_of(self._f)):
             bound = self._signature.bind(*args, **kwargs)
@@ -94,7 +97,7 @@ class custom_vjp:
         return args
 
 
-def _positions(nondiff_argnums: Any) -> tuple[int, ...]:
+def _positions(nondiff_argnums: Sequence[int]) -> tuple[int, ...]:
     try:
         positions = sorted(map(operator.index, nondiff_argnums))
     except TypeError:

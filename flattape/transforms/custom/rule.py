@@ -1,19 +1,21 @@
-"""One call of a `custom_vjp` function, recorded as a block.
+"""Records one call of a `custom_vjp` function as a block.
 
 `fwd` and `bwd` only ever see arrays of their own, and never a value of the tape that the block is
 on. Under nesting they see the values of the levels outside, which therefore record them.
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import optree
 
-from flattape.eager.blocks.block_step import BlockRule
+from flattape.eager.blocks.block_step import BlockRule, Derivatives, Seeds
 from flattape.eager.blocks.blocks import append_block, kept, open_for_block
 from flattape.eager.rules.products import product
 from flattape.eager.values.operands import innermost, shape_of
+from flattape.eager.values.stand_in import Real, RealArray, RealScalar, Shape
 from flattape.eager.values.traced import Traced
 from flattape.errors import (
     ON_PURPOSE,
@@ -50,7 +52,8 @@ class CustomRule(BlockRule):
     def __init__(self, f: Function, fwd: Function, bwd: Function) -> None:
         self._name, self._fwd, self._bwd = name_of(f), fwd, bwd
 
-    def record(self, args: tuple[Any, ...], nondiff: tuple[int, ...]) -> Any:
+    def record(self, args: tuple[Any, ...], nondiff: tuple[int, ...]) -> object:
+        """Call `fwd` on copies of `args`, append the block, and return the traced result."""
         for i in nondiff:
             if any_active(args[i]):
                 cause = f"Argument {i} of {self._name} is traced, but is in nondiff_argnums."
@@ -86,8 +89,8 @@ class CustomRule(BlockRule):
         writes.pass_on(recording, places, leaves, results)
         return self._result.unflatten(results)
 
-    def _check_containers(self, given: Any, lent: list[Any]) -> None:
-        """`fwd` gets new lists and dicts, so the caller would not see a change to them."""
+    def _check_containers(self, given: Any, lent: Sequence[object]) -> None:
+        """Raise if `fwd` changed a list or dict, which is a copy that the caller cannot see."""
         leaves, structure = optree.tree_flatten(given)
         if structure != self._arguments or not all(map(operator.is_, leaves, lent)):
             cause = f"The fwd rule of {self._name} changed a list or dict among its arguments."
@@ -95,13 +98,15 @@ class CustomRule(BlockRule):
             fail(ArgumentError, cause, fix, self._fwd)
 
     def _check_captures(self, recording: Recording, tree: Any) -> None:
+        """Raise if what `fwd` returned has a derivative on `recording`, or on a level within it."""
         for leaf in optree.tree_leaves(tree):
             if isinstance(leaf, Traced) and leaf.recording.serial < recording.serial:
                 recording.admit(leaf.recording)
             elif is_active(leaf):
                 captured(f"The fwd rule of {self._name}", self._fwd)
 
-    def _result_leaf(self, leaf: Any) -> Any:
+    def _result_leaf(self, leaf: object) -> object:
+        """Convert a leaf of the result of `fwd` to float64, unless it is an integer or a string."""
         if isinstance(leaf, Traced):
             return own(leaf)
         if isinstance(leaf, int | str) or getattr(leaf, "dtype", np.dtype(float)).kind in "biu":
@@ -114,17 +119,18 @@ class CustomRule(BlockRule):
             fail(OutputTypeError, cause, fix, self._fwd)
         return real
 
-    def _real(self, leaf: Any, role: str, function: Function) -> Any:
+    def _real(self, leaf: object, role: str, function: Function) -> Real:
+        """Convert a leaf as `real_leaf` does, with an error that points at `function`."""
         try:
             return real_leaf(leaf, role, OutputTypeError)
         except OutputTypeError as error:
             cause, *_, fix = str(error).splitlines()
         fail(OutputTypeError, cause, fix, function)
 
-    def result_tangents(self, recording: Recording, block: Block, tangents: list[Any]) -> list[Any]:
+    def result_tangents(self, recording: Recording, block: Block, tangents: Seeds) -> Derivatives:
         """Find the tangents by one call of `bwd` for each entry of the results."""
 
-        def entry(which: int, index: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+        def entry(which: int, index: tuple[int, ...], shape: Shape) -> RealScalar:
             seeds: list[Any] = [None] * len(block.results)
             seeds[which] = np.zeros(shape)
             seeds[which][index] = 1.0
@@ -135,7 +141,7 @@ class CustomRule(BlockRule):
                     (product(np.ravel(row), np.ravel(tangent)) for row, tangent in pairs), 0.0
                 )
 
-        def result(which: int, shape: tuple[int, ...]) -> Any:
+        def result(which: int, shape: Shape) -> RealArray:
             return np.stack([entry(which, index, shape) for index in np.ndindex(shape)]).reshape(
                 shape
             )
@@ -143,8 +149,8 @@ class CustomRule(BlockRule):
         return [place and result(which, place.shape) for which, place in enumerate(block.results)]
 
     def operand_cotangents(
-        self, recording: Recording, block: Block, cotangents: list[Any]
-    ) -> list[Any]:
+        self, recording: Recording, block: Block, cotangents: Seeds
+    ) -> Derivatives:
         seeds = [
             None if shape is None else np.zeros(shape)[()] if seed is None else own(seed[()])
             for seed, shape in zip(cotangents, self._result_shapes, strict=True)
@@ -171,13 +177,13 @@ class CustomRule(BlockRule):
             for (position, leaf), shape in zip(labelled, self._argument_shapes, strict=True)
         ]
 
-    def _leaves(self, tree: Any, like: optree.PyTreeSpec, position: int) -> list[Any]:
-        """An item for each leaf of `like`. None may stand for a whole subtree."""
+    def _leaves(self, tree: Any, like: optree.PyTreeSpec, position: int) -> list[object]:
+        """Return an item of `tree` for each leaf of `like`. None may stand for a whole subtree."""
         if tree is None or like.is_leaf():
             return [tree] * like.num_leaves
-        level = like.one_level()
+        top = like.one_level()
         try:
-            children = level.flatten_up_to(tree)  # type: ignore[union-attr]
+            children = top.flatten_up_to(tree)  # type: ignore[union-attr]
         except ValueError:
             cause = (
                 f"The bwd rule of {self._name} returned the structure "
@@ -188,7 +194,7 @@ class CustomRule(BlockRule):
             return [leaf for child, spec in pairs for leaf in self._leaves(child, spec, position)]
         fail(OutputTypeError, cause, "Give a cotangent its argument's structure.", self._bwd)
 
-    def _cotangent(self, leaf: Any, shape: Any, position: int) -> Any:
+    def _cotangent(self, leaf: object, shape: Shape | None, position: int) -> Real | None:
         if leaf is None or shape is None:
             return None
         role = f"The cotangent that the bwd rule of {self._name} gave argument {position}"
@@ -200,14 +206,16 @@ class CustomRule(BlockRule):
         return leaf
 
 
-def _is_real(leaf: Any) -> bool:
+def _is_real(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind == "f"
     return isinstance(leaf, float)
 
 
 def _kept(recording: Recording, tree: Any) -> Any:
-    def keep(leaf: Any) -> Any:
+    """Return a pytree that keeps the residuals as they are now, for `_restored` to give back."""
+
+    def keep(leaf: object) -> object:
         if isinstance(leaf, Traced):
             return kept(recording, own(leaf))
         if isinstance(leaf, np.ndarray | np.generic | float | int | str):
@@ -217,5 +225,5 @@ def _kept(recording: Recording, tree: Any) -> Any:
     return optree.tree_map(keep, tree)
 
 
-def _restored(leaf: Any) -> Any:
+def _restored(leaf: object) -> object:
     return leaf.restored() if type(leaf) is KeptObjects else own(leaf)
