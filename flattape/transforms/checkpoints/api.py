@@ -1,4 +1,4 @@
-"""`checkpoint` and `checkpointed_loop`, from Python and from compiled code."""
+"""Defines `checkpoint` and `checkpointed_loop`, for Python and for compiled code."""
 
 import functools
 import operator
@@ -26,13 +26,13 @@ from flattape.transforms.transformed import Transformed
 
 
 def checkpoint(f: Function) -> Function:
-    """`f`, with nothing of its work on the tape: each sweep records it again.
+    """Return a function that calls `f` and keeps none of its work: each sweep records it again.
 
-    It must do the same each time. Outside a transform, this just calls `f`.
+    `f` must do the same each time. Outside a transform, the function just calls `f`.
     """
     check_callable("checkpoint", f)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         return _loop(f, _call, None, 1, (f, args, kwargs))
 
     made = Transformed(function)
@@ -40,15 +40,18 @@ def checkpoint(f: Function) -> Function:
     return functools.update_wrapper(made, f, updated=())
 
 
-def _call(i: int, state: None, f: Function, args: Any, kwargs: Any) -> Any:
+def _call(
+    i: int, state: None, f: Function, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Make a checkpoint's call, as the one step of a loop."""
     return call_lifted(f, *args, **kwargs)
 
 
-def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
-    """`state = step(i, state, *args)` for `i` in `range(n)`, in memory that grows as log n.
+def checkpointed_loop(step: Function, state: object, n: int, *args: object) -> Any:
+    """Run `state = step(i, state, *args)` for `i` in `range(n)`, and return the last state.
 
-    `state` is a pytree. `step` must do the same each time that it is run for one `i`. If it is
-    `@njit`, compiled code can call this too.
+    Its derivative takes memory that grows as log n. `state` is a pytree. `step` must do the same
+    each time that it is run for one `i`. If it is `@njit`, compiled code can call this too.
     """
     check_callable("checkpointed_loop", step)
     try:
@@ -61,7 +64,10 @@ def checkpointed_loop(step: Function, state: Any, n: int, *args: Any) -> Any:
         return _loop(step, step, state, count, args) if count > 0 else state
 
 
-def _loop(named: Function, step: Function, state: Any, count: int, args: Any) -> Any:
+def _loop(
+    named: Function, step: Function, state: object, count: int, args: tuple[object, ...]
+) -> object:
+    """Run a loop, as a block if it can reach a traced value. Errors point at `named`."""
     if tags_in_use or requests.recordings:  # the latter has compiled gradients too
         captures = Captures(named, root := (step, state, args))
         if captures.recording is not None:
@@ -70,7 +76,9 @@ def _loop(named: Function, step: Function, state: Any, count: int, args: Any) ->
 
 
 def record_loop(levels: list[Recording], question: Sequence[int]) -> int:
-    def as_traced(word: Any) -> Any:
+    """Answer a twin's request to record a `checkpointed_loop`, and give it the final state."""
+
+    def as_traced(word: object) -> object:
         if type(word) is np.ndarray and word.dtype == np.float64:
             return Array(levels[0], word) if word.flags.writeable else as_values(levels[0], word)
         return wrap(levels[0], word) if type(word) is float else word

@@ -1,4 +1,4 @@
-"""Leaving the caller's objects as the steps left their copies."""
+"""Leaves the caller's objects as a loop's steps left their copies."""
 
 from typing import Any
 
@@ -6,14 +6,20 @@ import numpy as np
 
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import store, words_of
+from flattape.eager.values.stand_in import RealArray
 from flattape.introspect.objects import ObjectGraph, parts_of, refill
 from flattape.transforms.closures.captures import Captures
 from flattape.transforms.closures.skeletons import is_movable
 from flattape.transforms.closures.strided_copies import moved, overlapping
 
 
-def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: set[int]) -> Any:
-    """Returns `state`, made of the caller's own objects where it was made of their copies."""
+def hand_back(
+    captures: Captures, state: object, copies: dict[int, Any], changed: set[int]
+) -> object:
+    """Write the `changed` ones among `copies` to the caller's objects, and return `state`.
+
+    The state is then made of the caller's own objects wherever it was made of their copies.
+    """
     homes: dict[int, Any] = captures.graph.objects | captures.traced
     for key in captures.overwritten(but=copies) & captures.opened.keys():
         store(homes[key], ..., captures.opened[key])
@@ -39,6 +45,7 @@ def hand_back(captures: Captures, state: Any, copies: dict[int, Any], changed: s
     return ObjectGraph(state).rebuilt(own)
 
 
-def _moved_home(view: Any, copy: Any, home: Any) -> Any:
+def _moved_home(view: RealArray, copy: RealArray, home: RealArray) -> RealArray:
+    """Return the view of the caller's array `home` that matches a `view` of its `copy`."""
     memory = moved(words_of(view), words_of(copy), words_of(home))
     return Array(home.recording, memory) if type(home) is Array else memory

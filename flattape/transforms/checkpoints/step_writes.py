@@ -1,4 +1,4 @@
-"""Finding which of the caller's arrays and containers a loop has to carry from step to step."""
+"""Finds which of the caller's arrays and containers a loop has to carry from step to step."""
 
 import gc
 from typing import Any, NoReturn
@@ -28,10 +28,10 @@ from flattape.transforms.core.user_code import fail
 
 
 class StepWrites:
-    """Over one stretch of steps. `now` has each of the caller's objects, or else its copy."""
+    """Finds what one stretch of steps writes to. `now` has each caller's object, or its copy."""
 
-    def __init__(self, captures: Captures, made: dict[int, Any], given: Any) -> None:
-        """`given` is all that the steps get, and `made` has the copies within it."""
+    def __init__(self, captures: Captures, made: dict[int, Any], given: object) -> None:
+        """Note the contents of `given`, which is all that the steps get; `made` has its copies."""
         self._captures, self._made, self._given = captures, made, ObjectGraph(given)
         own = {k: x for k, x in captures.graph.objects.items() if not isinstance(x, Traced)}
         self.now = own | made
@@ -44,7 +44,10 @@ class StepWrites:
         )
 
     def written(self) -> set[int]:
-        """Passive changes to the caller's own objects are not among these: they have arrived."""
+        """Return the keys of the arrays and containers that the steps have written to.
+
+        Passive changes to the caller's own objects are left out, since they have arrived.
+        """
         now, keys = self.now, set(self._contents.changed())
         others = (self._captures.graph.leaves.keys() & now.keys()) - self._contents.arrays.keys()
         keys.update(key for key in others if is_movable(now[key]) and holds_active(now[key]))
@@ -56,8 +59,8 @@ class StepWrites:
                 self._pass_on(key)
         return keys
 
-    def within(self, tree: Any) -> set[int]:
-        """The containers that are parts of `tree`, and the arrays that overlap one."""
+    def within(self, tree: object) -> set[int]:
+        """Return the keys of the containers within `tree`, and of the arrays that overlap it."""
         now, parts = self.now, _parts(tree)
         for part in filter(optree.tree_is_leaf, parts):
             if not isinstance(part, np.ndarray | float) and holds_active(part):
@@ -74,7 +77,7 @@ class StepWrites:
         return found
 
     def _pass_on(self, key: int) -> None:
-        """From the copy of an object or a cell to the caller's own."""
+        """Make in the caller's own object or cell the changes that were made in its copy."""
         originals, parts = self._captures.graph.objects, parts_of(self._made[key]) or []
         own = {id(copy): originals[known] for known, copy in self._made.items()}
         if any(holds_active(part) for part in parts if id(part) not in own):
@@ -84,7 +87,10 @@ class StepWrites:
 
 
 def check_no_other_array(captures: Captures, recording: Recording) -> None:
-    """Once a stretch's own arrays are gone, only those that the block knows may hold handles."""
+    """Raise if a stretch has left handles in an array that the block does not know.
+
+    The stretch's own arrays must be gone by now, so whatever keeps them alive is let go first.
+    """
     recording.segments.clear()  # blocks keep arrays alive
     arrays = [*captures.graph.leaves.values(), *captures.opened.values()]
     known = [array for array in arrays if type(array) is np.ndarray]
@@ -98,10 +104,10 @@ def check_no_other_array(captures: Captures, recording: Recording) -> None:
 
 
 def _parts(tree: Any) -> list[Any]:
-    """A pytree's nodes and leaves."""
+    """List a pytree's nodes and leaves."""
     parts: list[Any] = []
 
-    def note(part: Any) -> bool:
+    def note(part: object) -> bool:
         parts.append(part)
         return False
 

@@ -1,4 +1,4 @@
-"""Running a stretch of a loop's steps, in Python or in compiled code."""
+"""Runs a stretch of a loop's steps, in Python or in compiled code."""
 
 import sys
 from typing import Any
@@ -13,9 +13,17 @@ from flattape.transforms.core.user_code import Function
 
 
 def run_steps(
-    step: Function, state: Any, first: int, last: int, args: Any, limit: int = sys.maxsize
-) -> tuple[Any, int]:
-    """The state and the next step. They stop early once the tape has `limit` bytes."""
+    step: Function,
+    state: object,
+    first: int,
+    last: int,
+    args: tuple[object, ...],
+    limit: int = sys.maxsize,
+) -> tuple[object, int]:
+    """Run the steps from `first` up to `last`, and return the state and the next step.
+
+    They stop early once the tape has `limit` bytes.
+    """
     recording, may_compile = running.get(), is_compiled(step)
     for i in range(first, last):
         if may_compile and (stepper := steppers.stepper_for(step, _words(state), _words(args))):
@@ -29,7 +37,7 @@ def run_steps(
     return state, last
 
 
-def _words(value: Any) -> Any:
+def _words(value: object) -> Any:
     if not isinstance(value, tuple):
         return words_of(value)
     return rebuilt(value, list(map(_words, value)))
