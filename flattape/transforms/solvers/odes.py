@@ -1,21 +1,24 @@
-"""`odeint`, differentiated by the forward sensitivity equations.
+"""Defines `odeint`, which is differentiated by the forward sensitivity equations.
 
 Those are solved by the same block, when a sweep first needs them.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.linalg.common import times
 from flattape.eager.rules.products import product
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.array import wrap
 from flattape.eager.values.operands import as_real, holds_traced, innermost, plain, words_of
+from flattape.eager.values.stand_in import RealArray
 from flattape.errors import ArgumentError, describe
+from flattape.tape.recording import Recording
 from flattape.transforms.core.leaves import real_leaf
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.solvers.sensitivities import with_sensitivities
@@ -27,15 +30,15 @@ _MOST_FORCED = 1000  # steps
 
 def odeint(
     f: Function,
-    y0: Any,
+    y0: object,
     ts: Any,
-    *params: Any,
+    *params: object,
     rtol: float = 1e-9,
-    atol: Any = 1e-12,
+    atol: ArrayLike = 1e-12,
     method: str = "LSODA",
     max_step: float | None = None,
 ) -> Any:
-    """The solution of `dy/dt = f(y, t, *params)` at the times `ts`, from `y0` at `ts[0]`.
+    """Solve `dy/dt = f(y, t, *params)` from `y0` at `ts[0]`, and return `y` at the times `ts`.
 
     `y0` is a number, an array or a pytree, and each leaf of the result has a leading axis for time.
     `method` is one of `scipy.integrate.solve_ivp`'s. Raises `SolverError` if the solver fails.
@@ -69,7 +72,10 @@ def _check_times(ts: np.ndarray) -> None:
     )
 
 
-def _solve(equations: Equations, stepping: Stepping, y0: Any, ts: Any, values: Any) -> Any:
+def _solve(
+    equations: Equations, stepping: Stepping, y0: RealArray, ts: RealArray, values: RealArray
+) -> RealArray:
+    """Solve `equations` as one block, and return a row of unknowns for each time."""
     of_y0, of_values = (np.flatnonzero(np.isnan(words_of(x))) for x in (y0, values))
     return _Flow(equations, stepping, _Active(of_y0, of_values, holds_traced(ts)))(y0, ts, values)
 
@@ -83,15 +89,18 @@ class _Active(NamedTuple):
 
 
 class _Flow(BlockOp):
+    """The block of a solution, whose operands are `y0`, `ts` and the parameters' flat values."""
+
     cores = None
 
     def __init__(self, equations: Equations, stepping: Stepping, active: _Active) -> None:
         super().__init__(partial(stepping.solution, equations))
         self._system, self._equations, self._stepping = stepping.system, equations, stepping
         self._active = active
-        self._known: dict[Any, Any] = {}  # derivatives for further sweeps, by what traces them
+        # Derivatives are kept for further sweeps, by the level that traces them.
+        self._known: dict[Recording | None, tuple[RealArray, Any]] = {}
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, /, *cotangents: Any) -> Derivatives:
         (cotangent,), (y0, _, values), active = cotangents, call.operands, self._active
         sensitivities, slopes = self._derivatives(call)
         rows, of_ts = product(sensitivities, cotangent.reshape(-1)), None
@@ -101,7 +110,7 @@ class _Flow(BlockOp):
         of_values = _spread(rows[len(active.y0) :], active.values, values.size)
         return [_spread(rows, active.y0, y0.size), of_ts, of_values]
 
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, /, *tangents: RealArray | None) -> Derivatives:
         pairs, active = zip(tangents, call.operands, strict=True), self._active
         of_y0, of_ts, of_values = (np.zeros(x.shape) if d is None else d for d, x in pairs)
         sensitivities, slopes = self._derivatives(call)
@@ -109,8 +118,11 @@ class _Flow(BlockOp):
         change = product(rows[: len(sensitivities)], sensitivities).reshape(call.results[0].shape)
         return [change + times(of_ts[:, None], slopes) if active.has_ts else change]
 
-    def _derivatives(self, call: Call) -> tuple[Any, Any]:
-        """The flat solution's derivative in each active input, as rows; and its slopes in time."""
+    def _derivatives(self, call: Call) -> tuple[RealArray, Any]:
+        """Return the flat solution's derivative in each active input, as rows, and its slopes.
+
+        The slopes are those in time, and are None unless `ts` is active.
+        """
         level = innermost(call.operands)
         if level not in self._known:
             with self._system.captures.rewound():
@@ -118,14 +130,15 @@ class _Flow(BlockOp):
                 self._known[level] = self._sensitivities(call, slopes), slopes
         return self._known[level]
 
-    def _slopes(self, call: Call) -> Any:
-        """From the side of the interval that was solved, in case `f` switches at that very time."""
+    def _slopes(self, call: Call) -> RealArray:
+        """Return `dy/dt` at each time from the side that was solved, as `f` may switch there."""
         (_, ts, values), (ys,) = call.operands, call.results
         slope, at = self._equations(values), plain(ts)
         inside = ts + (np.nextafter(at, np.append(at[-1], at[:-1])) - at)
         return np.stack([slope(y, t) for y, t in zip(ys, inside, strict=True)])
 
-    def _sensitivities(self, call: Call, slopes: Any) -> Any:
+    def _sensitivities(self, call: Call, slopes: Any) -> RealArray:
+        """Solve the sensitivity equations, and return a row for each active input."""
         (y0, ts, values), (ys,), active = call.operands, call.results, self._active
         columns = np.concatenate([active.y0, y0.size + active.values])
         # Rows are relative to large inputs, which keeps them clear of atol.
@@ -144,7 +157,8 @@ class _Flow(BlockOp):
         return rows.reshape(len(scale), ys.size) / scale[:, None]
 
 
-def _spread(rows: Any, positions: np.ndarray, size: int) -> Any:
+def _spread(rows: RealArray, positions: np.ndarray, size: int) -> RealArray:
+    """Return `size` zeros, with the leading entries of `rows` at `positions`."""
     words = np.zeros(size)
     words[positions] = words_of(rows)[: len(positions)]
     return wrap(innermost([rows]), words)

@@ -1,21 +1,26 @@
-"""`root`, differentiated by the implicit function theorem."""
+"""Defines `root`, which is differentiated by the implicit function theorem."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from flattape.eager.blocks.block_op import BlockOp, Call
+from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.linalg.common import EPSILON
 from flattape.eager.rules.products import product
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import holds_traced, plain
+from flattape.eager.values.stand_in import RealArray
 from flattape.errors import SolverError, describe
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, pushed_forward
 from flattape.transforms.solvers.system import System, check_method, jacobian_of, tolerance
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
 
 _WITH_JACOBIAN = ("hybr", "lm")
 _WITHOUT = ("broyden1", "broyden2", "anderson", "krylov", "df-sane")
@@ -24,9 +29,13 @@ _WORST_CONDITION = 1e14
 _SAME = 1e-9  # roots that differ by no more than this
 _FAR, _NEAR = 1e-7, 1e-11  # beyond and within the distance that rounding moves a double root
 
+_Linearized = Callable[[np.ndarray], Sequence[np.ndarray]]  # gives the residual and its Jacobian
 
-def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: str = "hybr") -> Any:
-    """The `x` near `x0` at which `f(x, *params)` is zero, by `scipy.optimize.root`.
+
+def root(
+    f: Function, x0: object, *params: object, tol: float | None = None, method: str = "hybr"
+) -> Any:
+    """Return the `x` near `x0` at which `f(x, *params)` is zero, by `scipy.optimize.root`.
 
     `x0` is a number, an array or a pytree, and the result of `f` is like it. `tol` is relative to
     `x`. Raises `SolverError` if no root is found, or if the Jacobian there is singular.
@@ -43,6 +52,8 @@ def root(f: Function, x0: Any, *params: Any, tol: float | None = None, method: s
 
 
 class _Iterate(NamedTuple):
+    """One point of Newton's method."""
+
     x: np.ndarray
     jacobian: np.ndarray
     inverse: np.ndarray
@@ -50,32 +61,36 @@ class _Iterate(NamedTuple):
 
 
 class _Root(BlockOp):
+    """The block of a root, whose one operand is the parameters' flat values."""
+
     cores = None
     _inverse: np.ndarray  # of the Jacobian at the root
-    _error: np.ndarray  # a bound for the root's
+    _error: np.ndarray  # a bound on the error of the root
 
     def __init__(self, system: System, tol: float, method: str) -> None:
         super().__init__(self._solve)
         self._system, self._tol, self._method = system, tol, method
 
-    def pullback(self, call: Call, /, *cotangents: Any) -> Sequence[Any]:
+    def pullback(self, call: Call, /, *cotangents: RealArray) -> Derivatives:
         with self._system.captures.rewound():
             weights = self._undo_jacobian(call, cotangents[0], transposed=True)
             return [-self._in_parameters(call, pulled_back, weights)]
 
-    def pushforward(self, call: Call, /, *tangents: Any) -> Sequence[Any]:
+    def pushforward(self, call: Call, /, *tangents: RealArray) -> Derivatives:
         with self._system.captures.rewound():
             change = self._in_parameters(call, pushed_forward, tangents[0])
             return [-self._undo_jacobian(call, change, transposed=False)]
 
-    def _undo_jacobian(self, call: Call, vector: Any, transposed: bool) -> Any:
+    def _undo_jacobian(self, call: Call, vector: RealArray, transposed: bool) -> RealArray:
+        """Solve a linear system with the Jacobian in `x` at the root, or with its transpose."""
         (values,), (x,) = call.operands, call.results
         if not holds_traced(values):
             return product(self._inverse.T if transposed else self._inverse, vector)
         jacobian = jacobian_of(self._system(values), x)[1]
         return np.linalg.solve(jacobian.T if transposed else jacobian, vector)
 
-    def _in_parameters(self, call: Call, sweep: Function, seed: Any) -> Any:
+    def _in_parameters(self, call: Call, sweep: Function, seed: RealArray) -> RealArray:
+        """Record the residual at the root as a function of the parameters, and `sweep` it."""
         (values,), (x,) = call.operands, call.results
         with linearize(lambda values: self._system(values)(x), (values,), FIRST) as linear:
             if not (np.abs(self._inverse @ plain(linear.value)) <= self._error).all():
@@ -119,7 +134,7 @@ class _Root(BlockOp):
         residual(last.x)  # for the work arrays of `f`, which are then as at the root
         return last.x
 
-    def _fail(self, found: Any, is_singular: bool) -> NoReturn:
+    def _fail(self, found: "OptimizeResult", is_singular: bool) -> NoReturn:
         name, residual = self._system.name, np.max(np.abs(found.fun))
         if is_singular:
             cause = (
@@ -136,8 +151,8 @@ class _Root(BlockOp):
         raise SolverError(describe(cause, fix))
 
 
-def _polished(linearized_at: Function, x: np.ndarray) -> _Iterate | None:
-    """Newton's method, for as long as it gains. None if the first Jacobian is singular."""
+def _polished(linearized_at: _Linearized, x: np.ndarray) -> _Iterate | None:
+    """Take Newton's steps while they gain, or return None if the first Jacobian is singular."""
     last = None
     for _ in range(_NEWTON_STEPS):
         residual, jacobian = linearized_at(x)
@@ -156,7 +171,7 @@ def _polished(linearized_at: Function, x: np.ndarray) -> _Iterate | None:
 
 @np.errstate(all="ignore")
 def _inverse(matrix: np.ndarray) -> np.ndarray | None:
-    """None if it is singular whatever the units of its rows and columns."""
+    """Invert `matrix`, or return None if it is singular in any units of its rows and columns."""
     rows = np.abs(matrix).max(axis=1, keepdims=True)
     columns = np.abs(matrix / rows).max(axis=0, keepdims=True)
     scaled = matrix / rows / columns
@@ -168,10 +183,10 @@ def _inverse(matrix: np.ndarray) -> np.ndarray | None:
     return inverse / rows.T / columns.T if condition < _WORST_CONDITION else None
 
 
-def _is_multiple(linearized_at: Function, last: _Iterate) -> bool:
-    """Rounding leaves the Jacobian at a double root small, but not zero.
+def _is_multiple(linearized_at: _Linearized, last: _Iterate) -> bool | np.bool_:
+    """Say whether the root is multiple, though rounding leaves its Jacobian not quite singular.
 
-    There it changes by much of itself nearby, and Newton's method cannot find its way back.
+    Such a Jacobian changes by much of itself nearby, and Newton's method cannot find its way back.
     """
 
     def nudge(size: float) -> np.ndarray:

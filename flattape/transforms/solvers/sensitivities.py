@@ -1,38 +1,40 @@
-"""The sensitivity equations. Their unknowns are rows as long as `y`: `y`, then its derivatives."""
+"""Builds the sensitivity equations, whose unknowns are rows: `y`, then its derivatives."""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from flattape.eager.rules.products import product
 from flattape.eager.values.array import wrap
 from flattape.eager.values.operands import innermost, words_of
+from flattape.eager.values.stand_in import RealArray, RealScalar
 from flattape.native.calls.call import is_compiled
 from flattape.native.twins.wrappers import wrapper_of
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import flatten
 from flattape.transforms.core.linearize import linearize
-from flattape.transforms.core.user_code import Function
 from flattape.transforms.derivatives import value_and_grad
 from flattape.transforms.jacobians import dense_matrix
-from flattape.transforms.solvers.system import Equations, System
+from flattape.transforms.solvers.system import Equations, Evaluator, System
 from flattape.transforms.sweep import sweeps
 
 _MOST_ROWS = 24  # so many compiled gradients cost about as much as one recording from Python
 
 
 def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) -> Equations:
-    """`directions` has a row, as long as the parameters, for each derivative."""
+    """Extend `equations` of `size` unknowns with a row of unknowns for each derivative.
 
-    def slope_in(inputs: Any, t: Any) -> Any:
+    `directions` has a row, as long as the parameters, for each derivative.
+    """
+
+    def slope_in(inputs: RealArray, t: RealScalar) -> RealArray:
         return equations(inputs[size:])(inputs[:size], t)
 
-    def larger(values: Any) -> Function:
+    def larger(values: RealArray) -> Evaluator:
         compiled = isinstance(equations, System) and _by_gradients(equations, values)
 
-        def slope(unknowns: Any, t: Any) -> Any:
+        def slope(unknowns: RealArray, t: RealScalar) -> RealArray:
             y = unknowns[:size]
             seeds = np.concatenate([unknowns[size:].reshape(-1, size), directions], axis=1)
             if compiled and innermost([unknowns, t]) is None:
@@ -53,10 +55,13 @@ def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) 
     return larger
 
 
-def _by_gradients(system: System, values: Any) -> Callable[..., Any] | None:
-    """The slope and its Jacobian in `y` and `values`, from a compiled gradient of each entry.
+def _by_gradients(
+    system: System, values: RealArray
+) -> Callable[..., tuple[list[float], np.ndarray]] | None:
+    """Return a function for the slope and its Jacobian in `y` and `values`, or None.
 
-    That is for a small `@njit` system of a vector, whose traced parameters are its arguments.
+    It takes a compiled gradient of each entry. That suits a small `@njit` system of a vector, whose
+    traced parameters are its arguments.
     """
     size, captures = system.start.size, system.captures
     if innermost([values]) or size > _MOST_ROWS or not is_compiled(captures.function):

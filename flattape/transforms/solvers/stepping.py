@@ -1,15 +1,17 @@
-"""Driving SciPy's integrators, with plain values."""
+"""Drives SciPy's integrators, with plain values."""
 
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 import scipy
 
 from flattape.errors import FlattapeError, SolverError, describe
 from flattape.transforms.closures.skeletons import agree
-from flattape.transforms.core.user_code import Function
-from flattape.transforms.solvers.system import Equations, System, jacobian_of
+from flattape.transforms.solvers.system import Equations, Evaluator, System, jacobian_of
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
 
 METHODS = ("LSODA", "BDF", "Radau", "RK45", "RK23", "DOP853")
 _IMPLICIT = METHODS[:3]
@@ -19,6 +21,8 @@ _PADS_BANDS = np.lib.NumpyVersion(scipy.__version__) < "1.16.0"  # LSODA then wa
 
 
 class Stepping(NamedTuple):
+    """The settings of one `odeint`, for its own system and for that of its sensitivities."""
+
     system: System
     method: str
     rtol: np.ndarray
@@ -26,8 +30,13 @@ class Stepping(NamedTuple):
     max_step: float
     expected: np.ndarray | None = None  # the solution, if its sensitivities are being solved for
 
-    def solution(self, equations: Equations, y0: Any, ts: Any, values: Any) -> np.ndarray:
-        """Sensitivities take steps of their own, which must not miss what the solution's found."""
+    def solution(
+        self, equations: Equations, y0: np.ndarray, ts: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
+        """Integrate `equations`, and return a row of unknowns for each time.
+
+        Sensitivities take steps of their own, which shorten until they give the `expected` values.
+        """
         ys, expected = self._solved(equations, y0, ts, values), self.expected
         if expected is None:
             return ys
@@ -45,7 +54,9 @@ class Stepping(NamedTuple):
                 ys = stepping._solved(equations, y0, ts, values)
         self._fail(ts[-1], 2, "other steps give another solution, as with chaos or a missed pulse")
 
-    def _solved(self, equations: Equations, y0: Any, ts: Any, values: Any) -> np.ndarray:
+    def _solved(
+        self, equations: Equations, y0: np.ndarray, ts: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
         from scipy import integrate  # a slow import
 
         is_own = equations is self.system
@@ -61,7 +72,7 @@ class Stepping(NamedTuple):
         done, steps, earlier = np.searchsorted(order, order[0], "right"), 0, ts[0]
         if done == len(ts):
             return ys
-        options: dict[str, Any] = {"rtol": float(self.rtol), "atol": np.tile(self.atol, copies)}
+        options: dict[str, object] = {"rtol": float(self.rtol), "atol": np.tile(self.atol, copies)}
         options["max_step"] = self.max_step
         if self.method in _IMPLICIT and self.system.is_recordable:
             options |= self._jacobian_options(equations(values), y0, ts[0], values)
@@ -84,17 +95,20 @@ class Stepping(NamedTuple):
                 ys[done:reached], done = solver.dense_output()(ts[done:reached]).T, reached
         return ys
 
-    def _jacobian_options(self, slope: Function, y0: Any, t0: float, values: Any) -> dict[str, Any]:
-        """Newton's method can do without the coupling between rows, in shorter steps.
+    def _jacobian_options(
+        self, slope: Evaluator, y0: np.ndarray, t0: float, values: np.ndarray
+    ) -> dict[str, object]:
+        """Return the options that give an implicit solver its Jacobian.
 
-        It must if they are too many, or if the user's function has no second derivative.
+        Newton's method can do without the coupling between rows, in shorter steps. It must if they
+        are too many, or if the user's function has no second derivative.
         """
         from scipy import sparse
 
         size, own_slope = len(self.atol), self.system(values)
         copies = len(y0) // size
 
-        def jacobian(function: Function, t: float, y: np.ndarray) -> np.ndarray:
+        def jacobian(function: Evaluator, t: float, y: np.ndarray) -> np.ndarray:
             matrix = self.system.passive(jacobian_of(function, y, t)[1])
             return np.where(np.isfinite(matrix), matrix, 0.0)
 
@@ -104,15 +118,15 @@ class Stepping(NamedTuple):
             bands[size - 1 + rows - columns, columns] = jacobian(own_slope, t, y[:size])
             return np.tile(bands, copies)
 
-        def block_diagonal(t: float, y: np.ndarray) -> Any:
-            block = sparse.coo_array(jacobian(own_slope, t, y[:size]))
-            return sparse.block_diag([block] * copies, "csc")
+        def uncoupled(t: float, y: np.ndarray) -> "csc_array":
+            own = sparse.coo_array(jacobian(own_slope, t, y[:size]))
+            return sparse.block_diag([own] * copies, "csc")
 
         if copies == 1 or (len(y0) <= _MOST_COUPLED and _has_jacobian(slope, y0, t0)):
             return {"jac": partial(jacobian, slope)}
         if self.method == "LSODA":
             return {"jac": banded, "lband": size - 1, "uband": size - 1}
-        return {"jac": block_diagonal}
+        return {"jac": uncoupled}
 
     def _fail(self, t: float, copies: int, reason: str) -> NoReturn:
         what = self.system.name if copies == 1 else f"the sensitivities of {self.system.name}"
@@ -121,7 +135,7 @@ class Stepping(NamedTuple):
         raise SolverError(describe(cause, fix))
 
 
-def _has_jacobian(slope: Function, y: np.ndarray, t: float) -> bool:
+def _has_jacobian(slope: Evaluator, y: np.ndarray, t: float) -> bool:
     try:
         jacobian_of(slope, y, t)
     except FlattapeError:

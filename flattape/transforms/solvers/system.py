@@ -1,13 +1,15 @@
-"""The user's equations as a function of flat arrays."""
+"""Turns the user's equations into a function of flat arrays."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.operands import as_real, innermost, plain, words_of
+from flattape.eager.values.stand_in import RealArray, RealScalar, Shape
 from flattape.errors import (
     ArgumentError,
     LostDerivativeError,
@@ -26,17 +28,25 @@ from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, fail, is_active
 from flattape.transforms.jacobians import dense_matrix
 
-# Takes the flat values of the parameters. Its result takes the flat unknowns, and any time.
-Equations = Callable[[Any], Function]
+Evaluator = Callable[..., RealArray]  # from the flat unknowns, and any time, to a residual or slope
+Equations = Callable[[RealArray], Evaluator]  # takes the flat values of the parameters
 
 
 class System:
     """The `Equations` of `f(x, *params)` or `f(x, t, *params)`, where `x` is like `start`."""
 
     def __init__(
-        self, f: Function, start: Any, params: tuple[Any, ...], role: str, ts: Any = None
+        self,
+        f: Function,
+        start: object,
+        params: tuple[object, ...],
+        role: str,
+        ts: RealArray | None = None,
     ) -> None:
-        """With `ts`, the solution depends on them and on `start`."""
+        """Capture `f` and `params`. With `ts`, the solution depends on them and on `start` too.
+
+        `role` is what errors call `start`.
+        """
         self.name, self._role = name_of(f), role
         if type(start) is list and all(isinstance(x, float | int | np.number) for x in start):
             start = as_real(start)  # as in SciPy
@@ -57,19 +67,20 @@ class System:
         self._changed: set[int] = set()
         self._old_arrays = self.captures.as_they_were(())
 
-    def __call__(self, values: Any, is_recorded: bool = True) -> Function:
+    def __call__(self, values: RealArray, is_recorded: bool = True) -> Evaluator:
+        """Return `f` as a function of the flat unknowns and any time, at these `values`."""
         captures = self.captures
         if not (self._stores and (is_recorded or captures.recording)):
             return partial(self._evaluate, *captures.rebuilt(captures.leaves(values))[0])
 
-        def on_copies(*point: Any) -> Any:
+        def on_copies(*point: Any) -> RealArray:
             leaves = captures.leaves(wrap(innermost([values, *point]), words_of(values)))
             root = captures.rebuilt(self._old_arrays() | leaves, self._changed)[0]
             return self._evaluate(*root, *point)
 
         return on_copies
 
-    def try_out(self, *time: Any) -> None:
+    def try_out(self, *time: float) -> None:
         """Record `f` at the start, to see whether that works, and whether it stores traced values.
 
         If it does, as a cache would, it runs on copies of what it changes until `finish`.
@@ -77,7 +88,7 @@ class System:
         captures, size = self.captures, self.start.size
         stored: list[int] = []
 
-        def watched(inputs: Any) -> Any:
+        def observed(inputs: RealArray) -> RealArray:
             f, params = captures.rebuilt(captures.leaves(inputs[size:]))[0]
             given = ObjectGraph((f, params))
             before = ArraySnapshot(
@@ -94,7 +105,7 @@ class System:
 
         inputs = np.concatenate(plain([self.start, captures.values]))
         try:
-            with linearize(watched, (inputs,), FIRST) as linear:
+            with linearize(observed, (inputs,), FIRST) as linear:
                 self.passive(linear.value)
             self.is_recordable = True
         except (NoRuleError, LostDerivativeError):
@@ -107,17 +118,19 @@ class System:
             captures.restore(captures.overwritten())
             self._old_arrays = captures.as_they_were(arrays)
 
-    def finish(self, flat: Any, *time: Any) -> None:
-        """What `f` stores is left as at the solution `flat`, with its derivatives."""
+    def finish(self, flat: RealArray, *time: RealScalar) -> None:
+        """End the first run, leaving what `f` stores as at the solution `flat`, and traced."""
         if self._stores:
             call_lifted(self.captures.function, self.unpacked(flat), *time, *self._params)
         self.captures.end_first_run(self._stores)
 
-    def _evaluate(self, f: Function, params: tuple[Any, ...], x: Any, *time: Any) -> Any:
+    def _evaluate(
+        self, f: Function, params: tuple[object, ...], x: RealArray, *time: RealScalar
+    ) -> RealArray:
         return self._flat(call_lifted(f, self.unpacked(x), *time, *params))
 
-    def unpacked(self, flat: Any) -> Any:
-        """Any leading axes of `flat` lead each leaf."""
+    def unpacked(self, flat: RealArray) -> object:
+        """Give flat unknowns the form of `start`. Any leading axes of `flat` lead each leaf."""
         if self._is_vector:
             return flat.copy()
         leaves = []
@@ -127,14 +140,18 @@ class System:
         return unflatten(self._layout.structure, leaves)
 
     def passive(self, result: Any) -> np.ndarray:
-        """A result from plain values, which cannot be traced unless `f` found some elsewhere."""
+        """Return as an ndarray what `f` gave for plain values, and raise if it has a derivative.
+
+        It can have one only if `f` found a traced value elsewhere.
+        """
         if is_active(result):
             self.captures.fail_as_hidden()
         return result if type(result) is np.ndarray else result.plain()
 
-    def _flat(self, result: Any) -> Any:
-        layout, kind = self._layout, type(result)
-        is_array = kind is Array or (kind is np.ndarray and result.dtype == np.float64)
+    def _flat(self, result: Any) -> RealArray:
+        """Flatten a result of `f` into a new array, and raise unless it is like the unknowns."""
+        layout, cls = self._layout, type(result)
+        is_array = cls is Array or (cls is np.ndarray and result.dtype == np.float64)
         if self._is_vector and is_array and result.shape == (layout.size,):
             return result.copy()  # `f` may fill the same array each time
         if layout.structure is None or layout.structure.is_leaf():
@@ -150,19 +167,22 @@ class System:
         fail(OutputTypeError, cause, fix, self.captures.function)
 
 
-def jacobian_of(function: Function, x: Any, *rest: Any) -> tuple[Any, Any]:
-    """The value, and the Jacobian in `x`."""
+def jacobian_of(
+    function: Evaluator, x: RealArray, *rest: RealScalar
+) -> tuple[RealArray, RealArray]:
+    """Return the value of `function(x, *rest)`, and its Jacobian in `x`."""
     with linearize(function, (x, *rest), FIRST) as linear:
         return linear.value, wrap(linear.recording.outer, dense_matrix(linear))
 
 
-def check_method(method: Any, methods: tuple[str, ...]) -> None:
+def check_method(method: str, methods: tuple[str, ...]) -> None:
     if method not in methods:
         fix = f"Pass one of {', '.join(methods)}."
         raise ArgumentError(describe(f"method cannot be {method!r}.", fix))
 
 
-def tolerance(name: str, value: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
+def tolerance(name: str, value: ArrayLike, shape: Shape = ()) -> np.ndarray:
+    """Broadcast a tolerance to `shape`, and raise unless it is positive."""
     try:
         numbers = np.broadcast_to(np.asarray(value, float), shape)
     except (TypeError, ValueError):
