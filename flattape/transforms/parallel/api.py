@@ -1,4 +1,4 @@
-"""`parallel_sum`, and its totals on the caller's tape."""
+"""Defines `parallel_sum`, and puts its totals on the caller's tape."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -12,7 +12,9 @@ import optree
 from flattape.config import current_settings
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.values.announcements import announcing
+from flattape.eager.values.array import Array
 from flattape.eager.values.operands import append_nodes, holds_traced, open_operand, plain, words_of
+from flattape.eager.values.stand_in import RealArray, Shape
 from flattape.errors import (
     ON_PURPOSE,
     LostDerivativeError,
@@ -25,15 +27,19 @@ from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.transforms.checkpoints.recomputed import RunAgain
 from flattape.transforms.closures.skeletons import sample_of
+from flattape.transforms.core.leaves import Layout, Structure
 from flattape.transforms.core.results import summary
 from flattape.transforms.core.user_code import Function, check_callable, fail
 from flattape.transforms.parallel import tasks
 from flattape.transforms.parallel.shard_call import ShardCall, taken_apart
+from flattape.transforms.parallel.tasks import FlatArrays, Task
 from flattape.transforms.parallel.workers import Workers, in_shard
 
 
-def parallel_sum(f: Function, shards: Iterable[Any], *params: Any, executor: Any = None) -> Any:
-    """The sum of `f(shard, *params)`, added in the order of the shards however many work on it.
+def parallel_sum(
+    f: Function, shards: Iterable[object], *params: object, executor: object = None
+) -> Any:
+    """Add up `f(shard, *params)` over the shards, in their order however many workers there are.
 
     `executor` is one from `concurrent.futures`, a `dask.distributed.Client`, or None for threads.
     With Dask, the shards may be futures or a collection's partitions, which stay on their workers.
@@ -69,8 +75,8 @@ def _fail_as_unlike(call: ShardCall, number: int) -> None:
     fail(OutputTypeError, cause, "Sum over each shard's own entries, with np.sum.", call.f)
 
 
-def _on_this_tape(f: Function, shards: list[Any], params: tuple[Any, ...]) -> Any:
-    """Only the whole tape can show which NaN reaches the result."""
+def _on_this_tape(f: Function, shards: list[object], params: tuple[object, ...]) -> object:
+    """Add up the shards on the caller's tape, which alone can show what NaN reaches the result."""
     total: Any = None
     for number, shard in enumerate(shards):
         with in_shard(number):
@@ -79,7 +85,8 @@ def _on_this_tape(f: Function, shards: list[Any], params: tuple[Any, ...]) -> An
     return total
 
 
-def _plainly(call: ShardCall, shard: Any, sample: None) -> Any:
+def _plainly(call: ShardCall, shard: object, sample: None) -> tuple[list[Any], optree.PyTreeSpec]:
+    """Run a shard that has no traced values, and return its result's leaves and structure."""
     leaves, structure = optree.tree_flatten(call.plainly(shard), none_is_leaf=True)
     for leaf in leaves:
         if holds_traced(leaf):
@@ -90,7 +97,7 @@ def _plainly(call: ShardCall, shard: Any, sample: None) -> Any:
     return [leaf + 0 for leaf in leaves], structure  # f may fill the same array each time
 
 
-def _plain_total(call: ShardCall, workers: Workers) -> Any:
+def _plain_total(call: ShardCall, workers: Workers) -> object:
     with closing(workers.results(_plainly, call, [None] * len(workers.shards))) as results:
         total, structure = next(results)
         shapes = list(map(np.shape, total))
@@ -101,7 +108,8 @@ def _plain_total(call: ShardCall, workers: Workers) -> Any:
     return structure.unflatten(total)
 
 
-def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
+def _traced_total(call: ShardCall, workers: Workers, x: Array) -> object:
+    """Add up the shards' values and Jacobians in `x`, and record the totals on the tape of `x`."""
     samples, nothing = [], [None] * len(workers.shards)
     with closing(workers.results(tasks.first_run, call, nothing, plain(x))) as results:
         for number, found in enumerate(results):
@@ -118,7 +126,7 @@ def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
     may_run_again = recording.outer is not None or len(totals) == 1
     as_it_was = call.kept(recording) if may_run_again else lambda: call
 
-    def rerun(task: Any, *arrays: Any) -> Generator[Any]:
+    def rerun(task: Task, *arrays: RealArray) -> Generator[FlatArrays]:
         return workers.results(task, as_it_was(), samples, *arrays)
 
     summed = _Summed(rerun, partial(tasks.again, layout), totals)
@@ -133,24 +141,29 @@ def _traced_total(call: ShardCall, workers: Workers, x: Any) -> Any:
     return layout.unpack(recording, words_of(value))
 
 
-def _form_of(layout: Any) -> Any:
+def _form_of(layout: Layout) -> tuple[Structure, list[Shape]]:
     structure = None if layout.structure is None or layout.structure.is_leaf() else layout.structure
     return structure, [span.shape for span in layout.spans]
 
 
 @np.errstate(all="ignore")
-def _added(totals: Any, arrays: Any) -> tuple[np.ndarray, ...]:
+def _added(totals: FlatArrays, arrays: FlatArrays) -> FlatArrays:
     return tuple(a + b for a, b in zip(totals, arrays, strict=True))
 
 
 class _Summed(RunAgain):
     """The sum of a task over the shards. Its derivatives are such sums too."""
 
-    def __init__(self, rerun: Callable[..., Generator[Any]], task: Any, known: Any = None) -> None:
+    def __init__(
+        self,
+        rerun: Callable[..., Generator[FlatArrays]],
+        task: Task,
+        known: FlatArrays | None = None,
+    ) -> None:
         super().__init__(lambda *arrays: known or self._total(arrays))
         self._rerun, self._task = rerun, task
 
-    def _total(self, arrays: Any) -> tuple[np.ndarray, ...]:
+    def _total(self, arrays: FlatArrays) -> FlatArrays:
         with closing(self._rerun(self._task, *arrays)) as results:
             totals = tuple(next(results))
             for found in results:

@@ -1,6 +1,4 @@
-"""The usual shard, an `@njit` function that gives one number, in one call of compiled code."""
-
-from typing import Any
+"""Differentiates the usual shard, an `@njit` function that gives a number, in compiled code."""
 
 import numpy as np
 import optree
@@ -13,8 +11,13 @@ from flattape.transforms.parallel.shard_call import Hole, ShardCall
 from flattape.transforms.parallel.sharing import unwritten
 
 
-def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any, Any] | None:
-    """None, with nothing run, unless each parameter is wholly traced or not at all."""
+def value_and_gradient(
+    call: ShardCall, shard: object, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return a shard's value and gradient in `x`, or None, with nothing run, if this cannot serve.
+
+    Each parameter must be wholly traced or not at all.
+    """
     if not is_compiled(call.f) or not may_bypass_python(()):
         return None
     args, positions, holes, numbers = [shard, *call.params], [], [], []
@@ -31,10 +34,10 @@ def value_and_gradient(call: ShardCall, shard: Any, x: np.ndarray) -> tuple[Any,
     if not holes:
         return None
     arrays = [number for number in numbers if type(number) is np.ndarray]
-    wanted = GradientSpec(tuple(positions), False, False, True)
+    spec = GradientSpec(tuple(positions), False, False, True)
     try:
         with unwritten(call.f, arrays):
-            value, gradients = GradientEntryPoints(call.f, lambda _: wanted)[len(args)](*args)
+            value, gradients = GradientEntryPoints(call.f, lambda _: spec)[len(args)](*args)
     except Declined:
         return None
     gradient = np.zeros(len(x))

@@ -1,4 +1,4 @@
-"""`f(shard, *params)` as a function of one flat array, which holds the traced entries.
+"""Makes `f(shard, *params)` a function of one flat array, which holds the traced entries.
 
 Those may be anywhere: in the parameters, in their attributes, or in the closure of `f`.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.layout import in_order_of
 from flattape.eager.values.operands import innermost, words_of
+from flattape.eager.values.stand_in import Real
 from flattape.eager.values.traced import Traced
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.hooks.calls import call_lifted
@@ -29,7 +30,7 @@ class Hole:
 
     __slots__ = ("is_float", "is_handle", "passive", "start")
 
-    def __init__(self, start: int, traced: Any) -> None:
+    def __init__(self, start: int, traced: Traced) -> None:
         words = np.asarray(words_of(traced))
         self.start, self.is_handle = start, np.isnan(words)
         self.passive = np.where(self.is_handle, 0.0, words)
@@ -38,11 +39,13 @@ class Hole:
             self.passive = in_order_of(words, self.passive)
 
     def filled_plainly(self, x: np.ndarray) -> Any:
+        """Return the value as a plain number or array, with its active entries from `x`."""
         values = self.passive.copy("K")
         values[self.is_handle] = x[self.start :][: np.count_nonzero(self.is_handle)]
         return values if self.is_float is None else values[()]
 
-    def filled(self, x: Array) -> Any:
+    def filled(self, x: Array) -> Real:
+        """Return the value as traced on the tape of `x`, and of the type that it had."""
         words = self.filled_plainly(x.words)
         if self.is_float is None:
             return Array(x.recording, words)
@@ -51,7 +54,9 @@ class Hole:
 
 
 class ShardCall:
-    def __init__(self, f: Shipped, params: Shipped) -> None:
+    """The user's function and parameters, with a `Hole` for each active value, fit to pickle."""
+
+    def __init__(self, f: Shipped[Function], params: Shipped[tuple[Any, ...]]) -> None:
         self._f, self._params = f, params
 
     @property
@@ -64,16 +69,17 @@ class ShardCall:
 
     @cached_property
     def shared(self) -> list[np.ndarray]:
+        """The plain arrays that all the shards can reach."""
         leaves = ObjectGraph((self.f, self.params)).leaves.values()
         return [leaf for leaf in leaves if type(leaf) is np.ndarray]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return ShardCall, (self._f, self._params)
 
-    def plainly(self, shard: Any) -> Any:
+    def plainly(self, shard: object) -> Any:
         return call_without_gil(self.f, shard, *self.params)
 
-    def __call__(self, shard: Any, x: Array) -> Any:
+    def __call__(self, shard: object, x: Array) -> object:
         graph = ObjectGraph((self.f, self.params))
         holes = [item for item in graph.objects.values() if type(item) is Hole]
         leaves = {id(hole): hole.filled(x) for hole in holes}
@@ -82,17 +88,17 @@ class ShardCall:
             return call_lifted(f, shard, *params)
 
     def kept(self, recording: Recording) -> Callable[[], "ShardCall"]:
-        """A function that gives this call as it is now, whatever the caller changes later."""
+        """Return a function that gives this call as it is now, whatever changes later."""
         snapshot = KeptObjects(recording, ObjectGraph((self.f, self.params)))
         return lambda: call_of(*snapshot.restored())
 
 
-def call_of(f: Function, params: tuple[Any, ...]) -> ShardCall:
+def call_of(f: Function, params: tuple[object, ...]) -> ShardCall:
     return ShardCall(Shipped(f, is_code=True), Shipped(params))
 
 
-def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any]:
-    """The call, and its flat array or None if nothing is traced."""
+def taken_apart(f: Function, params: tuple[object, ...]) -> tuple[ShardCall, Array | None]:
+    """Return the call, and the flat array of its active entries, or None if there are none."""
     graph = ObjectGraph((f, params))
     traced, size = {}, 0
     for key, leaf in graph.leaves.items():
@@ -100,11 +106,13 @@ def taken_apart(f: Function, params: tuple[Any, ...]) -> tuple[ShardCall, Any]:
         if isinstance(view, Traced) and view.recording.flush_at:
             traced[key] = view
     active = {key: view for key, view in traced.items() if view.is_active()}
-    stand_ins = {key: view.plain() for key, view in traced.items() if key not in active}
+    replacements: dict[int, object] = {
+        key: view.plain() for key, view in traced.items() if key not in active
+    }
     handles = []
     for key, view in active.items():
-        stand_ins[key] = hole = Hole(size, view)
+        replacements[key] = hole = Hole(size, view)
         handles.append(np.asarray(words_of(view))[hole.is_handle])
         size += len(handles[-1])
     x = wrap(innermost(active.values()), np.concatenate(handles)) if active else None
-    return call_of(*graph.rebuilt(stand_ins)), x
+    return call_of(*graph.rebuilt(replacements)), x

@@ -1,4 +1,4 @@
-"""What shards share and must leave alone: the call's arrays, and the global random generators."""
+"""Checks that shards leave alone what they share: the call's arrays, and global generators."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from flattape.transforms.core.user_code import Function, fail
 
 @contextmanager
 def unwritten(f: Function, arrays: list[np.ndarray]) -> Iterator[None]:
-    """A write also explains any error that it has caused in another shard."""
+    """Raise if `f` writes to `arrays`, even over another error, which such a write may explain."""
     before = ArraySnapshot(dict(enumerate(arrays)), LargeArrays.SAMPLED)
     try:
         yield

@@ -1,15 +1,17 @@
-"""What a worker computes for one shard, from flat arrays to a tuple of them. All can be pickled.
+"""Defines the tasks that a worker computes for one shard. All can be pickled.
 
-A task takes the call, the shard, a sample of what it gave the first time, and the arrays.
+A task takes the call, the shard, a sample of what it gave the first time, and flat arrays.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flattape.eager.values.array import wrap
+from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.operands import plain
+from flattape.eager.values.stand_in import RealArray
 from flattape.errors import NotRepeatableError, name_of
 from flattape.transforms.checkpoints.recomputed import swept
 from flattape.transforms.closures.skeletons import agree, sample_of
@@ -24,19 +26,27 @@ from flattape.transforms.parallel.shard_call import ShardCall
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
 _ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
+FlatArrays = tuple[RealArray, ...]
+Task = Callable[..., FlatArrays]
+
 
 class Found(NamedTuple):
+    """What a shard gave: the layout of its result, and flat arrays."""
+
     layout: Layout
-    arrays: tuple[np.ndarray, ...]  # the value, and then the Jacobian unless that is large
+    arrays: FlatArrays  # the value, and then the Jacobian unless that is large
 
 
-def first_run(call: ShardCall, shard: Any, sample: None, x: np.ndarray) -> Found:
+def first_run(call: ShardCall, shard: object, sample: None, x: np.ndarray) -> Found:
+    """Compute a shard's value at a plain `x`, and its Jacobian unless that is large."""
     arrays = value_and_gradient(call, shard, x)
     return Found(_ONE_NUMBER, arrays) if arrays else _linearized(call, shard, x)
 
 
-def again(layout: Layout, call: ShardCall, shard: Any, sample: np.ndarray, x: Any) -> Any:
-    """The arrays of the first run, from a traced `x`."""
+def again(
+    layout: Layout, call: ShardCall, shard: object, sample: np.ndarray, x: Array
+) -> FlatArrays:
+    """Compute the first run's arrays again from a traced `x`, and check them against `sample`."""
     if layout.size <= MOST_RESULTS:
         arrays = _linearized(call, shard, x).arrays
     else:
@@ -50,14 +60,20 @@ def again(layout: Layout, call: ShardCall, shard: Any, sample: np.ndarray, x: An
 
 
 def derivative(
-    task: Any, is_forward: bool, count: int, call: ShardCall, shard: Any, sample: Any, *arrays: Any
-) -> Any:
-    """The first `count` arrays are the task's, and the rest are seeds."""
+    task: Task,
+    is_forward: bool,
+    count: int,
+    call: ShardCall,
+    shard: object,
+    sample: np.ndarray,
+    *arrays: RealArray,
+) -> FlatArrays:
+    """Record `task` on the first `count` arrays, and sweep it with the rest as seeds."""
     with linearize(partial(task, call, shard, sample), arrays[:count], all_of(count)) as linear:
         return swept(linear, is_forward, arrays[count:])
 
 
-def _linearized(call: ShardCall, shard: Any, x: Any) -> Found:
+def _linearized(call: ShardCall, shard: object, x: RealArray) -> Found:
     with linearize(partial(call, shard), (x,), FIRST) as linear:
         outer, layout = linear.recording.outer, linear.outputs
         parts = [layout.pack(linear.value, "The result", "itself")[1]]

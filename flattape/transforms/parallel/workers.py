@@ -1,13 +1,13 @@
-"""Running a task on each shard, with threads, an executor or a Dask client."""
+"""Runs a task on each shard, with threads, an executor or a Dask client."""
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, nullcontext
 from contextvars import Context
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -15,26 +15,32 @@ import optree
 
 from flattape import threads
 from flattape.config import config, options_in_force
-from flattape.errors import ArgumentError, InputTypeError, describe, on_behalf_of, user_line
+from flattape.eager.values.stand_in import RealArray
+from flattape.errors import ArgumentError, InputTypeError, Line, describe, on_behalf_of, user_line
 from flattape.introspect.draws import Draws
 from flattape.native.calls.call import is_compiled
 from flattape.transforms.core.results import summary
 from flattape.transforms.parallel.shard_call import ShardCall
 from flattape.transforms.parallel.sharing import fail_as_racing, unwritten
 
-Job = Callable[[Any], Any]  # of a shard
-Outcomes = Generator[threads.Finished]
+Result = TypeVar("Result")
+Job = Callable[[object], Result]  # takes a shard
+Outcomes = Generator[threads.Finished[Result]]
 
 
 class _Caller(NamedTuple):
+    """What a worker takes over from the caller of `parallel_sum`."""
+
     options: dict[str, Any]
-    float_errors: Any
-    line: tuple[str, int]
+    float_errors: Mapping[str, Any]
+    line: Line
     shares_generators: bool
 
 
 class Workers:
-    def __init__(self, shards: Any, executor: Any) -> None:
+    """The shards of one sum, and the executor that runs them."""
+
+    def __init__(self, shards: Any, executor: object) -> None:
         if hasattr(shards, "to_delayed"):  # a Dask collection
             shards = (
                 np.ravel(shards.to_delayed()) if hasattr(shards, "chunks") else shards.to_delayed()
@@ -49,16 +55,25 @@ class Workers:
         self.is_on_cluster = _is_dask(self._executor, "Client")
 
     def results(
-        self, task: Callable[..., Any], call: ShardCall, samples: Sequence[Any], *arrays: Any
-    ) -> Generator[Any]:
-        """`task(call, shard, sample, *arrays)` for each, in order. Closing cancels the rest."""
+        self,
+        task: Callable[..., Result],
+        call: ShardCall,
+        samples: Sequence[np.ndarray | None],
+        *arrays: RealArray,
+    ) -> Generator[Result]:
+        """Yield `task(call, shard, sample, *arrays)` for each shard in order.
+
+        Closing the generator cancels the rest.
+        """
         executor = self._executor
         on_pool = executor is None and threads.count() > 1 and len(self.shards) != 1
         may_race = on_pool or isinstance(executor, futures.ThreadPoolExecutor)
         caller = _Caller(
             options_in_force(), np.geterr(), user_line(), may_race and not is_compiled(call.f)
         )
-        jobs: list[Job] = [partial(_run, caller, task, call, sample, arrays) for sample in samples]
+        jobs: list[Job[Result]] = [
+            partial(_run, caller, task, call, sample, arrays) for sample in samples
+        ]
         if self.is_on_cluster:
             finished = _by_dask(executor, jobs, self.shards)
         elif on_pool:
@@ -79,6 +94,7 @@ class Workers:
 
 @contextmanager
 def in_shard(number: int) -> Iterator[None]:
+    """Add a shard's number to any error that is raised within."""
     try:
         yield
     except Exception as error:
@@ -87,11 +103,13 @@ def in_shard(number: int) -> Iterator[None]:
         raise
 
 
-def _is_dask(value: Any, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("distributed"), kind, ()))
+def _is_dask(value: object, class_name: str) -> bool:
+    """Say whether `value` is of a class in `dask.distributed`, without importing that."""
+    return isinstance(value, getattr(sys.modules.get("distributed"), class_name, ()))
 
 
-def _checked(executor: Any, shards: list[Any]) -> Any:
+def _checked(executor: object, shards: list[object]) -> Any:
+    """Check that `executor` can run these shards, and return it, or else their futures' client."""
     for part in _parts_of(shards):
         if executor is None and _is_dask(part, "Future"):
             executor = part.client
@@ -106,20 +124,28 @@ def _checked(executor: Any, shards: list[Any]) -> Any:
 
 
 def _parts_of(shards: Any) -> list[Any]:
-    """Of the first, which stands for all."""
+    """Return the leaves of the first shard, which stands for all; none unless Dask is loaded."""
     return optree.tree_leaves(shards[:1]) if "dask" in sys.modules else []
 
 
-def _is_lazy(value: Any) -> bool:
+def _is_lazy(value: object) -> bool:
     return hasattr(type(value), "__dask_graph__")
 
 
 def _run(
-    caller: _Caller, task: Any, call: ShardCall, sample: Any, arrays: tuple[Any, ...], shard: Any
-) -> Any:
-    """In a context of its own: a forked worker would otherwise be inside its parent's transform."""
+    caller: _Caller,
+    task: Callable[..., Result],
+    call: ShardCall,
+    sample: np.ndarray | None,
+    arrays: tuple[RealArray, ...],
+    shard: object,
+) -> Result:
+    """Run `task` on one shard, with the caller's settings but in a context of its own.
 
-    def run() -> Any:
+    A forked worker would otherwise be inside its parent's transform.
+    """
+
+    def run() -> Result:
         threads.is_shared_out.set(True)
         on_behalf_of.set((caller.line, run.__code__))
         draws = Draws([], with_numbas=False) if caller.shares_generators else None
@@ -133,7 +159,7 @@ def _run(
     return Context().run(run)
 
 
-def _by_threads(jobs: list[Job], shards: list[Any]) -> Outcomes:
+def _by_threads(jobs: list[Job[Result]], shards: list[object]) -> Outcomes[Result]:
     batch = threads.Batch(list(map(partial, jobs, shards)))
     try:
         yield from batch.start()
@@ -141,7 +167,9 @@ def _by_threads(jobs: list[Job], shards: list[Any]) -> Outcomes:
         batch.stop()
 
 
-def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Outcomes:
+def _by_executor(
+    executor: futures.Executor, jobs: list[Job[Result]], shards: list[object]
+) -> Outcomes[Result]:
     pending = {}
     try:
         for number, job in enumerate(jobs):
@@ -154,8 +182,8 @@ def _by_executor(executor: Any, jobs: list[Job], shards: list[Any]) -> Outcomes:
             futures.wait(running)
 
 
-def _by_dask(client: Any, jobs: list[Job], shards: Any) -> Outcomes:
-    def on_workers(part: Any) -> Any:
+def _by_dask(client: Any, jobs: list[Job[Result]], shards: Any) -> Outcomes[Result]:
+    def on_workers(part: object) -> object:
         return client.compute(part) if _is_lazy(part) and not _is_dask(part, "Future") else part
 
     if any(map(_is_lazy, _parts_of(shards))):

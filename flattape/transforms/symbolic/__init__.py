@@ -1,4 +1,4 @@
-"""The transforms as traced code calls them: they add to its trace, and so are replayed too.
+"""Defines the transforms for code under `jit`. They add to its trace, and so are replayed.
 
 Start with `table`, then `section`.
 """

@@ -1,10 +1,11 @@
-"""`vmap` within a trace. Each path that some lane takes runs on all lanes, and `where` chooses."""
+"""Runs `vmap` within a trace: each path that a lane takes runs on all, and `where` chooses."""
 
 from typing import Any
 
 import numpy as np
 import optree
 
+from flattape.eager.values.stand_in import RealArray
 from flattape.introspect.objects import ObjectGraph
 from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call
@@ -13,15 +14,23 @@ from flattape.replay.rules.ufuncs import require_none
 from flattape.replay.symbols.classify import GENERATORS
 from flattape.replay.symbols.forms import FLOAT64, form_of, forms_of
 from flattape.replay.symbols.operands import as_operand, as_tensor, run_of
-from flattape.replay.symbols.tensor import from_words, next_serial
+from flattape.replay.symbols.tensor import Tensor, from_words, next_serial
 from flattape.transforms.batches import axes
 from flattape.transforms.batches.axes import Arguments
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.symbolic.section import Section
 
 _MOST_PATHS = 16
 
 
-def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any:
+def in_lanes(
+    f: Function,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    in_axes: object,
+    out_axes: object,
+) -> object:
+    """Trace `vmap(f)` a path at a time, or lane by lane if one lane cannot stand for others."""
     given = axes.split(in_axes, args, kwargs)
     given = given._replace(mapped=tuple(map(as_tensor, given.mapped)))
     if not given.count:
@@ -29,7 +38,7 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
     result, lane, is_left = None, 0, None
     steps = any(map(_has_state, ObjectGraph((f, given.shared)).objects.values()))
     for _ in range(0 if steps else _MOST_PATHS):
-        found, faults = _path(f, given, lane)
+        found, guard_sums = _path(f, given, lane)
         if found is None:
             break
         if result is None:
@@ -37,9 +46,9 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
         else:
             _check_alike(result, found)
             result = optree.tree_map(lambda old, new, m=is_left: _where(m, new, old), result, found)
-        if faults is None:
+        if guard_sums is None:
             return axes.arranged(out_axes, result)
-        is_left = faults != 0 if is_left is None else is_left & (faults != 0)
+        is_left = guard_sums != 0 if is_left is None else is_left & (guard_sums != 0)
         left = np.flatnonzero(is_left.peek())
         tracer.get().trace.decisions.append((traced_line(), len(left) > 0))
         if not len(left):
@@ -51,8 +60,8 @@ def in_lanes(f: Any, args: Any, kwargs: Any, in_axes: Any, out_axes: Any) -> Any
     return axes.arranged(out_axes, axes.stacked(results, as_tensor))
 
 
-def _has_state(item: Any) -> bool:
-    """Whether using it changes it, unseen, so that one lane cannot stand for all."""
+def _has_state(item: object) -> bool:
+    """Say whether using `item` changes it unseen, so that one lane cannot stand for all."""
     return isinstance(item, GENERATORS) or hasattr(type(item), "__next__")
 
 
@@ -61,12 +70,12 @@ def _check_alike(*results: Any) -> None:
     axes.check_alike(list(structures), [[x.shape for x in some] for some in leaves])
 
 
-def _where(mask: Any, chosen: Any, other: Any) -> Any:
+def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> RealArray:
     return np.where(mask.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
 
 
-def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
-    """The results of all lanes on this one's path, and their faults if it has guards.
+def _path(f: Function, given: Arguments, lane: int) -> tuple[Any, Tensor | None]:
+    """Run all lanes on the path of `lane`, and return their results and any guard sums.
 
     There are no results if the path has opaque steps, which each lane must make by itself.
     """
@@ -74,7 +83,7 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
     trace, examples = tracing.trace, [array[lane] for array in given.mapped]
     starts = [run_of(trace, array)[0] for array in given.mapped]
     forms = forms_of(examples)
-    section, fault, effects = Section(examples, forms), trace.guard_sum, tracing.effects()
+    section, guard_sum, effects = Section(examples, forms), trace.guard_sum, tracing.effects()
     args, kwargs = given.of_lane(section.arguments)
     near, before = ObjectGraph((f, given.shared)), trace.first_writable
     trace.first_writable = next_serial()
@@ -87,19 +96,19 @@ def _path(f: Any, given: Arguments, lane: int) -> tuple[Any, Any]:
         axes.check_numeric(leaf)
     program, has_guards = (
         section.end([as_operand(leaf) for leaf in leaves]),
-        trace.guard_sum != fault,
+        trace.guard_sum != guard_sum,
     )
-    trace.guard_sum = fault
+    trace.guard_sum = guard_sum
     if program.has_calls:
         return None, None
     feeds = np.tile(section.feeds, (given.count, 1))
     feeds[:, section.own] = starts + np.arange(given.count)[:, None] * [form.size for form in forms]
     words = trace.inline(trace.compiler.simplified(program.graph), feeds)
 
-    def stacked(first: np.ndarray, leaf: Any) -> Any:
+    def stacked(first: np.ndarray, leaf: object) -> Tensor:
         form: Any = form_of(leaf)
         entries = (first[:, None] + np.arange(form.size)).reshape(len(first), *form.shape)
         return from_words(trace, entries, form.dtype)
 
-    faults = from_words(trace, words[:, 0].copy(), FLOAT64) if has_guards else None
-    return structure.unflatten(map(stacked, words.T[1:], leaves)), faults
+    guard_sums = from_words(trace, words[:, 0].copy(), FLOAT64) if has_guards else None
+    return structure.unflatten(map(stacked, words.T[1:], leaves)), guard_sums

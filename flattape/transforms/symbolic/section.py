@@ -1,10 +1,11 @@
-"""A call within a trace, cut out as a program, so that it can be transformed and put back."""
+"""Cuts a call within a trace out as a program, so that it can be transformed and put back."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from flattape.eager.values.stand_in import Real
 from flattape.replay.program import Program
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import Form
@@ -14,8 +15,10 @@ from flattape_kernels.cpu.replay import graph as g
 
 
 class Section:
+    """The part of a trace that one call adds."""
+
     def __init__(self, values: Sequence[Any], forms: Sequence[Form]) -> None:
-        """Begins it. Its `arguments` stand for `values`, apart from their other uses."""
+        """Begin the section. Its `arguments` stand for `values`, apart from their other uses."""
         self.trace = trace = current_trace()
         self._words, self.arguments = [], []
         for value, form in zip(values, forms, strict=True):
@@ -34,8 +37,11 @@ class Section:
         for memory in self._frozen:
             memory.n_sections += 1
 
-    def end(self, results: Sequence[Any]) -> Program:
-        """`feeds` are then the words of the program's inputs, and `own` the arguments' numbers."""
+    def end(self, results: Sequence[Real]) -> Program:
+        """End the section, and return it as a program that computes `results`.
+
+        `feeds` are then the words of the program's inputs, and `own` the arguments' numbers.
+        """
         trace = self.trace
         for memory in self._frozen:
             memory.n_sections -= 1
@@ -44,7 +50,12 @@ class Section:
         self.own = np.searchsorted(self.feeds, self._words).tolist()
         return Program(graph, graph.nodes[1 : 1 + len(self.feeds), g.SIZE].tolist(), trace.compiler)
 
-    def put(self, program: Program, more: Any = ((),), takes_over: bool = True) -> np.ndarray:
+    def put(
+        self,
+        program: Program,
+        more: np.ndarray | Sequence[Sequence[int]] = ((),),
+        takes_over: bool = True,
+    ) -> np.ndarray:
         """Add `program` to the trace, once for each row of words for its further inputs.
 
         If it `takes_over` the guards, nothing needs the section's own nodes any more.

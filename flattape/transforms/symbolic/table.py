@@ -1,4 +1,4 @@
-"""What traced code calls in place of each public transform."""
+"""Registers what code under `jit` calls in place of each public transform."""
 
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from flattape.replay.rules.ufuncs import stopped
 from flattape.replay.symbols.symbol import Symbol
 from flattape.replay.symbols.tensor import Tensor
 from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
+from flattape.transforms.core.user_code import Function
 from flattape.transforms.custom.decorator import custom_vjp
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
@@ -26,21 +27,22 @@ from flattape.transforms.stop_gradient import stop_gradient
 from flattape.transforms.symbolic import derivatives, lanes
 
 
-def _unless_compiled(symbolic: Any, function: Any, f: Any, **options: Any) -> Any:
-    """`function` is what the transform made of `f`."""
+def _unless_compiled(symbolic: Any, function: Function, f: Function, **options: object) -> Function:
+    """Return `symbolic` for `f`; or if `f` is `@njit`, a call of the transform's own `function`."""
     if is_compiled_within(f):
         return as_user_code(function)
     return lambda *args, **kwargs: symbolic(f, args, kwargs, **options)
 
 
-def _inlined(function: Any, f: Any, device: str | None, **options: Any) -> Any:
+def _inlined(function: Function, f: Function, device: str | None, **options: object) -> Function:
+    """Make a jitted function a part of the trace around it, which takes over a wish for the GPU."""
     if device == "cuda" and tracer.get().device is None:
         tracer.get().device = device
     return partial(call, f)
 
 
-def _stop_gradient(x: Any) -> Any:
-    def leaf(value: Any) -> Any:
+def _stop_gradient(x: Any) -> object:
+    def leaf(value: object) -> object:
         if not isinstance(value, Symbol | float | int | str):
             raise TypeError("stop_gradient cannot look into an object")
         if not isinstance(value, Symbol) or value.is_constant():
@@ -53,7 +55,7 @@ def _stop_gradient(x: Any) -> Any:
     return optree.tree_map(leaf, x)
 
 
-_function: Any
+_function: Function
 for _transform, _symbolic in {
     grad: partial(derivatives.gradient, with_value=False),
     value_and_grad: partial(derivatives.gradient, with_value=True),
