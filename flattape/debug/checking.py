@@ -1,4 +1,7 @@
-"""`check_grad`: flattape's derivatives beside Richardson's extrapolation of central differences."""
+"""Defines `check_grad`, which compares derivatives with central differences.
+
+The differences are refined by Richardson's extrapolation.
+"""
 
 import math
 import warnings
@@ -28,7 +31,7 @@ _MOST_LISTED = 10
 
 @dataclass(frozen=True)
 class GradientCheck:
-    """Of a check that has passed. The matrices have a column for each entry of `x`."""
+    """The findings of a check that has passed. The matrices have a column for each entry of `x`."""
 
     derivative: np.ndarray
     differences: np.ndarray
@@ -40,14 +43,19 @@ class GradientCheck:
         return text + (f" {len(self.undecided):,} are undecided: {listed}" if listed else "")
 
 
+_Extrapolation = tuple[np.ndarray, np.ndarray, np.ndarray]  # estimates, errors, rounding's share
+
+
 class _Judgement(NamedTuple):
+    """The best difference for each derivative, its error, and whether the two agree."""
+
     estimates: np.ndarray
     errors: np.ndarray
     agrees: np.ndarray
 
 
 def check_grad(
-    f: Function, x: Any, /, *args: Any, rtol: float = 1e-6, atol: float = 0.0
+    f: Function, x: object, /, *args: object, rtol: float = 1e-6, atol: float = 0.0
 ) -> GradientCheck:
     """Raise `GradientCheckError` unless the derivative of `f(x, *args)` in `x` fits differences.
 
@@ -97,6 +105,7 @@ def _differences(
     rtol: float,
     atol: float,
 ) -> _Judgement:
+    """Judge `matrix` by columns. `value_at(j, entry)` is the result with entry `j` moved."""
     found = _Judgement(np.empty_like(matrix), np.empty_like(matrix), np.empty(matrix.shape, bool))
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for j, entry in enumerate(point.tolist()):
@@ -109,6 +118,7 @@ def _differences(
 def _require_agreement(
     f: Function, matrix: np.ndarray, found: _Judgement, name: Callable[[int, int], str]
 ) -> None:
+    """Raise if a derivative is surely wrong, or if the differences confirm none."""
     estimates, errors, agrees = found
     with np.errstate(all="ignore"):
         is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
@@ -144,8 +154,8 @@ def _copied(x: Any) -> Any:
 
 def _extrapolations(
     value_at: Callable[[float], np.ndarray], entry: float, centre: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For ever smaller steps: estimates of sixth order, their errors, and rounding's share."""
+) -> Iterator[_Extrapolation]:
+    """Yield for ever smaller steps estimates of sixth order, their errors, and rounding's share."""
     size = abs(entry) if 0 < abs(entry) < math.inf else 1.0
     step, row = _FIRST_STEP * max(size, 1.0), list[np.ndarray]()
     while step > _LAST_STEP * min(size, 1.0) and entry - step < entry < entry + step:
@@ -163,8 +173,10 @@ def _extrapolations(
             step, row = _FIRST_STEP * size, []
 
 
-def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float) -> _Judgement:
-    """Each entry's best estimate. A small step overrules larger ones that jumped a feature."""
+def _judged(
+    steps: Iterator[_Extrapolation], claimed: np.ndarray, rtol: float, atol: float
+) -> _Judgement:
+    """Pick each entry's best estimate. A small step overrules larger ones that jumped a feature."""
     best = _Judgement(
         np.full(len(claimed), np.nan), np.full(len(claimed), np.inf), np.zeros(len(claimed), bool)
     )
@@ -184,6 +196,7 @@ def _judged(steps: Iterator[Any], claimed: np.ndarray, rtol: float, atol: float)
 
 
 def _entry_name(root: str, layout: Layout, position: int) -> str:
+    """Name the entry at a flat `position` as Python would reach it, such as `x['a'][2]`."""
     paths = layout.structure.accessors() if layout.structure else []
     leaf, span = next((i, x) for i, x in enumerate(layout.spans) if x.start <= position < x.stop)
     index = ", ".join(map(str, np.unravel_index(position - span.start, span.shape)))

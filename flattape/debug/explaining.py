@@ -1,4 +1,4 @@
-"""`explain`: it makes one call, and looks at the tape or the plan."""
+"""Defines `explain`, which makes one call and looks at its tape or its plan."""
 
 import time
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ from flattape.introspect.recipes import recipe_of
 from flattape.replay.cache import Note, Path, PlanCache
 from flattape.replay.graph.graph import Graph
 from flattape.replay.graph.op_codes import NAMES
-from flattape.replay.plans.steps import run_steps
+from flattape.replay.plans.steps import Step, run_steps
 from flattape.tape.recording import Recording
 from flattape.transforms.batches import axes
 from flattape.transforms.core.argnums import Argnums
@@ -31,8 +31,8 @@ _SHOWN = NAMES | {int(g.PRODUCT): "matmul", int(g.POOL): "constants"}
 _MOST_NAMES = 4  # in the name of a fused group
 
 
-def explain(f: Function, /, *args: Any, **kwargs: Any) -> Explanation:
-    """How `f(*args, **kwargs)` is recorded or replayed. It prints as a report.
+def explain(f: Function, /, *args: object, **kwargs: object) -> Explanation:
+    """Run `f(*args, **kwargs)`, and return a report on how it is recorded or replayed.
 
     A function that is not jitted is recorded as for a derivative in its first argument, or in the
     `argnums` of a `grad`. One from `vmap` is explained by its first lane.
@@ -55,6 +55,8 @@ def explain(f: Function, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _history(cache: PlanCache) -> list[str]:
+    """Return a line for a cache's counts, for each retrace, and for any obstacle to replay."""
+
     def text(note: Note) -> str:
         return note.cause + (f" ({note.line[0]}:{note.line[1]})" if note.line else "")
 
@@ -63,7 +65,10 @@ def _history(cache: PlanCache) -> list[str]:
     return notes + ([f"not replayed: {text(cache.obstacle)}"] if cache.obstacle else [])
 
 
-def _of_tape(name: str, f: Function, args: Any, kwargs: Any, notes: list[str]) -> Explanation:
+def _of_tape(
+    name: str, f: Function, args: tuple[object, ...], kwargs: dict[str, object], notes: list[str]
+) -> Explanation:
+    """Record and sweep one call, and explain its tape."""
     options: dict[str, Any] = {"argnums": 0 if args else (), "has_aux": False}
     if (recipe := recipe_of(f)) and recipe.transform in (grad, value_and_grad):
         f, options = recipe.f, recipe.options
@@ -86,50 +91,55 @@ def _of_tape(name: str, f: Function, args: Any, kwargs: Any, notes: list[str]) -
 
 
 def _tape_drawing(recording: Recording, n_inputs: int) -> Drawing:
-    """A tape has no op codes, so its nodes differ only in their operands. Node 0 is left out."""
+    """Draw a tape without node 0. It has no op codes, so its nodes go by their operands."""
     names = ["constant", "1 operand", "2 operands", "many operands", "input", "block", "its result"]
     arities = np.diff(recording.storage.first_edge[1 : recording.n_nodes + 1].astype(np.int64))
-    kinds = np.append(np.minimum(arities, 3), np.full(len(recording.segments.blocks()), 5))
-    kinds[:n_inputs] = 4
+    name_indices = np.append(np.minimum(arities, 3), np.full(len(recording.segments.blocks()), 5))
+    name_indices[:n_inputs] = 4
     sources = [recording.storage.expr_index[: recording.n_edges].astype(np.int64) - 1]
     targets = [np.repeat(np.arange(len(arities)), arities)]
     for node, block in enumerate(recording.segments.blocks(), len(arities)):
         results = np.arange(block.start, block.stop) - 1
         operands = block.operand_nodes(recording) - 1
-        kinds[results], operands = 6, operands[operands >= 0]
+        name_indices[results], operands = 6, operands[operands >= 0]
         sources += [operands, np.full(len(results), node)]
         targets += [np.full(len(operands), node), results]
     return Drawing(
-        names, kinds, np.ones_like(kinds), np.concatenate(sources), np.concatenate(targets)
+        names,
+        name_indices,
+        np.ones_like(name_indices),
+        np.concatenate(sources),
+        np.concatenate(targets),
     )
 
 
 def _of_plan(
     name: str, path: Path, inputs: Any, device: Device | None, notes: list[str]
 ) -> Explanation:
+    """Run the plan of `path` once, and explain it with the time of each operation."""
     plan: Any = path.program.plan_on(device) if device else path.program.plan
     seconds: dict[str, list[float]] = defaultdict(list)
     last = time.perf_counter()
 
-    def watch(kind: str) -> None:
+    def note_time(operation: str) -> None:
         nonlocal last
         assert device is not None
         device.wait()
         before, last = last, time.perf_counter()
-        seconds[kind].append(last - before)
+        seconds[operation].append(last - before)
 
-    def timed(graph: Graph, steps: Any, in_python: Any, *memory: Any) -> None:
+    def timed(graph: Graph, steps: np.ndarray, in_python: dict[int, Step], *memory: Any) -> None:
         addresses, spare, _, kept = memory
-        for kind, span in _batches(graph, steps):
+        for operation, span in _batches(graph, steps):
             start = time.perf_counter()
             run_steps(graph, steps, in_python, addresses, spare, span, kept)
-            seconds[kind].append(time.perf_counter() - start)
+            seconds[operation].append(time.perf_counter() - start)
 
     if device:
-        plan.run(inputs, True, watch)
+        plan.run(inputs, True, note_time)
     else:
         plan.run(inputs, timed)
-    work = [Work(kind, len(times), sum(times)) for kind, times in seconds.items()]
+    work = [Work(operation, len(times), sum(times)) for operation, times in seconds.items()]
     work.sort(key=lambda x: -x.seconds)
     nodes, edges, _ = plan.graph
     targets = np.repeat(np.arange(len(nodes)), nodes[:, g.COUNT])
@@ -144,21 +154,22 @@ def _of_plan(
 
 
 def _batches(graph: Graph, steps: np.ndarray) -> list[tuple[str, tuple[int, int]]]:
-    """The kind and the positions of each group, Python step and stretch of scalars."""
+    """Return the operation and the span of each group, Python step and stretch of scalars."""
     others = np.append(np.flatnonzero(steps[:, 0] <= machine.PYTHON), len(steps))
     found, start = [], 0
     while start < len(steps):
         if steps[start, 0] > machine.PYTHON:
-            kind, stop = "scalars, one by one", int(others[np.searchsorted(others, start)])
+            operation, stop = "scalars, one by one", int(others[np.searchsorted(others, start)])
         else:
             stop = int(steps[start, 2])
-            kind = _kind_of(graph, steps[start:stop, 1])
-        found.append((kind, (start, stop)))
+            operation = _operation_of(graph, steps[start:stop, 1])
+        found.append((operation, (start, stop)))
         start = stop
     return found
 
 
-def _kind_of(graph: Graph, members: np.ndarray) -> str:
+def _operation_of(graph: Graph, members: np.ndarray) -> str:
+    """Name the operation of a step, whose `members` are one node or a fused group."""
     code, number = graph.nodes[members[0], [g.CODE, g.P0]]
     if code == g.CALL:
         return f"opaque: {graph.store.calls[number].name}"

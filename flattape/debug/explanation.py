@@ -1,8 +1,8 @@
-"""What `explain` returns, and how it prints."""
+"""Defines what `explain` returns, and how that prints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flattape.debug.graphviz import Drawing
 from flattape.replay.plans.compiler import PassSizes
@@ -11,6 +11,8 @@ _MOST_ROWS = 16
 
 
 class Work(NamedTuple):
+    """The batches of one operation, which `kind` names, and the time that they took."""
+
     kind: str
     batches: int
     seconds: float
@@ -18,7 +20,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How one call ran. `recorder` is "eager", "native" or "replay"."""
+    """A report on how one call ran. `recorder` is "eager", "native" or "replay"."""
 
     name: str
     recorder: str
@@ -31,7 +33,7 @@ class Explanation:
     notes: list[str] = field(default_factory=list)  # why it was traced again, or is not replayed
 
     def to_graphviz(self, max_nodes: int = 200) -> str:
-        """The graph in the DOT language. A larger one has a node for each kind of operation."""
+        """Return the graph in the DOT language. Above `max_nodes`, like operations share a node."""
         return self._drawing.as_dot(max_nodes)
 
     def __repr__(self) -> str:
@@ -45,7 +47,7 @@ class Explanation:
         return "\n\n".join([*parts, *filter(None, ["\n".join(self.notes)])])
 
 
-def _table(header: tuple[str, ...], rows: Sequence[Any]) -> str:
+def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     half, more = _MOST_ROWS, len(rows) - 2 * _MOST_ROWS
     if more > 0:
         rows = [*rows[:half], (f"({more:,} more)", "", ""), *rows[-half:]]

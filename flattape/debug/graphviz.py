@@ -1,4 +1,4 @@
-"""A graph in the DOT language."""
+"""Writes a graph in the DOT language."""
 
 import json
 from typing import NamedTuple
@@ -7,25 +7,29 @@ import numpy as np
 
 
 class Drawing(NamedTuple):
-    names: list[str]  # of the kinds of node
-    kinds: np.ndarray  # of each node
-    sizes: np.ndarray  # its floats
+    """The nodes and edges of a tape or a plan, as arrays."""
+
+    names: list[str]  # of the operations
+    name_indices: np.ndarray  # each node's, into `names`
+    sizes: np.ndarray  # each node's, in floats
     sources: np.ndarray  # of each edge
     targets: np.ndarray
 
     def as_dot(self, max_nodes: int) -> str:
-        if len(self.kinds) <= max_nodes:
-            pairs = zip(self.kinds.tolist(), self.sizes.tolist(), strict=True)
+        """Return the DOT text. Above `max_nodes`, the nodes that have one name are drawn as one."""
+        if len(self.name_indices) <= max_nodes:
+            pairs = zip(self.name_indices.tolist(), self.sizes.tolist(), strict=True)
             labels = {
-                i: self.names[kind] + f" [{n:,}]" * (n > 1) for i, (kind, n) in enumerate(pairs)
+                i: self.names[index] + f" [{n:,}]" * (n > 1) for i, (index, n) in enumerate(pairs)
             }
             sources, targets = self.sources, self.targets
         else:
-            kinds, counts = np.unique(self.kinds, return_counts=True)
+            indices, counts = np.unique(self.name_indices, return_counts=True)
             labels = {
-                kind: f"{n:,} x {self.names[kind]}" for kind, n in zip(kinds, counts, strict=True)
+                index: f"{n:,} x {self.names[index]}"
+                for index, n in zip(indices, counts, strict=True)
             }
-            sources, targets = self.kinds[self.sources], self.kinds[self.targets]
+            sources, targets = self.name_indices[self.sources], self.name_indices[self.targets]
         lines = [f"  n{node} [label={json.dumps(label)}];" for node, label in labels.items()]
         arrows, counts = np.unique(sources.astype(np.int64) << 32 | targets, return_counts=True)
         for arrow, count in zip(arrows.tolist(), counts.tolist(), strict=True):
