@@ -87,7 +87,7 @@ def functions():
         yield "fan", f"softmaxes of {shape}", (softmaxes, draw(shape), False)
     for shape in ((1000, 300), (200, 2000)):
         yield "long_row", f"softmaxes of {shape}", (softmaxes, draw(shape), False)
-    yield "most_blocks", "3,000,000 entries", (wide, draw(3_000_000), False)
+    yield "most_thread_blocks", "3,000,000 entries", (wide, draw(3_000_000), False)
     yield "most_lanes", "1,000,000 scalar lanes", (deep, draw((1_000_000, 4)), True)
 
 

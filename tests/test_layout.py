@@ -23,7 +23,7 @@ def test_no_folder_has_more_than_20_files():
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: str(folder.relative_to(ROOT)))
 def test_a_folder_says_where_to_start(folder):
     text = " ".join(ast.get_docstring(ast.parse((folder / "__init__.py").read_bytes())).split())
-    first = re.search(r"[Ss]tart with [^`]*`([\w.]+)`", text)[1].split(".")
+    first = re.search(r"[Ss]tart with [^`]*`([\w.]+?)(\.cu)?`", text)[1].split(".")
     places = [base.joinpath(*first) for base in (folder, ROOT, ROOT / "kernels")]
     assert any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places)
 

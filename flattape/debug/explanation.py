@@ -27,7 +27,7 @@ class Explanation:
     n_nodes: int
     n_edges: int
     nbytes: int
-    work: list[Work]  # the slowest first
+    work: list[Work]  # for a plan, the slowest first
     _drawing: Drawing
     passes: list[PassSizes] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why it was traced again, or is not replayed

@@ -46,15 +46,15 @@ def jit(
     return Jitted(f, Options(optimize, batching, device))
 
 
-def innermost(function: Function) -> Function:
+def innermost_function(function: Function) -> Function:
     """Return the user's function behind any transforms."""
     recipe = recipe_of(function)
-    return innermost(recipe.f) if recipe else function
+    return innermost_function(recipe.f) if recipe else function
 
 
 def is_compiled_within(function: Function) -> bool:
     """Say whether the user's function behind any transforms is `@njit`."""
-    return native.is_compiled(innermost(function))
+    return native.is_compiled(innermost_function(function))
 
 
 def can_replay() -> bool:
@@ -73,7 +73,7 @@ class Replayed(MadeByRecipe):
     def __init__(self, function: Function, name: str, enter: Enter, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options = function, options
-        inner = innermost(function)
+        inner = innermost_function(function)
         code = code_of(inner) or code_of(type(inner).__call__)
         home = code and (code.co_filename, code.co_firstlineno)
         self.cache = PlanCache(function, enter, f"{name}({name_of(function)})", home, options)
@@ -100,7 +100,7 @@ class Replayed(MadeByRecipe):
         return "cuda" in names or (names[0] is None and current_settings().device is not None)
 
     def _warn_of_cpu(self) -> None:
-        name = name_of(innermost(self.function))
+        name = name_of(innermost_function(self.function))
         if is_compiled_within(self.function):
             cause = f"{name} has run on the CPU, for which Numba compiled it."
             warn_once(cause, f"For the GPU, pass its Python source: {name}.py_func.")

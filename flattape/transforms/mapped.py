@@ -11,7 +11,7 @@ from flattape.device import cuda_device, is_on_device
 from flattape.eager.values.operands import plain
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer, tracer
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.capture.tracing import Tracing
@@ -86,7 +86,7 @@ class Mapped(Replayed):
         """Return empty results, shaped by a short trace of an invented lane, which is undone."""
 
         def enter(*call: Any) -> object:
-            tracer.get().trace.asks_left = _MOST_ASKS
+            live_tracer.get().trace.asks_left = _MOST_ASKS
             return _enter(*call)
 
         def empty(path: Path, tracing: Tracing) -> list[object]:
@@ -150,7 +150,7 @@ class Mapped(Replayed):
             if not others:
                 break
             with cache.lock:
-                can_trace = cache.attempt(*example(others[0]), partial(take_new, others[0]))
+                can_trace = bool(cache.attempt(*example(others[0]), partial(take_new, others[0])))
         if len(pending):
             groups.append((pending, self.afresh(self._one_by_one, pending.tolist(), *given)))
         cache.warn()

@@ -33,7 +33,7 @@ from workloads import WORKLOADS, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deep and narrow:flattape.DeviceWarning")
 
-SMALL = Limits(fan=2, long_row=3, narrow=1, full=3, most_blocks=8, most_lanes=37)
+SMALL = Limits(fan=2, long_row=3, narrow=1, full=3, most_thread_blocks=8, most_lanes=37)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, np.inf, -np.inf, np.nan]
 
 
@@ -223,7 +223,7 @@ def test_each_of_many_lanes_has_a_thread_and_one_launch_does_all():
 
 def test_results_do_not_depend_on_the_grid_or_the_chunks(cupy, monkeypatch):
     f, xs, found = ft.grad(PROGRAMS["softmax"]), wave(70 * 120).reshape(70, 120), set()
-    for changes in ({}, {"full": 1, "most_lanes": 64}, {"narrow": 0, "most_blocks": 6}):
+    for changes in ({}, {"full": 1, "most_lanes": 64}, {"narrow": 0, "most_thread_blocks": 6}):
         monkeypatch.setattr(plan, "LIMITS", Limits(**changes))
         found.add(ft.vmap(cuda(f))(xs).tobytes())
     assert len(found) == 1

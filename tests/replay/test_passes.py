@@ -43,7 +43,7 @@ def batched_by(strategy):
     return batch
 
 
-PASSES = [*passes.SIMPLIFICATIONS, passes.no_markers, *map(batched_by, batching.STRATEGIES)]
+PASSES = [*passes.SIMPLIFICATIONS, passes.no_steering, *map(batched_by, batching.STRATEGIES)]
 
 
 def many_times(f):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 from flattape.errors import Line
 from flattape.introspect.draws import Draws, RandomGenerator
@@ -160,8 +160,8 @@ class Tracing:
         self._chosen[id(function)] = function, chosen
         return chosen
 
-    get_attribute = attributes.get_attribute
-    set_attribute = attributes.set_attribute
+    get_attribute: ClassVar[Callable[..., Any]] = attributes.get_attribute
+    set_attribute: ClassVar[Callable[..., None]] = attributes.set_attribute
 
     def set_item(self, container: object, key: Any, value: Any) -> None:
         if type(container) is Tensor:

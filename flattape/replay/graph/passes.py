@@ -44,7 +44,7 @@ def fused_sums(graph: Graph) -> Graph:
     return graph.with_tables(passes.with_fused_sums(graph.nodes, graph.edges))
 
 
-def no_markers(graph: Graph) -> Graph:
+def no_steering(graph: Graph) -> Graph:
     """Turn STOP and ATTACH, which only steer derivatives, into copies. Differentiate first."""
     nodes = graph.nodes
     only_steers = (nodes[:, g.CODE] == g.STOP) | (nodes[:, g.CODE] == g.ATTACH)

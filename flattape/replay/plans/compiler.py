@@ -52,7 +52,7 @@ class Compiler:
     def plan(self, graph: Graph, make: "Callable[..., Plan | DevicePlan]" = Plan) -> Any:
         """Return what `make` gives for the prepared graph, and for whether it `fuses`."""
         if self.optimize:
-            graph = passes.no_markers(graph)
+            graph = passes.no_steering(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.
         if len(graph.nodes) > 1.1 * self._n_sequential or graph.having(g.PRODUCT):
             graph, _ = self._prepared(graph, [])

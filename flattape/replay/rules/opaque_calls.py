@@ -16,7 +16,7 @@ from flattape.eager.values.operands import holds_traced, words_of
 from flattape.errors import name_of
 from flattape.introspect.changes import ArraySnapshot, Snapshot
 from flattape.introspect.objects import ObjectGraph
-from flattape.lifting.bytecode.tables import tracer, with_tracer
+from flattape.lifting.bytecode.tables import live_tracer, with_tracer
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.lifting.hooks.views import traced_views
 from flattape.native.calls.typed_trees import rebuilt
@@ -68,7 +68,7 @@ def call_opaque(
 
     Code that is not the user's must be pure. The user's may write to its arguments.
     """
-    tracing, call = tracer.get(), (function, args, kwargs)
+    tracing, call = live_tracer.get(), (function, args, kwargs)
     template = Template(call, tracing.outside, runs_user_code, is_call=True)
     if template.has_code and not runs_user_code:
         return call_opaque(function, args, kwargs, True)

@@ -25,11 +25,6 @@ class Form(NamedTuple):
     shape: Shape
 
     @property
-    def kind(self) -> type:
-        """Return `cls`, for `flattape.transforms.symbolic.derivatives`, which uses this name."""
-        return self.cls
-
-    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.values.stand_in import Shape
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.replay.graph.graph import Number, Run
 from flattape.replay.graph.op_codes import Code
 from flattape.replay.refusal import Unreplayable
@@ -25,7 +25,7 @@ RuleResult = Operand | NotImplementedType  # with the latter a rule declines
 
 
 def current_trace() -> Trace:
-    return tracer.get().trace
+    return live_tracer.get().trace
 
 
 def symbols_in(items: Iterable[Any]) -> Iterator[Scalar | Tensor]:

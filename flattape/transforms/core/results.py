@@ -29,7 +29,7 @@ from flattape.transforms.core.leaves import (
     unflatten,
 )
 
-_ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
+ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
 
 class Linearization(NamedTuple):
@@ -63,7 +63,7 @@ def read_result(
     if type(result) is Var and result.recording is recording and not (has_aux or recording.outer):
         value = float(result.primal)  # the commonest result needs none of the steps below
         check_no_stray_handle(recording, value)
-        return Linearization(recording, inputs, _ONE_NUMBER, [result.node], value, None)
+        return Linearization(recording, inputs, ONE_NUMBER, [result.node], value, None)
     leaves, structure = flatten(result)
     spans: list[LeafSpan] = []
     values: list[Any] = []

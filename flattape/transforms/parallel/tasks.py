@@ -16,15 +16,15 @@ from flattape.errors import NotRepeatableError, name_of
 from flattape.transforms.checkpoints.recomputed import swept
 from flattape.transforms.closures.skeletons import agree, sample_of
 from flattape.transforms.core.argnums import FIRST, all_of
-from flattape.transforms.core.leaves import Layout, LeafSpan
+from flattape.transforms.core.leaves import Layout
 from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.results import ONE_NUMBER
 from flattape.transforms.core.user_code import fail
 from flattape.transforms.jacobians import matrix_of
 from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall
 
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
-_ONE_NUMBER = Layout(None, [LeafSpan(0, 1, (), False)])
 
 FlatArrays = tuple[RealArray, ...]
 Task = Callable[..., FlatArrays]
@@ -40,7 +40,7 @@ class Found(NamedTuple):
 def first_run(call: ShardCall, shard: object, sample: None, x: np.ndarray) -> Found:
     """Compute a shard's value at a plain `x`, and its Jacobian unless that is large."""
     arrays = value_and_gradient(call, shard, x)
-    return Found(_ONE_NUMBER, arrays) if arrays else _linearized(call, shard, x)
+    return Found(ONE_NUMBER, arrays) if arrays else _linearized(call, shard, x)
 
 
 def again(

@@ -1,22 +1,23 @@
 """Takes derivatives within a trace. Bad input raises anything, and the plain call explains it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optree
 
 from flattape.eager.values.stand_in import Real
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.callees import as_user_code
 from flattape.replay.plans.compiler import SEEDED_WITH_ONE, UNSEEDED
 from flattape.replay.program import Program
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import FLOAT64, Form, form_of
-from flattape.replay.symbols.operands import as_operand, run_of, symbol_at
+from flattape.replay.symbols.operands import Operand, as_operand, run_of, symbol_at
+from flattape.replay.symbols.scalar import Scalar
 from flattape.replay.symbols.symbol import Symbol
-from flattape.replay.symbols.tensor import from_words
+from flattape.replay.symbols.tensor import Tensor, from_words
 from flattape.transforms.core.argnums import FIRST, Argnums, all_of
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.custom.decorator import custom_vjp
@@ -30,8 +31,8 @@ def _real_form(leaf: object, keeps_numpy: bool = False) -> Form:
     form = form_of(leaf)
     if form is None:
         raise TypeError(f"a {type(leaf).__name__} is not real")
-    is_numpy = keeps_numpy and issubclass(form.kind, np.generic)
-    cls = form.kind if form.kind is np.ndarray else np.float64 if is_numpy else float
+    is_numpy = keeps_numpy and issubclass(form.cls, np.generic)
+    cls = form.cls if form.cls is np.ndarray else np.float64 if is_numpy else float
     return Form(cls, FLOAT64, form.shape)
 
 
@@ -69,7 +70,7 @@ class _Call:
         self._aux, self._aux_structure = optree.tree_flatten(aux)
         if any(form_of(x) is None and not isinstance(x, str) for x in self._aux):
             raise TypeError("aux holds an object")
-        symbols = [leaf for leaf in self._aux if isinstance(leaf, Symbol)]
+        symbols = [leaf for leaf in self._aux if isinstance(leaf, Tensor | Scalar)]
         self.program = section.end([*map(as_operand, results), *symbols])
         self.n_outputs = len(results) + len(symbols)
         self.trace = section.trace
@@ -106,7 +107,7 @@ class _Call:
         leaves = structure.flatten_up_to(tree)
         if [_real_form(leaf).shape for leaf in leaves] != [form.shape for form in forms]:
             raise ValueError("the shapes do not match")
-        return [run_of(self.trace, leaf)[0] for leaf in leaves]
+        return [run_of(self.trace, cast(Operand, leaf))[0] for leaf in leaves]
 
     def tangent_words(self, tree: object) -> list[int]:
         return self.words_for(tree, self.inputs, self.input_forms)
@@ -239,7 +240,7 @@ def jacobian(
 
     def submatrix(part: np.ndarray, y: Form, x: Form) -> Real:
         tensor = from_words(trace, part.reshape(y.shape + x.shape).copy(), FLOAT64)
-        return tensor if np.ndarray in (y.kind, x.kind) else tensor.item()
+        return tensor if np.ndarray in (y.cls, x.cls) else tensor.item()
 
     def row(part: np.ndarray, y: Form) -> object:
         parts = np.split(part, np.cumsum([x.size for x in xs])[:-1], axis=1)
@@ -251,6 +252,6 @@ def jacobian(
 
 def define_vjp(function: custom_vjp, fwd: Function, bwd: Function) -> None:
     """Trace `defvjp`, which may only be called on a function that this trace has made."""
-    if tracer.get().outside.knows(function):
+    if live_tracer.get().outside.knows(function):
         raise Unreplayable("It changes a custom rule.")
     function.defvjp(fwd, bwd)

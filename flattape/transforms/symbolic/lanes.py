@@ -1,13 +1,13 @@
 """Runs `vmap` within a trace: each path that a lane takes runs on all, and `where` chooses."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optree
 
 from flattape.eager.values.stand_in import RealArray
 from flattape.introspect.objects import ObjectGraph
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.refusal import Unreplayable, traced_line
 from flattape.replay.rules.ufuncs import require_none
@@ -50,7 +50,7 @@ def in_lanes(
             return axes.arranged(out_axes, result)
         is_left = guard_sums != 0 if is_left is None else is_left & (guard_sums != 0)
         left = np.flatnonzero(is_left.peek())
-        tracer.get().trace.decisions.append((traced_line(), len(left) > 0))
+        live_tracer.get().trace.decisions.append((traced_line(), len(left) > 0))
         if not len(left):
             require_none(is_left)
             return axes.arranged(out_axes, result)
@@ -79,9 +79,9 @@ def _path(f: Function, given: Arguments, lane: int) -> tuple[Any, Tensor | None]
 
     There are no results if the path has opaque steps, which each lane must make by itself.
     """
-    tracing = tracer.get()
+    tracing = live_tracer.get()
     trace, examples = tracing.trace, [array[lane] for array in given.mapped]
-    starts = [run_of(trace, array)[0] for array in given.mapped]
+    starts = [run_of(trace, cast(Tensor, array))[0] for array in given.mapped]
     forms = forms_of(examples)
     section, guard_sum, effects = Section(examples, forms), trace.guard_sum, tracing.effects()
     args, kwargs = given.of_lane(section.arguments)

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flattape.eager.values.stand_in import Real
 from flattape.replay.program import Program
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import Form
-from flattape.replay.symbols.operands import current_trace, run_of, symbol_at
+from flattape.replay.symbols.operands import Operand, current_trace, run_of, symbol_at
 from flattape.replay.symbols.tensor import Tensor, laid_out_like
 from flattape_kernels.cpu.replay import graph as g
 
@@ -37,7 +36,7 @@ class Section:
         for memory in self._frozen:
             memory.n_sections += 1
 
-    def end(self, results: Sequence[Real]) -> Program:
+    def end(self, results: Sequence[Operand]) -> Program:
         """End the section, and return it as a program that computes `results`.
 
         `feeds` are then the words of the program's inputs, and `own` the arguments' numbers.

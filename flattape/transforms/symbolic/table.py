@@ -5,11 +5,12 @@ from typing import Any
 
 import optree
 
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.callees import TRANSFORMS, as_user_code
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
 from flattape.replay.rules.ufuncs import stopped
+from flattape.replay.symbols.scalar import Scalar
 from flattape.replay.symbols.symbol import Symbol
 from flattape.replay.symbols.tensor import Tensor
 from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
@@ -36,8 +37,8 @@ def _unless_compiled(symbolic: Any, function: Function, f: Function, **options: 
 
 def _inlined(function: Function, f: Function, device: str | None, **options: object) -> Function:
     """Make a jitted function a part of the trace around it, which takes over a wish for the GPU."""
-    if device == "cuda" and tracer.get().device is None:
-        tracer.get().device = device
+    if device == "cuda" and live_tracer.get().device is None:
+        live_tracer.get().device = device
     return partial(call, f)
 
 
@@ -45,10 +46,11 @@ def _stop_gradient(x: Any) -> object:
     def leaf(value: object) -> object:
         if not isinstance(value, Symbol | float | int | str):
             raise TypeError("stop_gradient cannot look into an object")
-        if not isinstance(value, Symbol) or value.is_constant():
+        if not isinstance(value, Tensor | Scalar) or value.is_constant():
             return value
         result = stopped(value)
-        if type(value) is Tensor:  # they are one array, unless a derivative is being taken
+        if type(value) is Tensor and type(result) is Tensor:
+            # They are one array, unless a derivative is being taken.
             value.memory.is_frozen = result.memory.is_frozen = True
         return result
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, call, python_method
 from flattape.lifting.hooks.items import iterable
 from flattape.replay.capture.substitutes.table import substitutes
@@ -44,7 +44,7 @@ def _type(value: object, /) -> type:
 @substitutes(id)
 def _id(value: object, /) -> int:
     """Return the id of the user's own object, and not that of its shadow."""
-    outside = tracer.get().outside
+    outside = live_tracer.get().outside
     return id(outside.pinned(value) if outside.knows(value) else value)
 
 
@@ -64,7 +64,7 @@ substitutes(operator.is_not)(lambda a, b, /: not _is(a, b))
 @substitutes(getattr)
 def read_attribute(owner: object, name: str, /, *default: object) -> Any:
     try:
-        return tracer.get().get_attribute(owner, name)
+        return live_tracer.get().get_attribute(owner, name)
     except AttributeError:
         if not default:
             raise
@@ -78,9 +78,11 @@ def _hasattr(owner: object, name: str, /) -> bool:
     return read_attribute(owner, name, _hasattr) is not _hasattr
 
 
-substitutes(setattr)(lambda owner, name, value, /: tracer.get().set_attribute(owner, name, value))
-substitutes(operator.setitem)(lambda *args: tracer.get().set_item(*args))
-substitutes(vars)(lambda owner, /: tracer.get().get_attribute(owner, "__dict__"))
+substitutes(setattr)(
+    lambda owner, name, value, /: live_tracer.get().set_attribute(owner, name, value)
+)
+substitutes(operator.setitem)(lambda *args: live_tracer.get().set_item(*args))
+substitutes(vars)(lambda owner, /: live_tracer.get().get_attribute(owner, "__dict__"))
 
 
 def _extremum(function: Function, /, *args: Any, **kwargs: object) -> object:
@@ -90,7 +92,7 @@ def _extremum(function: Function, /, *args: Any, **kwargs: object) -> object:
     symbols = {item.cls for item in items if type(item) is Scalar}
     if (
         kwargs
-        or tracer.get().needs_exact_types
+        or live_tracer.get().needs_exact_types
         or not symbols
         or not symbols.issubset(_REALS)
         or not classes <= {*_REALS, int}
@@ -111,7 +113,7 @@ for _function in (min, max):
 
 def _text(function: Callable[..., str], value: object = "", /, *args: object) -> str:
     """Call `str`, `repr` or `format`, on a value whose text the guards can vouch for."""
-    tracer.get().check_printable(value)
+    live_tracer.get().check_printable(value)
     return function(value, *args)
 
 
@@ -126,4 +128,4 @@ def _print(*values: object, file: object = None, **options: Any) -> None:
         raise Unreplayable("It prints to a file.")
     texts = [_text(str, value) for value in values]
     show = lambda _, __, texts: print(*texts, **options)  # noqa: E731
-    tracer.get().printed.append(Write(show, None, None, texts, traced_line()))
+    live_tracer.get().printed.append(Write(show, None, None, texts, traced_line()))

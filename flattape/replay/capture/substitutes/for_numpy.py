@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flattape.lifting.bytecode.tables import tracer
+from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import call
 from flattape.replay.capture.substitutes.for_builtins import read_attribute
 from flattape.replay.capture.substitutes.table import substitutes
@@ -42,7 +42,7 @@ def _vectorized(ufunc: np.vectorize, /, *args: ArrayLike, **kwargs: object) -> T
         raise Unreplayable("It uses np.vectorize with keywords or options.")
     arrays = np.broadcast_arrays(*map(as_tensor, args))
     rows = list(zip(*[x.reshape(-1).tolist() for x in arrays], strict=True))
-    tracing = tracer.get()
+    tracing = live_tracer.get()
     tracing.needs_exact_types, before = True, tracing.needs_exact_types
     (dtype,) = types or [as_tensor(call(function, *[x.reshape(-1)[0] for x in arrays])).dtype]
     tracing.needs_exact_types = before

@@ -14,7 +14,7 @@ class Limits(NamedTuple):
     long_row: int = 1024  # terms, past which a row of them is not listed one by one
     narrow: int = 8  # entries for each thread, up to which a step needs no launch of its own
     full: int = 256  # thread blocks, which keep the device busy
-    most_blocks: int = 1 << 14  # thread blocks in a launch
+    most_thread_blocks: int = 1 << 14  # thread blocks in a launch
     most_lanes: int = 1 << 18  # in a chunk
 
 
@@ -40,7 +40,7 @@ def launches(extents: np.ndarray, first: int, n_lanes: int, limits: Limits) -> l
         side *= 2
     across, needed = -(-n_lanes // side), -(-extents // (THREAD_BLOCK // side))
     is_wide = (needed > limits.narrow) & (across < limits.full)
-    spreads = np.where(is_wide, np.minimum(needed, limits.most_blocks // across), 1).tolist()
+    spreads = np.where(is_wide, np.minimum(needed, limits.most_thread_blocks // across), 1).tolist()
     starts = np.flatnonzero(is_wide | np.append(True, is_wide)[:-1]).tolist()
     return [
         Launch(across * spreads[start], first + start, first + stop, n_lanes, side, spreads[start])
