@@ -40,9 +40,7 @@ from flattape.tape.recording import Recording
 __tracebackhide__ = True
 
 
-def _convert(
-    function: Callable[..., np.ndarray], /, *args: Any, **kwargs: Any
-) -> RealArray | Labelled:
+def _convert(function: Callable[..., np.ndarray], /, *args: Any, **kwargs: Any) -> RealArray:
     """Call `np.array` or one of its kin on the words of a source that may hold traced values."""
     if not args:
         args = (kwargs.pop("object" if "object" in kwargs else "a"),)
@@ -62,7 +60,9 @@ def _convert(
     if result.dtype.kind == "O":
         result = _revived(recording, result)
         return result if dtype is None or target.kind == "O" else result.astype(target)
-    traced: Any = source if result is words else as_real(Array(recording, result))
+    # Only an array is its own conversion: a Series would go on indexing by its labels.
+    is_same = result is words and type(source) is Array
+    traced: Any = source if is_same else as_real(Array(recording, result))
     if result.dtype != np.float64:
         next(traced_within([source])).lack_rule(f"an array of {result.dtype}", "Keep it real.")
     if target.kind in "iu" and traced.is_active():
