@@ -39,9 +39,7 @@ def row_by_row(x):
         row_by_row,
         in_place,
         lambda x: np.asarray(x[0] * FRAME.t)[0] + np.asanyarray(x[1] * FRAME.t)[1:] @ FRAME.t[:3],
-        lambda x: (
-            np.asarray(NUMBERS.fillna(1.0) * x[0])[0] * np.ascontiguousarray(x[1] * FRAME.t)[3]
-        ),
+        lambda x: np.asarray(NUMBERS.fillna(1) * x[0])[0] * np.ascontiguousarray(x[1] * FRAME.t)[3],
         lambda x: np.asarray(x.flat).reshape(2, 1) * np.isnan(np.asarray(residual(x)).sum()),
         lambda x: np.exp(x[0] * FRAME.t).std() + np.square(FRAME.y - x[1]).mean(),
         lambda x: expit(x[0] * FRAME.t)[0] + np.add(FRAME.y, x[0], dtype=float).sum(),
