@@ -57,12 +57,15 @@ class NoRule(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One scalar operation of up to three operands: `x`, `y` and `z`.
+    """One scalar operation of up to three operands: `x`, `y` and `z`. At most two have partials.
 
     A partial is a Python expression in the operands, the result `out`, the names in `CONSTANTS`
     and calls to other rows. It may use arithmetic, comparisons, `and`, `or` and `a if c else b`,
     where both sides may be evaluated. The partial "0" means that the result does not move with
     the operand, which gets no edge.
+
+    Higher orders differentiate the branch that was taken. So near a removable singularity give a
+    series, as `exprel` does, and not the one value of the limit.
     """
 
     name: str

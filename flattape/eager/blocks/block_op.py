@@ -42,10 +42,12 @@ class Call(NamedTuple):
 class BlockOp:
     """One call of a matrix operation. Derivatives that are plain zeros come and go as None."""
 
-    cores: tuple[int, ...] | None = (2,)  # each operand's axes after the stack's; None: no stack
+    # For each operand, how many of its last axes are not those of a stack of problems: (2, 1) for
+    # a matrix and a vector. None if the operation takes no stacks.
+    cores: tuple[int, ...] | None = (2,)
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
     saved_bytes = 0  # what this object holds, once `compute` has run
-    needs_read_masks = False
+    needs_read_masks = False  # whether `Call.is_read` must say which results the tape uses
     takes_directions = False  # see `BlockRule`
 
     def __init__(self, compute: Compute) -> None:

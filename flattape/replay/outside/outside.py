@@ -135,7 +135,10 @@ class Outside(Ledger):
         return self.namespaces[id(real)]
 
     def _shadow(self, register: int, value: Any) -> object:
-        """Make the shadow of a register's value, and set its guard, unless that is on identity."""
+        """Return what traced code gets for a value from outside, and choose the guard on it.
+
+        If no guard is chosen here, a replay needs the very same object.
+        """
         cls, is_argument = type(value), self._is_argument[register]
         if cls is Var or (is_argument and _is_input(value)):
             self._guard(register, reads.is_number, (value.__class__,))

@@ -84,7 +84,11 @@ class Captures:
 
     @contextmanager
     def rewound(self) -> Iterator[bool]:
-        """Have `rebuilt` undo the caller's later changes, and yield whether this is outermost."""
+        """Open this around each later run of the function, as in a sweep.
+
+        Within it, `rebuilt` gives the objects as the first run found them, whatever the caller has
+        changed since. It yields whether it is the outermost such context.
+        """
         if self._past is not None or self._changes_itself is None or self._snapshot is None:
             yield False
             return

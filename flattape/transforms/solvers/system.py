@@ -33,7 +33,11 @@ Equations = Callable[[RealArray], Evaluator]  # takes the flat values of the par
 
 
 class System:
-    """The `Equations` of `f(x, *params)` or `f(x, t, *params)`, where `x` is like `start`."""
+    """The `Equations` of `f(x, *params)` or `f(x, t, *params)`, where `x` is like `start`.
+
+    A solver calls `try_out`, then its `BlockOp` on `captures.values`, then `finish` and `unpacked`
+    on the solution. The block's derivatives run within `captures.rewound()`.
+    """
 
     def __init__(
         self,
@@ -68,7 +72,10 @@ class System:
         self._old_arrays = self.captures.as_they_were(())
 
     def __call__(self, values: RealArray, is_recorded: bool = True) -> Evaluator:
-        """Return `f` as a function of the flat unknowns and any time, at these `values`."""
+        """Return `f` as a function of the flat unknowns and any time, at these `values`.
+
+        Pass `is_recorded=False` if it will only get plain numbers, which can spare it copies.
+        """
         captures = self.captures
         if not (self._stores and (is_recorded or captures.recording)):
             return partial(self._evaluate, *captures.rebuilt(captures.leaves(values))[0])
@@ -119,7 +126,7 @@ class System:
             self._old_arrays = captures.as_they_were(arrays)
 
     def finish(self, flat: RealArray, *time: RealScalar) -> None:
-        """End the first run, leaving what `f` stores as at the solution `flat`, and traced."""
+        """End the first run. If `f` stores values, first call it once at the traced solution."""
         if self._stores:
             call_lifted(self.captures.function, self.unpacked(flat), *time, *self._params)
         self.captures.end_first_run(self._stores)
