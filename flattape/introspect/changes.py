@@ -1,7 +1,9 @@
 """Notices what a call has changed in the user's arrays, objects and globals, and undoes it."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,10 +32,20 @@ def same_contents(array: np.ndarray, other: np.ndarray) -> bool:
     """Say whether two arrays agree in shape, dtype and every bit, whatever their layouts."""
     if array.shape != other.shape or array.dtype != other.dtype:
         return False
+    if array.dtype.names:  # a copy leaves out the padding between fields
+        return all(same_contents(array[name], other[name]) for name in array.dtype.names)
+    if array.dtype.kind == "T":  # its bits say only where its strings lie
+        return array.tolist() == other.tolist()
     is_dense = array.flags.carray and other.flags.carray and not array.dtype.hasobject
     if is_dense and array.nbytes > _IN_PLACE_ABOVE:
         return bool(same_bytes(array.reshape(-1).view(np.uint8), other.reshape(-1).view(np.uint8)))
     return array.tobytes() == other.tobytes()
+
+
+@lru_cache(maxsize=64)
+def _sampled_entries(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    size = math.prod(shape)
+    return np.unravel_index(np.r_[:_SAMPLES, : size : size // (_SAMPLES + 1)], shape)
 
 
 class ArraySnapshot(Generic[Key]):
@@ -65,7 +77,7 @@ class ArraySnapshot(Generic[Key]):
             return array
         if self._large is LargeArrays.IGNORED:
             return np.empty(0)
-        return np.concatenate([array.flat[:_SAMPLES], array.flat[:: array.size // (_SAMPLES + 1)]])
+        return array[_sampled_entries(array.shape)]
 
 
 class Change(NamedTuple):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import flattape as ft
 from flattape.introspect.changes import (
     LARGE_ABOVE,
     ArraySnapshot,
@@ -56,3 +57,57 @@ def test_objects_arrays_and_globals_are_put_back():
     ]
     snapshot.undo()
     assert (model.rate, model.log, model.work.any(), space) == (1.0, [], False, {"count": 1})
+
+
+def padded(size):
+    return np.ones(size, [("t", "f8"), ("y", "f8"), ("s", "f8")])[["t", "s"]]
+
+
+def strings(size):
+    return np.array([f"{i:40}" for i in range(size)], np.dtypes.StringDType())
+
+
+@pytest.mark.parametrize("large", [LargeArrays.WHOLE, LargeArrays.SAMPLED])
+@pytest.mark.parametrize("size", [6, 2 * LARGE_ABOVE])
+@pytest.mark.parametrize(
+    ("make", "new"),
+    [(padded, (1.0, 2.0)), (strings, "x" * 40), (lambda n: np.full(n, 1.5, object), 2.5)],
+    ids=["padded", "strings", "objects"],
+)
+def test_arrays_whose_bits_are_not_their_contents(make, new, size, large):
+    array = make(size)
+    snapshot = ArraySnapshot({0: array}, large)
+    assert snapshot.changed() == []
+    array[0] = new
+    assert snapshot.changed() == [0]
+
+
+@pytest.mark.parametrize("make", [padded, strings])
+def test_shards_may_share_such_arrays(make):
+    def f(p, table):
+        return ft.parallel_sum(lambda shard, p, table: shard * p * len(table), [1.0, 2.0], p, table)
+
+    assert [ft.grad(f)(1.0, make(size)) for size in (6, 20_000)] == [18.0, 60_000.0]
+
+
+TABLE = padded(6)
+
+
+def test_a_global_with_padding_that_changes_before_the_sweep():
+    def f(p):
+        y = ft.root(lambda x, p: x - p * TABLE["t"][0], 0.0, p)
+        TABLE["t"] += 1.0
+        return y
+
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(f)(0.0)
+
+
+def test_a_checkpoint_that_writes_to_an_array_of_objects():
+    @ft.checkpoint
+    def f(p, a):
+        a[0] += 1.0
+        return p * a[0]
+
+    a = np.array([1.5, 2.5], object)
+    assert ft.value_and_grad(f)(2.0, a) == (5.0, 2.5) and a.tolist() == [2.5, 2.5]

@@ -42,7 +42,11 @@ class Geometry:
             for i, offset in offsets.items():
                 shape, dtype, strides, is_writeable = form = self._forms[i]
                 if (form, offset) not in views:
-                    view = views[form, offset] = np.ndarray(shape, dtype, memory, offset, strides)
+                    view = views[form, offset] = (
+                        np.empty(shape, dtype)  # raw memory cannot hold references
+                        if dtype.hasobject
+                        else np.ndarray(shape, dtype, memory, offset, strides)
+                    )
                     view[...], view.flags.writeable = contents[i], is_writeable
                 arrays[i] = views[form, offset]
         return arrays
