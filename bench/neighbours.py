@@ -4,10 +4,10 @@ import threading
 from contextlib import contextmanager
 
 import numpy as np
-from measure import best_time, figure, print_table
 from numba import njit
 
 import flattape as ft
+from measure import best_time, figure, print_table
 
 X, DATA = np.ones(3), np.ones(1000)
 
@@ -39,7 +39,7 @@ def borrowing(wait):
 
 def checking_nans(wait):
     with ft.config(debug_nans=True):
-        ft.grad(lambda p: p if wait() else p)(1.0)
+        ft.grad(lambda p: p * wait())(1.0)
 
 
 @contextmanager
