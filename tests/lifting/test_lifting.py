@@ -364,6 +364,7 @@ print("lifted")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["file", "-c", "stdin", "-i", "ipython"])
 def test_wherever_the_code_comes_from(how, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -100,6 +100,7 @@ except ft.FrozenGlobalError:
 """
 
 
+@pytest.mark.slow
 def test_a_callee_that_numba_loads_from_its_own_cache(start, tmp_path):
     (tmp_path / "script.py").write_text(STALE)
     assert outcome(start(SCALE="2")) == [2.0, 1]  # it has made a trial call

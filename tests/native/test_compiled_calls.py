@@ -79,6 +79,7 @@ def through_code_that_is_not_lifted(x):
     return functools.reduce(njit(lambda a, b: a * np.sin(b)), x) + np.sum(logistic(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [results_and_keywords, writes_to_traced_and_plain_arrays])
 def test_in_every_mode(f):
     check_function(f, X)

@@ -120,6 +120,7 @@ def test_max_bytes_holds_inside_compiled_code():
     close(descend(gradient_of_bowl, x[:4], X), X)
 
 
+@pytest.mark.slow
 def test_threads_and_prange():
     @njit(parallel=True)
     def rows(points):
@@ -163,6 +164,7 @@ def test_blocks_inside_compiled_code():
     close(ft.grad(outer)(a), 4 * g(a), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_differentiating_through_a_compiled_gradient():
     @njit
     def energy(position, stiffness):

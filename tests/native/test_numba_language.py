@@ -304,6 +304,7 @@ def test_writes_to_a_typed_list_that_is_differentiated():
         ft.grad(f)(items, items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [ft.grad, ft.jacobian])
 @pytest.mark.parametrize("ending", ["return", "exception", "refusal"])
 def test_no_handle_stays_in_any_argument(transform, ending):
@@ -361,6 +362,7 @@ def test_equalities_are_not_propagated():
     assert ft.grad(f, (0, 1))(2.0, 0.0) == (0.0, 2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "at", "slope"),
     [
@@ -379,6 +381,7 @@ def test_numbas_shortcuts_keep_their_slopes(f, at, slope):
     close(ft.grad(njit(f))(at), slope)
 
 
+@pytest.mark.slow
 def test_interp_agrees_with_eager_code_at_knots_and_ends():
     def f(x, knots, heights):
         return np.interp(x, knots, heights) + np.interp(x[1], knots, heights)

@@ -139,6 +139,7 @@ every_row = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 PATHS = [scalar_path, one_at_a_time_path, array_path, nested_path, compiled_path]
 
 
+@pytest.mark.slow
 @every_row
 @settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes in mpmath
 @given(data=st.data())

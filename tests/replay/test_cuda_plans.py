@@ -155,6 +155,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_arrays_to_second_order_and_in_lanes(cupy, limits, name):
     f, x = PROGRAMS[name], wave(120)

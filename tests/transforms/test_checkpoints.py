@@ -119,6 +119,7 @@ def programs(loop, relax, relax_in_place, swap_buffers, observe, count_too):
 NAMES = list(programs(plain_loop, *COMPILED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [list(COMPILED), COMPILED.values()], ids=["eager", "native"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_loop_equals_the_plain_one(name, steps, short_tapes):

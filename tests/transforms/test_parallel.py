@@ -303,6 +303,7 @@ def check_pool(pool):
     assert pool.submit(ft.grad(total), POINT, compiled, SHARDS).result(60).shape == (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_process_pools(method):

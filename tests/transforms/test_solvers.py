@@ -308,6 +308,7 @@ def test_robertsons_stiff_kinetics(jit, method, robertson_differences):
     close(jacobian(RATES), robertson_differences, rtol=1e-6, atol=1e-30)
 
 
+@pytest.mark.slow
 @both_recorders
 def test_a_lotka_volterra_fit(jit):
     f, ts = jit(lotka_volterra), np.linspace(0.0, 10.0, 21)

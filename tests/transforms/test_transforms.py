@@ -87,6 +87,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.slow
 @both_recorders
 @pytest.mark.parametrize(
     "f", [lambda x: np.sum(np.asarray(x * x * 0.25)), lambda x: np.sum(x.flatten() ** 2 * 0.25)]
