@@ -12,7 +12,7 @@ from flattape.native.llvm.ir import symbol
 from flattape.native.llvm.markers import GROW
 from flattape.ops.llvm_printer import LlvmPrinter
 from flattape.tape.storage import Field
-from flattape_kernels.cpu import segments
+from flattape_kernels.cpu.segments import START, STOP, TYPE, WIDTH
 
 _ARRAYS = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL)
 _CURSORS = (Field.NODES, Field.EDGES)
@@ -254,9 +254,10 @@ class TwinWriter(Writer):
         return node
 
     def begin_segment(self, segment_type: int, if_full: str) -> str:
-        """Append a row that starts at the next node, and return its position in the table.
+        """Append a row that starts at the next node, and return the address of its stop.
 
-        If the table is full, branch to `if_full`, and have the next node ask Python for room.
+        If the table is full, branch to `if_full`, and have the next node ask Python for room. Only
+        then, or when Python appends a row, does the table move.
         """
         count, full, onward = self.read_header(Field.SEGMENTS), self.fresh(), self.fresh()
         limit = self.read_header(Field.SEGMENT_LIMIT)
@@ -267,14 +268,10 @@ class TwinWriter(Writer):
         self.do("store i64 -1, ptr %safe_edges", f"br label {if_full}")
         self.begin(onward)
         self.write_header(Field.SEGMENTS, self.value(f"add i64 {count}, 1"))
-        row = self.value(f"mul i64 {count}, {segments.WIDTH}")
-        self.write_segment(row, segments.START, self.get(Field.NODES))
-        self.write_segment(row, segments.TYPE, str(segment_type))
-        return row
-
-    def write_segment(self, row: str, column: int, value: str) -> None:
-        position = self.value(f"add i64 {row}, {column}")
-        self.store_at(self.read_header(Field.SEGMENT_ROWS), position, "i64", value)
+        row = self._element(self.read_header(Field.SEGMENT_ROWS), count, f"[{WIDTH} x i64]")
+        self.store_at(row, str(START), "i64", self.get(Field.NODES))
+        self.store_at(row, str(TYPE), "i64", str(segment_type))
+        return self._element(row, str(STOP), "i64")
 
     def join_request(self, request: str) -> None:
         """Add this level's header to those that a request lists."""

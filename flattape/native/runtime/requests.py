@@ -168,7 +168,8 @@ def _callback(symbol: str, count: int) -> Callable[[Callable[..., None]], Callab
 def _grow(address: int, more_nodes: int, more_edges: int) -> None:
     """Make room on a tape. There is no reply: compiled code sees for itself whether it got any."""
     level = _level_at(address)
-    level.storage.make_room_for_segment()
+    if not level.storage.header[Field.NODE_LIMIT]:  # otherwise a twin may point into the table
+        level.storage.make_room_for_segment()
     level.reserve(more_nodes, more_edges)
     hand_over(level)
 

@@ -16,7 +16,7 @@ from flattape.native.llvm.writer import Arrival, TwinWriter
 from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, VectorBody
 from flattape.native.rewrite.nodes import Tree
 from flattape.tape.storage import Field
-from flattape_kernels.cpu.segments import REPEAT, STOP
+from flattape_kernels.cpu.segments import REPEAT
 
 _MOST_LEAVES = 12
 
@@ -35,12 +35,13 @@ class Repeats:
         self._straight = StraightLoop(loop, expressions)
         self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
         self._onward, self._handles = f"{self.header}.onward", f"{tree.root}.handles"
-        self._row = f"{tree.root}.row"  # of the segment that ends with the last node, or -1
+        self._stop = f"{tree.root}.stop"  # the address of the open segment's stop, or null
         self._is_wide = self._straight.is_fit and _is_elementwise(self._straight, tree)
 
     def allocate(self) -> None:
         """Emit the loop's cells, which belong in the twin's first basic block."""
-        self._out.do(*(f"{cell} = alloca i64" for cell in (*self._lags.values(), self._row)))
+        self._out.do(*(f"{cell} = alloca i64" for cell in self._lags.values()))
+        self._out.do(f"{self._stop} = alloca ptr")
         self._out.do(f"{self._is_warm} = alloca i1", f"{self._handles} = alloca {INTEGERS}")
 
     def begin(self, node_of: Callable[[str], str]) -> None:
@@ -50,8 +51,8 @@ class Repeats:
         negative, so a mask of ones rules them all out.
         """
         out = self._out
-        out.do(*(f"store i64 -1, ptr {cell}" for cell in (*self._lags.values(), self._row)))
-        out.do(f"store i1 false, ptr {self._is_warm}")
+        out.do(*(f"store i64 -1, ptr {cell}" for cell in self._lags.values()))
+        out.do(f"store i1 false, ptr {self._is_warm}", f"store ptr null, ptr {self._stop}")
         obstacles = out.value(f"xor i64 {out.read_header(Field.MAY_REPEAT)}, 1")
         for leaf in self._unchanging:
             obstacles = out.value(f"or i64 {obstacles}, {node_of(leaf)}")
@@ -85,21 +86,23 @@ class Repeats:
             out.do(f"store {INTEGERS} {handles}, ptr {self._handles}")
         out.do(f"br label {target}")
         out.begin(anew)
-        out.do(f"store i64 -1, ptr {self._row}")
+        out.do(f"store ptr null, ptr {self._stop}")
         for cell, lag in lags.items():
             out.do(f"store i64 {out.value(f'or i64 {lag}, {self.root}.ban')}, ptr {cell}")
 
     def _join_segment(self, if_full: str) -> None:
         """Have a row of the segment table cover the next node."""
         out, is_open = self._out, self._out.fresh()
-        row = out.value(f"load i64, ptr {self._row}")
-        out.leave_if(out.value(f"icmp sge i64 {row}, 0"), is_open, rarely=False)
-        out.do(f"store i64 {out.begin_segment(REPEAT, if_full)}, ptr {self._row}")
+        stop, closed = out.value(f"load ptr, ptr {self._stop}"), out.fresh()
+        out.leave_if(out.value(f"icmp eq ptr {stop}, null"), closed)
+        out.do(f"br label {is_open}")
+        out.begin(closed)
+        out.do(f"store ptr {out.begin_segment(REPEAT, if_full)}, ptr {self._stop}")
         out.go_on(is_open)
         self._end_segment_at(out.value(f"add i64 {out.get(Field.NODES)}, 1"))
 
     def _end_segment_at(self, stop: str) -> None:
-        self._out.write_segment(self._out.value(f"load i64, ptr {self._row}"), STOP, stop)
+        self._out.do(f"store i64 {stop}, ptr {self._out.value(f'load ptr, ptr {self._stop}')}")
 
     def arrivals(self, phi: Instruction) -> list[Arrival]:
         """Return the further choice that a phi of the header has after a step in vectors."""
