@@ -1,7 +1,6 @@
 """Checks a density's arguments. An error names the function, the argument and its value."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import NoReturn, SupportsIndex
 
 import numpy as np
@@ -10,13 +9,9 @@ from numpy.typing import ArrayLike
 from flattape.eager.values.operands import as_real, holds_traced, real_array
 from flattape.eager.values.stand_in import Real, Shape
 from flattape.errors import ArgumentError, describe
-from flattape.ops.call_printer import as_function
-from flattape.ops.op import PlainReal, parse
-from flattape.ops.python_printer import NUMPY_ROWS
-from flattape.stats.formulas import Constraint
+from flattape.ops.op import PlainReal
 
 _KEEP_IN_RANGE = "Correct the value. If an optimiser moves it, set bounds or fit a transform of it."
-_FIND_NAN = "Leave out missing data, or find the step that gave NaN."
 
 
 def fail(function: str, problem: str, fix: str) -> NoReturn:
@@ -42,15 +37,13 @@ def first(mask: ArrayLike) -> tuple[np.intp, ...]:
     return np.unravel_index(np.argmax(mask), np.shape(mask))
 
 
-def require(
-    function: str, name: str, values: PlainReal, constraint: Constraint, fix: str = ""
+def reject(
+    function: str, name: str, values: PlainReal, is_wrong: ArrayLike, wanted: str, fix: str = ""
 ) -> None:
-    """Raise unless every entry of the plain `values` meets the constraint."""
-    holds = _printed(constraint.test)(values)
-    if not (holds.all() if type(holds) is np.ndarray else holds):
-        index = first(np.logical_not(holds))
-        fix = _FIND_NAN if np.isnan(np.asarray(values)[index]) else fix or _KEEP_IN_RANGE
-        fail(function, f"{entry(name, values, index)}, but must be {constraint.description}", fix)
+    """Raise for the first entry of the plain `values` that is wrong, and say what it must be."""
+    if np.any(is_wrong):
+        problem = f"{entry(name, values, first(is_wrong))}, but must be {wanted}"
+        fail(function, problem, fix or _KEEP_IN_RANGE)
 
 
 def common_shape(function: str, shapes: Mapping[str, Shape]) -> Shape:
@@ -61,8 +54,3 @@ def common_shape(function: str, shapes: Mapping[str, Shape]) -> Shape:
     except ValueError:
         listed = " and ".join(f"{name} {shape}" for name, shape in shapes.items() if shape)
     fail(function, f"the shapes of {listed} do not broadcast", "Give them matching axes.")
-
-
-@cache
-def _printed(test: str) -> Callable[[PlainReal], bool | np.bool_ | np.ndarray]:
-    return as_function(parse(test), ["x"], NUMPY_ROWS)

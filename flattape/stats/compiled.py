@@ -12,6 +12,7 @@ from flattape.native.api.densities import (
     compile_as,
     compile_univariate,
     refusal,
+    undefined,
 )
 from flattape.native.api.formulas import formula
 from flattape.native.frontend.detaching import without_derivative as values_of
@@ -26,8 +27,7 @@ _refuse_class = refusal("the class k of categorical_logit_logpmf")
 
 for _density in vars(formulas).values():
     if isinstance(_density, formulas.Density):
-        _function = getattr(univariate, _density.name)
-        compile_univariate(_function, _density.parameters, _density.support, _density.value)
+        compile_univariate(getattr(univariate, _density.name), _density)
 
 
 def _categorical(k: ArrayLike, logits: ArrayLike) -> float:
@@ -39,12 +39,14 @@ def _categorical(k: ArrayLike, logits: ArrayLike) -> float:
         is_valid &= 0 <= entry < count and entry == np.rint(entry)
     if not is_valid:
         raise Invalid("categorical_logit_logpmf", k, logits)
+    if not classes.size:
+        return 0.0
     table = rows.copy().reshape(-1, count)
     peaks, logarithms = np.empty(len(table), np.int64), np.empty(len(table))
     for i, row in enumerate(table):
         peaks[i], rest = np.argmax(row), 0.0
         if not abs(row[peaks[i]]) < np.inf:
-            raise Invalid("categorical_logit_logpmf", k, logits)
+            return undefined(table)
         for j in range(count):
             rest += math.exp(row[j] - row[peaks[i]]) if j != peaks[i] else 0.0
         logarithms[i] = math.log1p(rest)
@@ -62,24 +64,27 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike) -> float:
     shares, weights = np.asarray(x), np.asarray(alpha)
     is_complete = len(shares) == len(weights)
     is_valid = len(weights) > 0 and (is_complete or len(shares) + 1 == len(weights))
-    if not (is_valid and np.all((weights > 0) & (weights < np.inf))):
+    if not is_valid or np.any(weights < 0):
         raise Invalid("dirichlet_logpdf", x, alpha)
     count = 1 if shares.ndim == 1 else shares.shape[-1]
     points, total = shares.copy().reshape(len(shares), count), 0.0
     for j in range(count):
         used = 0.0
         for i in range(len(points)):
-            is_valid &= 0 <= points[i, j] <= 1
+            is_valid &= not (points[i, j] < 0 or points[i, j] > 1)
             used += points[i, j]
             total += _xlogy((weights[i] - 1.0, points[i, j]))
-        is_valid &= abs(used - 1.0) <= SIMPLEX_TOLERANCE if is_complete else used <= 1.0
+        is_valid &= not (abs(used - 1.0) > SIMPLEX_TOLERANCE if is_complete else used > 1.0)
         total += 0.0 if is_complete else _xlogy((weights[-1] - 1.0, 1.0 - used))
     if not is_valid:
         raise Invalid("dirichlet_logpdf", x, alpha)
     log_beta = -math.lgamma(weights.sum())
     for weight in weights:
         log_beta += math.lgamma(weight)
-    return total - count * log_beta
+    total -= count * log_beta
+    if np.isnan(values_of(total)) or not np.all((weights > 0) & (weights < np.inf)):
+        return undefined(points) + undefined(weights)
+    return total
 
 
 def _multivariate_normal(
@@ -107,8 +112,13 @@ def _multivariate_normal(
         fits = points.shape[-1] == size or (size == 1 and not several_means)
         fits &= size > 0 and (not mean_is_sized or centre.shape[-1] == size)
         fits &= broadcasts((points.shape, centre.shape)) and (len(matrix) == size or not is_full)
-        is_valid = fits and np.isfinite(centre).all() and not np.isnan(points).any()
         factor = np.tril(matrix) if is_full else matrix
+        if fits and not (
+            np.isfinite(factor if is_factor else matrix).all()
+            and (np.diag(matrix).all() if is_full else matrix.all())
+        ):
+            return undefined(points) + undefined(centre) + undefined(matrix)
+        is_valid = fits
         if is_valid and is_full and not is_factor:
             plain = values_of(matrix)
             spread = np.sqrt(np.abs(np.diag(plain)))
@@ -125,9 +135,9 @@ def _multivariate_normal(
             raise Invalid("multivariate_normal_logpdf", x, mean, cov, cholesky)
         if not (is_full or is_factor):
             diagonal = np.sqrt(diagonal)
-        if np.isinf(points).any():
-            return -np.inf
         residuals, total = np.ascontiguousarray(points - centre * 1.0).reshape(-1, size), 0.0
+        if np.isinf(residuals).any() and not np.isnan(residuals).any():
+            return -np.inf
         for row in residuals:
             for i in range(size):
                 rest = row[i]
@@ -135,6 +145,8 @@ def _multivariate_normal(
                     rest -= factor[i, j] * row[j]
                 row[i] = rest / diagonal[i]
                 total += row[i] * row[i]
+        if np.isnan(values_of(total)):
+            return undefined(points) + undefined(centre) + undefined(matrix)
         return -0.5 * total - len(residuals) * (np.log(diagonal).sum() + size * _LN_ROOT_2PI)
 
     return logpdf

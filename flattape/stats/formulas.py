@@ -16,28 +16,14 @@ from flattape.ops.phrases import (
     student_log_density,
 )
 
-
-class Constraint(NamedTuple):
-    """A condition on each entry of an argument, and the words for it in an error."""
-
-    test: str  # of one entry, `x`; false for NaN
-    description: str
-
-
-NUMBER = Constraint("x == x", "a number")
-FINITE = Constraint("x > -inf and x < inf", "finite")
-POSITIVE = Constraint("x > 0 and x < inf", "positive and finite")
-NOT_NEGATIVE = Constraint("x >= 0 and x < inf", "at least 0 and finite")
-PROBABILITY = Constraint("x >= 0 and x <= 1", "between 0 and 1")
-WHOLE = Constraint("x == rint(x) and absolute(x) < inf", "a whole number")
-COUNT = Constraint("x == rint(x) and (x >= 0 and x < inf)", "a whole number, at least 0")
+POSITIVE = "x > 0"
 
 
 class Parameter(NamedTuple):
     """An argument of a density, with the log-density's partial derivative in it."""
 
     name: str
-    constraint: Constraint
+    domain: str | None = None  # a test of one entry, `x`; where it fails, the density is NaN
     partial: str | None = None  # None if it is discrete, and must be passive
 
 
@@ -47,8 +33,14 @@ class Density:
 
     name: str
     parameters: list[Parameter]  # the data first
-    support: str
+    support: str  # false if the point is NaN
     value: str  # of one data point within the support
+    point: str = "k"  # the data, after any shift and scaling
+
+    @property
+    def outside(self) -> str:
+        """The value of a point outside the support: -inf, or NaN if the point is NaN."""
+        return f"-inf - absolute({self.point})"
 
 
 Z = "((x - loc) / scale)"
@@ -57,12 +49,12 @@ Z = "((x - loc) / scale)"
 def _located(name: str, shapes: list[Parameter], support: str, value: str, slope: str) -> Density:
     """Declare a family with `loc` and `scale`, from the log-density of `Z` and its slope."""
     parameters = [
-        Parameter("x", NUMBER, f"({slope}) / scale"),
+        Parameter("x", None, f"({slope}) / scale"),
         *shapes,
-        Parameter("loc", FINITE, f"({slope}) / -scale"),
+        Parameter("loc", None, f"({slope}) / -scale"),
         Parameter("scale", POSITIVE, f"(-1 - chain({Z}, {slope})) / scale"),
     ]
-    return Density(name, parameters, support, f"{value} - log(scale)")
+    return Density(name, parameters, support, f"{value} - log(scale)", Z)
 
 
 _ANYWHERE = f"{Z} * {Z} < inf"
@@ -76,6 +68,7 @@ _PEAK_SLOPE = (
 )
 _DECAY_SLOPE = f"({log1p_gap(_SPREAD, 1)} + {_SPREAD} / (1 + {_SPREAD}) / df)"
 _SIGN = "(2 * k - 1)"
+_COUNT = "(k == rint(k) and k >= 0)"
 
 # fmt: off
 NORM = _located("norm_logpdf", [], _ANYWHERE, f"-0.5 * ({Z} * {Z}) - ln_root_2pi", f"-{Z}")
@@ -87,7 +80,7 @@ LOGNORM = _located(
     f"(-1 - {_STANDARD_LOG} / s) / {Z}")
 T = _located(
     "t_logpdf",
-    [Parameter("df", Constraint("x > 0", "positive"), f"({_PEAK_SLOPE}) + 0.5 * {_DECAY_SLOPE}")],
+    [Parameter("df", POSITIVE, f"({_PEAK_SLOPE}) + 0.5 * {_DECAY_SLOPE}")],
     _ANYWHERE, student_log_density("df", Z), f"-(1 + 1 / df) * {Z} / (1 + {_SPREAD})")
 GAMMA = _located(
     "gamma_logpdf", [Parameter("a", POSITIVE, f"log({Z}) - digamma(a)")],
@@ -103,22 +96,21 @@ EXPON = _located("expon_logpdf", [], _FROM_ZERO, f"-{Z}", "-1")
 
 POISSON = Density(
     "poisson_logpmf",
-    [Parameter("k", WHOLE), Parameter("mu", NOT_NEGATIVE, f"{over('k', 'mu')} - 1")],
-    "k >= 0", "xlogy(k, mu) - lgamma(k + 1) - mu")
+    [Parameter("k"), Parameter("mu", "x >= 0", f"{over('k', 'mu')} - 1")],
+    _COUNT, "xlogy(k, mu) - lgamma(k + 1) - mu")
 BERNOULLI_LOGIT = Density(
     "bernoulli_logit_logpmf",
-    [Parameter("k", WHOLE), Parameter("logit", NUMBER, f"{_SIGN} * expit(-{_SIGN} * logit)")],
-    "k >= 0 and k <= 1", f"log_expit({_SIGN} * logit)")
+    [Parameter("k"), Parameter("logit", "x == x", f"{_SIGN} * expit(-{_SIGN} * logit)")],
+    f"{_COUNT} and k <= 1", f"log_expit({_SIGN} * logit)")
 BINOM = Density(
     "binom_logpmf",
-    [Parameter("k", WHOLE), Parameter("n", COUNT),
-     Parameter("p", PROBABILITY, f"{over('k', 'p')} - {over('n - k', '1 - p')}")],
-    "k >= 0 and k <= n",
+    [Parameter("k"), Parameter("n", "x == rint(x) and x >= 0"),
+     Parameter("p", "x >= 0 and x <= 1", f"{over('k', 'p')} - {over('n - k', '1 - p')}")],
+    f"{_COUNT} and k <= n",
     "lgamma(n + 1) - (lgamma(k + 1) + lgamma(n - k + 1)) + xlogy(k, p) + xlog1py(n - k, -p)")
 NBINOM = Density(
     "nbinom_logpmf",
-    [Parameter("k", WHOLE), Parameter("n", POSITIVE, "polygamma_step(0, n, k) + log(p)"),
-     Parameter("p", Constraint("x > 0 and x <= 1", "above 0 and at most 1"),
-               f"n / p - {over('k', '1 - p')}")],
-    "k >= 0", "lgamma(n + k) - lgamma(k + 1) - lgamma(n) + n * log(p) + xlog1py(k, -p)")
+    [Parameter("k"), Parameter("n", POSITIVE, "polygamma_step(0, n, k) + log(p)"),
+     Parameter("p", "x > 0 and x <= 1", f"n / p - {over('k', '1 - p')}")],
+    _COUNT, "lgamma(n + k) - lgamma(k + 1) - lgamma(n) + n * log(p) + xlog1py(k, -p)")
 # fmt: on

@@ -12,10 +12,9 @@ from flattape.eager.values.dispatch import dispatch
 from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
 from flattape.eager.values.stand_in import Real, RealArray, Shape
-from flattape.ops.op import CONSTANTS
-from flattape.stats.checks import common_shape, entry, fail, first, real, require
-from flattape.stats.formulas import FINITE, NUMBER, POSITIVE
-from flattape.stats.node import record, sum_to
+from flattape.ops.op import CONSTANTS, PlainReal
+from flattape.stats.checks import common_shape, entry, fail, first, real, reject
+from flattape.stats.node import record, sum_to, undefined
 
 _NAME = "multivariate_normal_logpdf"
 SYMMETRY_TOLERANCE = 1e-8  # of a correlation
@@ -40,8 +39,6 @@ def multivariate_normal_logpdf(
     label, matrix = ("cholesky", cholesky) if is_factor else ("cov", 1.0 if cov is None else cov)
     x, matrix = real(_NAME, "x", x), real(_NAME, label, matrix)
     mean = 0.0 if mean is None else real(_NAME, "mean", mean)
-    require(_NAME, "x", plain(x), NUMBER)
-    require(_NAME, "mean", plain(mean), FINITE)
     size = (shape_of(matrix) or shape_of(mean) or (1,))[-1]
     if shape_of(matrix) not in ((), (size,), (size, size)) or not size:
         fail(_NAME, f"{label} has shape {shape_of(matrix)}", "Pass a square matrix.")
@@ -54,19 +51,23 @@ def multivariate_normal_logpdf(
             fail(_NAME, problem, f"Give the last axes of x, mean and {label} the same length.")
     shape = common_shape(_NAME, {"x": shape_of(x), "mean": shape_of(mean)})
     is_diagonal = len(shape_of(matrix)) < 2
+    if _has_left_range(plain(matrix), is_factor):
+        with announcing(_NAME, given):
+            return undefined([x, mean, matrix])
     if is_diagonal:
-        require(_NAME, label, plain(matrix), POSITIVE)
+        reject(_NAME, label, plain(matrix), plain(matrix) < 0.0, "positive")
         diagonal = np.broadcast_to(plain(matrix) if is_factor else np.sqrt(plain(matrix)), size)
     else:
         factor = (_checked_factor if is_factor else _factorised)(plain(matrix))
         diagonal = np.diag(factor)
 
-    residuals = np.reshape(plain(x) - plain(mean), (-1, size))
+    with np.errstate(all="ignore"):
+        residuals = np.reshape(plain(x) - plain(mean), (-1, size))
     if not len(residuals):
         return 0.0
-    if np.isinf(residuals).any():
+    if not np.isfinite(residuals).all():
         with announcing(_NAME, given):
-            return outside_support()
+            return undefined([x, mean, matrix]) if np.isnan(residuals).any() else outside_support()
     log_volume = np.sum(np.log(diagonal)) + size * CONSTANTS["ln_root_2pi"]
     with np.errstate(all="ignore"):
         whitened = residuals / diagonal if is_diagonal else _solve(factor, residuals.T)
@@ -81,10 +82,20 @@ def multivariate_normal_logpdf(
         return record(float(value), [x, mean, matrix], partial(_slopes, shape, factor, is_factor))
 
 
+def _has_left_range(matrix: PlainReal, is_factor: bool) -> bool:
+    """Say whether a covariance or its factor is not finite, or has a 0 on its diagonal.
+
+    That is what overflow and underflow make of a valid one.
+    """
+    if np.ndim(matrix) < 2:
+        return not (np.isfinite(matrix).all() and np.all(matrix))
+    read = np.tril(matrix) if is_factor else matrix
+    return not (np.isfinite(read).all() and np.diag(read).all())
+
+
 def _checked_factor(matrix: np.ndarray) -> np.ndarray:
     """Return the lower triangle of the user's Cholesky factor, or raise if it is not one."""
     factor = np.tril(matrix)
-    require(_NAME, "cholesky", factor, FINITE)
     if (wrong := np.diag(factor) <= 0.0).any():
         problem = f"{entry('cholesky', factor, first(wrong) * 2)}, but must be positive"
         fail(_NAME, problem, "Keep the diagonal positive, for example as the exp of a parameter.")
@@ -96,7 +107,6 @@ def _checked_factor(matrix: np.ndarray) -> np.ndarray:
 
 def _factorised(cov: np.ndarray) -> np.ndarray:
     """Return the lower Cholesky factor of `cov`, or raise if it is not a covariance."""
-    require(_NAME, "cov", cov, FINITE)
     spread = np.sqrt(abs(np.diag(cov)))
     if (wrong := abs(cov - cov.T) > np.outer(SYMMETRY_TOLERANCE * spread, spread)).any():
         pair = " and ".join(entry("cov", cov, first(wrong)[::step]) for step in (1, -1))

@@ -19,12 +19,14 @@ Slopes = Callable[[list[Any], tuple[int, ...]], Sequence[Real]]
 def record(value: float, arguments: Sequence[ArrayLike], slopes: Slopes) -> Any:
     """Return `value` as a function of `arguments`, which have been through `as_real`.
 
-    The result is a `Var` if an argument is active, and otherwise the float itself.
+    The result is a `Var` if an argument is active, and otherwise the float itself. The slopes of a
+    NaN are NaN.
     """
     recording = innermost(arguments)
     if recording is None:
         return value
     recording.flush()
+    slopes = _nan_slopes if math.isnan(value) else slopes
     opened = [open_operand(recording, argument) for argument in arguments]
     values = [operand.value for operand in opened]
     result = record(value, values, slopes)
@@ -35,6 +37,15 @@ def record(value: float, arguments: Sequence[ArrayLike], slopes: Slopes) -> Any:
         partials = np.concatenate([np.ravel(words_of(x)) for x in slopes(values, which)])
     nodes = np.concatenate([opened[i].nodes().ravel() for i in which])
     return append_nodes(recording, result, nodes[None], partials[None])
+
+
+def undefined(arguments: Sequence[ArrayLike]) -> float:
+    """Return NaN as a function of `arguments`, so that a gradient does not pass for a minimum's."""
+    return record(math.nan, arguments, _nan_slopes)
+
+
+def _nan_slopes(values: list[Real], which: tuple[int, ...]) -> list[Real]:
+    return [values[i] * math.nan for i in which]
 
 
 def sum_to(target: Shape, terms: Any, shape: Shape) -> Real:

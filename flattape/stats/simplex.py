@@ -11,11 +11,9 @@ from flattape.eager.special.softmax import below_peak
 from flattape.eager.values.announcements import announcing
 from flattape.eager.values.operands import plain, shape_of
 from flattape.eager.values.stand_in import RealArray
-from flattape.stats.checks import common_shape, entry, fail, first, real, require
-from flattape.stats.formulas import POSITIVE, PROBABILITY, Constraint
-from flattape.stats.node import record
+from flattape.stats.checks import common_shape, entry, fail, first, real, reject
+from flattape.stats.node import record, undefined
 
-_LOGIT = Constraint("x < inf", "below infinity")
 SIMPLEX_TOLERANCE = 1e-9  # SciPy's
 _chain, _polygamma_step = TRACED_ROWS["chain"], TRACED_ROWS["polygamma_step"]
 
@@ -32,15 +30,14 @@ def categorical_logit_logpmf(k: ArrayLike, logits: ArrayLike) -> float:
     if not shape or not shape[-1]:
         fail(name, f"logits has shape {shape}", "Give it a last axis with an entry for each class.")
     classes = shape[-1]
-    is_class = Constraint(
-        f"x == rint(x) and (x >= 0 and x < {classes})", f"a whole number from 0 to {classes - 1}"
-    )
-    require(name, "k", k, is_class, "Number the classes from 0.")
-    require(name, "logits", numbers, _LOGIT)
-    if (impossible := np.all(numbers == -np.inf, axis=-1)).any():
-        problem = f"{entry('logits', numbers, (*first(impossible), 0))}, like all in its row"
-        fail(name, problem, "Give at least one class a finite logit.")
-    common_shape(name, {"k": shape_of(k), "the rows of logits": shape[:-1]})
+    is_wrong = (k != np.rint(k)) | (k < 0) | (k >= classes)
+    wanted = f"a whole number from 0 to {classes - 1}"
+    reject(name, "k", k, is_wrong, wanted, "Number the classes from 0.")
+    if 0 in common_shape(name, {"k": shape_of(k), "the rows of logits": shape[:-1]}):
+        return 0.0
+    if not np.isfinite(numbers.max(axis=-1)).all():
+        with announcing(name, (k, logits)):
+            return undefined([logits])
     starts = np.arange(0, numbers.size, classes).reshape(shape[:-1])
     counts = np.bincount(np.ravel(starts + np.asarray(k, int)), minlength=numbers.size)
     counts = counts.reshape(-1, classes).astype(float)
@@ -85,15 +82,18 @@ def dirichlet_logpdf(x: ArrayLike, alpha: ArrayLike) -> float:
     if np.ndim(x) not in (1, 2) or len(alpha) - len(x) not in (0, 1):
         problem = f"x has shape {np.shape(x)}, but alpha has {len(alpha)} entries"
         fail(name, problem, "Put the components along the first axis of x, a point in each column.")
-    require(name, "alpha", alpha, POSITIVE)
-    require(name, "x", x, PROBABILITY)
+    reject(name, "alpha", alpha, alpha < 0.0, "positive")
+    reject(name, "x", x, (x < 0.0) | (x > 1.0), "between 0 and 1")
     sums, is_complete = x.sum(axis=0), len(x) == len(alpha)
     if np.any(wrong := abs(sums - 1.0) > SIMPLEX_TOLERANCE if is_complete else sums > 1.0):
         problem = f"{entry('x.sum(axis=0)', sums, first(wrong))}, which is off the simplex"
         fail(name, problem, "Divide each point by the sum of all its components.")
+    if np.isnan(sums).any() or not np.all((alpha > 0.0) & (alpha < np.inf)):
+        with announcing(name, arguments):
+            return undefined(arguments)
     points = _all_components(x, len(alpha))
-    log_beta = np.sum(special.gammaln(alpha)) - special.gammaln(np.sum(alpha))
     with np.errstate(all="ignore"):
+        log_beta = np.sum(special.gammaln(alpha)) - special.gammaln(np.sum(alpha))
         value = np.sum(special.xlogy(alpha[:, None] - 1.0, points)) - points.shape[1] * log_beta
     with announcing(name, arguments):
         return record(float(value), arguments, _dirichlet_slopes)

@@ -17,37 +17,50 @@ from flattape.eager.values.nan_checks import outside_support
 from flattape.eager.values.operands import innermost, plain, shape_of
 from flattape.eager.values.stand_in import Real, Shape
 from flattape.ops.call_printer import as_function
-from flattape.ops.op import parse
+from flattape.ops.op import PlainReal, parse
 from flattape.ops.python_printer import NUMPY_ROWS
-from flattape.stats.checks import common_shape, real, require
+from flattape.stats.checks import common_shape, real
 from flattape.stats.formulas import Density
-from flattape.stats.node import record, sum_to
+from flattape.stats.node import record, sum_to, undefined
 
 SLAB = 16000  # entries; a larger temporary would be fresh pages from the system each time
 
 
 def summed(density: Density, *given: ArrayLike) -> float:
-    """Check the arguments, sum the density over them, and record the total as one node."""
+    """Sum the density over its arguments, and record the total as one node."""
     named = zip(density.parameters, given, strict=True)
     arguments = [real(density.name, parameter.name, x) for parameter, x in named]
-    numbers, shapes = plain(arguments), {}
-    for i, (name, constraint, slope) in enumerate(density.parameters):
+    numbers, shapes, is_defined = plain(arguments), {}, True
+    for i, (name, domain, slope) in enumerate(density.parameters):
         if slope is None:
             arguments[i] = require_passive(arguments[i], f"the count {name} of {density.name}")
-        require(density.name, name, numbers[i], constraint)
+        is_defined = is_defined and (domain is None or _all(_test(domain)(numbers[i])))
         shapes[name] = shape_of(numbers[i])
     shape = common_shape(density.name, shapes)
     if 0 in shape:
         return 0.0
-    evaluate, total = _printed(density, (density.support, density.value), False), 0.0
+    evaluate, total, is_inside = (
+        _printed(density, (density.support, density.value), False),
+        0.0,
+        True,
+    )
     with announcing(density.name, given):
+        if not is_defined:
+            return undefined(arguments)
         with np.errstate(all="ignore"):
             for slab, parts in _slabs(numbers, shape):
                 inside, terms = evaluate(*parts)
-                if not (inside.all() if type(inside) is np.ndarray else inside):
-                    return outside_support()
+                if not _all(inside):
+                    (outside,) = _printed(density, (density.outside,), False)(*parts)
+                    terms, is_inside = np.where(inside, terms, outside), False
                 total += float(sum_to((), terms, slab))
-        return record(total, arguments, partial(_slopes, density, shape))
+        if is_inside or math.isnan(total):
+            return record(total, arguments, partial(_slopes, density, shape))
+        return outside_support()
+
+
+def _all(holds: bool | np.bool_ | np.ndarray) -> bool:
+    return bool(holds.all() if type(holds) is np.ndarray else holds)  # `np.all` is slow on numbers
 
 
 def _slopes(
@@ -98,3 +111,8 @@ def _printed(density: Density, expressions: tuple[str, ...], traced: bool) -> Ca
     tree = parse("".join(f"({expression}), " for expression in expressions))
     names = [parameter.name for parameter in density.parameters]
     return as_function(tree, names, TRACED_ROWS if traced else NUMPY_ROWS)
+
+
+@cache
+def _test(domain: str) -> Callable[[PlainReal], bool | np.bool_ | np.ndarray]:
+    return as_function(parse(domain), ["x"], NUMPY_ROWS)

@@ -6,6 +6,7 @@ from numba import njit
 
 import flattape as ft
 from flattape import stats
+from tests.stats.test_stats import UNIVARIATE, extreme_points
 from tests.support.checks import close
 
 X = np.array([0.4, 1.5, 2.0, 0.7])
@@ -52,6 +53,17 @@ def multivariate(x):
     )
 
 
+def outcome(f, x):
+    """The value, also under a gradient; or 0 if the arguments are refused."""
+    try:
+        with np.errstate(all="ignore"):
+            value, gradient = ft.value_and_grad(f)(x)
+            assert np.isnan(gradient).any() or not np.isnan(value)
+            return [f(x), value]
+    except ft.ArgumentError:
+        return [0.0, 0.0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("f", [continuous, discrete, shares, multivariate])
 def test_values_and_gradients(f):
@@ -59,6 +71,21 @@ def test_values_and_gradients(f):
     value, gradient = ft.value_and_grad(compiled)(X)
     close([compiled(X), value], [f(X)] * 2)
     close(gradient, ft.grad(f)(X), rtol=1e-11)
+    for far_out in (np.inf, np.nan, 0.0):
+        for x in (np.where(np.arange(4) == i, far_out, X) for i in range(4)):
+            np.testing.assert_allclose(outcome(compiled, x), outcome(f, x), rtol=1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNIVARIATE)
+def test_extreme_arguments(name):
+    density = getattr(stats, name)
+    compiled = njit(lambda point: density(*point))
+    for point in extreme_points(name):
+        expected = density(*point)
+        np.testing.assert_allclose(
+            compiled(tuple(point)), expected, 1e-12, 1e-15, err_msg=str(point)
+        )
 
 
 def test_second_derivatives():
@@ -79,8 +106,7 @@ def test_one_edge_for_each_parameter_however_many_points():
 def test_bad_arguments_raise_pythons_errors():
     f = njit(lambda x, k: stats.poisson_logpmf(k, x))
     for call in (f, ft.grad(f)):
-        with pytest.raises(ft.ArgumentError, match=r"poisson_logpmf: mu\[1\] is -1\.0, but must"):
-            call(np.array([1.0, -1.0]), np.ones(2))
+        assert np.isnan(call(np.array([1.0, -1.0]), np.ones(2))).all()
         with pytest.raises(ft.ArgumentError, match="do not broadcast"):
             call(X, np.ones(3))
     assert ft.value_and_grad(f)(X, -np.ones(4))[0] == -np.inf

@@ -1,5 +1,6 @@
 """The fused log-densities: SciPy's values, exact derivatives, one node, and clear errors."""
 
+import itertools
 import math
 import subprocess
 import sys
@@ -242,6 +243,74 @@ def test_data_outside_the_support_gives_minus_infinity_and_no_slope(name, datum)
     assert ft.value_and_grad(getattr(stats, name), len(parameters))(*args) == (-math.inf, 0.0)
 
 
+EXTREMES = [np.nan, np.inf, -np.inf, 0.0, -1.5, 2.5]
+
+
+def extreme_points(name):
+    """The ordinary point, with each one or two of its arguments at each extreme."""
+    point = UNIVARIATE[name][0]
+    for i, j in itertools.combinations_with_replacement(range(len(point)), 2):
+        for a, b in itertools.product(EXTREMES, EXTREMES if i != j else [None]):
+            yield [a if k == i else b if k == j else float(x) for k, x in enumerate(point)]
+
+
+@every_univariate
+def test_the_value_is_not_finite_where_scipys_is_not(name):
+    f, which = getattr(stats, name), continuous(name)
+    for point in extreme_points(name):
+        with np.errstate(all="ignore"):
+            expected = scipys(name)(*point)
+        if name == "gamma_logpdf" and np.isnan(expected) and f(*point) == -np.inf:
+            assert np.isinf(point[0] - point[2])  # SciPy's formula is inf - inf there
+            continue
+        value, slopes = ft.value_and_grad(f, which)(*point)
+        np.testing.assert_allclose([f(*point), value], expected, 1e-12, 1e-15, err_msg=str(point))
+        assert np.isnan(slopes).all() or not np.isnan(value)
+
+
+@pytest.mark.parametrize("size", [3, 2 * SLAB + 1])
+def test_a_nan_outweighs_a_point_outside_the_support(size):
+    x = np.ones(size)
+    x[0], x[-1] = -1.0, np.nan
+    assert np.isnan([stats.expon_logpdf(x), stats.expon_logpdf(x[::-1])]).all()
+    x[-1] = 0.0  # where the density is infinite
+    assert np.isnan(stats.gamma_logpdf(x, 0.5))
+    assert stats.expon_logpdf([], 0.0, -1.0) == 0.0
+
+
+DIVERGING = [
+    lambda u: stats.norm_logpdf([0.5, 1.5], 0.0, np.exp(u)),
+    lambda u: stats.poisson_logpmf([1, 2], np.exp(u)),
+    lambda u: stats.dirichlet_logpdf(SHARES, ALPHA * np.exp(u)),
+    lambda u: stats.dirichlet_logpdf(ALPHA * np.exp(u) / np.sum(ALPHA * np.exp(u)), ALPHA),
+    lambda u: stats.categorical_logit_logpmf(0, MEAN * np.exp(u * u)),
+    lambda u: normal(POINTS, MEAN * np.exp(u * u), COV),
+    lambda u: normal(POINTS, MEAN, COV * np.exp(u)),
+    lambda u: normal(POINTS, MEAN, np.exp(u)),
+    lambda u: normal(POINTS, MEAN, cholesky=FACTOR * np.exp(u)),
+]
+
+
+@pytest.mark.parametrize("f", DIVERGING)
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
+def test_a_sampler_lives_through_a_divergent_step(f, wrap):
+    both = wrap(ft.value_and_grad(f))
+    for u in (0.1, 800.0, 0.1, -800.0, np.nan, 0.1):
+        with np.errstate(all="ignore"):
+            value, slope = both(u)
+        assert np.isfinite([value, slope]).all() if u == 0.1 else not value > -np.inf
+
+
+def test_a_nan_has_nan_derivatives_unless_it_is_not_selected():
+    def f(scale):
+        return stats.norm_logpdf([0.5, 1.5], 0.0, scale)
+
+    assert np.isnan(ft.grad(ft.grad(f))(-1.0))
+    assert ft.grad(lambda s: np.where(s > 0, f(s), 3.0 * s))(-1.0) == 3.0
+    with ft.config(debug_nans=True), pytest.raises(ft.NonFiniteError, match="norm_logpdf"):
+        ft.grad(f)(-1.0)
+
+
 def added_to_the_tape(f, *values):
     with ft.Tape() as tape:
         arguments = [tape.var(value) for value in values]
@@ -377,24 +446,8 @@ def test_categorical_with_a_masked_and_a_nearly_certain_class():
 @pytest.mark.parametrize(
     ("name", "args", "message"),
     [
-        ("norm_logpdf", [1.0, 0.0, -2.0], "scale is -2.0, but must be positive"),
-        ("norm_logpdf", [[[1.0, np.nan]]], r"x\[0, 1\] is nan, but must be a number"),
-        ("norm_logpdf", [1.0, np.inf], "loc is inf, but must be finite"),
         ("norm_logpdf", [[1, 2], [1, 2, 3]], r"the shapes of x \(2,\) and loc \(3,\) do not"),
-        ("lognorm_logpdf", [1.0, 0.0], "s is 0.0"),
-        ("t_logpdf", [1.0, np.nan], "df is nan"),
-        ("gamma_logpdf", [-1.0, [1.0, -1.0]], r"a\[1\] is -1.0"),
-        ("beta_logpdf", [0.5, 1.0, 0.0], "b is 0.0"),
-        ("expon_logpdf", [[], 0.0, 0.0], "scale is 0.0"),
-        ("poisson_logpmf", [[1, 2.5], 1.0], r"k\[1\] is 2.5, but must be a whole number"),
-        ("poisson_logpmf", [1, -1.0], "mu is -1.0"),
-        ("bernoulli_logit_logpmf", [1, np.nan], "logit is nan"),
-        ("binom_logpmf", [1, 2.5, 0.5], "n is 2.5"),
-        ("binom_logpmf", [1, 2, 1.5], "p is 1.5, but must be between 0 and 1"),
-        ("nbinom_logpmf", [1, 2, 0.0], "p is 0.0"),
         ("categorical_logit_logpmf", [[1, 3], MEAN], r"k\[1\] is 3.0, .* from 0 to 2"),
-        ("categorical_logit_logpmf", [0, [0.0, np.inf]], r"logits\[1\] is inf"),
-        ("categorical_logit_logpmf", [0, [-np.inf] * 2], r"logits\[0\] is -inf, like all"),
         ("categorical_logit_logpmf", [0, 1.0], r"logits has shape \(\)"),
         ("categorical_logit_logpmf", [[0, 1], POINTS], r"the shapes of k \(2,\)"),
         ("dirichlet_logpdf", [SHARES, -ALPHA], r"alpha\[0\] is -0.7"),
@@ -440,7 +493,7 @@ def test_a_wrong_factor_is_an_error(options, message):
 def test_a_domain_error_can_be_caught_inside_a_gradient():
     def f(scale):
         try:
-            return stats.norm_logpdf(0.0, 0.0, scale)
+            return normal(0.0, 0.0, scale)
         except ValueError:
             return 3.0 * scale
 

@@ -21,7 +21,7 @@ from flattape.native.frontend.probes import for_outer, may_be_active
 from flattape.native.llvm import emitting, faults, markers
 
 if TYPE_CHECKING:
-    from flattape.stats.formulas import Parameter
+    from flattape.stats.formulas import Density
 
 _in_python: dict[str, Callable[..., object]] = {}
 
@@ -77,19 +77,19 @@ def _with_signature_of(
     return eval(source, {"call": call, "__name__": __name__})
 
 
-def compile_univariate(
-    function: Callable[..., object], parameters: Sequence["Parameter"], support: str, value: str
-) -> None:
+def compile_univariate(function: Callable[..., object], density: "Density") -> None:
     """Let compiled code call a univariate density, which is printed from its formulas."""
     _in_python[function.__name__] = function
-    provide_symbols(value)
+    provide_symbols(density.value)
     for target in ("generic", emitting.TARGET):
 
         def choose(
             *numba_types: object, is_recorded: bool = target == emitting.TARGET
         ) -> Callable[..., float]:
-            arrays = [p.name for p, x in zip(parameters, numba_types, strict=True) if _ndim(x)]
-            return _summation(function, parameters, support, value, arrays, is_recorded)
+            named = zip(density.parameters, numba_types, strict=True)
+            return _summation(
+                function, density, [p.name for p, x in named if _ndim(x)], is_recorded
+            )
 
         options = {"error_model": "numpy"}
         overload(function, strict=False, target=target, jit_options=options)(
@@ -98,32 +98,28 @@ def compile_univariate(
 
 
 def _summation(
-    function: Callable[..., object],
-    parameters: Sequence["Parameter"],
-    support: str,
-    value: str,
-    arrays: list[str],
-    is_recorded: bool,
+    function: Callable[..., object], density: "Density", arrays: list[str], is_recorded: bool
 ) -> Callable[..., float]:
     """Print the loop that sums a density over the parameters in `arrays`, for Numba to compile.
 
     The value comes from plain numbers, and the declared partials are attached to it. The partials
     of a parameter that is one number are added up first, so it gets one edge.
     """
-    names = [parameter.name for parameter in parameters]
+    names = [parameter.name for parameter in density.parameters]
     scope: dict[str, Any] = {"np": np, "inf": math.inf, "Invalid": Invalid, "__name__": __name__}
-    scope |= {"support": formula(support, names), "value": formula(value, names)}
+    scope |= {x: formula(getattr(density, x), names) for x in ("support", "value", "outside")}
     scope |= {x.__name__: x for x in (may_be_active, without_derivative, with_slope, for_outer)}
     invalid = f"raise Invalid({function.__name__!r}, {', '.join(names)})"
-    before, within, after = ["total = 0.0"], [], []
-    for name, constraint, partial in parameters:
-        scope[f"holds_{name}"] = formula(constraint.test, ["x"])
+    before, within, after = ["total, rest, is_defined = 0.0, 0.0, True"], [], []
+    for name, domain, partial in density.parameters:
         if name in arrays:
-            before += [f"all_{name} = np.asarray({name})", f"for entry in all_{name}.flat:"]
-            before += [f"    if not holds_{name}((entry,)): {invalid}"]
+            before += [f"all_{name} = np.asarray({name})"]
         else:
             before += [f"all_{name} = one_{name} = number({name})"]
-            before += [f"if not holds_{name}((one_{name},)): {invalid}"]
+        if domain is not None:
+            scope[f"holds_{name}"] = formula(domain, ["x"])
+            start = f"for entry in all_{name}.flat:" if name in arrays else f"entry = one_{name};"
+            before += [f"{start} is_defined &= holds_{name}((entry,))"]
         if is_recorded and partial is None:
             scope[f"refuse_{name}"] = refusal(f"the count {name} of {function.__name__}")
             before += [f"refuse_{name}(all_{name})"]
@@ -143,7 +139,14 @@ def _summation(
     loop = [f"one_{name} = np.float64(wide_{name}[index])" for name in arrays]
     loop += [f"point = ({''.join(f'one_{name}, ' for name in names)})"]
     numbers = "without_derivative(point)" if is_recorded else "point"
-    loop += ["if not support(point): return -inf", f"total += value({numbers})"]
+    loop += ["if not (is_defined and support(point)):"]
+    loop += [f"    rest += outside({numbers}) if is_defined else np.nan", "    continue"]
+    loop += [f"total += value({numbers})"]
+    nans = [f"undefined(all_{x.name})" for x in density.parameters if x.partial and is_recorded]
+    after += [
+        f"if np.isnan(without_derivative(total) + rest): return {' + '.join(nans) or 'np.nan'}"
+    ]
+    after += ["if rest: return -inf"]
     body = [
         *before,
         "for index in np.ndindex(shape):",
@@ -151,7 +154,7 @@ def _summation(
         *after,
     ]
     header = f"def {function.__name__}({', '.join(_parameters(function))}):"
-    scope |= {"number": number, "broadcasts": broadcasts}
+    scope |= {x.__name__: x for x in (number, broadcasts, undefined)}
     exec("\n    ".join([header, *body, "return total"]), scope)
     return scope[function.__name__]
 
@@ -186,6 +189,24 @@ def _broadcasts(shapes: types.Type) -> Callable[[tuple[tuple[int, ...], ...]], b
     return check
 
 
+def undefined(values: float | np.ndarray) -> float:
+    """Return NaN, with the slope NaN in each of the values. Only compiled code can call this."""
+    raise NotImplementedError
+
+
+@overload(undefined, strict=False)
+def _undefined(values: types.Type) -> Callable[[Any], float]:
+    def of_array(values: np.ndarray) -> float:
+        total = np.nan
+        for entry in values.flat:
+            total = with_slope(total, np.float64(entry), entry * total)
+        return total
+
+    if isinstance(values, types.Array):
+        return of_array
+    return lambda values: with_slope(np.nan, values, np.nan)
+
+
 @intrinsic
 def with_slope(
     typing_context: Context, total: types.Type, operand: types.Type, slope: types.Type
@@ -195,6 +216,8 @@ def with_slope(
     def emit(
         context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]
     ) -> Value:
+        if context.target_name != emitting.TARGET:
+            return args[0]
         return emitting.attach(builder, markers.WITH_SLOPE, args[0], args)
 
     return types.float64(total, operand, slope), emit
