@@ -220,6 +220,14 @@ def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
     assert [compiles(times(2.0)) for _ in range(2)] == [(2, True), (2, False)]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+def test_an_entry_that_others_can_write_is_rebuilt(folder, compiles):
+    compiles(times(2.0))
+    for path in folder.iterdir():
+        path.chmod(0o664)
+    assert [compiles(times(2.0)) for _ in range(2)] == [(2, True), (2, False)]
+
+
 def test_a_folder_that_cannot_be_written(folder, compiles, monkeypatch):
     def denied(*args, **kwargs):
         raise PermissionError

@@ -1,13 +1,11 @@
-"""Keeps machine code on disk, in a file for each key, which begins with a checksum.
+"""Keeps machine code on disk, in a file for each key.
 
-Whatever goes wrong here, the caller just compiles. A file appears by renaming, so that other
-processes see all of it or none. The least recently used ones go when the folder is too large.
+Whatever goes wrong here, the caller just compiles. The least recently used files go when the folder
+is too large.
 """
 
-import hashlib
 import os
 import pickle
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +13,12 @@ from typing import Any
 
 from numba.cloudpickle import cloudpickle
 from numba.core import config, serialize
-from numba.misc.appdirs import user_cache_dir
 
 from flattape.errors import ArgumentError, describe
+from flattape_kernels import cache_files
 
 DEFAULT_BYTES = 256 << 20
-_PREFIX, _CHECKSUM_BYTES = "flattape-", 32
+_PREFIX = "flattape-"
 
 
 def folder() -> Path:
@@ -29,7 +27,7 @@ def folder() -> Path:
         return Path(chosen).expanduser()
     if config.CACHE_DIR:
         return Path(config.CACHE_DIR, "flattape")
-    return Path(user_cache_dir("flattape", appauthor=False))
+    return cache_files.user_folder("flattape")
 
 
 def most_bytes() -> int:
@@ -47,9 +45,7 @@ def read(key: str | None, classes: Sequence[type]) -> Any:
         return None
     try:
         path = folder() / (_PREFIX + key)
-        content = path.read_bytes()
-        payload = content[_CHECKSUM_BYTES:]
-        if content[:_CHECKSUM_BYTES] != _checksum(key, payload):
+        if (payload := cache_files.read(path, key)) is None:
             return None
         identities, pickled = pickle.loads(payload)
         if not all(map(_stands_for, identities, classes)):
@@ -69,18 +65,8 @@ def write(key: str | None, classes: Sequence[type], value: object) -> None:
         identities = [cloudpickle._get_or_create_tracker_id(cls) for cls in classes]
         payload = pickle.dumps((identities, serialize.dumps(value)))
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(".draft", _PREFIX, folder())
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_checksum(key, payload) + payload)
-            os.replace(draft, folder() / (_PREFIX + key))
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        cache_files.write(folder() / (_PREFIX + key), key, payload)
         _shrink_to(limit)
-
-
-def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
 
 
 def _stands_for(identity: str, cls: type) -> bool:

@@ -11,8 +11,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from importlib.resources import files
 from inspect import ismodule
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from weakref import ReferenceType, WeakSet
 
@@ -30,6 +30,7 @@ from flattape.native.cache.reads import reads_of
 from flattape.native.llvm import machine
 from flattape.ops.table import BY_NAME
 from flattape.origins import OURS, is_installed, is_pure, is_stable
+from flattape_kernels import cache_files
 
 LARGEST_FROZEN = 10**6  # bytes; Numba refers to a larger global array by its address
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, slice, range, type(...), np.dtype)
@@ -84,8 +85,8 @@ class Sources:
 
     def covers(self, compiled: Iterable[CodeType]) -> bool:
         """Say whether the walk saw the file of each of these functions, which may be nested."""
-        files = {function.__code__.co_filename for function in self.reads}
-        return all(code.co_filename in files for code in compiled)
+        seen = {function.__code__.co_filename for function in self.reads}
+        return all(code.co_filename in seen for code in compiled)
 
     def _note(self, *parts: object) -> None:
         self._hash.update(repr(parts).encode())
@@ -285,10 +286,10 @@ def stamp(filename: str) -> tuple[int, int] | None:
 
 @cache
 def _platform() -> str:
-    """Describe what all twins depend on: the versions, the processor, and flattape's own source."""
-    own = hashlib.sha256()
-    for package in sorted(OURS):
-        for path in sorted(Path(sys.modules[package].__path__[0]).rglob("*.py")):
-            own.update(path.read_bytes())
+    """Describe what all twins depend on: the versions, the processor, and flattape's own source.
+
+    The user is among them, so that users who share a folder share no file.
+    """
+    own = [cache_files.source_digest(files(package)) for package in sorted(OURS)]
     versions = [module.__version__ for module in (numba, llvmlite, np, scipy)]
-    return repr((sys.version, versions, machine.codegen().magic_tuple(), own.hexdigest()))
+    return repr((sys.version, versions, machine.codegen().magic_tuple(), own, cache_files.user()))

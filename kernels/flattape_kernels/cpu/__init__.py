@@ -5,39 +5,28 @@ Start with `sweeps`, then `append`. `plain_sweep` and `runs` are their faster sp
 negative ones.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from typing import Any
 
-from numba import njit
-from numba.core.caching import IndexDataCacheFile
+import numpy as np
+from numba import config, njit
 from numba.core.dispatcher import Dispatcher
 
+from flattape_kernels.kernel_cache import KernelCache
 
-class _NamedByKey(IndexDataCacheFile):
-    """Numba's cache of a function, with each file named by a hash of its key.
-
-    Numba numbers the files in turn. Two processes can then take the same number for different
-    argument types, and leave an index that points to the wrong machine code.
-    """
-
-    def save(self, key: Hashable, data: object) -> None:
-        name = self._data_name(int.from_bytes(sha256(repr(key).encode()).digest()[:8]))
-        self._save_data(name, data)
-        self._save_index(self._load_index() | {key: name})
+IS_COMPILED = not config.DISABLE_JIT  # else kernels run as Python, and cannot call intrinsics
 
 
 def kernel(function: Callable[..., object], **more: object) -> Dispatcher:
     """Compile `function` to run without the GIL, cached on disk wherever that is possible."""
+    if not IS_COMPILED:
+        return np.errstate(all="ignore")(function)  # as silent as machine code
     options: dict[str, object] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-    options |= more
-    try:
-        compiled = njit(cache=True, **options)(function)
-    except RuntimeError:  # Numba found no folder that it may write to
-        return njit(**options)(function)
-    if hasattr(compiled, "_cache"):  # not so under NUMBA_DISABLE_JIT
-        compiled._cache._cache_file.__class__ = _NamedByKey
+    compiled = njit(**options | more)(function)
+    with suppress(RuntimeError):  # there is no folder to write to
+        compiled._cache = KernelCache(function)
     return compiled
 
 
