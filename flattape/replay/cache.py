@@ -19,6 +19,7 @@ from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable, traced_line_in
 from flattape.replay.symbols.symbol import Args, Function, Kwargs
 from flattape.tape.interrupts import raise_interrupt_behind
 from flattape.tape.words import tags_in_use
+from flattape_kernels.cpu import IS_COMPILED
 from flattape_kernels.cpu.replay import graph as g
 
 MOST_PLANS, MOST_BYTES = 32, 1 << 30  # the latest plan is kept whatever its size
@@ -154,6 +155,8 @@ class PlanCache:
 
         If either fails or `use` gives None, the result is None and nothing has changed.
         """
+        if not IS_COMPILED:  # plans need machine code
+            return None
         if self._pause:
             self._pause -= 1
             return None

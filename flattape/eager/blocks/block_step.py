@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flattape.eager.values.kernel_calls import record_kernel
 from flattape.eager.values.operands import as_values, dense, words_of
 from flattape.eager.values.stand_in import Real, RealArray, Words
 from flattape.errors import LostDerivativeError, describe
-from flattape.native.calls.call import record_kernel
 from flattape.tape.recording import Recording
 from flattape.tape.segments.blocks import Block, Place
 from flattape.tape.segments.segment import Link

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flattape.config import current_settings
-from flattape.native.calls.call import record_kernel
+from flattape.eager.values.kernel_calls import record_kernel
 from flattape.tape.recording import Recording
 from flattape.tape.segments.table import WITH_EDGES
 from flattape.transforms.core.inputs import FIRST_INPUT

@@ -10,7 +10,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numpy import float64, ndarray, uint64
 
-from flattape_kernels.cpu import bare
+from flattape_kernels.cpu import IS_COMPILED, bare
 from flattape_kernels.cpu.segments import REPEAT, START, STOP, TYPE, WIDTH
 from flattape_kernels.cpu.sweeps import FOUR, ONE, ORDINARY_BELOW, TWO, chain
 
@@ -65,7 +65,7 @@ def _pushed_as_a_run(
 def _push_four(
     expr_index: ndarray, partial: ndarray, adjoints: ndarray, edge: uint64, adjoint: float
 ) -> None:
-    if not _pushed_as_a_run(expr_index, partial, adjoints, edge, adjoint):
+    if not (IS_COMPILED and _pushed_as_a_run(expr_index, partial, adjoints, edge, adjoint)):
         for k in range(FOUR):
             adjoints[expr_index[edge + k]] += partial[edge + k] * adjoint
 
