@@ -115,6 +115,8 @@ def test_the_tape_holds_one_block_and_no_iterations(solve):
     ("f", "x0", "words"),
     [
         (lambda x, p: x * x + p, 1.0, "converge"),
+        (lambda x, p: x * x + p, 0.0, "did not converge"),
+        (lambda x, p: x[0] + x[1] - np.array([p, 2.0]), np.zeros(2), "did not converge"),
         (lambda x, p: np.exp(x) * p, 1.0, "converge"),
         (lambda x, p: x * x + (p - 1), 0.0, "singular"),
         (lambda x, p: x * x + (p - 1), 1.0, "singular"),
@@ -130,6 +132,30 @@ def test_no_root_or_a_singular_one_raises(f, x0, words, method):
         ft.grad(lambda p: np.sum(ft.root(f, x0, p, method=method)))(1.0)
     assert __file__ in str(caught.value)
     close(ft.grad(lambda p: ft.root(kepler, 1.0, p, 0.0))(0.5), 1.0)
+
+
+@pytest.mark.parametrize("method", ["broyden1", "broyden2", "anderson", "krylov", "df-sane"])
+@pytest.mark.parametrize("f", [lambda x: x * x + 1.0, lambda x: x * np.nan, lambda x: 0 * x + 1.0])
+def test_a_method_that_breaks_down_raises_a_solver_error(f, method):
+    with pytest.raises(ft.SolverError, match="did not converge") as caught:
+        ft.root(f, 0.0, method=method)
+    assert "bug" not in str(caught.value)
+
+
+def test_newtons_method_goes_on_where_krylovs_breaks_down():
+    slope = ft.grad(lambda p: ft.root(lambda x: 1e12 * (x * x - p), 1.0, method="krylov"))
+    close(slope(4.0), 0.25)
+
+
+@pytest.mark.parametrize("method", ["hybr", "krylov"])
+def test_an_exception_of_the_equations_is_passed_on(method):
+    def f(x):
+        if x > 1.5:
+            raise ValueError("too far")
+        return x - 2.0
+
+    with pytest.raises(ValueError, match="too far"):
+        ft.root(f, 1.0, method=method)
 
 
 def test_bad_scales_and_roots_at_zero_are_not_singular():

@@ -1,7 +1,8 @@
 """Defines `root`, which is differentiated by the implicit function theorem."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,9 +20,6 @@ from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, pushed_forward
 from flattape.transforms.solvers.system import System, check_method, jacobian_of, tolerance
 
-if TYPE_CHECKING:
-    from scipy.optimize import OptimizeResult
-
 _WITH_JACOBIAN = ("hybr", "lm")
 _WITHOUT = ("broyden1", "broyden2", "anderson", "krylov", "df-sane")
 _NEWTON_STEPS = 8
@@ -29,6 +27,7 @@ _WORST_CONDITION = 1e14
 _SAME = 1e-9  # roots that differ by no more than this
 _FAR, _NEAR = 1e-7, 1e-11  # beyond and within the distance that rounding moves a double root
 
+_Plain = Callable[[np.ndarray], np.ndarray]
 _Linearized = Callable[[np.ndarray], Sequence[np.ndarray]]  # gives the residual and its Jacobian
 
 
@@ -49,6 +48,14 @@ def root(
         x = _Root(system, tol, method)(system.captures.values)
     system.finish(x)
     return system.unpacked(x)
+
+
+class _Found(NamedTuple):
+    """Where SciPy's search has ended."""
+
+    x: np.ndarray
+    residual: np.ndarray
+    complaint: str  # empty if SciPy reports success
 
 
 class _Iterate(NamedTuple):
@@ -112,18 +119,14 @@ class _Root(BlockOp):
             # Nothing is traced, so this only steers the search.
             return [residual(x), np.reshape(optimize.approx_fprime(x, residual), (len(x), -1))]
 
-        found = optimize.root(
-            residual,
-            start,
-            method=self._method,
-            jac=(lambda x: linearized_at(x)[1]) if self._method in _WITH_JACOBIAN else None,
-            tol=self._tol,
-        )
+        found = _search(residual, lambda x: linearized_at(x)[1], start, self._method, self._tol)
         # SciPy's verdict is not enough: it may stop at a minimum, or doubt an exact root.
         last = _polished(linearized_at, found.x)
+        scale = np.maximum(np.abs((last or found).x), np.where(start == 0, 1.0, np.abs(start)))
         if last is None:
-            self._fail(found, is_singular=found.success or not np.any(found.fun))
-        scale = np.maximum(np.abs(last.x), np.where(start == 0, 1.0, np.abs(start)))
+            with np.errstate(all="ignore"):
+                allowed = np.abs(linearized_at(found.x)[1]) @ (self._tol * scale)
+            self._fail(found, is_singular=(np.abs(found.residual) <= np.fmax(allowed, 0.0)).all())
         rounding = 100 * EPSILON * np.abs(last.inverse) @ (np.abs(last.jacobian) @ np.abs(last.x))
         self._error = 10 * np.abs(last.step) + rounding + EPSILON * scale + _SAME * np.abs(last.x)
         if not (np.abs(last.step) <= self._tol * scale + rounding).all():
@@ -134,8 +137,8 @@ class _Root(BlockOp):
         residual(last.x)  # for the work arrays of `f`, which are then as at the root
         return last.x
 
-    def _fail(self, found: "OptimizeResult", is_singular: bool) -> NoReturn:
-        name, residual = self._system.name, np.max(np.abs(found.fun))
+    def _fail(self, found: _Found, is_singular: bool | np.bool_) -> NoReturn:
+        name, residual = self._system.name, np.max(np.abs(found.residual))
         if is_singular:
             cause = (
                 f"The Jacobian of {name} is singular or not finite where root converged, with a "
@@ -144,11 +147,43 @@ class _Root(BlockOp):
             fix = "Remove redundant equations and unknowns, or start near a simple root."
         else:
             cause = f"root did not converge on {name}: the residual is {residual:.2g}."
-            cause += "" if found.success else f" SciPy says: {' '.join(found.message.split())}"
+            cause += found.complaint and f" SciPy says: {' '.join(found.complaint.split())}"
             fix = (
                 "Check that there is a root and that it is not singular, or try another x0 or tol."
             )
         raise SolverError(describe(cause, fix))
+
+
+def _search(
+    residual: _Plain, jacobian: _Plain, start: np.ndarray, method: str, tol: float
+) -> _Found:
+    """Run SciPy's solver. If its own arithmetic breaks down, return the best point that it tried.
+
+    An exception of the user's function is passed on.
+    """
+    from scipy import optimize
+
+    best = _Found(start, np.full(len(start), np.inf), "")
+    is_in_scipy = True
+
+    def watched(function: _Plain, x: np.ndarray) -> np.ndarray:
+        nonlocal best, is_in_scipy
+        is_in_scipy = False
+        result = function(x)
+        is_in_scipy = True
+        if function is residual and np.abs(result).max() < np.abs(best.residual).max():
+            best = _Found(x.copy(), result.copy(), "")
+        return result
+
+    try:
+        jac = partial(watched, jacobian) if method in _WITH_JACOBIAN else None
+        found = optimize.root(partial(watched, residual), start, method=method, jac=jac, tol=tol)
+    except (ValueError, ArithmeticError, RuntimeWarning) as error:
+        if not is_in_scipy:
+            raise
+        # The first sentence only: Krylov's goes on to blame a bug.
+        return best._replace(complaint=str(error).partition(". ")[0].rstrip(".") + ".")
+    return _Found(found.x, found.fun, "" if found.success else found.message)
 
 
 def _polished(linearized_at: _Linearized, x: np.ndarray) -> _Iterate | None:
