@@ -1,7 +1,9 @@
 """The two ways in which code reaches what lies above it: tables of rules, and upcalls."""
 
+import pkgutil
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Generic, NoReturn, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 Key = TypeVar("Key")
 Entry = TypeVar("Entry")
@@ -34,6 +36,18 @@ class Table(dict[Key, Entry]):
         raise TypeError("A Table is filled by item assignment, `enter` or `register`.")
 
     update = setdefault = __ior__ = _refuse
+
+
+def if_present(name: str) -> tuple[Callable[..., Any], ...]:
+    """Return the library's function with this dotted name as a key, or no key if it is missing.
+
+    Rules for private, deprecated or legacy names use this, so that a lost name costs only its rule.
+    """
+    with warnings.catch_warnings(action="ignore"):  # looking up a deprecated name may warn
+        try:
+            return (pkgutil.resolve_name(name),)
+        except (ImportError, AttributeError):
+            return ()
 
 
 class Upcall(Generic[Function]):

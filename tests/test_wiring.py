@@ -24,7 +24,7 @@ from flattape.lifting.hooks import calls
 from flattape.lifting.substitutes import for_methods, for_pandas
 from flattape.native.runtime import requests
 from flattape.origins import is_ours
-from flattape.registry import Table, Upcall
+from flattape.registry import Table, Upcall, if_present
 from flattape.replay.capture import callees
 from flattape.replay.capture.substitutes.table import SUBSTITUTES
 from flattape.replay.symbols import symbol
@@ -164,6 +164,51 @@ def test_a_private_name_finds_code_that_its_chooser_is_asked_about(module, name)
         found = inspect.unwrap(vars(found).get("_pdf") or vars(found)["_logpdf"])
     names = calls.PRIVATE_NAMES[found.__globals__["__name__"]]
     assert found.__qualname__ in names or found.__qualname__.rpartition(".")[0] in names
+
+
+def test_a_name_that_is_missing_is_no_key():
+    assert if_present("numpy.linalg.solve") == (np.linalg.solve,)
+    for lost in ("lost", "_lost.name", "linalg.solve.lost"):
+        assert if_present(f"numpy.{lost}") == ()
+
+
+def test_no_private_name_of_numpy_or_scipy_is_needed():
+    private = (
+        r"^(from|import) (numpy|scipy)\b.*[ .]_[a-z]|(?<![\w.\"])(np|scipy|special)(\.\w+)*\._[^_]"
+    )
+    sources = {path.name: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    assert [name for name, text in sources.items() if re.search(private, text, re.M)] == []
+
+
+@pytest.mark.slow
+def test_lost_names_cost_only_their_rules():
+    """The libraries' own code still reaches what has no rule now, and must be right or refused."""
+    code = """if True:
+        import pkgutil, numpy as np, scipy.stats
+        resolve = pkgutil.resolve_name
+        def lose(name):
+            if "._" in name or name.endswith((".fix", ".rollaxis")):
+                raise AttributeError(name)
+            return resolve(name)
+        pkgutil.resolve_name = lose
+        import flattape as ft
+        x = np.array([[0.2, 0.7, 0.4]])
+        for f, slopes in [
+            (lambda x: x * x, 2 * x),
+            (lambda x: np.fix(x) + x, [[1, 1, 1]]),
+            (lambda x: np.nanmedian(x, axis=1), [[0, 0, 1]]),
+            (lambda x: np.linspace(0, x, 3), [[1.5, 1.5, 1.5]]),
+            (lambda x: np.rollaxis(x, 1), [[1, 1, 1]]),
+            (lambda x: x.clip(0.3, 0.5), [[0, 0, 1]]),
+            (lambda x: scipy.stats.binom.pmf(1, 1, x), [[1, 1, 1]]),
+        ]:
+            try:
+                print(np.allclose(ft.grad(lambda x: np.sum(f(x)))(x), slopes))
+            except ft.FlattapeError:
+                print("refused")
+    """
+    outcomes = run(code, Path(__file__).parents[1]).split()
+    assert outcomes[0] == "True" and set(outcomes) == {"True", "refused"}
 
 
 def test_the_methods_of_pandas_that_go_by_name_exist():

@@ -21,6 +21,7 @@ from flattape.eager.values.operands import (
     shape_of,
 )
 from flattape.eager.values.stand_in import Axis, Real, RealArray, Words
+from flattape.registry import if_present
 
 
 def _constant(a: object, value: Words) -> Real:
@@ -69,7 +70,7 @@ def nan_to_num(
     return deliver(result, None if copy else x) if shape_of(x) else result[()]
 
 
-rule(np.fix)(lambda x, out=None: np.trunc(x, out=out))
+rule(*if_present("numpy.fix"))(lambda x, out=None: np.trunc(x, out=out))
 rule(np.real, np.real_if_close)(lambda val, tol=None: val)
 rule(np.imag)(lambda val: _constant(val, np.imag(val.plain())))
 rule(np.angle)(lambda z, deg=False: _constant(z, np.angle(z.plain(), deg)))

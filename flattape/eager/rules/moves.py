@@ -28,6 +28,7 @@ from flattape.eager.values.operands import (
 )
 from flattape.eager.values.stand_in import Casting, Real, RealArray
 from flattape.eager.values.traced import Traced
+from flattape.registry import if_present
 from flattape.tape.recording import Recording
 
 # The data is the first argument.
@@ -88,8 +89,9 @@ def _move(
 
 
 for _name in [*OF_ONE.split(), *JOINS.split(), *_POSITIONS]:
-    _function = getattr(np, _name)
-    rule(_function)(partial(_move, _function, _POSITIONS.get(_name, (0,)), _name in JOINS.split()))
+    _positions, _joins = _POSITIONS.get(_name, (0,)), _name in JOINS.split()
+    for _function in if_present(f"numpy.{_name}"):
+        rule(_function)(partial(_move, _function, _positions, _joins))
 
 
 WINDOWS = np.lib.stride_tricks.sliding_window_view

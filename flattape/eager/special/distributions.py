@@ -4,7 +4,6 @@ from functools import cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from flattape.eager.rules.elementwise import TRACED_ROWS, as_ufunc
 from flattape.eager.special.special import Function, restated
@@ -14,6 +13,7 @@ from flattape.eager.values.stand_in import Real
 from flattape.ops.call_printer import as_function
 from flattape.ops.incomplete import beta_density
 from flattape.ops.op import parse
+from flattape.registry import if_present
 
 _FORMULAS = {
     "_beta_pdf": ("x a b", beta_density("a", "b", "x", "1 - x")),
@@ -34,10 +34,10 @@ def _printed(name: str) -> Function:
     return lambda *operands: function(*np.broadcast_arrays(*map(as_real, operands)))
 
 
-def _behind_distribution(ufunc: np.ufunc, *operands: ArrayLike) -> Real:
-    return restated(ufunc, _printed(ufunc.__name__), *operands)
+def _behind_distribution(ufunc: Function, name: str, *operands: ArrayLike) -> Real:
+    return restated(ufunc, _printed(name), *operands)
 
 
-for _name in _FORMULAS.keys() & vars(special._ufuncs):
-    _ufunc = getattr(special._ufuncs, _name)
-    rule(_ufunc)(as_ufunc(partial(_behind_distribution, _ufunc)))
+for _name in _FORMULAS:
+    for _ufunc in if_present(f"scipy.special._ufuncs.{_name}"):
+        rule(_ufunc)(as_ufunc(partial(_behind_distribution, _ufunc, _name)))

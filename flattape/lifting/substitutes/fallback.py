@@ -1,15 +1,13 @@
 """Lifts NumPy's own Python code, for the functions that have no rule.
 
-The private names of NumPy that this needs are all here.
+The private names of NumPy that this needs are all here. Each may be missing.
 """
 
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numpy._core import umath
-from numpy._core._multiarray_umath import _array_converter
-from numpy.lib import _nanfunctions_impl
 from numpy.typing import ArrayLike
 
 from flattape.eager.rules.no_derivative import without_rule
@@ -32,6 +30,7 @@ from flattape.lifting.bytecode.lifted import lifted_of
 from flattape.lifting.bytecode.tables import Callee
 from flattape.lifting.hooks.calls import call, when_traced
 from flattape.lifting.hooks.views import carries_traced, traced_views
+from flattape.registry import if_present
 
 __tracebackhide__ = True
 
@@ -77,8 +76,8 @@ def _owned(result: Any, before: set[int], out: object) -> Any:
 class _ArrayConverter:
     """A substitute for NumPy's helper that converts arguments, and wraps results as they were."""
 
-    def __init__(self, *operands: ArrayLike) -> None:
-        self._plain = _array_converter(*plain(operands))
+    def __init__(self, original: Callee, *operands: ArrayLike) -> None:
+        self._plain: Any = original(*plain(operands))
         self._operands = operands
         self.scalar_input = self._plain.scalar_input
 
@@ -105,14 +104,17 @@ class _ArrayConverter:
         return array[()] if wants_scalar and not shape_of(array) else array
 
 
+@when_traced(*if_present("numpy.lib._nanfunctions_impl._nanmedian_small"))
 def _nanmedian_of_rows(
     a: RealArray, axis: int, out: RealArray | None = None, overwrite_input: bool = False
 ) -> Real:
     """Take medians row by row, since NumPy's shortcut for short rows uses a masked array."""
-    rows = call(np.apply_along_axis, _nanfunctions_impl._nanmedian1d, axis, a)
+    rows = call(np.apply_along_axis, np.nanmedian, axis, a)
     return deliver(traced_views(rows), out)
 
 
-when_traced(_array_converter)(_ArrayConverter)
-when_traced(_nanfunctions_impl._nanmedian_small)(_nanmedian_of_rows)
-rule(umath.clip)(lambda a, low, high, out=(None,), **kw: RULES[np.clip](a, low, high, out[0], **kw))
+for _converter in if_present("numpy._core._multiarray_umath._array_converter"):
+    when_traced(_converter)(partial(_ArrayConverter, _converter))
+rule(*if_present("numpy._core.umath.clip"))(
+    lambda a, low, high, out=(None,), **options: RULES[np.clip](a, low, high, out[0], **options)
+)

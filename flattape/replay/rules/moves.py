@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules import moves
 from flattape.eager.values.stand_in import RealArray, ShapeLike
+from flattape.registry import if_present
 from flattape.replay.refusal import Unreplayable
 from flattape.replay.symbols.forms import FLOAT64, NUMBERS
 from flattape.replay.symbols.operands import (
@@ -93,7 +94,8 @@ def _join(
 
 for _name in [*moves.OF_ONE.split(), "real"]:
     if _name not in ("take", "take_along_axis"):  # their indices may be symbols: see `indexing`
-        aliasing(getattr(np, _name))(partial(_of_one, getattr(np, _name)))
+        for _function in if_present(f"numpy.{_name}"):
+            aliasing(_function)(partial(_of_one, _function))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     aliasing(_function)(
         lambda *arrays, f=_function: (

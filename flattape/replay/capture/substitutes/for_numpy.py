@@ -38,7 +38,7 @@ def _errstate(**modes: object) -> _NoContext:
 def _vectorized(ufunc: np.vectorize, /, *args: ArrayLike, **kwargs: object) -> Tensor:
     """Call a vectorized function on each entry. As in NumPy, a first call decides the dtype."""
     function, types, *options = (read_attribute(ufunc, name) for name in _OF_VECTORIZE)
-    if kwargs or any(options) or function is np._NoValue:
+    if kwargs or any(options) or not callable(function):
         raise Unreplayable("It uses np.vectorize with keywords or options.")
     arrays = np.broadcast_arrays(*map(as_tensor, args))
     rows = list(zip(*[x.reshape(-1).tolist() for x in arrays], strict=True))
