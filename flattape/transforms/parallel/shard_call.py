@@ -57,7 +57,7 @@ class ShardCall:
     """The user's function and parameters, with a `Hole` for each active value, fit to pickle."""
 
     def __init__(self, f: Shipped[Function], params: Shipped[tuple[Any, ...]]) -> None:
-        self._f, self._params = f, params
+        self._f, self.shipped_params = f, params
 
     @property
     def f(self) -> Function:
@@ -65,7 +65,7 @@ class ShardCall:
 
     @property
     def params(self) -> tuple[Any, ...]:
-        return self._params.content
+        return self.shipped_params.content
 
     @cached_property
     def shared(self) -> list[np.ndarray]:
@@ -74,7 +74,7 @@ class ShardCall:
         return [leaf for leaf in leaves if type(leaf) is np.ndarray]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ShardCall, (self._f, self._params)
+        return ShardCall, (self._f, self.shipped_params)
 
     def plainly(self, shard: object) -> Any:
         return call_without_gil(self.f, shard, *self.params)
@@ -94,7 +94,8 @@ class ShardCall:
 
 
 def call_of(f: Function, params: tuple[object, ...]) -> ShardCall:
-    return ShardCall(Shipped(f, is_code=True), Shipped(params))
+    code = Shipped(f)
+    return ShardCall(code, Shipped(params, after=code))
 
 
 def taken_apart(f: Function, params: tuple[object, ...]) -> tuple[ShardCall, Array | None]:

@@ -1,6 +1,7 @@
 """Runs a task on each shard, with threads, an executor or a Dask client."""
 
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, nullcontext
@@ -20,12 +21,16 @@ from flattape.errors import ArgumentError, InputTypeError, Line, describe, on_be
 from flattape.introspect.draws import Draws
 from flattape.native.calls.call import is_compiled
 from flattape.transforms.core.results import summary
+from flattape.transforms.parallel.remote import brought_back, run_remotely
 from flattape.transforms.parallel.shard_call import ShardCall
 from flattape.transforms.parallel.sharing import fail_as_racing, unwritten
+from flattape.transforms.parallel.shipping import Shipped, ShippedShard
+from flattape.transforms.parallel.turns import must_take_turns
 
 Result = TypeVar("Result")
 Job = Callable[[object], Result]  # takes a shard
 Outcomes = Generator[threads.Finished[Result]]
+_turn = threading.RLock()  # for executors that we cannot hold back, whose workers may have threads
 
 
 class _Caller(NamedTuple):
@@ -35,6 +40,11 @@ class _Caller(NamedTuple):
     float_errors: Mapping[str, Any]
     line: Line
     shares_generators: bool
+    takes_turns: bool
+    handler: object = None  # of floating-point errors
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Caller, self[:-1]  # the handler is called in its own process
 
 
 class Workers:
@@ -68,20 +78,31 @@ class Workers:
         executor = self._executor
         on_pool = executor is None and threads.count() > 1 and len(self.shards) != 1
         may_race = on_pool or isinstance(executor, futures.ThreadPoolExecutor)
+        is_alone = (executor is None and not on_pool) or isinstance(
+            executor, futures.ProcessPoolExecutor
+        )
+        takes_turns = not is_alone and must_take_turns(
+            call, [] if self.is_on_cluster else self.shards
+        )
         caller = _Caller(
-            options_in_force(), np.geterr(), user_line(), may_race and not is_compiled(call.f)
+            options_in_force(),
+            np.geterr(),
+            user_line(),
+            may_race and not is_compiled(call.f),
+            takes_turns and not may_race,
+            np.geterrcall(),
         )
         jobs: list[Job[Result]] = [
             partial(_run, caller, task, call, sample, arrays) for sample in samples
         ]
         if self.is_on_cluster:
-            finished = _by_dask(executor, jobs, self.shards)
+            finished = _by_dask(executor, jobs, self.shards, call.shipped_params)
+        elif takes_turns if may_race else executor is None:
+            finished = ((i, partial(job, self.shards[i])) for i, job in enumerate(jobs))
         elif on_pool:
             finished = _by_threads(jobs, self.shards)
-        elif executor is None:
-            finished = ((i, partial(job, self.shards[i])) for i, job in enumerate(jobs))
         else:
-            finished = _by_executor(executor, jobs, self.shards)
+            finished = _by_executor(executor, jobs, self.shards, call.shipped_params)
         early, turn = {}, 0
         with closing(finished):
             for number, result in finished:
@@ -139,24 +160,30 @@ def _run(
     sample: np.ndarray | None,
     arrays: tuple[RealArray, ...],
     shard: object,
-) -> Result:
+) -> Any:
     """Run `task` on one shard, with the caller's settings but in a context of its own.
 
     A forked worker would otherwise be inside its parent's transform.
     """
+    sent, shard = (
+        (shard, shard.content) if isinstance(shard, Shipped) else (call.shipped_params, shard)
+    )
 
     def run() -> Result:
         threads.is_shared_out.set(True)
         on_behalf_of.set((caller.line, run.__code__))
         draws = Draws([], with_numbas=False) if caller.shares_generators else None
         settings = config(**caller.options) if caller.options else nullcontext()
-        with settings, np.errstate(**caller.float_errors), unwritten(call.f, call.shared):
+        turn = _turn if caller.takes_turns else nullcontext()
+        with settings, np.errstate(**caller.float_errors), turn, unwritten(call.f, call.shared):
             found = task(call, shard, sample, *arrays)
         if draws and not draws.have_repeated():
             fail_as_racing(call.f)
         return found
 
-    return Context().run(run)
+    if sent.is_copy:
+        return Context().run(run_remotely, run, sent)
+    return Context().run(np.errstate(call=caller.handler)(run))
 
 
 def _by_threads(jobs: list[Job[Result]], shards: list[object]) -> Outcomes[Result]:
@@ -168,21 +195,25 @@ def _by_threads(jobs: list[Job[Result]], shards: list[object]) -> Outcomes[Resul
 
 
 def _by_executor(
-    executor: futures.Executor, jobs: list[Job[Result]], shards: list[object]
+    executor: futures.Executor, jobs: list[Job[Result]], shards: list[object], params: Shipped[Any]
 ) -> Outcomes[Result]:
     pending = {}
     try:
         for number, job in enumerate(jobs):
-            pending[executor.submit(job, shards[number])] = number
+            shard = ShippedShard(shards[number], after=params)
+            pending[executor.submit(job, shard)] = number, shard
         for future in futures.as_completed(pending):
-            yield pending.pop(future), future.result
+            number, shard = pending.pop(future)
+            yield number, partial(brought_back, future.result, shard)
     finally:
         running = [future for future in pending if not future.cancel()]
         if isinstance(executor, futures.ThreadPoolExecutor):  # they are using the caller's arrays
             futures.wait(running)
 
 
-def _by_dask(client: Any, jobs: list[Job[Result]], shards: Any) -> Outcomes[Result]:
+def _by_dask(
+    client: Any, jobs: list[Job[Result]], shards: Any, params: Shipped[Any]
+) -> Outcomes[Result]:
     def on_workers(part: object) -> object:
         return client.compute(part) if _is_lazy(part) and not _is_dask(part, "Future") else part
 
@@ -197,7 +228,7 @@ def _by_dask(client: Any, jobs: list[Job[Result]], shards: Any) -> Outcomes[Resu
             pending, client.loop, with_results=True, raise_errors=False
         ):
             result = repeat(found).__next__ if future.status == "finished" else future.result
-            yield pending.pop(future), result
+            yield pending.pop(future), partial(brought_back, result, params)
     finally:
         if pending:
             client.cancel(list(pending))
