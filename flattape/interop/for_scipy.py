@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flattape.eager.values.stand_in import Real, RealArray
-from flattape.errors import ArgumentError, describe
+from flattape.errors import ArgumentError, NonScalarOutputError, describe
 from flattape.interop.points import Points
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.argnums import FIRST
@@ -15,6 +15,7 @@ from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, value_and_grad
 from flattape.transforms.jacobians import hessian, matrix_of
+from flattape.transforms.jitted import Jitted, is_compiled_within
 from flattape.transforms.sweep import non_finite
 
 if TYPE_CHECKING:
@@ -44,27 +45,53 @@ class _Recorded:
         non_finite.check_value(self.linear)
 
 
+class _Objective:
+    """The value and gradient of a function whose one number may be in an array, as SciPy allows."""
+
+    def __init__(self, f: Function) -> None:
+        self._unwrapping = value_and_grad(lambda *args: _only_entry(call_lifted(f, *args)))
+        has_fast_path = is_compiled_within(f) or type(f) is Jitted
+        self._both = value_and_grad(f) if has_fast_path else self._unwrapping
+
+    def __call__(self, *args: object) -> tuple[Real, Real]:
+        try:
+            return call_lifted(self._both, *args)
+        except NonScalarOutputError:
+            if self._both is self._unwrapping:
+                raise
+        self._both = self._unwrapping
+        return self(*args)
+
+
+def _only_entry(result: object) -> object:
+    """Return the entry of an array or a list that has just one, and anything else as it is."""
+    if isinstance(result, np.ndarray) and result.ndim and result.size == 1:
+        return result[(0,) * result.ndim]
+    is_single = isinstance(result, list | tuple) and len(result) == 1
+    return _only_entry(result[0]) if is_single else result  # type: ignore[index]
+
+
 def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
     """Return keywords for `minimize(x0=..., **these)`: the method, `fun`, and its derivatives.
 
-    `f(x, *args)` returns one number. Only the derivatives that `method` uses are included. With
-    `sparse`, trust-constr gets a sparse Hessian.
+    `f(x, *args)` returns one number, perhaps in an array. Only the derivatives that `method` uses
+    are included. With `sparse`, trust-constr gets a sparse Hessian.
     """
     check_callable("for_minimize", f)
     second = _SECOND_ORDER.get(_checked(method))
     if sparse and _checked(method) != "trust-constr":
         cause = f"The method {method!r} takes no sparse Hessian."
         raise ArgumentError(describe(cause, 'Pass method="trust-constr", or leave out sparse.'))
-    both = value_and_grad(f)
+    both = _Objective(f)
     if second is None:
-        pairs = Points(both)
+        pairs = Points(f, both)
         return {
             "method": method,
             "fun": lambda x, *args: pairs.at("fun", x, args, {})[0],
             "jac": lambda x, *args: pairs.at("jac", x, args, {})[1],
         }
 
-    points = Points(lambda *args: _Recorded(lambda *a: call_lifted(both, *a)[::-1], True, *args))
+    points = Points(f, lambda *args: _Recorded(lambda *a: both(*a)[::-1], True, *args))
 
     def hess(x: np.ndarray, *args: object) -> "Matrix":
         return matrix_of(points.at("hess", x, args, {}).linear, sparse)
@@ -83,7 +110,7 @@ def for_minimize(f: Function, method: str | None = None, *, sparse: bool = False
 def for_least_squares(f: Function, *, sparse: bool = False) -> dict[str, Any]:
     """Return keywords for `least_squares(x0=..., **these)`, for an `f` that gives residuals."""
     check_callable("for_least_squares", f)
-    points = Points(lambda *args, **kwargs: _Recorded(f, False, *args, **kwargs))
+    points = Points(f, lambda *args, **kwargs: _Recorded(f, False, *args, **kwargs))
 
     def fun(x: np.ndarray, /, *args: object, **kwargs: object) -> np.ndarray:
         linear = points.at("fun", x, args, kwargs).linear

@@ -1,8 +1,12 @@
 import sys
+from argparse import Namespace
 
 import numpy as np
+import pandas as pd
 import pytest
+from numba.typed import List
 from scipy import optimize
+from scipy.sparse import csr_array
 
 import flattape as ft
 from flattape.interop import constraint, for_least_squares, for_minimize
@@ -105,3 +109,95 @@ def test_a_missing_library_is_named(monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ft.VersionError, match=f"pip install {library}"):
         getattr(ft.interop, f"to_{library}")(bowl)
+
+
+SETTINGS = {"weight": 1.0}
+
+
+class Model:
+    weight = 1.0
+
+
+def places(folder):
+    """Yield pairs of functions, which get and set a weight that is kept in some place."""
+    large, options, model, frame = np.ones(30_000), Namespace(), Model(), pd.DataFrame({"w": [1.0]})
+    matrix, typed, flags, cell = csr_array([[1.0]]), List([1.0]), set(), 1.0
+
+    def rebind(new):
+        nonlocal cell
+        cell = new
+
+    yield lambda: large[12_345], lambda new: large.__setitem__(12_345, new)
+    yield lambda: options.weight, lambda new: setattr(options, "weight", new)
+    yield lambda: model.weight, lambda new: setattr(Model, "weight", new)
+    yield lambda: SETTINGS["weight"], lambda new: SETTINGS.update(weight=new)
+    yield lambda: frame["w"].to_numpy()[0], lambda new: frame.iloc.__setitem__((0, 0), new)
+    yield lambda: matrix.toarray()[0, 0], lambda new: matrix.data.fill(new)
+    yield lambda: typed[0], lambda new: typed.__setitem__(0, new)
+    yield lambda: max(flags), flags.add
+    yield lambda: cell, rebind
+    yield lambda: np.load(folder / "w.npy"), lambda new: np.save(folder / "w.npy", new)
+
+
+def test_a_remembered_point_follows_its_data(tmp_path):
+    x, v = np.array([0.5, 1.5]), np.array([1.0, -1.0])
+    for get, put in places(tmp_path):
+        put(1.0)
+        first, second = (
+            for_minimize(lambda x, get=get: get() * np.sum(x**3), method)
+            for method in ("BFGS", "trust-ncg")
+        )
+        fit = for_least_squares(lambda x, get: get() * x**2)
+        first["fun"](x), second["hessp"](x, v), fit["fun"](x, get=get)
+        put(3.0)
+        close(first["jac"](x), 9.0 * x**2)
+        close(second["hessp"](x, v), 18.0 * x * v)
+        close(fit["jac"](x, get=get), np.diag(6.0 * x))
+
+
+def test_calls_of_ones_own_share_a_recording_while_the_data_stays():
+    calls, frame, matrix = [], pd.DataFrame({"w": [1.0, 2.0]}), csr_array(np.eye(2))
+
+    def f(x, model):
+        calls.append(None)
+        return model.weight * np.sum(frame["w"].to_numpy() * (matrix @ x) ** 3)
+
+    options, x, model = for_minimize(f, "trust-ncg"), np.ones(2), Model()
+    options["fun"](x, model), options["jac"](x, model), options["hessp"](x, x, model)
+    options["fun"](2.0 * x, model), options["hessp"](x, -x, model)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("method", ["trust-ncg", "SLSQP"])
+def test_a_callback_may_change_the_data(method):
+    def path(options):
+        def callback(x):
+            points.append(x.copy())
+            centre[:] = 1.0 + 0.5 ** len(points)
+
+        points, centre[:] = [], 2.0
+        optimize.minimize(x0=np.zeros(2), callback=callback, options={"maxiter": 4}, **options)
+        return points
+
+    def f(x):
+        return bowl(x, centre)
+
+    centre = np.zeros(2)
+    afresh = {"method": method, "fun": f, "jac": ft.grad(f)}
+    afresh |= {"hessp": ft.hvp(f)} if method == "trust-ncg" else {}
+    close(path(for_minimize(f, method)), path(afresh), rtol=1e-9)
+
+
+def test_a_call_after_a_run_sees_new_data():
+    centre = np.array([1.0, 2.0])
+    options = for_minimize(lambda x: bowl(x, centre), "trust-ncg")
+    x = optimize.minimize(x0=np.zeros(2), **options).x
+    centre += 1.0
+    close(options["hessp"](x, x), ft.hvp(bowl)(x, x, centre))
+
+
+@both_recorders
+@pytest.mark.parametrize("method", ["BFGS", "trust-exact"])
+def test_an_objective_may_return_an_array_with_one_entry(jit, method):
+    f = jit(lambda x: (x - 3.0) ** 2)
+    close(optimize.minimize(x0=[0.0], **for_minimize(f, method)).x, [3.0], rtol=1e-6)
