@@ -1,6 +1,7 @@
 """Has adapters for SciPy's optimisers, PyTorch and JAX. Each imports its library when called.
 
-Start with `for_scipy`. The other two share `flat_calls`.
+Start with `for_scipy`. It remembers `points` while their data is `unchanged`. The other two
+share `flat_calls` and `subnormals`, and `torch_modes` deals with PyTorch's tracers.
 """
 
 from flattape.interop.for_jax import to_jax

@@ -1,7 +1,7 @@
 """Wraps a function as a JAX callback, with a reverse-mode rule that is such a callback too."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from flattape.interop.flat_calls import (
     replaced,
     reverse_of,
 )
+from flattape.interop.subnormals import keeping_subnormals
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import Function, check_callable, fail
 
@@ -37,12 +38,12 @@ def to_jax(f: Function, result_like: object = None) -> Function:
     """Wrap `f` for JAX's arrays, under `jax.jit`, `jax.vmap` and reverse mode of any order.
 
     `f` gets float64 arrays, and floats for 0-d ones. What is not JAX's is passed on as it is.
-    `result_like` is a pytree with the result's shapes. Without it `f` is called once more for each
-    set of shapes, and if JAX has no values yet, on ones.
+    `result_like` is a pytree with the result's shapes. Without it `f` is called once more whenever
+    JAX traces the call, and if JAX has no values yet, on ones.
     """
     check_callable("to_jax", f)
     jax = library("jax", "to_jax")
-    known: dict[Hashable, tuple[PyTreeDef, list[Shape]]]  # the result, by the arguments' forms
+    known: dict[Hashable, tuple[PyTreeDef, list[Shape]]]  # the last result, by the arguments' forms
     tree, known = jax.tree_util, {}
 
     def function(*args: object, **kwargs: object) -> object:
@@ -56,10 +57,18 @@ def to_jax(f: Function, result_like: object = None) -> Function:
             return call_lifted(f, *args, **kwargs)
 
         key = structure, *map(_signature, leaves)
-        if key not in known:
+        try:
             example = _example(jax, f, call, arrays) if result_like is None else result_like
+        except _NoExample as failure:
+            if key not in known:
+                raise ArgumentError(*failure.args) from failure.__cause__
+        else:
             results, outputs = tree.tree_flatten(example)
             known[key] = outputs, [tuple(getattr(x, "shape", ())) for x in results]
+            if result_like is None and not any(isinstance(x, jax.core.Tracer) for x in arrays):
+                dtype = _result_type(jax, arrays)
+                found = [np.array(x, dtype) for x in as_results(results)]
+                return outputs.unflatten(map(jax.numpy.asarray, found))
         outputs, shapes = known[key]
 
         def flat(*values: ArrayLike) -> "list[Real]":
@@ -67,7 +76,11 @@ def to_jax(f: Function, result_like: object = None) -> Function:
             if own != outputs:
                 cause = f"{name_of(f)} returned {own}, where JAX was told of {outputs}."
                 fail(OutputTypeError, cause, "Give result_like the result's own structure.", f)
-            return as_results(results)
+            found = as_results(results)
+            if (own := list(map(np.shape, found))) != shapes:
+                cause = f"{name_of(f)} returned the shapes {own}, where JAX was told of {shapes}."
+                fail(OutputTypeError, cause, "Give result_like the result's own shapes.", f)
+            return found
 
         return outputs.unflatten(_differentiable(jax, Repeatable(f, flat, flat), shapes)(*arrays))
 
@@ -75,31 +88,37 @@ def to_jax(f: Function, result_like: object = None) -> Function:
 
 
 def _signature(leaf: Any) -> tuple[Shape, str] | int | np.integer | str | type:
-    """Return as much of an argument's leaf as may decide the result's shapes."""
+    """Return the part of an argument's leaf that most often decides the result's shapes."""
     if hasattr(leaf, "shape") and not isinstance(leaf, np.integer):
         return leaf.shape, str(leaf.dtype)
     return leaf if isinstance(leaf, int | np.integer | str) else type(leaf)
 
 
+class _NoExample(Exception):
+    """The function failed on invented values. The argument is the text of an error for that."""
+
+
 def _example(jax: ModuleType, f: Function, call: Function, arrays: list["Array"]) -> object:
     """Run the call once to see its result's shapes, on ones where JAX has no values yet."""
-
-    def value(array: "Array") -> "np.ndarray | complex":
-        if not isinstance(array, jax.core.Tracer):
-            return as_argument(array)
-        return as_argument(np.full(array.shape, _is_float(jax, array), array.dtype))
-
+    known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in arrays]
+    values = [
+        np.full(array.shape, _is_float(jax, array), array.dtype) if x is None else x
+        for x, array in zip(known, arrays, strict=True)
+    ]
+    is_invented = any(x is None for x in known)
     try:
-        with np.errstate(all="ignore"):
-            return call(*map(value, arrays))
+        with keeping_subnormals(), np.errstate(all="ignore" if is_invented else None):
+            return call(*map(as_argument, values))
     except Exception as error:
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            cause = (
-                f"{name_of(f)} failed on the ones that were to show its result's shapes: {error}"
-            )
-            fix = "Tell them to to_jax: result_like=0.0 for one number, or an array of that shape."
-            raise ArgumentError(describe(cause, fix)) from error
-        raise
+        if not is_invented:
+            raise
+        cause = f"{name_of(f)} failed on the ones that were to show its result's shapes: {error}"
+        fix = "Tell them to to_jax: result_like=0.0 for one number, or an array of that shape."
+        raise _NoExample(describe(cause, fix)) from error
+
+
+def _result_type(jax: ModuleType, arrays: Sequence["Array"]) -> np.dtype:
+    return jax.numpy.result_type(float, *[x for x in arrays if _is_float(jax, x)])
 
 
 def _is_float(jax: ModuleType, array: "Array") -> bool:
@@ -113,10 +132,11 @@ def _differentiable(
     function: custom_vjp
 
     def called(*arrays: "Array") -> "list[Array]":
-        dtype = jax.numpy.result_type(float, *[x for x in arrays if _is_float(jax, x)])
+        dtype = _result_type(jax, arrays)
 
         def on_host(*values: "np.ndarray | Array") -> "list[np.ndarray]":
-            return [np.asarray(x, dtype) for x in flat(*map(as_argument, values))]
+            with keeping_subnormals():
+                return [np.asarray(x, dtype) for x in flat(*map(as_argument, values))]
 
         forms = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
         return jax.pure_callback(on_host, forms, *arrays, vmap_method="sequential")

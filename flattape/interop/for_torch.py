@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import optree
 from numpy.typing import ArrayLike
 
 from flattape.eager.values.stand_in import Real
-from flattape.errors import LostDerivativeError, describe
+from flattape.errors import ArgumentError, describe
 from flattape.interop.flat_calls import (
     Flat,
     Pullback,
@@ -24,6 +23,8 @@ from flattape.interop.flat_calls import (
     replaced,
     reverse_of,
 )
+from flattape.interop.subnormals import keeping_subnormals
+from flattape.interop.torch_modes import as_one_node, check_has_values, is_traced, tensor_check
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import jvp as pushed_forward
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from torch._functorch.autograd_function import VmapInfo
     from torch.autograd import Function as TorchFunction
     from torch.autograd.function import FunctionCtx
-    from torch.overrides import TorchFunctionMode
 
 
 def to_torch(f: Function) -> Function:
@@ -67,14 +67,17 @@ class _Layer:
         leaves: list[Any]
         structure: Any  # optree's stubs make what it unflattens a tree that cannot be unpacked
         leaves, structure = optree.tree_flatten(given)
+        if proxies := [leaf for leaf in leaves if isinstance(leaf, torch.fx.Proxy)]:
+            tracer = proxies[0].tracer  # of `symbolic_trace`, whose graph will make this call
+            return tracer.create_proxy("call_function", lambda x: self._call(x), (given,), {})
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         f, found = self._f, list[optree.PyTreeSpec]()
-        is_recording = torch.is_grad_enabled()
+        is_recording, in_trace = torch.is_grad_enabled(), is_traced()
         kept = frozen(leaves) if is_recording else leaves
 
         def flat(others: "list[object]", *values: ArrayLike) -> "list[Real]":
             args, kwargs = structure.unflatten(replaced(others, positions, values))
-            with _tensor_check()() if is_recording else nullcontext():
+            with tensor_check()(is_recording, in_trace):
                 results, outputs = optree.tree_flatten(call_lifted(f, *args, **kwargs))
             found[:] = [outputs]
             return as_results(results)
@@ -82,27 +85,6 @@ class _Layer:
         both = Repeatable(f, functools.partial(flat, leaves), lambda *x: flat(frozen(kept), *x))
         results = _applied(both, *[leaves[i] for i in positions])
         return found[0].unflatten(results)
-
-
-@functools.cache
-def _tensor_check() -> "type[TorchFunctionMode]":
-    torch = library("torch", "to_torch")
-
-    class TensorCheck(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
-        """A mode that refuses tensors which need a gradient, but are not the call's arguments."""
-
-        def __torch_function__(
-            self, func: Function, _: object, args: Any = (), kwargs: dict[str, object] | None = None
-        ) -> object:
-            is_harmless = func.__name__ in ("__get__", "__len__", "detach", "dim", "size")
-            leaves = [] if is_harmless else optree.tree_leaves(args)
-            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves):
-                cause = "This tensor requires a gradient, but is not an argument of the call."
-                fix = "Pass it by itself or in a dict, list or tuple; or use tensor.detach()."
-                raise LostDerivativeError(describe(cause, fix))
-            return func(*args, **kwargs or {})
-
-    return TensorCheck
 
 
 class _Call:
@@ -114,7 +96,7 @@ class _Call:
 
 
 def _applied(flat: Flat, *tensors: "Tensor") -> tuple["Tensor", ...]:
-    """Run a flat call on tensors, as an operation that PyTorch can differentiate."""
+    """Run a flat call on tensors, as an operation that PyTorch can differentiate and trace."""
     is_recording = library("torch", "to_torch").is_grad_enabled()
     moving = [i for i, tensor in enumerate(tensors) if is_recording and tensor.requires_grad]
     return _function().apply(_Call(flat, moving), *tensors)
@@ -135,6 +117,14 @@ def _function() -> "type[TorchFunction]":
 
 
 def _forward(call: _Call, *tensors: "Tensor") -> tuple["Tensor", ...]:
+    def again(*tensors: "Tensor") -> tuple["Tensor", ...]:
+        return _applied(call.flat, *tensors)
+
+    return as_one_node(functools.partial(_results, call), again, tensors)
+
+
+@keeping_subnormals()
+def _results(call: _Call, *tensors: "Tensor") -> tuple["Tensor", ...]:
     values = list(map(_to_numpy, tensors))
     if not call.moving:
         return _like(tensors, call.flat(*values))
@@ -146,6 +136,8 @@ def _setup_context(
     context: "FunctionCtx", inputs: tuple["_Call | Tensor", ...], outputs: tuple["Tensor", ...]
 ) -> None:
     context.call = inputs[0]
+    # A graph of `torch.jit.trace` makes the same call for each of its runs.
+    context.pullback, context.call.pullback = context.call.pullback, None
     context.save_for_backward(*inputs[1:])
     context.save_for_forward(*inputs[1:])
 
@@ -155,10 +147,11 @@ def _backward(context: "FunctionCtx", *cotangents: "Tensor") -> tuple["Tensor | 
     call, tensors = context.call, context.saved_tensors
     moving = [i for i, needs in enumerate(context.needs_input_grad[1:]) if needs]
     # The tape goes with its first use, as PyTorch's own buffers do.
-    pullback, call.pullback = call.pullback, None
+    pullback, context.pullback = context.pullback, None
     is_plain = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
-    if pullback and is_plain and moving == call.moving:
-        found = _like(tensors, pullback(list(map(_to_numpy, cotangents))))
+    if pullback and is_plain and moving == call.moving and not is_traced():
+        with keeping_subnormals():
+            found = _like(tensors, pullback(list(map(_to_numpy, cotangents))))
     else:
         found = _applied(reverse_of(call.flat, len(tensors), moving), *tensors, *cotangents)
     found = tuple(x.to(tensors[i]) for i, x in zip(moving, found, strict=True))
@@ -184,6 +177,9 @@ def _vmap(
 ) -> tuple[tuple["Tensor", ...], tuple[int, ...]]:
     torch = library("torch", "to_torch")
     pairs = list(zip(tensors, axes[1:], strict=True))
+    if not info.batch_size:
+        results = _without_lanes(call.flat, pairs)
+        return results, (0,) * len(results)
     lanes = [
         _applied(call.flat, *[x if axis is None else x.select(axis, i) for x, axis in pairs])
         for i in range(info.batch_size)
@@ -192,7 +188,22 @@ def _vmap(
     return results, (0,) * len(results)
 
 
+def _without_lanes(flat: Flat, pairs: list[tuple["Tensor", int | None]]) -> tuple["Tensor", ...]:
+    """Return empty results for tensors and their axes, shaped by a lane with ones for floats."""
+    lane = [
+        x if axis is None else (x.sum(axis) + x.is_floating_point()).to(x.dtype)
+        for x, axis in pairs
+    ]
+    try:
+        with np.errstate(all="ignore"):
+            return tuple(x.unsqueeze(0)[:0] for x in _applied(flat, *lane))
+    except Exception as error:
+        cause = f"vmap has no lanes, and ones did not show the shapes of the results: {error}"
+        raise ArgumentError(describe(cause, "Handle the empty case before the call.")) from error
+
+
 def _to_numpy(tensor: "Tensor") -> np.ndarray | complex:
+    check_has_values(tensor)
     tensor = tensor.double() if tensor.is_floating_point() else tensor
     return as_argument(tensor.numpy(force=True))
 

@@ -94,3 +94,34 @@ def test_a_sampler_recovers_a_known_posterior():
     chain = np.asarray(jax.lax.scan(step, nuts.init(jnp.zeros(2)), keys)[1][100:])
     assert (abs(chain.mean(axis=0) - mean) < 0.2 * np.sqrt(np.diag(covariance))).all()
     close(np.cov(chain.T), covariance, rtol=0.2)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_subnormal_numbers_are_kept(transform):
+    f, x = to_jax(lambda x: np.log(np.sum(np.exp(x))), 0.0), jnp.array([-708.0, -709.0])
+    value, slopes = transform(jax.value_and_grad(f))(x)
+    close(value, -708.0 + np.log1p(np.exp(-1.0)))
+    close(slopes, [1.0 / (1.0 + np.exp(-1.0)), 1.0 / (1.0 + np.e)])
+
+
+def test_shapes_follow_whatever_decides_them():
+    x, kept = jnp.array([1.0, 2.0, 3.0]), [1]
+    stepped, masked = to_jax(lambda x, h: x[0] * np.arange(0, 1, h)), to_jax(lambda x: x[x > 1.5])
+    head = to_jax(lambda x: x[: kept[0]])
+    for kept[0] in (2, 3):
+        size = kept[0]
+        for transform in (lambda f: f, jax.jit):
+            assert transform(lambda x, h=1 / size: stepped(x, h))(x).shape == (size,)
+            assert transform(lambda x: head(x))(x).shape == (size,)
+        assert masked(x * (size - 1)).shape == (size,)
+        assert jax.grad(lambda x: masked(x).sum())(x * (size - 1)).sum() == size
+
+
+def test_shapes_of_an_earlier_call_serve_where_ones_fail():
+    f = to_jax(lambda x: np.linalg.cholesky(x).sum())
+    assert f(jnp.eye(2)) == jax.jit(f)(jnp.eye(2)) == 2.0
+
+
+def test_wrong_shapes_are_named():
+    with pytest.raises(Exception, match="the result's own shapes"):
+        to_jax(np.sin, 0.0)(jnp.ones(2)).item()
