@@ -21,6 +21,8 @@ from flattape.transforms.batches.host_copies import on_host
 from flattape.transforms.core.user_code import Function, check_callable, code_of
 from flattape.transforms.transformed import MadeByRecipe
 
+_QUIET = frozenset({"ignore", "warn"})  # the modes of `np.errstate` that a plan may pass over
+
 
 def jit(
     f: Function, *, optimize: bool = True, batching: str = "auto", device: str | None = None
@@ -60,10 +62,10 @@ def is_compiled_within(function: Function) -> bool:
 def can_replay() -> bool:
     """Say whether a plan may stand in for a call now.
 
-    Plans neither check for NaNs nor raise float errors; and while an array is borrowed, any array
+    Plans neither check for NaNs nor act on float errors; and while an array is borrowed, any array
     may hold traced values.
     """
-    checks_nans = current_settings().debug_nans or "raise" in np.geterr().values()
+    checks_nans = current_settings().debug_nans or not _QUIET.issuperset(np.geterr().values())
     return not (checks_nans or (loans and running.get()))
 
 

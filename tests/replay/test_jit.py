@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import heapq
+import io
 import math
 import pickle
 import threading
@@ -206,6 +207,17 @@ def test_floating_point_errors_are_raised_where_they_are_asked_for():
     g(abs(X))
     with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
         g(X)
+
+
+@pytest.mark.parametrize("transform", [ft.jit, ft.vmap, lambda f: ft.jit(ft.grad(f))])
+def test_floating_point_errors_reach_a_handler_or_a_log(transform):
+    g, seen, log = transform(lambda x: np.sum(np.log(x))), [], io.StringIO()
+    g(np.array([1.0, 2.0]))
+    with np.errstate(divide="call", call=lambda kind, flags: seen.append(kind)):
+        g(np.array([0.0, 2.0]))
+    with np.errstate(divide="log", call=log):
+        g(np.array([0.0, 2.0]))
+    assert seen == ["divide by zero"] and "divide by zero" in log.getvalue()
 
 
 def test_wide_integers_stay_exact():
