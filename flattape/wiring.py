@@ -69,6 +69,7 @@ from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_plain_sweep
 from flattape.native.calls import intercept
 from flattape.native.calls.call import first_class_twin
 from flattape.native.llvm import machine
+from flattape.native.runtime.draw_slopes import SLOPE, provide_slope
 from flattape.native.runtime.requests import Request, handlers
 from flattape.replay.rules import opaque
 from flattape.replay.rules.dispatch import dispatch
@@ -86,6 +87,7 @@ handlers[Request.SWEEP] = sweep_from_python
 handlers[Request.TWIN] = first_class_twin
 handlers[Request.LOOP] = record_loop
 machine.providers[PLAIN_SWEEP] = provide_plain_sweep
+machine.providers[SLOPE] = provide_slope
 
 intercept.call_compiled.connect(call_compiled)
 symbol.dispatch.connect(dispatch)

@@ -189,7 +189,7 @@ def with_statistics(x):
 def with_random_draws(x):
     np.random.seed(3)
     shuffled = np.random.permutation(x)
-    counts = np.random.poisson(20 + 1e-9 * x[0]) + np.random.binomial(5, 0.5 + 1e-9 * x[0])
+    counts = np.random.poisson(20.0) + np.random.binomial(5, 0.5)
     return shuffled[0] * np.random.lognormal(x[1], x[3]) + np.random.gamma(2.0, x[2]) * counts
 
 

@@ -14,7 +14,7 @@ from numba.core import cgutils, types
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 
-from flattape.native.frontend import complex_power
+from flattape.native.frontend import complex_power, draws
 from flattape.native.llvm import emitting
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.ops.op import Op
@@ -50,13 +50,16 @@ def with_rule(
     """Emit `lower`, Numba's code for a call of `function`, with the right derivatives."""
     if complex_power.is_power(function, signature):
         return complex_power.attached(context, builder, signature, lower, args)
+    if draws.has_rule(function, signature):
+        return draws.attached(function, context, builder, signature, lower, args)
     rows = _rows_for(function, signature)
     return _attached(context, builder, signature, rows, lower, args) if rows else lower(args)
 
 
 def has_rule(function: object, signature: Signature) -> bool:
     """Say whether `with_rule` would change the derivatives of this call."""
-    return bool(complex_power.is_power(function, signature) or _rows_for(function, signature))
+    is_special = complex_power.is_power(function, signature) or draws.has_rule(function, signature)
+    return bool(is_special or _rows_for(function, signature))
 
 
 def _rows_for(function: object, signature: Signature) -> Rows | None:
