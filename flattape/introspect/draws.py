@@ -1,5 +1,6 @@
-"""Notices a function's draws of random numbers, which its values may not show at amplitude 0."""
+"""Saves the states of random generators, to notice a function's draws or to have it repeat them."""
 
+import copy
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,9 @@ import numpy as np
 
 from flattape.native.runtime import random_states
 
-RandomGenerator = np.random.Generator | np.random.RandomState | random.Random
+RandomGenerator = (
+    np.random.Generator | np.random.BitGenerator | np.random.RandomState | random.Random
+)
 
 
 class _Source(NamedTuple):
@@ -28,24 +31,43 @@ _SHARED = [
 _NUMBAS = _Source(random_states.get, random_states.put)  # each thread has its own
 
 
+def generators_among(items: Iterable[Any]) -> list[RandomGenerator]:
+    """Return each of the items that is a generator with a state, once."""
+    found = {id(item): item for item in items if issubclass(type(item), RandomGenerator)}
+    return [item for item in found.values() if not isinstance(item, random.SystemRandom)]
+
+
 class Draws:
     """The states of some generators, and of the global ones of NumPy, `random` and Numba."""
 
     def __init__(self, generators: Iterable[RandomGenerator], with_numbas: bool = True) -> None:
         sources = [*_SHARED, *[_NUMBAS] * with_numbas, *map(_source_of, generators)]
         self._states = [(source, _state_of(source)) for source in sources]
+        self._moved: set[_Source] = set()
 
-    def end_first_run(self) -> bool:
-        """Keep only the generators that have moved, in their new states. Say whether any has."""
-        states = [(source, old, _state_of(source)) for source, old in self._states]
-        self._states = [(source, new) for source, old, new in states if new != old]
+    @property
+    def nbytes(self) -> int:
+        return sum(len(state) for _, state in self._states)
+
+    def now(self, more: Iterable[RandomGenerator] = ()) -> "Draws":
+        """Return the present states of these generators, and of `more`."""
+        later = copy.copy(self)
+        sources = [*(source for source, _ in self._states), *map(_source_of, more)]
+        later._states = [(source, _state_of(source)) for source in sources]
+        return later
+
+    def note_moves(self) -> None:
+        """Note the generators that have moved. A later seed could bring them back."""
+        self._moved.update(source for source, state in self._states if _state_of(source) != state)
+
+    def keep_moved(self) -> bool:
+        """Keep only the generators that have moved, in their old states. Say whether any has."""
+        self.note_moves()
+        self._states = [pair for pair in self._states if pair[0] in self._moved]
         return bool(self._states)
 
     def have_repeated(self) -> bool:
-        """Say whether every generator is in its kept state.
-
-        After all of a loop's steps have run again, that is only so if the steps seed them.
-        """
+        """Say whether every generator is in its kept state."""
         return all(_state_of(source) == state for source, state in self._states)
 
     def rewind(self) -> None:
@@ -69,7 +91,7 @@ def _source_of(generator: RandomGenerator) -> _Source:
         return _Source(generator.getstate, generator.setstate)
     if isinstance(generator, np.random.RandomState):
         return _Source(partial(generator.get_state, legacy=False), generator.set_state)
-    bits = generator.bit_generator
+    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
     return _Source(lambda: bits.state, partial(setattr, bits, "state"))
 
 

@@ -1,31 +1,44 @@
-"""Notices that a global which a function reads has changed since its first run.
+"""Notices that a global, a class or a module that a function reads has changed since its first run.
 
-A new run would usually give another value, but not where the global only scales a zero.
+A new run would usually give another value, but not where the change only scales a zero.
 """
 
+import dis
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from flattape.introspect.changes import LARGE_ABOVE, ArraySnapshot, LargeArrays
+from flattape.introspect.draws import generators_among
 from flattape.introspect.objects import named_parts
-from flattape.introspect.search import nearby_state
+from flattape.introspect.search import LEAVES, nearby_state
+from flattape.origins import may_keep_arrays, origin_of_module, package_of
 
-# The id of a namespace, a name in it, and perhaps a key or an attribute of that global.
-_Key = tuple[int, str] | tuple[int, str, object]
+# The id of a namespace or of another holder, then the names, keys and positions that lead on.
+_Path = tuple[object, ...]
+_WATCHED = {float, np.float64, np.ndarray}
+_SETTINGS = {int, bool, str}  # watched in a class or a module, unless they may be counters
+_MOST_HOLDERS = 300
 
 
 class Globals:
-    """A record of the globals that the user's functions near `root` read.
+    """A record of what the user's functions near `root` read, and no copy of `root` would keep.
 
-    It has what each name refers to, the floats and arrays just inside that, and the contents of the
-    small arrays.
+    It has what each global refers to, and the floats and small arrays within reach of the globals,
+    and of the classes, modules and Numba's objects among `objects`.
     """
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, objects: Collection[object] = ()) -> None:
         self._reads = nearby_state(root)
-        self.generators = self._reads.generators
-        self._seen = self._look()
+        self._assigned = set().union(*(_assigned_by(f.__code__) for f in self._reads.functions))
+        classes = dict.fromkeys(map(type, objects))
+        shared = {cls for cls in classes if issubclass(cls, type | ModuleType) or _is_numbas(cls)}
+        self._holders = [*classes, *(item for item in objects if type(item) in shared)]
+        self._seen, found = self._look()
+        self.generators = generators_among([*self._reads.generators, *objects, *found])
         arrays = {key: value for key, value in self._seen.items() if type(value) is np.ndarray}
         self._contents = ArraySnapshot(arrays, LargeArrays.IGNORED)
 
@@ -37,26 +50,78 @@ class Globals:
     def have_changed(self) -> bool:
         return bool(self._changed())
 
-    def _changed(self) -> list[_Key]:
-        now = self._look()
+    def _changed(self) -> list[_Path]:
+        now = self._look()[0] if self._seen else {}
         return [key for key in self._seen if not self._is_as_it_was(key, now.get(key))]
 
-    def _is_as_it_was(self, key: _Key, new: Any) -> bool:
+    def _is_as_it_was(self, key: _Path, new: Any) -> bool:
         old = self._seen[key]
         if type(old) is type(new) is np.ndarray:
             return (old is new or old.size <= LARGE_ABOVE) and self._contents.matches(key, new)
         is_atom = type(old) is type(new) and type(old) in (float, int, str, bytes, np.float64)
         return old is new or (is_atom and old == new)
 
-    def _look(self) -> dict[_Key, Any]:
-        """Return the globals' values now, and the floats and arrays in them that may be read."""
-        seen: dict[_Key, Any] = {}
-        for namespace, name in self._reads.names:
-            value = namespace.get(name)
-            seen[id(namespace), name] = value
-            is_small = not isinstance(value, dict | list) or len(value) <= LARGE_ABOVE
-            for key, part in named_parts(value).items() if is_small else ():
-                is_read = type(value) is list or key in self._reads.mentioned
-                if is_read and type(part) in (float, np.float64, np.ndarray):
-                    seen[id(namespace), name, key] = part
-        return seen
+    def _look(self) -> tuple[dict[_Path, Any], list[object]]:
+        """Return the globals' values and the floats and arrays that may be read, and all else."""
+        seen: dict[_Path, Any] = {(id(x), name): x.get(name) for x, name in self._reads.names}
+        holders = [*seen.items(), *(((id(item),), item) for item in self._holders)]
+        found, visited = [item for _, item in holders], set[int]()
+        for path, holder in holders:
+            if type(holder) in LEAVES or id(holder) in visited or len(visited) > _MOST_HOLDERS:
+                continue
+            visited.add(id(holder))
+            is_shared = issubclass(type(holder), type | ModuleType)
+            for name, part in _parts_read(holder, self._reads.mentioned).items():
+                is_setting = is_shared and type(part) in _SETTINGS and name not in self._assigned
+                if is_setting or type(part) in _WATCHED:
+                    seen[*path, name] = part
+                else:
+                    found.append(part)
+                    holders.append(((*path, name), part))
+        return seen, found
+
+
+@lru_cache(maxsize=4096)
+def _assigned_by(code: CodeType) -> set[str]:
+    """Return the attributes that some code assigns to."""
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+
+
+def _is_numbas(cls: type) -> bool:
+    return package_of(cls) == "numba" and hasattr(cls, "_numba_type_")
+
+
+def _parts_read(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
+    """Return by name, key or position the parts that code with these names and strings may read."""
+    cls = type(holder)
+    if issubclass(cls, ModuleType):
+        is_open = may_keep_arrays(origin_of_module(holder.__name__))
+        parts = vars(holder) if is_open else {}
+    elif issubclass(cls, type):
+        bases = [x for x in holder.__mro__ if may_keep_arrays(origin_of_module(x.__module__))]
+        parts = {name: part for base in reversed(bases) for name, part in vars(base).items()}
+    elif issubclass(cls, list | tuple | dict):
+        parts = named_parts(holder) if len(holder) <= LARGE_ABOVE else {}
+        return {key: x for key, x in parts.items() if type(key) is not str or key in mentioned}
+    elif _is_numbas(cls):
+        return _parts_of_numbas(holder)
+    elif issubclass(cls, np.ndarray):
+        return {}
+    elif named := named_parts(holder):
+        return {
+            key: x
+            for key, x in (dict(_parts_read(cls, mentioned)) | named).items()
+            if type(key) is not str or key in mentioned
+        }
+    else:
+        return _parts_read(cls, mentioned)
+    return {name: parts[name] for name in sorted(mentioned.intersection(parts))}
+
+
+def _parts_of_numbas(holder: Any) -> Mapping[Any, object]:
+    """Return the entries of a small typed list or dict, or the fields of a jitclass."""
+    if isinstance(holder, Mapping | Sequence):
+        if len(holder) > _MOST_HOLDERS:  # each entry costs a compiled call
+            return {}
+        return dict(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
+    return {name: getattr(holder, name) for name in getattr(holder._numba_type_, "struct", ())}

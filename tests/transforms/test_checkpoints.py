@@ -5,14 +5,16 @@ import dataclasses
 import math
 import random
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numba import njit
+from numba import float64, njit
 from numba.core.errors import TypingError
+from numba.experimental import jitclass
 from numba.extending import register_jitable
 from numba.typed import List
 
@@ -533,30 +535,122 @@ def test_all_the_lanes_of_a_jacobian_share_one_replay(rows, short_tapes):
     assert len(calls) == 2 * of_one_sweep
 
 
+NOISY = njit(lambda i, u, size: np.cos(u) + size * np.random.randn() * random.random())
+NOISY_WITH = njit(lambda i, u, size, generator: np.cos(u) + size * generator.normal())
+DRAW = njit(lambda: np.random.rand() + random.random())
+DOSE, WORLD = 1.0, types.SimpleNamespace(parts=[{"source": np.random.default_rng(0)}])
+
+
+@njit
+def seed_numba():
+    np.random.seed(0)
+    random.seed(0)
+
+
+def noisy(draw):
+    return lambda i, u, size: np.cos(u) + size * draw() if i % 9 else u
+
+
+def with_a_generator(loop, size):
+    generator = np.random.default_rng(0)
+    return loop(noisy(generator.normal), 1.0, 40, size) * generator.normal(), generator.random
+
+
+def with_old_generators(loop, size):
+    old, own = np.random.RandomState(0), random.Random(0)
+    return loop(noisy(lambda: old.randn() * own.gauss(0, 1)), 1.0, 40, size), own.random
+
+
+def with_the_global_generators(loop, size):
+    np.random.seed(0)
+    random.seed(0)
+    return loop(noisy(lambda: np.random.randn() * random.random()), 1.0, 40, size), np.random.randn
+
+
+def with_a_generator_deep_in_a_global(loop, size):
+    WORLD.parts[0]["source"] = generator = np.random.default_rng(0)
+    return loop(noisy(lambda: WORLD.parts[0]["source"].normal()), 1.0, 40, size), generator.random
+
+
+def with_a_generator_that_a_step_makes(loop, size):
+    def step(i, state):
+        u, generator = state if i else (state, np.random.default_rng(0))
+        return np.cos(u) + generator.gamma(1.0 + size), generator
+
+    u, generator = loop(step, 1.0, 40)
+    return u, generator.random
+
+
+def with_loops_in_a_loop(loop, size):
+    generator = np.random.default_rng(0)
+    step = lambda i, u: loop(noisy(generator.normal), u, 4, size) * generator.random()  # noqa: E731
+    return loop(step, 1.0, 4), generator.random
+
+
+def with_numbas_generators(loop, size):
+    seed_numba()
+    return loop(NOISY, 1.0, 90, size), DRAW
+
+
+def with_a_generator_in_compiled_code(loop, size):
+    generator = np.random.default_rng(0)
+    return loop(NOISY_WITH, 1.0, 90, size, generator), generator.random
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        with_a_generator,
+        with_old_generators,
+        with_the_global_generators,
+        with_a_generator_deep_in_a_global,
+        with_a_generator_that_a_step_makes,
+        with_loops_in_a_loop,
+        pytest.param(with_numbas_generators, marks=pytest.mark.slow),
+        pytest.param(with_a_generator_in_compiled_code, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("size", [0.1, 0.0])  # at 0 only the derivative shows the draws
+def test_generators_are_wound_back_and_end_as_after_the_plain_loop(program, size, short_tapes):
+    def results(loop):
+        following = []
+
+        def f(size):
+            value, draw = program(loop, size)
+            following.append(draw)
+            return value
+
+        value, pullback = ft.vjp(f, size)
+        return [value, following[0](), *pullback(1.0), following[0](), *pullback(2.0)]
+
+    close(results(ft.checkpointed_loop), results(plain_loop), rtol=1e-11)
+
+
+def test_draws_repeat_at_second_order_and_in_a_checkpoint(short_tapes):
+    def twice(wrap, x):
+        generator = np.random.default_rng(0)
+        dropout = wrap(lambda x: np.sin(x) * (generator.random(4) < 0.7))
+        return np.sum(dropout(dropout(x) + x) ** 2)
+
+    check_same(twice, ft.checkpoint, lambda f: f)
+    check_same(lambda loop, x: with_a_generator(loop, x[0])[0], ft.checkpointed_loop, plain_loop)
+
+
 def unrepeatable_steps():
-    count, generator = [0], np.random.default_rng(0)
+    count = [0]
 
     def counting(i, u, size):
         count[0] += 1
         return u + size / count[0]
 
-    def sometimes(i, u, size):
-        return u + (size * random.random() if i in (0, 17) else 0.0)
+    def unseeded(i, u, size):
+        return u + size * np.random.default_rng().normal() if i in (0, 77) else u * 1.5
 
-    return [
-        counting,
-        sometimes,
-        lambda i, u, size: u + size * generator.normal(),
-        lambda i, u, size: u + size * np.random.rand(),
-        NOISY,
-    ]
+    return [counting, unseeded]
 
 
-NOISY = njit(lambda i, u, size: u + size * np.random.randn())
-
-
-@pytest.mark.parametrize("size", [0.1, 0.0])  # at 0 only the derivative shows it
-@pytest.mark.parametrize("which", range(5))
+@pytest.mark.parametrize("size", [0.1, 0.0])
+@pytest.mark.parametrize("which", range(2))
 def test_a_step_that_does_not_repeat_itself_raises(which, size):
     step = unrepeatable_steps()[which]
     with pytest.raises(ft.NotRepeatableError, match="seed") as caught:
@@ -567,16 +661,102 @@ def test_a_step_that_does_not_repeat_itself_raises(which, size):
     assert ft.grad(lambda x: ft.checkpointed_loop(lambda i, y: 2 * y, x, 3))(1.0) == 8.0
 
 
-GENERATOR, DOSE = np.random.default_rng(0), 1.0
+class Plant:
+    gain, index, best, mixing = 2, 0, 1.0, np.eye(60)
+    settings = types.ModuleType("settings")
+    settings.gain = 2.0
+
+    def step(self, i, level, controls, effect):
+        assert self.best > 0
+        return 0.99 * level + (effect(self, controls) if i == 77 else 0.01)
 
 
-@pytest.mark.parametrize("draw", [lambda: GENERATOR.normal(), njit(lambda: np.random.randn())])
-def test_a_late_draw_of_amplitude_zero_raises(draw):
-    def step(i, u, size):
-        return u + size * draw() if i == 17 else u
+@pytest.mark.parametrize(
+    ("effect", "change"),
+    [
+        (lambda plant, x: plant.gain * x[0], (Plant, "gain", 5)),
+        (lambda plant, x: x[plant.index], (Plant, "index", 1)),
+        (lambda plant, x: plant.settings.gain * x[0], (Plant.settings, "gain", 5.0)),
+        (lambda plant, x: np.sum(plant.mixing @ np.outer(x, x + 1)), (Plant, "mixing", np.tri(60))),
+        (lambda plant, x: x[0] * np.random.default_rng().normal(), (Plant, "best", 1.0)),
+    ],
+    ids=["class", "choice", "module", "block", "unseeded"],
+)
+def test_a_late_change_that_scales_a_zero_raises(effect, change, short_tapes, monkeypatch):
+    def f(controls):
+        level = ft.checkpointed_loop(Plant().step, 1.0, 80, controls, effect)
+        monkeypatch.setattr(*change)
+        return level
 
     with pytest.raises(ft.NotRepeatableError):
-        ft.grad(lambda size: ft.checkpointed_loop(step, 1.0, 30, size))(0.0)
+        ft.grad(f)(np.zeros(60))
+
+
+def test_a_setting_of_a_class_that_changes_after_a_solver_raises(monkeypatch):
+    def f(control):
+        level = ft.root(lambda x, control: x - 1.0 - Plant.gain * control, 0.0, control)
+        monkeypatch.setattr(Plant, "gain", 5)
+        return level
+
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(f)(0.0)
+
+
+def test_a_change_without_effect_and_work_that_is_not_used_do_no_harm(short_tapes, monkeypatch):
+    runs = iter(range(100))
+
+    def logged(plant, x):
+        for _ in range(next(runs)):
+            np.sin(x)
+        return x
+
+    def f(control):
+        level = ft.checkpointed_loop(Plant().step, 1.0, 80, control, logged)
+        monkeypatch.setattr(Plant, "best", 0.5)
+        return level
+
+    close(ft.grad(f)(0.0), 0.99**2)
+
+
+@pytest.mark.slow
+def test_a_field_of_a_jitclass_that_changes_before_the_sweep_raises():
+    @jitclass([("gain", float64)])
+    class Valve:
+        def __init__(self):
+            self.gain = 2.0
+
+    step = njit(lambda i, y, control, valve: y + (valve.gain * control if i == 77 else 0.0))
+
+    def f(control, later):
+        level = ft.checkpointed_loop(step, 1.0, 80, control, valve := Valve())
+        valve.gain = later
+        return level
+
+    assert ft.grad(f)(0.0, 2.0) == 2.0
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(f)(0.0, 5.0)
+
+
+LOGISTIC = njit(fastmath=True)(lambda i, x, rate: rate * x - rate * x * x)
+MIXING = np.random.default_rng(0).normal(size=(24, 24))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "start"),
+    [
+        (LOGISTIC, 0.3),
+        (njit(lambda i, x, rate: LOGISTIC(i, x, rate)), 0.3),
+        (lambda i, x, rate: LOGISTIC(i, x, rate) if i > 30 else x, 0.3),
+        (njit(lambda i, x, rate: np.sin(rate * (MIXING @ x))), np.ones(24)),
+    ],
+    ids=["fastmath", "in_a_callee", "from_python", "blas"],
+)
+def test_a_chaotic_step_whose_twin_rounds_differently(step, start, short_tapes):
+    def f(rate, loop):
+        return np.sum(loop(step, start * (rate / 3.9), 120, rate))
+
+    close(*(ft.value_and_grad(f)(3.9, x) for x in (ft.checkpointed_loop, plain_loop)), rtol=1e-9)
 
 
 def test_a_small_leaf_or_a_global_that_differs_raises(monkeypatch):
@@ -626,9 +806,10 @@ def test_a_step_may_seed_the_shared_generator(short_tapes):
     def f(x, loop):
         return loop(lambda i, y: np.random.seed(i) or y * np.random.rand(), x, 30)
 
-    found = [
-        (ft.grad(f)(1.0, loop), np.random.rand()) for loop in (ft.checkpointed_loop, plain_loop)
-    ]
+    def twice(loop):  # the second call leaves the generator where it found it
+        return ft.grad(f)(1.0, loop), ft.grad(f)(1.0, loop), np.random.rand()
+
+    found = [twice(loop) for loop in (ft.checkpointed_loop, plain_loop)]
     close(*found)
 
 
@@ -642,8 +823,10 @@ def test_errors_inside_compiled_code_reach_the_caller():
     gradient = ft.grad(njit(lambda size: ft.checkpointed_loop(failing, 1.0, 30, size)))
     with pytest.raises(ValueError, match="too large"):
         gradient(2.0)
-    with pytest.raises(ft.NotRepeatableError):
-        gradient(0.5)
+    seed_numba()
+    found = gradient(0.5)
+    seed_numba()
+    close(found, ft.grad(lambda size: plain_loop(failing, 1.0, 30, size))(0.5))
 
 
 SHARED, HIDDEN = np.zeros(2), {}

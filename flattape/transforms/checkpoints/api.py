@@ -28,7 +28,8 @@ from flattape.transforms.transformed import Transformed
 def checkpoint(f: Function) -> Function:
     """Return a function that calls `f` and keeps none of its work: each sweep records it again.
 
-    `f` must do the same each time. Outside a transform, the function just calls `f`.
+    `f` must do the same each time, for which its random generators are wound back. Outside a
+    transform, the function just calls `f`.
     """
     check_callable("checkpoint", f)
 
@@ -51,7 +52,8 @@ def checkpointed_loop(step: Function, state: object, n: int, *args: object) -> A
     """Run `state = step(i, state, *args)` for `i` in `range(n)`, and return the last state.
 
     Its derivative takes memory that grows as log n. `state` is a pytree. `step` must do the same
-    each time that it is run for one `i`. If it is `@njit`, compiled code can call this too.
+    each time that it is run for one `i`, for which its random generators are wound back. If it is
+    `@njit`, compiled code can call this too.
     """
     check_callable("checkpointed_loop", step)
     try:

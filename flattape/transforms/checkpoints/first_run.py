@@ -1,21 +1,22 @@
 """Makes the first run of a checkpointed loop, which gives its result and finds what it carries.
 
 It records stretches on tapes that it throws away, which shows every way by which a traced value
-leaves a step. Compiled steps that can write to nothing but their state need not be recorded.
+leaves a step. Compiled steps that can write to nothing but their state need not be recorded,
+unless they then round differently.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from flattape.eager.values.array import Array
-from flattape.eager.values.operands import innermost
+from flattape.eager.values.operands import innermost, plain
 from flattape.eager.values.stand_in import RealArray
 from flattape.native.api import steppers
-from flattape.native.calls.call import is_compiled
 from flattape.tape.segments.blocks import RECORD_BYTES
 from flattape.transforms.checkpoints.handing_back import hand_back
-from flattape.transforms.checkpoints.loop_tree import FILL, LoopCall, LoopTree, fingerprint
+from flattape.transforms.checkpoints.loop_tree import FILL, LoopCall, LoopTree
 from flattape.transforms.checkpoints.recomputed import Recomputed
 from flattape.transforms.checkpoints.step_writes import StepWrites, check_no_other_array
 from flattape.transforms.checkpoints.steps import run_steps
@@ -39,6 +40,8 @@ class FirstRun:
         self._error: Exception | None = None  # it ends the loop, whose writes still count
         self._changed: set[int] = set()  # the carried objects that have been written to
         self._needs_recording, self._was_plain = True, False
+        options = getattr(root[0], "targetoptions", {})
+        self._loop.rounds_differently = bool(options.get("fastmath"))
 
     def record(self) -> object:
         """Append the block, leave the caller's objects as the loop would, and return its state."""
@@ -57,10 +60,12 @@ class FirstRun:
         loop, captures = self._loop, self._captures
         flat = self._run_recorded(values, np.empty(0), 1)
         overwritten = captures.overwritten()  # later steps may bring a cycle back to its start
+        loop.draws.note_moves()
         while self._reached < loop.count:
-            if self._needs_recording or self._reached <= _SAMPLE:
-                last = loop.count if self._needs_recording else min(1 + _SAMPLE, loop.count)
-                flat = self._run_recorded(values, flat, last)
+            if self._needs_recording:
+                flat = self._run_recorded(values, flat, loop.count)
+            elif self._reached <= _SAMPLE:
+                flat = self._run_sample(values, flat)
             else:
                 flat, self._was_plain = self._run_plainly(values, flat), True
         overwritten |= captures.overwritten() if loop.count > 1 else set()
@@ -71,29 +76,51 @@ class FirstRun:
         loop.carried += overwritten.difference(loop.carried)
         loop.old_arrays = captures.as_they_were(loop.carried)
         loop.copied.update(set(loop.carried) - captures.graph.leaves.keys())
-        if loop.draws.end_first_run():
-            loop.known.clear()  # only all the steps in a row can show that draws repeat
+        if loop.draws.keep_moved():
+            loop.known.clear()  # they are without the states of the generators
+        loop.draws_after = loop.draws.now()
         return (flat,)
 
+    def _run_sample(self, values: np.ndarray, flat: np.ndarray) -> np.ndarray:
+        """Record a few compiled steps, to measure them and to see whether plain ones agree."""
+        loop, first, skeleton = self._loop, self._reached, self._skeleton
+        draws, n_carried = loop.draws.now(), len(loop.carried)
+        end = self._run_recorded(values, flat, min(1 + _SAMPLE, loop.count))
+        if self._reached < loop.count and len(loop.carried) == n_carried:
+            with draws.undone(), suppress(Exception):  # the real run will meet it
+                draws.rewind()
+                (step, state, args), _ = loop.begin(values, skeleton, flat)
+                again = plain(split(run_steps(step, state, first, self._reached, args)[0])[0])
+                loop.rounds_differently |= again.tobytes() != end[: again.size].tobytes()
+        return end
+
     def _run_plainly(self, values: np.ndarray, flat: np.ndarray) -> np.ndarray:
-        """Run the remaining steps unrecorded. Keeping some states spares a sweep one run of all."""
+        """Run the remaining steps, unrecorded if that is the same.
+
+        Keeping some states spares a sweep one run of all.
+        """
         loop, recording = self._loop, self._captures.recording
         assert recording is not None
         size, (room, length) = flat.nbytes + RECORD_BYTES, self._measured
         fits = size * (loop.count - self._reached) <= room // 4 * length
         stride = length if fits else loop.count
+        if not loop.rounds_differently:
+            loop.marks.keep_first()
+        run = self._run_recorded if loop.rounds_differently else self._steps
         while self._reached < loop.count:
-            flat = self._steps(values, flat, min(self._reached + stride, loop.count))
+            flat = run(values, flat, min(self._reached + stride, loop.count))
             if stride < loop.count and self._error is None:
                 recording.count_saved(size)
                 loop.known[self._reached] = flat, self._skeleton
         return flat
 
     def _run_recorded(self, values: np.ndarray, flat: np.ndarray, last: int) -> np.ndarray:
-        """Run steps towards `last` on a tape that is thrown away, and note its fingerprint."""
+        """Run steps towards `last` on a tape that is thrown away, and leave its marks."""
 
         def steps(values: Array, flat: RealArray) -> RealArray:
             flat = self._steps(values, flat, last)
+            if first <= 1 or not loop.is_compiled:  # beside compiled steps a hash is not cheap
+                loop.marks.add_slopes(first, values.recording, flat)
             check_no_other_array(self._captures, values.recording)
             return flat
 
@@ -101,10 +128,7 @@ class FirstRun:
         with linearize(steps, (values, flat), all_of(2)) as linear:
             if linear.recording.outer is not None:
                 self._captures.fail_as_hidden()
-            if first == 0:
-                loop.mark = fingerprint(linear.recording)
-            elif first == 1 and self._needs_recording and last == loop.count:
-                loop.later_marks[flat.tobytes()] = fingerprint(linear.recording), self._reached
+            loop.marks.add(self._reached, linear.value)
             return linear.value
 
     def _steps(self, values: RealArray, flat: RealArray, last: int) -> Any:
@@ -130,7 +154,7 @@ class FirstRun:
             carried += new
             loop.known.clear()
         if recording:
-            may_write = not is_compiled(step) or steppers.may_write(recording, args)
+            may_write = not loop.is_compiled or steppers.may_write(recording, args)
             # In a plain run, a first write that changes no value would go unseen.
             self._needs_recording = may_write or not self._changed.issuperset(carried)
             used = max(1, recording.bytes_in_use() - start)

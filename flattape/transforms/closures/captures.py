@@ -49,7 +49,7 @@ class Captures:
             key: self.traced[key].plain() for key in self.traced.keys() - self._keys
         }
         self._snapshot = None
-        self.globals = Globals(root if self.recording else None)
+        self.globals = Globals(root, self.graph.objects.values()) if self.recording else Globals(())
         if self.recording is not None:
             self._snapshot = KeptObjects(self.recording, self.graph, but=set(self._keys))
         self._contents = self._snapshot.contents if self._snapshot else {}
@@ -83,7 +83,7 @@ class Captures:
         self.globals.end_first_run()
 
     @contextmanager
-    def rewound(self) -> Iterator[bool]:
+    def rewound(self, checks_globals: bool = True) -> Iterator[bool]:
         """Open this around each later run of the function, as in a sweep.
 
         Within it, `rebuilt` gives the objects as the first run found them, whatever the caller has
@@ -92,7 +92,7 @@ class Captures:
         if self._past is not None or self._changes_itself is None or self._snapshot is None:
             yield False
             return
-        if self.globals.have_changed():
+        if checks_globals and self.globals.have_changed():
             self.fail_as_unrepeatable()
         stale, own, changes = self._snapshot.stale(), self._changes_itself, self.graph.changes()
         self._past = stale, {key for key in changes if key not in own or changes[key] - own[key]}
@@ -132,8 +132,8 @@ class Captures:
         cause = f"{name_of(self.function)} did something else when it was run again."
         fix = (
             "It must follow from its arguments. Draw random numbers beforehand, or seed them in "
-            "it; keep counters as numbers in the state; and leave its globals and typed containers "
-            "alone until after the sweep. A chaotic @njit step must do without fastmath and BLAS."
+            "it; keep counters as numbers in the state; and leave the globals, classes, modules "
+            "and typed containers that it reads alone until after the sweep."
         )
         fail(NotRepeatableError, cause, fix, self.function)
 

@@ -38,6 +38,10 @@ class Skeleton:
         self._arrays = [i for i, leaf in enumerate(leaves) if is_movable(leaf)]
         self._geometry = Geometry([words_of(leaves[i]) for i in self._arrays])
 
+    def other_leaves(self) -> list[object]:
+        """Return the leaves that are not floats or arrays of them."""
+        return list(self._others.values())
+
     def packed(self, leaves: list[Any]) -> RealArray:
         """Return the floats of `leaves` as one flat array, traced if any of them is."""
         words = np.empty(self.size)
