@@ -1,13 +1,10 @@
 """Defines `check_grad`, which compares derivatives with central differences.
 
-The differences are refined by Richardson's extrapolation.
+Fine steps show the slope at the point, and coarse ones whether that is only one stair's.
 """
 
-import math
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,15 +15,23 @@ from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import Layout
 from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, check_callable
+from flattape.transforms.custom.differences import Line, Slopes, quietly
+from flattape.transforms.custom.stairs import above_stairs, find_stairs
 from flattape.transforms.jacobians import matrix_of
 
-_EPSILON = np.finfo(float).eps
-_SHRINK = 6.3  # from one step to the next; a whole number could keep in step with a period
-_FIRST_STEP, _LAST_STEP = 0.01, 1e-9  # of the entry's size; the first is no less than of 1
-_NOISE = 8  # roundings of a value that a difference may be off by
 _VAGUE = 1e-3  # the relative error past which differences decide nothing
 _APART = 100  # errors between two estimates, from which noise cannot be the reason
 _MOST_LISTED = 10
+_LOOK_FOR = (
+    "Look for a wrong custom rule, a stop_gradient, a kink or jump at this very point, "
+    "a slope hidden by rounding, a cache or bisection, random draws, "
+    "or a solver whose tolerance is looser than rtol."
+)
+_MEND_STAIRS = (
+    "A search, rounding or a count makes stairs, and the derivative is only that of one stair. "
+    "End a search with a Newton step, or use root or custom_vjp; smooth a count; "
+    "or wrap code that you cannot edit in by_differences."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class GradientCheck:
         return text + (f" {len(self.undecided):,} are undecided: {listed}" if listed else "")
 
 
-_Extrapolation = tuple[np.ndarray, np.ndarray, np.ndarray]  # estimates, errors, rounding's share
+_Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # estimates, errors, rounding's share
 
 
 class _Judgement(NamedTuple):
@@ -52,6 +57,7 @@ class _Judgement(NamedTuple):
     estimates: np.ndarray
     errors: np.ndarray
     agrees: np.ndarray
+    is_lost_in_stairs: np.ndarray  # the derivative is one stair's, and the estimate the staircase's
 
 
 def check_grad(
@@ -60,7 +66,7 @@ def check_grad(
     """Raise `GradientCheckError` unless the derivative of `f(x, *args)` in `x` fits differences.
 
     `x` and the result are numbers, arrays or pytrees. An entry agrees if it is within the
-    tolerances and the differences' own error. That takes some twenty calls of `f` for each of `x`.
+    tolerances and the differences' own error. That takes some thirty calls of `f` for each of `x`.
     """
     check_callable("check_grad", f)
     if not all(isinstance(tol, int | float) and tol >= 0 for tol in (rtol, atol)):
@@ -76,17 +82,16 @@ def check_grad(
         _fail(f"{name_of(f)} is not finite at this point.", "Try config(debug_nans=True).", [])
     point = inputs.pack(x, "x", "itself")[1]
 
-    def value_at(j: int, entry: float) -> np.ndarray:
-        moved = point.copy()
-        moved[j] = entry
-        try:
-            return outputs.pack(
-                f(inputs.unpack(None, moved), *_copied(args)), "The result", "the first"
-            )[1]
-        except (ArithmeticError, ValueError, RuntimeError):  # the step has left its domain
-            return np.full(outputs.size, np.nan)
+    def value_at(moved: np.ndarray) -> np.ndarray:
+        result = f(inputs.unpack(None, moved), *_copied(args))
+        return outputs.pack(result, "The result", "the first")[1]
 
-    found = _differences(value_at, point, centre, matrix, rtol, atol)
+    found = _Judgement(*(np.empty(matrix.shape, dtype) for dtype in (float, float, bool, bool)))
+    with quietly():
+        for j in range(len(point)):
+            column = _judged_along(Line(value_at, point, j, centre), matrix[:, j], rtol, atol)
+            for whole, part in zip(found, column, strict=True):
+                whole[:, j] = part
 
     def name(i: int, j: int) -> str:
         entry = _entry_name("x", inputs, j)
@@ -97,46 +102,44 @@ def check_grad(
     return GradientCheck(matrix, found.estimates, undecided)
 
 
-def _differences(
-    value_at: Callable[[int, float], np.ndarray],
-    point: np.ndarray,
-    centre: np.ndarray,
-    matrix: np.ndarray,
-    rtol: float,
-    atol: float,
-) -> _Judgement:
-    """Judge `matrix` by columns. `value_at(j, entry)` is the result with entry `j` moved."""
-    found = _Judgement(np.empty_like(matrix), np.empty_like(matrix), np.empty(matrix.shape, bool))
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        for j, entry in enumerate(point.tolist()):
-            steps = _extrapolations(partial(value_at, j), entry, centre)
-            for whole, column in zip(found, _judged(steps, matrix[:, j], rtol, atol), strict=True):
-                whole[:, j] = column
-    return found
+def _judged_along(line: Line, claimed: np.ndarray, rtol: float, atol: float) -> _Judgement:
+    """Judge one column. A staircase is judged by its trend, whatever fine steps say."""
+    fits = map(line.central_fit, line.rungs)
+    found = _judged(
+        [(x.slopes.values, x.odd_errors, x.rounding) for x in fits], claimed, rtol, atol
+    )
+    below_all = np.full(len(claimed), line.rungs[-1] + 1)
+    is_lost, trends = find_stairs(line, Slopes(claimed, atol + rtol * abs(claimed), below_all))
+    # A rule may rightly give the trend, from which fine differences then differ.
+    fine = np.where(is_lost | found.agrees, np.nan, found.estimates)
+    were_stairs, above = above_stairs(line, Slopes(fine, found.errors, below_all))
+    values, errors, _ = above.replaced(is_lost, trends)
+    coarse = _judged([(values, errors, np.zeros_like(errors))], claimed, rtol, atol)
+    coarse = coarse._replace(agrees=coarse.agrees & ~is_lost, is_lost_in_stairs=is_lost)
+    return _Judgement(
+        *(np.where(is_lost | were_stairs, *x) for x in zip(coarse, found, strict=True))
+    )
 
 
 def _require_agreement(
     f: Function, matrix: np.ndarray, found: _Judgement, name: Callable[[int, int], str]
 ) -> None:
     """Raise if a derivative is surely wrong, or if the differences confirm none."""
-    estimates, errors, agrees = found
+    estimates, errors, agrees, is_lost_in_stairs = found
     with np.errstate(all="ignore"):
         is_wrong = ~agrees & ~(abs(matrix - estimates) <= errors)
     is_wrong &= np.isfinite(errors) | ~np.isfinite(matrix)
     if is_wrong.any():
         wrong = np.argwhere(is_wrong).tolist()
+        sources = np.where(is_lost_in_stairs, "it is a staircase of slope", "differences give")
         lines = [
-            f"  {name(i, j)}: {matrix[i, j]:.10g}, but differences give "
+            f"  {name(i, j)}: {matrix[i, j]:.10g}, but {sources[i, j]} "
             f"{estimates[i, j]:.10g} (within {errors[i, j]:.1g})"
             for i, j in wrong[:_MOST_LISTED]
         ]
         head = f"{len(wrong):,} of the {matrix.size:,} derivatives of {name_of(f)} disagree:"
-        fix = (
-            "Look for a wrong custom rule, a stop_gradient, a kink or jump at this very point, "
-            "a slope hidden by rounding, a cache or bisection, random draws, "
-            "or a solver whose tolerance is looser than rtol."
-        )
-        _fail("\n".join([head, *lines]), fix, [name(i, j) for i, j in wrong])
+        fixes = [_MEND_STAIRS if x else _LOOK_FOR for x in np.unique(is_lost_in_stairs[is_wrong])]
+        _fail("\n".join([head, *lines]), "\n".join(fixes), [name(i, j) for i, j in wrong])
     if agrees.size and not agrees.any():
         cause = f"The differences of {name_of(f)} are too noisy to confirm any entry."
         _fail(cause, "Seed its draws, tighten its solvers, or move away from a kink or jump.", [])
@@ -152,34 +155,9 @@ def _copied(x: Any) -> Any:
     return optree.tree_map(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf, x)
 
 
-def _extrapolations(
-    value_at: Callable[[float], np.ndarray], entry: float, centre: np.ndarray
-) -> Iterator[_Extrapolation]:
-    """Yield for ever smaller steps estimates of sixth order, their errors, and rounding's share."""
-    size = abs(entry) if 0 < abs(entry) < math.inf else 1.0
-    step, row = _FIRST_STEP * max(size, 1.0), list[np.ndarray]()
-    while step > _LAST_STEP * min(size, 1.0) and entry - step < entry < entry + step:
-        above, below = value_at(entry + step), value_at(entry - step)
-        new = [(above - below) / ((entry + step) - (entry - step))]
-        for order, old in enumerate(row[:2], 1):
-            new.append(new[-1] + (new[-1] - old) / (_SHRINK ** (2 * order) - 1))
-        if len(new) == 3:
-            # Rounding spoils the values, and also moves the point along the curve.
-            moved = abs(entry) * abs(above + below - 2 * centre) / step
-            noise = _NOISE * _EPSILON * (np.maximum(abs(above), abs(below)) + moved) / step
-            yield new[2], abs(new[2] - row[1]) + noise, noise
-        step, row = step / _SHRINK, new
-        if step < _LAST_STEP and step > _FIRST_STEP * size:  # on to the scale of a tiny entry
-            step, row = _FIRST_STEP * size, []
-
-
-def _judged(
-    steps: Iterator[_Extrapolation], claimed: np.ndarray, rtol: float, atol: float
-) -> _Judgement:
+def _judged(steps: Iterable[_Step], claimed: np.ndarray, rtol: float, atol: float) -> _Judgement:
     """Pick each entry's best estimate. A small step overrules larger ones that jumped a feature."""
-    best = _Judgement(
-        np.full(len(claimed), np.nan), np.full(len(claimed), np.inf), np.zeros(len(claimed), bool)
-    )
+    best = _Judgement(*(np.full(len(claimed), x) for x in (np.nan, np.inf, False, False)))
     for estimates, errors, noise in steps:
         scale = np.maximum(abs(claimed), abs(estimates))
         allowed = atol + rtol * scale
@@ -190,7 +168,8 @@ def _judged(
         is_apart = abs(estimates - best.estimates) > allowed + _APART * (errors + best.errors)
         overrules = is_apart & (errors < _VAGUE * abs(estimates))
         is_better = overrules | (~best.agrees & (agrees | (errors < best.errors)))
-        for kept, new in zip(best, (estimates, errors, agrees & np.isfinite(claimed)), strict=True):
+        agrees &= np.isfinite(claimed)
+        for kept, new in zip(best[:3], (estimates, errors, agrees), strict=True):
             kept[is_better] = new[is_better]
     return best
 

@@ -1,10 +1,17 @@
 import math
+import re
 
 import numpy as np
 import pytest
 
 import flattape as ft
 from tests.support.checks import both_recorders, close
+from tests.support.searches import (
+    cube_root,
+    cube_root_slope,
+    partly_searched,
+    partly_searched_gradient,
+)
 
 
 def with_slope(factor):
@@ -116,3 +123,70 @@ def test_other_arguments_are_left_alone():
 
     state = np.ones(2)
     assert not ft.check_grad(f, 0.5, state).undecided and state.tolist() == [1.0, 1.0]
+
+
+def one_stair(f, slope=lambda x: 0.0):
+    """`f`, with a rule that gives it the slope within one of its stairs."""
+    rule = ft.custom_vjp(f)
+    rule.defvjp(lambda x: (f(x), x), lambda x, g: (g * slope(x),))
+    return rule
+
+
+@pytest.mark.parametrize("tolerance", [3e-2, 1e-2, 1e-4, 1e-7, 1e-11])
+@pytest.mark.parametrize("p", [5.0, 8.0, 21.3])  # the root of 8 is on an edge
+def test_a_bisection_is_reported_as_a_staircase(p, tolerance):
+    with pytest.raises(ft.GradientCheckError, match=r"(?s)Newton step.*by_differences") as caught:
+        ft.check_grad(one_stair(lambda p: cube_root(p, tolerance)), p)
+    found = re.search(
+        r"x: 0, but it is a staircase of slope (\S+) \(within (\S+)\)", str(caught.value)
+    )
+    assert abs(float(found[1]) - cube_root_slope(p)) < float(found[2]) < 0.2 * tolerance**0.5
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-6])
+def test_a_slope_that_is_partly_lost_in_a_search(tolerance):
+    f = one_stair(lambda x: partly_searched(x, tolerance), lambda x: np.array([0.9, 0.0, 0.0]))
+    with pytest.raises(ft.GradientCheckError, match=r"x\[0\]: 0.9, but it is a stair") as caught:
+        ft.check_grad(f, np.array([2.7, 3.5, 1.3]))
+    assert caught.value.entries == ["x[0]", "x[1]", "x[2]"]
+
+
+def test_stairs_on_a_curve_and_among_smooth_results():
+    def f(x):
+        return np.array([np.sin(x), 3 * np.exp(x) + np.floor(1e3 * x) / 1e3])
+
+    with pytest.raises(ft.GradientCheckError, match="staircase") as caught:
+        ft.check_grad(f, 1.2345)
+    assert caught.value.entries == ["result[1] by x"]
+    assert not ft.check_grad(f, 1.2345, rtol=0.2).undecided
+
+
+def test_a_count_is_a_staircase():
+    draws = np.random.default_rng(0).normal(size=100_000)
+    with pytest.raises(ft.GradientCheckError, match=r"staircase of slope 0\.3"):
+        ft.check_grad(lambda x: np.mean(draws < x), 0.5)
+
+
+def test_a_rule_that_gives_a_staircase_its_trend_passes():
+    f = one_stair(lambda x: partly_searched(x, 1e-7), partly_searched_gradient)
+    assert not ft.check_grad(f, np.array([2.7, 3.5, 1.3]), rtol=1e-3).undecided
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x + 1e-4 * np.sin(1e4 * x),
+        lambda x: x - np.sin(1e3 * x) / 1e3,  # a smooth staircase
+        lambda x: x + abs(np.sin(1e3 * x)) / 1e3,
+        lambda x: abs(x - 1.0),
+        lambda x: np.maximum(x - 1.0, 0.0),
+        lambda x: np.maximum(x - 1.0001, 0.0),
+        lambda x: np.sign(x - 1.0) * np.maximum(abs(x - 1.0) - 1e-4, 0.0),
+        lambda x: np.exp(3 * x) + (x > 1.0001),
+        lambda x: np.exp(9 * x) / 1e3 + 0.1 * (x > 1.001) - 0.1 * (x < 0.998),
+        lambda x: x * np.floor(x + 0.4),
+        lambda x: [x, x * x][int(x / 1.1) * 2],  # a coarse step raises IndexError
+    ],
+)
+def test_ripples_kinks_and_isolated_jumps_are_no_staircase(f):
+    assert not ft.check_grad(f, 1.0).undecided
