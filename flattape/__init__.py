@@ -16,6 +16,7 @@ from flattape.errors import (
     ArgumentError,
     DeviceError,
     DeviceWarning,
+    DifferencesError,
     FlattapeError,
     FrozenGlobalError,
     GradientCheckError,
@@ -36,6 +37,7 @@ from flattape.errors import (
 )
 from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
 from flattape.transforms.custom.decorator import custom_vjp
+from flattape.transforms.custom.estimated import by_differences
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
@@ -54,6 +56,7 @@ __all__ = [
     "ArgumentError",
     "DeviceError",
     "DeviceWarning",
+    "DifferencesError",
     "FlattapeError",
     "FrozenGlobalError",
     "GradientCheckError",
@@ -72,6 +75,7 @@ __all__ = [
     "TapeMemoryError",
     "TapeMismatchError",
     "VersionError",
+    "by_differences",
     "check_grad",
     "checkpoint",
     "checkpointed_loop",

@@ -58,6 +58,10 @@ class SolverError(FlattapeError, RuntimeError):
     """A solver did not converge, or its solution has a singular Jacobian."""
 
 
+class DifferencesError(FlattapeError, RuntimeError):
+    """The differences that `by_differences` took have too large an error."""
+
+
 class NotRepeatableError(FlattapeError, RuntimeError):
     """A function that a derivative ran again gave something else."""
 

@@ -16,6 +16,7 @@ from flattape.replay.symbols.tensor import Tensor
 from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.custom.decorator import custom_vjp
+from flattape.transforms.custom.estimated import by_differences
 from flattape.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from flattape.transforms.hvp import hvp
 from flattape.transforms.jacobians import hessian, jacobian
@@ -67,7 +68,8 @@ for _transform, _symbolic in {
 }.items():
     TRANSFORMS[_transform] = partial(_unless_compiled, _symbolic)
 TRANSFORMS[jit] = _inlined
-TRANSFORMS[checkpoint] = lambda function, f: as_user_code(function)
+for _transform in (checkpoint, by_differences):
+    TRANSFORMS[_transform] = lambda function, f, **options: as_user_code(function)
 
 SUBSTITUTES[jvp], SUBSTITUTES[vjp] = derivatives.jvp, derivatives.vjp
 SUBSTITUTES[stop_gradient] = _stop_gradient
@@ -77,4 +79,5 @@ SUBSTITUTES[custom_vjp.__call__] = lambda self, *args, **kwargs: as_user_code(se
 # These only make functions.
 for _function in (grad, value_and_grad, hvp, jacobian, hessian, jit, vmap, checkpoint, custom_vjp):
     SUBSTITUTES[_function] = _function
+SUBSTITUTES[by_differences] = by_differences
 SUBSTITUTES[custom_vjp.defvjp] = derivatives.define_vjp
