@@ -109,6 +109,15 @@ def test_at_a_minimum(f):
     assert not ft.check_grad(f, np.ones(4)).undecided
 
 
+def test_at_a_point_of_inflection():
+    assert not ft.check_grad(lambda x: x**3, 0.0).undecided
+
+
+def test_a_kink_with_curved_sides_is_not_called_wrong():
+    report = ft.check_grad(lambda x: (abs(x[0]) * np.exp(x[0]), x[1]), np.zeros(2))
+    assert report.undecided == ["result[0] by x[0]"]
+
+
 def test_a_check_of_nothing_fails():
     with np.errstate(all="ignore"), pytest.raises(ft.GradientCheckError, match="not finite"):
         ft.check_grad(np.log, -1.0)

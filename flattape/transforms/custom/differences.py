@@ -143,7 +143,7 @@ class Line:
         odd = (residuals[:4] - residuals[4:8]) / math.sqrt(2)
         # Rounding spoils the values, and also moves the points along the curve.
         sizes = abs(self.centre + rises) + abs(self.entry / step * rises / offsets[:, None])
-        rounding = _NOISE * EPSILON * abs(weights[1]) @ sizes / step
+        rounding = _NOISE * EPSILON * abs(weights[1]).sum() * sizes.max(axis=0) / step
 
         def errors_from(residuals: np.ndarray, freedom: int) -> np.ndarray:
             spread = np.hypot.reduce(residuals) / math.sqrt(freedom)
@@ -152,7 +152,8 @@ class Line:
 
         values, bends = weights[1] @ rises / step, weights[2] @ rises / step / step
         slopes = Slopes(values, errors_from(residuals, 5), np.full(len(values), rung))
-        return Fit(slopes, bends, errors_from(odd, 2), rounding)
+        odd_errors = errors_from(odd, 1)  # counting both degrees of freedom would not cover x|x|
+        return Fit(slopes, bends, odd_errors, rounding)
 
 
 @cache
