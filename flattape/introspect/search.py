@@ -2,11 +2,12 @@
 
 import dis
 import gc
+import math
 import random
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -15,8 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from flattape.eager.values.addresses import addresses_in, is_raw
 from flattape.eager.values.array import Array
-from flattape.eager.values.borrowed import borrower, loans
+from flattape.eager.values.borrowed import borrowed_at, borrower, loan_starts, loans
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var
 from flattape.errors import LostDerivativeError, describe, qualified_name_of
@@ -24,7 +26,7 @@ from flattape.native.cache.reads import with_nested
 from flattape.native.cache.sources import LARGEST_FROZEN
 from flattape.native.calls import containers
 from flattape.native.calls.call import Dispatcher
-from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module
+from flattape.origins import Origin, is_ours, may_keep_arrays, origin_of, origin_of_module
 from flattape.tape.recording import Recording, refused, running
 
 if TYPE_CHECKING:
@@ -39,9 +41,11 @@ PASSIVE_TYPES: set[type] = {*NUMBER_TYPES, str, type(None)}
 LEAVES = {*PASSIVE_TYPES, bytes, range, CodeType, Recording, np.dtypes.Float64DType}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 LEAVES |= _GENERATORS
-# How many objects to visit. A traced value that is missed only ever causes an error, so that
-# search may be short. A borrowed array that is missed causes a wrong number.
-_NEARBY, _BEFORE_LIFTING, _BEFORE_REFUSING = 300, 3_000, 500_000
+ADDRESS_TYPES: set[type] = {int, *(np.dtype(code).type for code in "lqLQ")}
+_HOLDERS = (list, tuple, dict, set, frozenset, deque)
+_NEARBY = 300  # how many objects a short search visits
+_ITEMS_PER_OBJECT = 4  # a container's items are scanned in C, and so count for less
+_TOO_FAR = object()
 
 
 @lru_cache(maxsize=4096)
@@ -57,10 +61,20 @@ def _named_in(namespace: dict[str, Any], names: frozenset[str], seen: set[int]) 
     for value in [namespace[name] for name in names if name in namespace]:
         if not issubclass(type(value), ModuleType):
             found.append(value)
-        elif id(value) not in seen and may_keep_arrays(origin_of_module(value.__name__)):
+        elif id(value) not in seen and (
+            is_ours(value.__name__) or may_keep_arrays(origin_of_module(value.__name__))
+        ):
             seen.add(id(value))
             found += _named_in(vars(value), names, seen)
     return found
+
+
+def globals_read(code: CodeType, namespace: dict[str, Any]) -> list[object]:
+    """Return the globals that some code loads, and the attributes that it may read of modules."""
+    uses = _uses(code)
+    names = uses["LOAD_GLOBAL"] | uses["LOAD_NAME"] | uses["LOAD_FROM_DICT_OR_GLOBALS"]
+    loaded = {name: namespace[name] for name in names if name in namespace}
+    return _named_in(loaded, _names(code), set())
 
 
 def _parts(item: Any) -> list[object]:
@@ -71,7 +85,9 @@ def _parts(item: Any) -> list[object]:
             return []
         origin = origin_of(item)
         parts = [item.__closure__, item.__defaults__, item.__kwdefaults__]
-        if may_keep_arrays(origin):
+        if origin is Origin.USER:
+            parts += [vars(item), *globals_read(item.__code__, item.__globals__)]
+        elif may_keep_arrays(origin):  # by names alone, which spares decoding a whole library
             parts += [vars(item), *_named_in(item.__globals__, _names(item.__code__), set())]
         return parts
     if issubclass(cls, type):
@@ -81,9 +97,8 @@ def _parts(item: Any) -> list[object]:
         is_users = origin_of_module(item.__name__) is Origin.USER
         return list(vars(item).values()) if is_users else []
     if issubclass(cls, np.ndarray):
-        entries: Any = np.asarray(item).ravel() if item.dtype.hasobject else ()
-        is_text = len(entries) > _NEARBY and type(entries[0]) is type(entries[-1]) is str
-        return ([] if is_text else list(entries)) + gc.get_referents(item)
+        entries = np.asarray(item).ravel().tolist() if item.dtype.hasobject else []
+        return entries + gc.get_referents(item)
     # The garbage collector does not see these references.
     if cls is ContextVar:
         return [item.get(None)]
@@ -111,14 +126,15 @@ def _parts(item: Any) -> list[object]:
 def _live_globals(function: "CPUDispatcher") -> list[object]:
     """Return the globals and closure values that an `@njit` function still reads as it runs.
 
-    Numba freezes those that it has compiled with, but not large or strided arrays.
+    Numba freezes those that it has compiled with, but not large or strided arrays, nor what an
+    address points to.
     """
     parts = _parts(function.py_func)
     parts += [cell.cell_contents for cell in function.py_func.__closure__ or ()]
 
     def is_live(x: Any) -> bool:
         is_array = type(x) is np.ndarray
-        return type(x) is Dispatcher or (
+        return type(x) in (Dispatcher, int) or (
             is_array and (x.nbytes > LARGEST_FROZEN or not x.flags.forc)
         )
 
@@ -150,7 +166,7 @@ def _has_ended(iterator: np.nditer) -> bool:
         return True
 
 
-def _holds_handles(array: np.ndarray) -> bool:
+def holds_handles(array: np.ndarray) -> bool:
     """Say whether a plain array is borrowed by a recording of this thread, and may hold handles."""
     recording = borrower(array)
     if recording is None or recording.thread != threading.get_ident():
@@ -165,37 +181,64 @@ def _hides_borrowed(container: object) -> bool:
     return any(containers.holds_handles(container, level) for x in own for level in x.levels())
 
 
-def _search(roots: Iterable[Any], wants_traced: bool, limit: int) -> bool | None:
-    """Say whether the roots lead to borrowed memory or, with `wants_traced`, to a traced value.
+def _leads_to_handles(item: Any) -> bool:
+    """Say whether an array, a Numba container, an address or a C value has handles behind it."""
+    cls = type(item)
+    if cls in _HOLDERS or cls is Var or cls is Array:
+        return False
+    if issubclass(cls, np.ndarray):
+        return holds_handles(item)
+    if containers.is_container(item):
+        return _hides_borrowed(item)
+    is_number = cls in ADDRESS_TYPES
+    for address in [int(item)] if is_number else addresses_in(item):
+        if (array := borrowed_at(address, not is_number)) is not None and holds_handles(array):
+            return True
+    return False
 
-    The answer is None if the search stops at `limit` objects.
+
+def _count_of_items(item: Any) -> int:
+    """Return how many objects a container or an array holds, without running the user's code."""
+    cls = type(item)
+    if issubclass(cls, _HOLDERS):
+        return next(base for base in _HOLDERS if issubclass(cls, base)).__len__(item)
+    return item.size if issubclass(cls, np.ndarray) and item.dtype.hasobject else 0
+
+
+def is_long(item: object) -> bool:
+    """Say whether a container has too many items to look at for each call that is handed it."""
+    return _count_of_items(item) > _NEARBY
+
+
+def reachable(roots: Iterable[Any], limit: float = math.inf) -> Iterator[Any]:
+    """Yield the objects that code could get at from the roots, the nearest first.
+
+    Of the `LEAVES`, only the addresses of borrowed arrays come. `_TOO_FAR` ends a search that
+    would take more than `limit` objects.
     """
     level, seen = list(roots), {}
     while level:
         following: list[Any] = []
         for item in level:
             cls = type(item)
-            if cls in LEAVES or id(item) in seen:
-                continue
-            if cls is Var or cls is Array:
-                if wants_traced:
-                    return True
-                continue
-            if loans and issubclass(cls, np.ndarray) and _holds_handles(item):
-                return True
-            if loans and containers.is_container(item) and _hides_borrowed(item):
-                return True
-            seen[id(item)] = item
-            if len(seen) > limit:
-                return None
-            is_long = cls in (list, tuple) and len(item) > limit and limit < _BEFORE_REFUSING
-            if is_long and loans:
-                return None
-            parts = [*item[:limit], item[-1]] if is_long else _parts(item)
-            if len(parts) < 16 or not LEAVES.issuperset(map(type, parts)):
-                following += parts
+            if cls in LEAVES:
+                if loans and cls in ADDRESS_TYPES and borrowed_at(int(item), False) is not None:
+                    yield item
+            elif cls is Var or cls is Array:
+                yield item
+            elif id(item) not in seen:
+                seen[id(item)] = item
+                yield item
+                if limit < math.inf:
+                    limit -= 1 + _count_of_items(item) // _ITEMS_PER_OBJECT
+                    if limit < 0:
+                        yield _TOO_FAR
+                        return
+                parts = _parts(item)
+                is_flat = len(parts) >= 16 and LEAVES.issuperset(map(type, parts))
+                if not is_flat or (loans and not loan_starts.keys().isdisjoint(parts)):
+                    following += parts
         level = following
-    return False
 
 
 class NearbyState(NamedTuple):
@@ -261,18 +304,32 @@ def is_closed_off(function: Any) -> bool:
     return is_bare and not may_keep_arrays(origin_of(function))
 
 
-def needs_lifting(function: object, args: tuple[object, ...]) -> bool:
-    """Say whether a library's function might meet a traced value in this call."""
+def meets_traced(function: object, args: tuple[object, ...]) -> bool | None:
+    """Say whether a library's function can meet a traced value in this call.
+
+    The answer is None if a short search cannot tell. While an array is borrowed, a way into C
+    counts too, since it may lead there.
+    """
     if are_plain_data(args) and is_closed_off(function):
         return False
-    if loans:
-        return _search((*args, function), True, _BEFORE_LIFTING) is not False
-    return bool(_search((*args, function), True, _NEARBY))
+    for item in reachable((*args, function), _NEARBY):
+        if item is _TOO_FAR:
+            return None
+        cls = type(item)
+        if cls is Var or cls is Array or (loans and (is_raw(cls) or _leads_to_handles(item))):
+            return True
+    return False
+
+
+def needs_lifting(function: object, args: tuple[Any, ...]) -> bool:
+    """Say whether a function that reads the whole of each list might meet a traced value."""
+    whole = [x for x in args if type(x) not in (list, tuple) or not LEAVES.issuperset(map(type, x))]
+    return meets_traced(function, tuple(whole)) is not False
 
 
 def hides_handles(*items: object) -> bool:
     """Say whether these items may lead to borrowed memory that holds handles."""
-    return bool(loans) and _search(items, False, _BEFORE_REFUSING) is not False
+    return bool(loans) and any(map(_leads_to_handles, reachable(items)))
 
 
 def check_nothing_hidden(what: object, *items: object) -> None:
@@ -280,7 +337,7 @@ def check_nothing_hidden(what: object, *items: object) -> None:
     if running.get() is not None and hides_handles(*items):
         cause = (
             f"{qualified_name_of(what)} cannot be lifted, and could read a plain array that holds "
-            "traced values through an object, a closure or a global."
+            "traced values through an object, a closure, a global or an address."
         )
         fix = (
             "Hand it only what it needs, and use stop_gradient(array) for values alone; or build "

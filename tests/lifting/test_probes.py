@@ -206,6 +206,9 @@ RIGHT += [
     lambda a, fill: fill()[0] * (f"{a} {a!r}" + str([a]) + "%s" % (a,)).count("0.3"),  # noqa: UP031
     lambda a, fill: ft.stop_gradient(fill())[0] * 0.0 + a[0] + ft.grad(lambda y: y * a[1])(1.0),
     lambda a, fill: ft.grad(lambda y: np.sum(y**3))(fill())[1],
+    lambda a, fill: fill()[0] + [Box(a)].count(0.0) + [1.0, Box(a)].index(0.0, 1),
+    lambda a, fill: fill()[0] + bool([a[:1]] < [a[2:]]) + ((1, a[:1], 2) >= (1, a[:1])),
+    lambda a, fill: fill()[0] + bisect.bisect([Box(a)], Box(a + 1)),
 ]
 REFUSED += [
     lambda a, fill: np.nansum(np.frombuffer(fill().data)) * 0 + memoryview(a)[0],
@@ -224,9 +227,6 @@ REFUSED += [
     lambda a, fill: fill()[0] * len(set().union(a)),
     lambda a, fill: fill()[0] + ThreadPoolExecutor(1).submit(lambda: peek(a)).result(),
     lambda a, fill: fill()[0] + operator.methodcaller("__call__")(Box(a)),
-    lambda a, fill: fill()[0] + [Box(a)].count(0.0),
-    lambda a, fill: fill()[0] + ([a[:1]] < [a[2:]]),
-    lambda a, fill: fill()[0] + bisect.bisect([Box(a)], Box(a + 1)),
 ]
 
 

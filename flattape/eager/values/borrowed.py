@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from flattape.eager.values.callers import called_by_lifted_code
 from flattape.eager.values.stand_in import Words
 from flattape.errors import ON_PURPOSE, LostDerivativeError, describe
+from flattape.registry import Upcall
 from flattape.tape.recording import STAGE_WIDTH, Recording
 from flattape.tape.words import TAG_MASK, pieces
 
 # Owners through which Python code cannot read the memory behind NumPy's back.
-_SEALED_OWNERS = ("NoneType", "_MemInfo", "PyCapsule", "bytes")
+_SEALED_OWNERS = ("_MemInfo", "PyCapsule", "bytes")
 
 
 class Loan(NamedTuple):
@@ -30,15 +32,19 @@ class Loan(NamedTuple):
 
     array: Callable[[], np.ndarray | None]
     recording: Recording  # the innermost whose handles it may hold
+    addresses: range
 
 
 loans: dict[int, Loan] = {}
+loan_starts: dict[int, int] = {}  # the key of each loan, by its first address
+# Raises if another thread could read an array that a recording has just borrowed.
+check_other_threads: Upcall[Callable[[np.ndarray, Recording], None]] = Upcall("check_other_threads")
 # Sets of types that need no hook. They include ndarray exactly while there is no loan.
 sets_with_ndarray: list[set[type]] = []
 _lock = threading.RLock()  # a loan can end, by garbage collection, while this is held
 
 
-def _root(array: np.ndarray) -> tuple[np.ndarray, object]:
+def root_of(array: np.ndarray) -> tuple[np.ndarray, object]:
     """Return the last array behind a view, and the owner of its memory if it has another."""
     owner: Any = array.base
     while owner is not None:
@@ -57,7 +63,7 @@ def borrower(array: np.ndarray) -> Recording | None:
     """Return the recording whose handles `array` may hold, or None if it is not borrowed."""
     loan = loans.get(id(array))
     if loan is None and array.base is not None:
-        root, owner = _root(array)
+        root, owner = root_of(array)
         loan = loans.get(id(root))
         if loan is None and owner is not None:
             for other in loans.copy().values():
@@ -67,17 +73,31 @@ def borrower(array: np.ndarray) -> Recording | None:
     return loan and loan.recording
 
 
+def borrowed_at(address: int, is_pointer: bool) -> np.ndarray | None:
+    """Return the borrowed array that lies at `address`, if there is one.
+
+    Unless the number `is_pointer`, a small one may be a count, and must be an array's very start.
+    """
+    if is_pointer or address >> 32 > 0:
+        found = next((x for x in loans.copy().values() if address in x.addresses), None)
+    else:
+        found = loans.get(loan_starts.get(address, 0))
+    return found and found.array()
+
+
 def can_borrow(array: np.ndarray) -> bool:
     """Say whether `array` lies in float64 memory that Python can only read through NumPy."""
-    root, owner = _root(array)
-    return root.dtype == np.float64 and type(owner).__name__ in _SEALED_OWNERS
+    root, owner = root_of(array)
+    is_sealed = root.flags.owndata if owner is None else type(owner).__name__ in _SEALED_OWNERS
+    return root.dtype == np.float64 and is_sealed
 
 
 def borrow(array: np.ndarray, recording: Recording) -> Recording:
     """Let `array` hold the handles of `recording`, and return its innermost borrower."""
-    root, owner = _root(array)
+    root, owner = root_of(array)
     if not can_borrow(array):
-        what = f"an array of {root.dtype}" if owner is None else f"a {type(owner).__name__}"
+        what = f"an array of {root.dtype}" if root.flags.owndata else "compiled code"
+        what = what if owner is None else f"a {type(owner).__name__}"
         cause = f"A traced value cannot be stored in memory that belongs to {what}."
         fix = f"Store it in an ordinary float64 array, such as a copy.\n{ON_PURPOSE}"
         raise recording.refuse(LostDerivativeError(describe(cause, fix)))
@@ -86,19 +106,23 @@ def borrow(array: np.ndarray, recording: Recording) -> Recording:
     with _lock:
         if known := loans.get(key):
             loans[key] = known._replace(recording=known.recording.meet(recording))
-        else:
-            # Memory with another owner can outlive the array, so then the loan keeps it.
-            get = ref(root, lambda _: _end(key)) if owner is None else lambda: root
-            for types in sets_with_ndarray:  # first, in case of an interrupt
-                types.discard(np.ndarray)
-            loans[key] = Loan(get, recording)
-        return loans[key].recording
+            return loans[key].recording
+        # Memory with another owner can outlive the array, so then the loan keeps it.
+        get = ref(root, lambda _: _end(key)) if owner is None else lambda: root
+        addresses = range(*byte_bounds(root))
+        for types in sets_with_ndarray:  # first, in case of an interrupt
+            types.discard(np.ndarray)
+        loans[key], loan_starts[addresses.start] = Loan(get, recording, addresses), key
+    check_other_threads.call(root, recording)
+    return recording
 
 
 def _end(key: int) -> None:
     with _lock:
-        loans.pop(key, None)
+        if loan := loans.pop(key, None):
+            loan_starts.pop(loan.addresses.start, None)
         if not loans:
+            loan_starts.clear()
             for types in sets_with_ndarray:
                 types.add(np.ndarray)
 
@@ -164,7 +188,7 @@ def check_none_escapes(recording: Recording, before: set[int]) -> None:
 
 def borrows_other_than(recording: Recording, arrays: Iterable[np.ndarray]) -> bool:
     """Say whether `recording` has borrowed any memory but that of `arrays`."""
-    known = {id(_root(array)[0]) for array in arrays}
+    known = {id(root_of(array)[0]) for array in arrays}
     return any(id(array) not in known for array in _arrays_of(recording))
 
 

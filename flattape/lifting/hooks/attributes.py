@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flattape.eager.values.addresses import is_raw
 from flattape.eager.values.borrowed import loans
 from flattape.eager.values.var import Var
 from flattape.introspect.search import check_nothing_hidden
@@ -50,6 +51,7 @@ def _learn_if_inert(site: Types, cls: type, method: str, overrides: tuple[str, .
         cls is super
         or (method == "__get__" and issubclass(cls, type))
         or cls in weakref.ProxyTypes
+        or is_raw(cls)
         or runs_code(lookup(cls, site.name), method)
         or any(python_method(cls, name) for name in overrides)
     ):
@@ -91,6 +93,8 @@ def get_without_override(owner: Any, name: str, plain: Getter = object.__getattr
     """Read an attribute as `plain`, a `__getattribute__` in C, does, but lift descriptors."""
     if type(owner) in weakref.ProxyTypes:
         return get_attribute(owner.__repr__.__self__, attribute_site(name, False))
+    if loans and is_raw(type(owner)):
+        check_nothing_hidden(f"Reading .{name} of a C value", owner)
     found = lookup(type(owner), name)
     if runs_code(found, "__get__"):
         takes_precedence = lookup(type(found), "__set__") or lookup(type(found), "__delete__")

@@ -9,6 +9,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
+from flattape.eager.values.addresses import RAW_MODULES
 from flattape.eager.values.borrowed import loans
 from flattape.eager.values.callers import gateways
 from flattape.eager.values.dispatch import RULES
@@ -16,7 +17,7 @@ from flattape.introspect.search import (
     are_plain_data,
     check_nothing_hidden,
     is_closed_off,
-    needs_lifting,
+    meets_traced,
 )
 from flattape.lifting.bytecode.lifted import lifted_of
 from flattape.lifting.bytecode.tables import Arguments, Callee, chosen_callees, hook, tracer
@@ -166,21 +167,27 @@ def _for_function(function: FunctionType, args: Arguments) -> Callee:
         return BY_CALLABLE[function](function, args)
     if origin is Origin.OURS:  # transforms lift the functions that they are given
         return partial(on_views_unchecked, function) if loans else function
-    if is_closed_off(function) and "<" not in function.__qualname__:
+    module = function.__globals__.get("__name__", "")
+    if is_closed_off(function) and "<" not in function.__qualname__ and module not in RAW_MODULES:
         _closed_off.add(function)
     if function in RULES:
         return rule_if_traced(RULES[function], function, args)
-    chooser = BY_MODULE.get(function.__globals__.get("__name__", ""))
-    return (chooser and chooser(function, args)) or _lifted_or_checked(function, args)
+    if chooser := BY_MODULE.get(module):
+        return chooser(function, args) or _lifted_or_checked(function, args)
+    return _lifted_or_checked(function, args, may_remember=True)
 
 
-def _lifted_or_checked(function: Callee, args: Arguments) -> Callee:
-    """Choose a library function's lifted copy if it needs one, or a handle check if it has none."""
+def _lifted_or_checked(function: Callee, args: Arguments, may_remember: bool = False) -> Callee:
+    """Choose a library function's lifted copy if it may need one, or else a handle check.
+
+    The copy serves any arguments, so it is remembered where that spares long searches.
+    """
     if type(function) is FunctionType and origin_of(function) is not Origin.SEALED:
-        if not needs_lifting(function, args):
+        if (answer := meets_traced(function, args)) is False:
             return function
         if copy := lifted_of(function):
-            return copy
+            is_costly = answer is None or origin_of(function) is Origin.LIBRARY
+            return _remembered(function, copy) if may_remember and is_costly else copy
     return handle_checked(function, args)
 
 

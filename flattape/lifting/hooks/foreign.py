@@ -1,24 +1,29 @@
 """Calls what cannot be lifted: compiled code, pandas, and most of the standard library."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+from flattape.eager.values.addresses import RAW_MODULES, is_raw
 from flattape.eager.values.array import Array
-from flattape.eager.values.borrowed import borrow, loans
+from flattape.eager.values.borrowed import borrow, borrowed_at, loans
 from flattape.eager.values.callers import is_lifted
 from flattape.eager.values.operands import plain, traced_within
 from flattape.eager.values.traced import COMPILED_CODE
 from flattape.errors import FlattapeError, LostDerivativeError, qualified_name_of
 from flattape.introspect.search import (
+    ADDRESS_TYPES,
     LEAVES,
     are_plain_data,
     check_nothing_hidden,
+    is_long,
     safe_code,
 )
 from flattape.lifting.bytecode.tables import Arguments, Callee
+from flattape.lifting.hooks.kept_pointers import call_watched
 from flattape.lifting.hooks.views import carries_traced, plain_views, traced_view, traced_views
 from flattape.origins import package_of_module
 
@@ -28,12 +33,41 @@ __tracebackhide__ = True
 def handle_checked(function: Callee, args: Arguments) -> Callee:
     """Choose for code that cannot be lifted, with a handle check if handles could reach it."""
     if not are_plain_data(args) and (
-        loans or carries_traced(args) or any(map(_is_lifted_generator, args))
+        loans
+        or any(map(is_long, args))  # the wrapper costs less than a look at each item
+        or carries_traced(args)
+        or any(map(_is_lifted_generator, args))
     ):
         return partial(_call_handle_checked, function)
-    if loans and not _is_closed(function):
-        check_nothing_hidden(function, function)
+    if loans:
+        if _takes_addresses(function):
+            return partial(_call_handle_checked, function)
+        if not _is_closed(function):
+            check_nothing_hidden(function, function)
+        check_no_address(function, args)
     return function
+
+
+def _integers_in(args: tuple[Any, ...]) -> list[int]:
+    return [int(x) for x in args if type(x) in ADDRESS_TYPES]
+
+
+def check_no_address(function: object, args: Arguments) -> None:
+    """Raise if an integer among the arguments is the address of an array that holds handles."""
+    for number in _integers_in(args):
+        if borrowed_at(number, False) is not None:
+            check_nothing_hidden(function, number)
+
+
+def _is_of_c_library(function: object) -> bool:
+    """Say whether ctypes or cffi has made this function, for one in a C library."""
+    owner = function.__self__ if type(function) is BuiltinFunctionType else function
+    return is_raw(type(owner))
+
+
+def _takes_addresses(function: object) -> bool:
+    """Say whether a function belongs to ctypes or cffi, to which any integer may be a pointer."""
+    return _is_of_c_library(function) or getattr(function, "__module__", None) in RAW_MODULES
 
 
 def _is_closed(function: Any) -> bool:
@@ -61,8 +95,8 @@ safe_code.add(_viewing.__code__)
 def _package_behind(function: Callee) -> str:
     if type(function).__name__ == "fortran":  # it claims to be built in
         return "f2py"
-    owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
-    for source in (function, owner, type(owner or function)):
+    owner = getattr(function, "__self__", getattr(function, "__objclass__", None))
+    for source in (function, owner, type(function if owner is None else owner)):
         if type(module := getattr(source, "__module__", None)) is str:
             return package_of_module(module)
     return ""
@@ -88,12 +122,17 @@ def _call_handle_checked(function: Callee, /, *args: object, **kwargs: object) -
         return function(*plain(traced_views(args)), **kwargs)  # a question about types
     # The standard library uses a value through its special methods, which raise if they must.
     is_numeric = package.lstrip("_") == "ctypes" or package not in sys.stdlib_module_names
+    is_numeric |= function is memoryview
     is_numeric &= package == "pandas" or type(function) is not FunctionType
     args = tuple([_handed(argument, is_numeric) for argument in args])
     kwargs = {name: _handed(argument, is_numeric) for name, argument in kwargs.items()}
     check_nothing_hidden(function, function, args, kwargs)
+    run = function
+    if loans and _takes_addresses(function):
+        check_nothing_hidden(function, list(map(ctypes.c_void_p, _integers_in(args))))
+        run = partial(call_watched, function) if _is_of_c_library(function) else function
     try:
-        return plain_views(function(*args, **kwargs))
+        return plain_views(run(*args, **kwargs))
     except Exception as error:
         if not is_numeric or (isinstance(error, FlattapeError) and not _is_conversion(error)):
             raise

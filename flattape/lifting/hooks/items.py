@@ -1,12 +1,13 @@
 """Has the hooks for indexing, iteration and unpacking."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Reversible
 from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
+from flattape.eager.values.addresses import is_raw
 from flattape.eager.values.array import SET_FLAT, Array, Flat
 from flattape.eager.values.borrowed import borrower, loans
 from flattape.eager.values.callers import is_lifted
@@ -31,6 +32,8 @@ CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict)
 _FLOAT64 = np.dtype(np.float64)
 _PASSIVE = PASSIVE.types
 _SEQUENCE_ITERATORS = (type(iter(np.empty(0))), reversed, np.flatiter)
+_EXAMPLES: list[Reversible[object]] = [[], deque(), OrderedDict(), {}, {}.values(), {}.items()]
+_HOLDER_ITERATORS = {type(make(x)) for x in _EXAMPLES for make in (iter, reversed)}
 __tracebackhide__ = True
 
 
@@ -122,7 +125,7 @@ def iterable(value: Any) -> Any:
             return _entries(value, value)
         traced_view(value)  # refuses a view of another type
         return value
-    if cls in ITERABLE.types or cls is Flat:
+    if cls in ITERABLE.types or cls is Flat or cls in _HOLDER_ITERATORS:
         return value
     if cls is GeneratorType:
         is_safe = is_lifted(value.gi_code) or value.gi_code in safe_code
@@ -136,6 +139,8 @@ def iterable(value: Any) -> Any:
             return iterator
         has_own_steps = python_method(type(iterator), "__next__")
         return _stepping(iterator) if has_own_steps or iterator is value else iterable(iterator)
+    if is_raw(cls):
+        return _from_c_memory(iter(value), value)
     if lookup(cls, "__iter__") is None:
         return _indexing(value) if python_method(cls, "__getitem__") else value
     if issubclass(cls, CONTAINERS) or cls.__module__ in ("itertools", "builtins"):
@@ -148,6 +153,12 @@ def iterable(value: Any) -> Any:
 def _entries(entries: Iterable[float], array: np.ndarray) -> Iterator[Var | float]:
     for entry in entries:
         yield entry if entry == entry else entry_of(array, entry)
+
+
+def _from_c_memory(entries: Iterator[object], memory: object) -> Iterator[object]:
+    for entry in entries:
+        check_nothing_hidden("A loop over a C array", memory)
+        yield entry
 
 
 def step(iterator: Any) -> object:
@@ -167,7 +178,7 @@ def step(iterator: Any) -> object:
     elif cls is GeneratorType:
         if is_lifted(iterator.gi_code):
             return next(iterator)
-    elif cls in ITERABLE.types or cls.__module__ == "itertools":
+    elif cls in ITERABLE.types or cls in _HOLDER_ITERATORS or cls.__module__ == "itertools":
         return next(iterator)
     check_nothing_hidden(f"The iterator of type {cls.__name__}", iterator)
     return next(iterator)
@@ -193,7 +204,7 @@ def _indexing(sequence: object) -> Iterator[object]:
         index += 1
 
 
-safe_code.update(f.__code__ for f in (_entries, _stepping, _indexing))
+safe_code.update(f.__code__ for f in (_entries, _from_c_memory, _stepping, _indexing))
 
 
 @hook

@@ -12,7 +12,7 @@ from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import takes_over_operators
 from flattape.introspect.search import are_plain_data, check_nothing_hidden
 from flattape.lifting.bytecode.opcodes import BINARY_NAMES
-from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, Callee, hook
+from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, SCALARS, Callee, hook
 from flattape.lifting.hooks.calls import always, call, lookup, python_method
 from flattape.lifting.hooks.foreign import operand
 from flattape.lifting.hooks.items import CONTAINERS, delete_item, get_item, iterable, set_item
@@ -22,6 +22,7 @@ from flattape.lifting.hooks.views import carries_traced, plain_views, traced_vie
 _MIRRORS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _ARRAYS = (np.ndarray, np.generic, Traced)
 _SEQUENCE_METHODS = ("__add__", "__iadd__", "__mul__", "__imul__", "__rmul__")
+_KEYS: type = type({}.keys())
 __tracebackhide__ = True
 
 
@@ -60,9 +61,47 @@ def _binary(name: str, plain: Callable[[Any, Any], object]) -> Callable[[object,
             return plain_views(plain(_beside_array(a, b), _beside_array(b, a)))
         if issubclass(left, CONTAINERS) and not is_comparison:
             return plain(a, iterable(b) if name == "iadd" and not isinstance(a, tuple) else b)
+        if is_comparison and loans:
+            return _compared(name, plain, a, b)
         return plain(operand(a, "An operator"), operand(b, "An operator"))
 
     return run
+
+
+def _compared(name: str, plain: Callable[[Any, Any], object], a: Any, b: Any) -> object:
+    """Compare two objects whose methods are in C, and look no further into them than C would."""
+    left, right = type(a), type(b)
+    kind: Any = next((x for x in CONTAINERS if issubclass(left, x) and issubclass(right, x)), None)
+    is_equality = name in ("eq", "ne")
+    if kind and is_equality and kind.__len__(a) != kind.__len__(b):
+        return name == "ne"
+    if kind in SEQUENCES:
+        for x, y in zip(kind.__iter__(a), kind.__iter__(b), strict=False):
+            if not is_match(x, y):
+                return name == "ne" if is_equality else _operated(name, plain, x, y)
+        return plain(kind.__len__(a), kind.__len__(b))
+    if all(x in PASSIVE.types or lookup(x, "__eq__") is object.__eq__ for x in (left, right)):
+        return plain(a, b)
+    return plain(operand(a, "An operator"), operand(b, "An operator"))
+
+
+def _operated(name: str, plain: Callable[[Any, Any], object], a: object, b: object) -> object:
+    are_scalars = type(a) in SCALARS.types and type(b) in SCALARS.types
+    return plain(a, b) if are_scalars else HOOKS[name](a, b)
+
+
+def is_match(a: object, b: object) -> bool:
+    """Say whether two items are the same or equal, as containers ask it, but by the hooks."""
+    if a is b:
+        return True
+    equal = _operated("eq", operator.eq, a, b)
+    return equal if type(equal) is bool else truth(equal)
+
+
+def is_less(a: object, b: object) -> bool:
+    """Say whether `a < b`, by the hooks."""
+    less = _operated("lt", operator.lt, a, b)
+    return less if type(less) is bool else truth(less)
 
 
 def _beside_array(value: object, other: object) -> object:
@@ -127,8 +166,8 @@ def is_in(item: object, container: Any) -> bool:
     if issubclass(cls, SEQUENCES) or lookup(cls, "__contains__") is None:
         if type(item) in PASSIVE.types and not loans and issubclass(cls, SEQUENCES):
             return item in container
-        return any(x is item or truth(HOOKS["eq"](x, item)) for x in iterable(container))
-    if not issubclass(cls, CONTAINERS):
+        return any(is_match(x, item) for x in iterable(container))
+    if not issubclass(cls, (*CONTAINERS, _KEYS)):
         container = traced_view(container)
         check_nothing_hidden("The operator in", container)
     return traced_view(item) in container

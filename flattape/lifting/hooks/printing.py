@@ -28,8 +28,10 @@ def printed(function: Callable[..., Result], /, *args: object, **kwargs: object)
 def _shown(value: Any, depth: int = 0) -> Any:
     """Return what to print in place of `value`. Containers are copied only if that changes them."""
     cls = type(value)
-    if cls in PASSIVE.types or depth > MAX_DEPTH:
+    if cls in PASSIVE.types:
         return value
+    if depth > MAX_DEPTH:
+        return _Printable(value) if hides_handles(value) else value
     if (tracing := tracer.get()) is not None:
         tracing.check_printable(value)
         return value

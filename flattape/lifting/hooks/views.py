@@ -7,13 +7,14 @@ import numpy as np
 
 from flattape.eager.values.array import Array, Flat
 from flattape.eager.values.borrowed import borrower, loans
-from flattape.eager.values.operands import SEQUENCES, array_behind
+from flattape.eager.values.operands import SEQUENCES, array_behind, hides_traced
 from flattape.eager.values.var import Var, scalar_from_word
+from flattape.introspect.search import check_nothing_hidden, hides_handles
 from flattape.lifting.bytecode.tables import PASSIVE
 from flattape.native.calls.typed_trees import rebuilt
 
 _PASSIVE = PASSIVE.types
-MAX_DEPTH = 64  # the most axes that an array has; deeper lists contain themselves
+MAX_DEPTH = 64  # the most axes that an array has; deeper lists may contain themselves
 
 
 def is_plain_array(value: object) -> TypeGuard[np.ndarray]:
@@ -36,9 +37,13 @@ def carries_traced(items: Iterable[Any], depth: int = 0) -> bool:
             item = item.ravel().tolist() if cls is np.ndarray and item.dtype.kind == "O" else ()
         elif not issubclass(cls, SEQUENCES):
             continue
-        if depth < MAX_DEPTH and not _PASSIVE.issuperset(map(type, item)):  # noqa: SIM102
-            if carries_traced(item, depth + 1):
+        if _PASSIVE.issuperset(map(type, item)):
+            continue
+        if depth >= MAX_DEPTH:
+            if hides_traced(item) or hides_handles(item):
                 return True
+        elif carries_traced(item, depth + 1):
+            return True
     return False
 
 
@@ -58,8 +63,11 @@ def traced_views(
     value: Any, containers: type | tuple[type, ...] = (list, tuple, dict), depth: int = 0
 ) -> Any:
     """Apply `traced_view`, also within containers, which are copied only if that changes them."""
-    if not loans or not issubclass(type(value), containers) or depth > MAX_DEPTH:
+    if not loans or not issubclass(type(value), containers):
         return traced_view(value)
+    if depth > MAX_DEPTH:
+        check_nothing_hidden(f"Code that takes containers nested over {MAX_DEPTH} deep", value)
+        return value
     old = list(value.values()) if isinstance(value, dict) else value
     if _PASSIVE.issuperset(map(type, old)):
         return value

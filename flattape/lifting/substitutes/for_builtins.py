@@ -160,7 +160,7 @@ def _for_attrgetter(getter: operator.attrgetter, args: Arguments) -> Callee:
     return run
 
 
-BY_TYPE[weakref.ref] = as_it_is
+BY_TYPE.enter((weakref.ref, weakref.KeyedRef), as_it_is)
 BY_TYPE[operator.itemgetter], BY_TYPE[operator.attrgetter] = _for_itemgetter, _for_attrgetter
 
 

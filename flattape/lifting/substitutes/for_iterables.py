@@ -23,7 +23,7 @@ from flattape.lifting.hooks.calls import (
     python_method,
 )
 from flattape.lifting.hooks.items import get_item, iterable, mapping, step
-from flattape.lifting.hooks.operators import truth
+from flattape.lifting.hooks.operators import is_less, truth
 from flattape.lifting.substitutes.for_builtins import length
 
 SortKey = Callable[[Any], object] | None  # the `key` of `sorted`, `min` or `max`
@@ -150,7 +150,7 @@ def _sum(items: Iterable[Any], /, start: Any = 0) -> object:
     return total
 
 
-class _Ordered:
+class Ordered:
     """A sort key whose comparisons go through the hooks."""
 
     __slots__ = ("value",)
@@ -159,10 +159,10 @@ class _Ordered:
         self.value = value
 
     def __lt__(self, other: object) -> bool:
-        return truth(HOOKS["lt"](self.value, other.value if type(other) is _Ordered else other))
+        return is_less(self.value, other.value if type(other) is Ordered else other)
 
     def __gt__(self, other: object) -> bool:
-        return truth(HOOKS["gt"](self.value, other.value if type(other) is _Ordered else other))
+        return truth(HOOKS["gt"](self.value, other.value if type(other) is Ordered else other))
 
 
 def sort_key(key: SortKey) -> Callable[[object], object]:
@@ -173,7 +173,7 @@ def sort_key(key: SortKey) -> Callable[[object], object]:
         if type(value) in tables.SCALARS.types:
             return value
         is_flat = type(value) is tuple and tables.SCALARS.types.issuperset(map(type, value))
-        return value if is_flat else _Ordered(value)
+        return value if is_flat else Ordered(value)
 
     return ordered
 

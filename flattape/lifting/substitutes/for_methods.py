@@ -1,14 +1,17 @@
 """Chooses for functions and methods that are written in C, by what they are bound to."""
 
 import types
+import weakref
 from collections import defaultdict
 from functools import partial
+from queue import SimpleQueue
 from random import Random
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import loans
 from flattape.eager.values.operands import SEQUENCES
 from flattape.eager.values.var import Var
 from flattape.introspect.search import check_nothing_hidden
@@ -27,6 +30,7 @@ from flattape.lifting.hooks.foreign import handle_checked
 from flattape.lifting.hooks.items import CONTAINERS, iterable
 from flattape.lifting.hooks.printing import for_printing
 from flattape.lifting.hooks.views import traced_view
+from flattape.lifting.substitutes.for_containers import find_in
 from flattape.lifting.substitutes.for_iterables import (
     iterating,
     of_pairs,
@@ -34,6 +38,7 @@ from flattape.lifting.substitutes.for_iterables import (
     over_first,
     sort_key,
 )
+from flattape.lifting.substitutes.for_threads import for_simple_queue
 from flattape.registry import Table
 
 __tracebackhide__ = True
@@ -52,7 +57,10 @@ class BoundMethod(Protocol[Owner]):
 
 
 BY_OWNER: Table[type, Chooser] = Table()  # by the type of a method's `__self__`
-_COMPARING = {"index", "count", "remove", "__contains__", "__eq__", "__ne__", "__lt__", "__gt__"}
+_BLIND_BASES = (BaseException, weakref.ref)  # they only keep what they are made from
+_WITH_CLASS: type = type(SimpleQueue().get)  # of the methods that C also hands their class
+_FINDING = {"index", "count", "remove", "__contains__"}
+_COMPARING = {"__eq__", "__ne__", "__lt__", "__gt__", "__le__", "__ge__"}
 _ITERATING = {"extend", "extendleft", "__iadd__", "fromkeys", "__init__", "update"}
 _OF_ANY_OBJECT = {"__init__", "__init_subclass__", "__reduce_ex__", "__reduce__", "__getstate__"}
 
@@ -66,6 +74,8 @@ def _for_holder_method(method: BoundMethod[object], args: Arguments) -> Callee:
         return lambda key, items: method(key, iterable(items))
     if isinstance(owner, set | frozenset) and name not in ("add", "discard", "remove", "pop"):
         return over_all(method, args) if name[0] != "_" or name == "__init__" else method
+    if name in _FINDING and loans and isinstance(owner, SEQUENCES):
+        return partial(find_in, owner, name)
     if name in _COMPARING and isinstance(owner, SEQUENCES):
         check_nothing_hidden(method, owner, args)
     elif name in _ITERATING and not isinstance(owner, defaultdict):
@@ -83,7 +93,7 @@ def _for_class_method(method: BoundMethod[type], args: Arguments) -> Callee:
         return lambda rows, /: method(map(iterable, iterable(rows)))
     if name == "fromkeys":
         return over_first(method, args)
-    is_blind = cls is object or issubclass(cls, (*CONTAINERS, type, BaseException))
+    is_blind = cls is object or issubclass(cls, (*CONTAINERS, type, *_BLIND_BASES))
     return method if is_blind else handle_checked(method, args)
 
 
@@ -115,7 +125,7 @@ def _for_compiled(function: BoundMethod[Any], args: Arguments) -> Callee:
     if name == "__get__" and cls is types.FunctionType:
         return function
     if name in _OF_ANY_OBJECT and not issubclass(cls, np.ndarray):
-        is_blind = issubclass(cls, BaseException) or lookup(cls, "__new__") is object.__new__
+        is_blind = issubclass(cls, _BLIND_BASES) or lookup(cls, "__new__") is object.__new__
         if is_blind:
             return function
     if cls is types.GeneratorType:
@@ -139,5 +149,6 @@ def _for_unbound(
     return run if args else descriptor
 
 
-BY_TYPE.enter((types.BuiltinFunctionType, types.MethodWrapperType), _for_compiled)
+BY_OWNER[SimpleQueue] = for_simple_queue
+BY_TYPE.enter((types.BuiltinFunctionType, _WITH_CLASS, types.MethodWrapperType), _for_compiled)
 BY_TYPE.enter((types.MethodDescriptorType, types.WrapperDescriptorType), _for_unbound)

@@ -9,7 +9,7 @@ from flattape.eager.values.borrowed import loans
 from flattape.introspect.search import check_nothing_hidden
 from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.calls import BY_MODULE, BY_TYPE, callee, for_object, on_views_unchecked
-from flattape.lifting.hooks.foreign import handle_checked
+from flattape.lifting.hooks.foreign import check_no_address, handle_checked
 from flattape.lifting.hooks.views import carries_traced
 from flattape.native.calls import call as native
 
@@ -26,6 +26,7 @@ def _for_compiled(function: "CPUDispatcher", args: Arguments) -> Callee:
         return handle_checked(function, args)
     if loans:
         check_nothing_hidden(function, function)
+        check_no_address(function, args)
     return partial(on_views_unchecked, compiled.call_compiled, function)
 
 

@@ -41,7 +41,6 @@ _ONLY_FOR_LIKE = frozenset(_LIKE.split())  # NumPy's inner versions, which take 
 _MAKE_LIKE = frozenset({np.empty_like, np.full_like, np.ones_like, np.zeros_like})
 _OVERRIDABLE = type(np.sum)
 _TRACED = frozenset({*SCALARS.types, Array})  # NumPy hands calls with these over by itself
-_FEW = 8  # of a list's items, to look at for containers
 __tracebackhide__ = True
 
 
@@ -98,8 +97,13 @@ def for_objects(function: Callee, args: Arguments) -> Callee:
 
 
 def _owner(args: Iterable[Any], protocol: str) -> list[object]:
-    """Return the arguments, and the first items of lists, that have `protocol` in Python."""
-    items = [x for arg in args for x in (arg[:_FEW] if type(arg) in (list, tuple) else [arg])]
+    """Return the arguments and the items of lists that have `protocol` in Python, one of a type."""
+    items: list[object] = []
+    for arg in args:
+        if type(arg) not in (list, tuple):
+            items.append(arg)
+        elif not _TRACED.issuperset(map(type, arg)):
+            items += dict(zip(map(type, arg), arg, strict=True)).values()
     return [x for x in items if _special(x, protocol)]
 
 

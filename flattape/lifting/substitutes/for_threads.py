@@ -1,0 +1,156 @@
+"""Keeps borrowed arrays from other threads, whose code is not lifted and would read NaNs in them.
+
+The other threads' work is searched when an array is borrowed, and again whenever lifted code
+starts, signals or waits for a thread. Work that can reach a transform is left out: it takes
+derivatives itself, and lifted code raises if it touches another thread's loan.
+"""
+
+import sys
+import threading
+from functools import partial
+from traceback import walk_stack
+from types import FrameType, FunctionType
+from typing import TYPE_CHECKING, NoReturn
+from weakref import WeakSet, WeakValueDictionary
+
+import numpy as np
+
+from flattape.eager.values.borrowed import check_other_threads, loans, root_of
+from flattape.errors import LostDerivativeError, describe
+from flattape.introspect.search import globals_read, holds_handles, reachable
+from flattape.lifting.bytecode.tables import Arguments, Callee
+from flattape.lifting.hooks.calls import BY_MODULE
+from flattape.lifting.hooks.foreign import handle_checked
+from flattape.lifting.hooks.views import is_plain_array
+from flattape.lifting.substitutes.for_containers import for_holder_in_python
+from flattape.origins import Origin, is_ours, module_of_frame, origin_of_module
+from flattape.tape.recording import Recording, refused, running
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+__tracebackhide__ = True
+
+# What lifted code has set going, and which may have no frame yet.
+_started: WeakSet[threading.Thread] = WeakSet()
+_submitted: "dict[Future[object], object]" = {}  # each with its function and arguments
+
+
+class _LastSearch(threading.local):
+    """The arrays that other threads could reach, by id, and the recording for which that holds."""
+
+    serial: int | None = None
+    arrays: WeakValueDictionary[int, np.ndarray]
+
+
+_last = _LastSearch()
+
+
+def _held_by(top: FrameType) -> list[object]:
+    """Return the variables of the user's code on a stack, unless flattape is at work there."""
+    found: list[object] = []
+    for frame, _ in walk_stack(top):
+        if is_ours(module := module_of_frame(frame)):
+            return []
+        if origin_of_module(module) is Origin.USER:
+            found += [*frame.f_locals.values(), *globals_read(frame.f_code, frame.f_globals)]
+    return found
+
+
+def _other_work() -> list[object]:
+    """Return what each thread and waiting job holds. The main thread hands out everyone's data."""
+    if threading.active_count() == 1:
+        return []
+    skipped = threading.get_ident(), threading.main_thread().ident
+    frames = sys._current_frames()
+    for ident in skipped:
+        frames.pop(ident, None)  # type: ignore[arg-type]  # this frame would make a cycle
+    work: list[object] = [held for held in map(_held_by, frames.values()) if held]
+    work += [x for x in threading.enumerate() if x in _started and x.ident not in skipped]
+    return work + [job for future, job in _submitted.copy().items() if not future.done()]
+
+
+def _is_transform(item: object) -> bool:
+    owner = item if type(item) in (FunctionType, type) else type(item)
+    return str(owner.__module__).startswith("flattape.transforms")
+
+
+def _arrays_within(work: list[object]) -> list[np.ndarray]:
+    """Return the arrays that own the memory within reach of this work."""
+    found: list[np.ndarray] = []
+    for job in work:
+        arrays = []
+        for item in reachable([job]):
+            if _is_transform(item):
+                break
+            if is_plain_array(item):
+                arrays.append(root_of(item)[0])
+        else:
+            found += arrays
+    return found
+
+
+def _check_new_loan(array: np.ndarray, recording: Recording) -> None:
+    """Raise if another thread can reach an array that `recording` has just borrowed."""
+    if threading.active_count() == 1:
+        return
+    if _last.serial != (serial := recording.levels()[-1].serial):
+        _last.arrays = WeakValueDictionary({id(x): x for x in _arrays_within(_other_work())})
+        _last.serial = serial
+    if id(array) in _last.arrays:
+        _fail()
+
+
+def _fail() -> NoReturn:
+    cause = "Another thread can read a plain array that holds traced values, and would see NaNs."
+    fix = (
+        "Store them in an array that no other thread has, and hand that thread a copy from "
+        "stop_gradient(array). To share out traced work, use parallel_sum."
+    )
+    raise refused(LostDerivativeError(describe(cause, fix)))
+
+
+def _meet_other_threads() -> bool:
+    """Raise if other threads can reach handles now, and say whether they run the user's code."""
+    _last.serial = None  # they may be given more
+    work = _other_work() if loans and running.get() else []
+    if any(map(holds_handles, _arrays_within(work))):
+        _fail()
+    return bool(work)
+
+
+def _start(function: Callee, thread: threading.Thread, /) -> None:
+    handle_checked(function, (thread,))(thread)
+    _started.add(thread)
+
+
+def _submit(function: Callee, /, *args: object, **kwargs: object) -> "Future[object]":
+    future = handle_checked(function, (*args, *kwargs.values()))(*args, **kwargs)
+    _submitted[future] = args[1:], kwargs
+    future.add_done_callback(_submitted.pop)
+    return future
+
+
+_HANDING_OUT: dict[str, Callee] = {"Thread.start": _start, "ThreadPoolExecutor.submit": _submit}
+
+
+def _for_threading(function: FunctionType, args: Arguments) -> Callee | None:
+    _meet_other_threads()
+    substitute = _HANDING_OUT.get(function.__qualname__)
+    return substitute and partial(substitute, function)
+
+
+def _for_queue(function: FunctionType, args: Arguments) -> Callee | None:
+    """Treat a queue as any other container, unless another thread may take its items."""
+    return None if _meet_other_threads() else for_holder_in_python(function, args)
+
+
+def for_simple_queue(method: Callee, args: Arguments) -> Callee:
+    """Choose for a method of a `SimpleQueue`, which never looks inside its items."""
+    return handle_checked(method, args) if _meet_other_threads() else method
+
+
+_MODULES = "threading concurrent.futures._base concurrent.futures.thread multiprocessing.pool"
+BY_MODULE.enter(_MODULES.split(), _for_threading)
+BY_MODULE["queue"] = _for_queue
+check_other_threads.connect(_check_new_loan)
