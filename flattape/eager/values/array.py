@@ -48,7 +48,8 @@ SET_FLAT = "set flat"  # and for `array.flat[key] = value`
 class Array(Traced):
     """A traced float64 array. Any of its entries may be a plain number."""
 
-    __slots__ = ("_run_length", "_shape", "_words", "start")
+    __slots__ = ("_run_length", "_shape", "_words", "start", "was_stored_to")
+    was_stored_to: bool  # only set by a store, which may since have been undone
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(

@@ -329,7 +329,7 @@ def store(target: Any, key: Index, value: ArrayLike) -> None:
         recording.admit(value.recording)
     if recording.snapshots:
         target.check_no_snapshot()
-    recording.was_written = True
+    recording.was_written = target.was_stored_to = True
     target.words[key] = words_of(value)
 
 

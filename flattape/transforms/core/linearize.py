@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
-
-import numpy as np
 
 from flattape.config import current_settings
 from flattape.eager.compiled import Arguments, record_lending
@@ -25,8 +23,9 @@ from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import add_inputs, write_back, write_back_typed
-from flattape.transforms.core.leaves import Layout, Structure, flatten, unflatten
+from flattape.transforms.core.leaves import Layout, flatten, unflatten
 from flattape.transforms.core.results import Linearization, read_result
+from flattape.transforms.core.sharing import check_containers
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.transformed import Transformed
 
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
     from numba.core.registry import CPUDispatcher
 
 transformed: WeakSet[Function] = WeakSet()  # the functions that transforms have made
-_NUMBERS = frozenset({int, float, bool, np.float64, np.int64})
 
 
 def linearize(
@@ -70,16 +68,19 @@ def linearize(
         try:
             if is_native:
                 native.check_signatures(function, positions)
-                result = _call_natively(function, recording, arguments, kwargs, typed)
+                result = _call_natively(function, recording, arguments, kwargs, positions, typed)
             else:
                 result = _call_lifted(function, recording, arguments, kwargs)
         except Exception as error:
             _prepare_to_raise(recording, error)
             raise
         finally:
-            if (recording.was_written or _may_share(args, structure)) and recording.refusal is None:
-                seen = [untyped(x) if i in typed else x for i, x in enumerate(args)]
-                write_back(recording, traced, originals, seen)
+            if recording.refusal is None:
+                for position in positions:
+                    arguments[position] = None  # which leaves those that were not copied
+                if structure is not None and (len(args) > 1 or kwargs):
+                    check_containers(chosen, originals, tree, traced, (arguments, kwargs))
+                write_back(recording, traced, originals, (function, arguments, kwargs))
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
         linear = read_result(recording, Layout(structure, spans), result, has_aux, is_native)
@@ -113,15 +114,6 @@ def _replaced(
     for position, tree in zip(positions, trees, strict=True):
         arguments[position] = tree
     return arguments
-
-
-def _may_share(args: tuple[object, ...], structure: Structure) -> bool:
-    """Say whether a write through one argument could reach another. Numbers own no memory."""
-    others = len(args) - 1
-    if structure is None:
-        for arg in args:
-            others -= type(arg) in _NUMBERS
-    return others > 0
 
 
 def _prepare_to_raise(recording: Recording, error: Exception) -> None:
@@ -165,18 +157,24 @@ def _call_natively(
     recording: Recording,
     arguments: list[object],
     kwargs: dict[str, object] | None,
+    positions: list[int],
     typed: dict[int, object],
 ) -> object:
     """Record an `@njit` call. `typed` has, by position, the inputs that hold Numba's containers."""
-    args = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
+    args: Any = native.positional(function, tuple(arguments), kwargs) if kwargs else arguments
     converted = Arguments(recording, args)
-    words, owners = list(converted.words), converted.owners
+    words: list[Any] = list(converted.words)
+    owners = converted.owners
     for position, template in typed.items():
         words[position] = typed_like(template, words[position])
         owners[id(words[position])] = recording
     before = [untyped(template) for template in typed.values()]
     try:
-        return _record(function, recording, tuple(words), owners)
+        result = _record(function, recording, tuple(words), owners)
+        if list(map(type, args)).count(list) > 1:  # they may be one, so writes to inputs must show
+            for i in [i for i in positions if type(args[i]) is list and i not in typed]:
+                args[i][:] = converted.as_traced(function.__name__, [*words[i]])
+        return result
     finally:
         for (position, original), old in zip(typed.items(), before, strict=True):
             new = values_only(recording.levels(), snapshot(words[position]))
