@@ -17,7 +17,7 @@ import numpy as np
 
 from flattape.eager.values.borrowed import check_other_threads, loans, root_of
 from flattape.errors import LostDerivativeError, describe
-from flattape.introspect.search import globals_read, holds_handles, reachable
+from flattape.introspect.search import check_nothing_hidden, globals_read, holds_handles, reachable
 from flattape.lifting.bytecode.tables import Arguments, Callee
 from flattape.lifting.hooks.calls import BY_MODULE
 from flattape.lifting.hooks.foreign import handle_checked
@@ -141,13 +141,17 @@ def _for_threading(function: FunctionType, args: Arguments) -> Callee | None:
 
 
 def _for_queue(function: FunctionType, args: Arguments) -> Callee | None:
-    """Treat a queue as any other container, unless another thread may take its items."""
-    return None if _meet_other_threads() else for_holder_in_python(function, args)
+    """Treat a queue as any other container, but check new items if another thread may take them."""
+    if _meet_other_threads():
+        check_nothing_hidden(function, args[1:])
+    return for_holder_in_python(function, args)
 
 
 def for_simple_queue(method: Callee, args: Arguments) -> Callee:
     """Choose for a method of a `SimpleQueue`, which never looks inside its items."""
-    return handle_checked(method, args) if _meet_other_threads() else method
+    if _meet_other_threads():
+        check_nothing_hidden(method, args)
+    return method
 
 
 _MODULES = "threading concurrent.futures._base concurrent.futures.thread multiprocessing.pool"
