@@ -62,6 +62,11 @@ class StraightLoop:
         """Return the value that a phi of the header takes in the next iteration."""
         return phi.operands[phi.sources.index(self.latch)]
 
+    def up_to_late_tests(self) -> list[Instruction]:
+        """Return the wide instructions up to the last branch on a double, without any sum."""
+        ends = [position + 1 for position, i in enumerate(self.wide) if i.opcode == "br"]
+        return [i for i in self.wide[: max(ends, default=0)] if i.result not in self.carried]
+
     def counter(self) -> Counter | None:
         """Return the counter that the last branch tests, or None if it tests something else."""
         branch = BRANCH.match(self.body[-1].text)
@@ -101,7 +106,8 @@ class StraightLoop:
         """Say whether a branch on a double may wait until all vector elements have been loaded.
 
         No address may then depend on the test. That holds for Numba's own rare errors, in a counted
-        loop that loads no indices.
+        loop that loads no indices. The error may still be all that keeps the loop inside an array:
+        see `VectorBody.leave_at_page_end`.
         """
         has_indices = any(i.opcode == "load" for i in self.scalar)
         return "!prof" in branch.text and bool(self.counter()) and not has_indices

@@ -4,6 +4,7 @@
 which LLVM turns into registers, and exchanges them with the header around calls and returns.
 """
 
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -107,6 +108,13 @@ class Writer:
         vector, zeros = type_of(llvm_type, width), f"<{width} x i32> zeroinitializer"
         first = self.value(f"insertelement {vector} poison, {llvm_type} {scalar}, i64 0")
         return self.value(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+
+    def extreme(self, which: str, integers: Sequence[str]) -> str:
+        """Return the least or the greatest of these integers: `which` is "smin" or "smax"."""
+        found, *others = integers
+        for other in others:
+            found = self.value(f"call i64 @llvm.{which}.i64(i64 {found}, i64 {other})")
+        return found
 
     def _element(self, array: str, position: str, llvm_type: str) -> str:
         return self.value(f"getelementptr {llvm_type}, ptr {array}, i64 {position}")

@@ -123,6 +123,8 @@ class Repeats:
         body = VectorBody(loop, out, value, cooled)
         onward = body.count({str(phi.result): str(phi.result) for phi in loop.phis})
         out.leave_unless_room(WIDTH, cooled)
+        if loop.up_to_late_tests():  # all loads come first, and follow on from the last iteration's
+            body.leave_at_page_end([i for i in loop.wide if i.opcode == "load"], cooled, behind=1)
         target = body.run_of(next(i for i in loop.wide if i.opcode == "store"), cooled)
         handles = body.marked(out.value(f"load {INTEGERS}, ptr {self._handles}"))
         values = self._leaves(body, target, handles, cooled)

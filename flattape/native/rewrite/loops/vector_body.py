@@ -19,6 +19,7 @@ from flattape.ops.llvm_printer import COMPARE, DETACH, RULE, LlvmPrinter
 from flattape.tape.words import MAX_NODES
 
 WIDTH = 4
+_PAGE = 4096  # bytes; no system protects memory in smaller pieces
 DOUBLES, INTEGERS, TRUTHS = (type_of(llvm_type, WIDTH) for llvm_type in ("double", "i64", "i1"))
 
 
@@ -47,10 +48,8 @@ class VectorBody:
         for element in range(WIDTH):
             self._scalars.append(dict(starts))
             for i in loop.scalar[:-1] if counter and element else loop.scalar:
-                if branch := BRANCH.match(i.text):
-                    condition = self._scalar(branch[1], element)
-                    leaves = out.value(f"xor i1 {condition}, {int(branch[2] in loop.labels)}")
-                    out.leave_if(leaves, self._fallback)
+                if i.opcode == "br":
+                    self._leave_with(i, element)
                 elif i.result:
                     self._scalars[element][i.result] = self.for_element(i, element)
             if counter and not element:  # one test stands for the other elements' last branches
@@ -73,6 +72,50 @@ class VectorBody:
             expected = out.value(f"getelementptr double, ptr {places[0]}, i64 {element}")
             out.leave_if(out.value(f"icmp ne ptr {place}, {expected}"), otherwise, rarely=False)
         return places[0]
+
+    def leave_at_page_end(self, loads: Sequence[Instruction], target: str, behind: int = 0) -> None:
+        """Emit a branch to `target`, taken unless all elements of each load lie in one page.
+
+        A load that precedes a late test may pass the end of its array. That is harmless within the
+        page that the plain loop reads too: at the first element, or so many words `behind` it.
+        """
+        out = self._out
+        for load in loads:
+            addresses = [out.value(f"ptrtoint ptr {x} to i64") for x in self.places(load)]
+            distances = [out.value(f"sub i64 {x}, {addresses[0]}") for x in addresses]
+            offset = out.value(f"and i64 {addresses[0]}, {_PAGE - 1}")
+            for extreme, test in (("smin", "slt"), ("smax", "sgt")):
+                furthest = out.extreme(extreme, [str(-8 * behind), *distances])
+                bound = 0 if test == "slt" else _PAGE - 8
+                end = out.value(f"add i64 {offset}, {furthest}")
+                out.leave_if(out.value(f"icmp {test} i64 {end}, {bound}"), target)
+
+    def test_in_order_at_page_end(self) -> None:
+        """Emit the late tests for one element after another, to run where a load changes page."""
+        loop, out = self._loop, self._out
+        instructions = loop.up_to_late_tests()
+        if not (loads := [i for i in instructions if i.opcode == "load"]):
+            return
+        in_order, done = out.fresh(), out.fresh()
+        self.leave_at_page_end(loads, in_order)
+        out.do(f"br label {done}")
+        out.begin(in_order)
+        for element, own in enumerate(self._scalars[:-1]):
+            for i in instructions:
+                if i.opcode == "br":
+                    self._leave_with(i, element)
+                elif i.opcode == "load":
+                    own[str(i.result)] = out.fresh()
+                    out.open(self.for_element(i, element), own[str(i.result)], out.fresh())
+                else:
+                    own[str(i.result)] = self.for_element(i, element)
+        out.go_on(done)
+
+    def _leave_with(self, branch: Instruction, element: int) -> None:
+        """Emit the fallback for one element that takes a branch out of the loop."""
+        if match := BRANCH.match(branch.text):
+            condition, stays = self._scalar(match[1], element), match[2] in self._loop.labels
+            self._out.leave_if(self._out.value(f"xor i1 {condition}, {int(stays)}"), self._fallback)
 
     def compute(self, values_of: Callable[[Instruction], str]) -> None:
         """Emit the arithmetic. `values_of` emits a load, and opens its words."""

@@ -83,10 +83,7 @@ class WideLoads:
         """
         out = self._out
         for extreme in ("smin", "smax"):
-            furthest = "0"
-            for step in steps:
-                furthest = out.value(f"call i64 @llvm.{extreme}.i64(i64 {furthest}, i64 {step})")
-            node = out.value(f"add i64 {first}, {furthest}")
+            node = out.value(f"add i64 {first}, {out.extreme(extreme, steps)}")
             out.leave_if(out.value(f"icmp uge i64 {node}, {out.get(Field.NODES)}"), self._fallback)
         if steps == _IN_A_RUN:
             return out.load_at(out.get(Field.VALUES), first, "double", WIDTH)

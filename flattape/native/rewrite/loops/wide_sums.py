@@ -95,6 +95,7 @@ class WideSum:
         then = body.count({x: now[x] for x in now if x in self._loop.defined}, bool(self.end))
         end = out.value(f"add i64 {cursor}, {WIDTH * len(self._streamed)}")
         out.leave_if(out.value(f"icmp sgt i64 {end}, {limit}"), done)
+        body.test_in_order_at_page_end()
         loads = WideLoads(body, out, done)
         body.compute(loads.values_of)
         adjoints = nodes.Adjoints(self._tree, body, body.value, on_nan=done)
