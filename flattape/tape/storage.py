@@ -33,10 +33,11 @@ class Field(IntEnum):
     SEGMENT_ROWS = 10  # the segment table's address, its rows in use, and how many fit
     SEGMENTS = 11
     SEGMENT_LIMIT = 12
-    FAULT = 13  # why compiled code gave up, or 0
-    LINE = 14  # the user's line that last began something which may be refused
-    WRITTEN = 15  # a bit for each argument that the call may have written to
-    MAY_REPEAT = 16  # 1 if compiled code may write repeats in place of edges
+    STACK_FLOOR = 13  # the lowest address that a recursion may reach
+    FAULT = 14  # why compiled code gave up, or 0
+    LINE = 15  # the user's line that last began something which may be refused
+    WRITTEN = 16  # a bit for each argument that the call may have written to
+    MAY_REPEAT = 17  # 1 if compiled code may write repeats in place of edges
 
 
 _ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.SEGMENT_ROWS)

@@ -30,6 +30,7 @@ CHECK = "ft.check"  # (name, out, x, y, z): see `rewrite.nan_checks`, which defi
 INSPECT, NOTE = "ft.inspect", "ft.note"
 # These are defined in `runtime.requests`.
 GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
+FIND_FLOOR = "ft.find_floor"
 CHECKS_NANS = 0  # after the index widths of a twin's levels: it is for `debug_nans`
 
 # Its result is x, plus z times any change in y. That is not a function, so not a row of the table.

@@ -25,7 +25,7 @@ from flattape.native.llvm.markers import (
     SIZE,
 )
 from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, make_room_function
-from flattape.native.rewrite import nodes
+from flattape.native.rewrite import nodes, stack_checks
 from flattape.native.rewrite.loops.pure_loops import VECTOR, pure_loops
 from flattape.native.rewrite.loops.register_slopes import QuickLoop
 from flattape.native.rewrite.loops.repeats import Repeats, linear_loops
@@ -43,15 +43,22 @@ def rewrite(
 
     `is_last` says that no rewrite for an outer level follows. `cls` writes each twin, if given.
     """
-    twinned, suffix = _needing_twins(module) | {entry, INDIRECT}, f".twin{next(_rewrites)}"
-    reached, pending = {entry, INDIRECT}, [entry]
+    callees = {
+        name: {i.callee for i in function.instructions() if i.callee}
+        for name, function in module.functions.items()
+    }
+    recursive = stack_checks.may_recurse(callees) if is_last else set()
+    twinned = _needing_twins(module, callees, recursive) | {entry, INDIRECT}
+    suffix, reached, pending = f".twin{next(_rewrites)}", {entry, INDIRECT}, [entry]
     while pending:
-        for instruction in module.functions[pending.pop()].instructions():
-            if instruction.callee in twinned - reached:
-                reached.add(instruction.callee)
-                pending.append(instruction.callee)
+        new = callees[pending.pop()] & twinned - reached
+        reached |= new
+        pending += new
+    recursive &= reached
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
+    if recursive:
+        parts.append(stack_checks.cold_function())
     if is_last and CHECK in module.preamble:
         parts.append(f"declare i64 @{INSPECT}(ptr, i64, i64, double, double, double, double)")
         parts.append(f"declare void @{NOTE}(ptr, i64, i64, i64, double, double, double)")
@@ -61,17 +68,13 @@ def rewrite(
         if name in reached:
             out = TwinWriter(index_bytes, make_room)
             body = (cls or Body)(function, twinned, suffix, out, is_last, name == entry)
-            parts.append(body.text())
+            parts.append(body.text(recursive))
     return "\n".join(parts), entry + suffix
 
 
-def _needing_twins(module: Module) -> set[str]:
-    """Return the names of the functions that touch a double or may refuse, and of their callers."""
-    callees = {
-        name: {instruction.callee for instruction in function.instructions()}
-        for name, function in module.functions.items()
-    }
-    found = {
+def _needing_twins(module: Module, callees: dict[str, set[str]], chosen: set[str]) -> set[str]:
+    """Return the functions that are `chosen`, touch a double or may refuse, and their callers."""
+    found = chosen | {
         name
         for name, function in module.functions.items()
         if "double" in function.source or callees[name] & _NEED_HEADER
@@ -114,8 +117,11 @@ class Body:
         linear = linear_loops(function, self._expressions) if is_last else ()
         self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
 
-    def text(self) -> str:
-        """Return the twin's definition, followed by those of its cold functions."""
+    def text(self, recursive: set[str]) -> str:
+        """Return the twin's definition, followed by those of its cold functions.
+
+        `recursive` names the functions of its module that must check the depth of the stack.
+        """
         function, out = self._function, self._out
         out.enter()
         # An alloca is only cheap, and only turned into registers, in the entry basic block.
@@ -125,6 +131,10 @@ class Body:
             loop.allocate()
         for repeats in self._repeats.values():
             repeats.allocate()
+        if recursive and self._is_entry:
+            stack_checks.forget_floor(out)
+        if function.name in recursive:
+            stack_checks.check(out)
         for parameter in function.parameters:
             self._open(parameter.name)
         out.do(f"br label {function.basic_blocks[0].label}")

@@ -20,7 +20,7 @@ from numba.core import cgutils
 
 from flattape.native.llvm import emitting, faults, machine, markers
 from flattape.native.llvm.emitting import INTEGER, VOID
-from flattape.native.runtime import slots
+from flattape.native.runtime import slots, stacks
 from flattape.origins import module_of_frame
 from flattape.registry import Table
 from flattape.tape import words
@@ -172,6 +172,12 @@ def _grow(address: int, more_nodes: int, more_edges: int) -> None:
         level.storage.make_room_for_segment()
     level.reserve(more_nodes, more_edges)
     hand_over(level)
+
+
+@_callback(markers.FIND_FLOOR, 2)
+def _find_floor(field: int, position: int) -> None:
+    """Write to a header's `field` how far the stack may grow, which has reached `position`."""
+    ctypes.c_uint64.from_address(field).value = stacks.find_floor(position)
 
 
 @_callback(markers.REQUEST, 1)
