@@ -34,10 +34,11 @@ class Field(IntEnum):
     SEGMENTS = 11
     SEGMENT_LIMIT = 12
     STACK_FLOOR = 13  # the lowest address that a recursion may reach
-    FAULT = 14  # why compiled code gave up, or 0
-    LINE = 15  # the user's line that last began something which may be refused
-    WRITTEN = 16  # a bit for each argument that the call may have written to
-    MAY_REPEAT = 17  # 1 if compiled code may write repeats in place of edges
+    LEDGER = 14  # the address of the list of what compiled code has allocated
+    FAULT = 15  # why compiled code gave up, or 0
+    LINE = 16  # the user's line that last began something which may be refused
+    WRITTEN = 17  # a bit for each argument that the call may have written to
+    MAY_REPEAT = 18  # 1 if compiled code may write repeats in place of edges
 
 
 _ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.SEGMENT_ROWS)

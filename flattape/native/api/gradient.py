@@ -18,7 +18,9 @@ from flattape.native.llvm.convention import call_twin, release_arguments
 from flattape.native.llvm.emitting import DOUBLE, INTEGER, VOID
 from flattape.native.llvm.notes import RANDOM
 from flattape.native.runtime import inputs, requests, restoring, slots
+from flattape.native.runtime.ledgers import Ledger
 from flattape.native.runtime.slots import Header
+from flattape.native.twins.entry_points import TWIN
 from flattape.native.twins.twin import Twin
 from flattape.tape.storage import Field
 from flattape.tape.words import TAG_MASK
@@ -105,6 +107,7 @@ def emit_gradient(
     is_nested = context.target_name == emitting.TARGET
     owner = emitting.call(builder, markers.HEADER, INTEGER) if is_nested else INTEGER(1)
     header = slots.acquire(builder, owner, may_repeat=not (is_nested or spec.is_slope))
+    aux: Value | None = None
 
     def finish() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
@@ -115,7 +118,9 @@ def emit_gradient(
             context.nrt.decref(builder, numba_type, items)
 
     def abandon() -> None:
-        if twin.effects <= {RANDOM} and not restoring.can_keep_arrays(numba_types):
+        if aux is not None:
+            context.nrt.decref(builder, twin.return_type[1], aux)
+        if _owns_copies(twin, numba_types, is_nested):
             chosen.drop_leaked_references()
         finish()
         chosen.free(gradients=True)
@@ -131,19 +136,25 @@ def emit_gradient(
     words = chosen.begin(header)
     if spec.has_tangents:
         slot_sweeps.seed_tangents(context, builder, header, direction)
+    arguments = list(zip(twin.numba_types, words, strict=True))
+    # Python's call gets arrays of its own, and a nested twin shares the outermost ledger.
+    private = arguments if callee == TWIN else [arguments[i] for i in spec.positions]
+    ledger = None if is_nested else Ledger(context, builder, header, arguments, private)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
 
     for numba_type, value in zip(exposed_types + held_types, exposed_values + held, strict=True):
         restoring.restored(context, builder, header, numba_type, value)
     with cgutils.if_unlikely(builder, chosen.write_back(header, twin.written)):
         header[Field.FAULT], header[Field.LINE] = _SHARED, 0
+    if ledger:
+        ledger.settle(status, _any_set(builder, header, Field.FAULT))
     leave_on_fault()
     with cgutils.if_unlikely(builder, status.is_error):
         abandon()
         context.call_conv.return_status_propagate(builder, status)
         builder.unreachable()  # it is only reached inside `try`
 
-    number, number_type, aux = result, twin.return_type, None
+    number, number_type = result, twin.return_type
     if spec.has_aux:
         number, aux = cgutils.unpack_tuple(builder, result, 2)
         number_type, aux_type = twin.return_type
@@ -171,6 +182,16 @@ def emit_gradient(
         parts = spec.arranged(value, aux, gradients, list)
     finish()
     return _as_tuples(context, builder, spec.result_type(numba_types, twin.return_type), parts)
+
+
+def _owns_copies(twin: Twin, numba_types: Sequence[types.Type], is_nested: bool) -> bool:
+    """Say whether, after any failure, nothing will use the twin's copies of the inputs again."""
+    if is_nested:  # the outermost ledger would have a typed container release them
+        from flattape.native.rewrite.allocations import makes_typed_containers  # a slow import
+
+        if makes_typed_containers(twin.ir.text):
+            return False
+    return twin.effects <= {RANDOM} and not restoring.can_keep_arrays(numba_types)
 
 
 def _as_tuples(

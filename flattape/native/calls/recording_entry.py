@@ -1,7 +1,7 @@
 """Makes the entry point by which a twin writes Python's recordings: `entry(headers, *words)`."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
@@ -10,6 +10,7 @@ from numba.core.base import BaseContext
 from flattape.native.calls.restore_handles import snapshot, values_only
 from flattape.native.llvm.convention import call_twin, release_arguments
 from flattape.native.runtime import requests
+from flattape.native.runtime.ledgers import Ledger
 from flattape.native.runtime.slots import Header
 from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, make_entry_point
 from flattape.native.twins.globals_audit import Audit
@@ -68,12 +69,15 @@ def _emit(twin: Twin, context: BaseContext, builder: IRBuilder, args: Sequence[V
     addresses = cgutils.unpack_tuple(builder, args[0])
     headers = [Header.at(builder, x) for x in addresses]
     pointers = [header.pointer for header in headers]
+    arguments = list(zip(twin.numba_types, args[1:], strict=True))
+    ledger = Ledger(context, builder, headers[-1], arguments, private=arguments)
     status, value = call_twin(context, builder, TWIN, pointers, twin.signature, args[1:])
     headers[0][Field.WRITTEN] = sum({1 << min(i, MASK_BITS) for i in twin.written})
-    for header in headers:
-        with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[Field.FAULT])):
-            release_arguments(context, builder, twin.numba_types, args[1:])
-            context.call_conv.return_user_exc(builder, GaveUp)
+    has_fault = cgutils.is_not_null(builder, reduce(builder.or_, (x[Field.FAULT] for x in headers)))
+    ledger.settle(status, has_fault)
+    with cgutils.if_unlikely(builder, has_fault):
+        release_arguments(context, builder, twin.numba_types, args[1:])
+        context.call_conv.return_user_exc(builder, GaveUp)
     with cgutils.if_unlikely(builder, status.is_error):
         release_arguments(context, builder, twin.numba_types, args[1:])
         context.call_conv.return_status_propagate(builder, status)

@@ -25,6 +25,7 @@ HEADER = "ft.header"  # (): the address of the innermost tape's header
 SIZE = "ft.size"  # (): the bytes of the innermost tape's nodes and edges
 OUTER = "ft.outer"  # (x): x, with its derivatives at all levels but the innermost
 INDIRECT = "ft.indirect"  # (arguments..., address): calls the twin at that address
+SHARE = "ft.share"  # (): Python is about to get objects, which it may keep
 STATEMENT = "ft.statement"  # (line): becomes a LINE for `debug_nans`, and is otherwise dropped
 CHECK = "ft.check"  # (name, out, x, y, z): see `rewrite.nan_checks`, which defines the next two
 INSPECT, NOTE = "ft.inspect", "ft.note"

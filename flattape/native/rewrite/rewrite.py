@@ -25,10 +25,11 @@ from flattape.native.llvm.markers import (
     SIZE,
 )
 from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, make_room_function
-from flattape.native.rewrite import nodes, stack_checks
+from flattape.native.rewrite import allocations, nodes, stack_checks
 from flattape.native.rewrite.loops.pure_loops import VECTOR, pure_loops
 from flattape.native.rewrite.loops.register_slopes import QuickLoop
 from flattape.native.rewrite.loops.repeats import Repeats, linear_loops
+from flattape.native.runtime import ledgers
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
@@ -48,7 +49,8 @@ def rewrite(
         for name, function in module.functions.items()
     }
     recursive = stack_checks.may_recurse(callees) if is_last else set()
-    twinned = _needing_twins(module, callees, recursive) | {entry, INDIRECT}
+    allocating = {name for name in callees if is_last and callees[name] & allocations.CALLS}
+    twinned = _needing_twins(module, callees, recursive | allocating) | {entry, INDIRECT}
     suffix, reached, pending = f".twin{next(_rewrites)}", {entry, INDIRECT}, [entry]
     while pending:
         new = callees[pending.pop()] & twinned - reached
@@ -59,6 +61,8 @@ def rewrite(
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if recursive:
         parts.append(stack_checks.cold_function())
+    if allocating & reached:
+        parts.append(ledgers.twin_functions())
     if is_last and CHECK in module.preamble:
         parts.append(f"declare i64 @{INSPECT}(ptr, i64, i64, double, double, double, double)")
         parts.append(f"declare void @{NOTE}(ptr, i64, i64, i64, double, double, double)")
@@ -211,6 +215,8 @@ class Body:
             out.join_request(instruction.operands[0])
             out.do(instruction.text)
             out.reload()
+        elif self._is_last and instruction.callee in allocations.CALLS:
+            allocations.emit(out, instruction)
         elif instruction.opcode == "call":
             if not (self._borrows and is_counting(instruction)):
                 self._call_other(instruction)

@@ -67,6 +67,8 @@ def ask(
     )
     for position, value in fields.items():
         builder.store(emitting.as_value(value), builder.gep(array, [INTEGER(position)]))
+    if request == Request.LOOP:
+        emitting.call(builder, markers.SHARE, VOID)
     emitting.call(builder, markers.REQUEST, VOID, array)
     return builder.load(builder.gep(array, [INTEGER(_REPLY)]))
 
@@ -190,12 +192,24 @@ def _answer(address: int) -> None:
         if inner.serial < outer.serial:  # it was adopted first
             inner.serial = words.next_serial()
     question = request[_QUESTION : _QUESTION + request[_LENGTH]]
+    earlier = sys.exception()
     try:
         reply = handlers[request[_REQUEST]](levels, question)
+    except BaseException as error:
+        if request[_REQUEST] == Request.BLOCK:
+            _clear_frames(error, earlier)
+        raise
     finally:
         for level in levels:
             hand_over(level)
     request[_REPLY] = reply
+
+
+def _clear_frames(error: BaseException | None, earlier: BaseException | None) -> None:
+    """Drop the variables of a failed block, among which are views of arrays that will be freed."""
+    while error is not None and error is not earlier:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @_callback(markers.FINISH, 2)

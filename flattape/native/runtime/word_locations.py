@@ -50,6 +50,14 @@ def parts_of(numba_type: types.Type) -> list[types.Type]:
     return list(model._members) if isinstance(model, models.StructModel) else []
 
 
+def item_types(container: types.Type) -> list[types.Type]:
+    """Return the types of a container's items, keys included, or of an object's fields."""
+    if isinstance(container, _OBJECTS):
+        return parts_of(container.get_data_type())
+    is_dict = isinstance(container, types.DictType)
+    return [container.key_type, container.value_type] if is_dict else [container.dtype]
+
+
 def types_within(numba_type: types.Type) -> list[types.Type]:
     """Return the types that a value holds at any depth, its own only if that is recursive."""
     found = list(dict.fromkeys(parts_of(numba_type)))
@@ -174,8 +182,6 @@ class Walk:
     def _contents(
         self, builder: IRBuilder, numba_type: types.Type, value: Value, state: Value
     ) -> None:
-        from numba.cpython.listobj import ListInstance  # these imports are slow
-
         context = self._context
         fields = context.make_helper(builder, numba_type, value)
         if isinstance(numba_type, types.Buffer) and numba_type.layout in "CF":
@@ -183,21 +189,9 @@ class Walk:
         elif isinstance(numba_type, types.Buffer):
             with elements(context, builder, numba_type, value) as address:
                 self._at(builder, numba_type.dtype, address, state)
-        elif isinstance(numba_type, types.List):
-            items = ListInstance(context, builder, numba_type, value)
-            self._run(builder, numba_type.dtype, items.data, items.size, state)
-        elif isinstance(numba_type, types.ListType):
-            first = emitting.call(builder, "numba_list_base_ptr", cgutils.voidptr_t, fields.data)
-            count = emitting.call(builder, "numba_list_length", INTEGER, fields.data)
-            self._run(builder, numba_type.dtype, first, count, state)
-        elif isinstance(numba_type, types.DictType):
-            with _dict_values(builder, fields.data) as address:
-                self._at(builder, numba_type.value_type, address, state)
         else:
-            payload = numba_type.get_data_type()
-            data = context.nrt.meminfo_data(builder, fields.meminfo)
-            layout = context.data_model_manager[payload].get_value_type()
-            self._members(builder, payload, builder.bitcast(data, layout.as_pointer()), state)
+            for part, address in items(context, builder, numba_type, value):
+                self._at(builder, part, address, state)
 
     def _recursive(self, module: ir.Module, numba_type: types.Type) -> ir.Function:
         """Return the function that walks an object of a recursive type, and stops at cycles."""
@@ -220,6 +214,41 @@ class Walk:
         return self._functions[numba_type]
 
 
+def items(
+    context: BaseContext,
+    builder: IRBuilder,
+    container: types.Type,
+    value: Value,
+    keys: bool = False,
+) -> Iterator[tuple[types.Type, Value]]:
+    """Emit a loop over a container's items, and yield their types and addresses for its body.
+
+    Of a dict these are the values, and with `keys` those too. Of an object they are the fields.
+    """
+    from numba.cpython.listobj import ListInstance  # a slow import
+
+    fields = context.make_helper(builder, container, value)
+    if isinstance(container, types.DictType):
+        with _dict_entries(builder, fields.data) as addresses:
+            yield from list(zip(item_types(container), addresses, strict=True))[not keys :]
+    elif isinstance(container, _OBJECTS):
+        layout = context.data_model_manager[container.get_data_type()].get_value_type()
+        data = context.nrt.meminfo_data(builder, fields.meminfo)
+        data = builder.bitcast(data, layout.as_pointer())
+        for i, part in enumerate(item_types(container)):
+            yield part, cgutils.gep_inbounds(builder, data, 0, i)
+    else:
+        if isinstance(container, types.List):
+            instance = ListInstance(context, builder, container, value)
+            first, count = instance.data, instance.size
+        else:
+            first = emitting.call(builder, "numba_list_base_ptr", cgutils.voidptr_t, fields.data)
+            count = emitting.call(builder, "numba_list_length", INTEGER, fields.data)
+        first = builder.bitcast(first, context.get_data_type(container.dtype).as_pointer())
+        with cgutils.for_range(builder, count) as loop:
+            yield container.dtype, builder.gep(first, [loop.index])
+
+
 @contextmanager
 def elements(
     context: BaseContext, builder: IRBuilder, numba_type: types.Buffer, value: Value
@@ -232,8 +261,8 @@ def elements(
 
 
 @contextmanager
-def _dict_values(builder: IRBuilder, table: Value) -> Iterator[Value]:
-    """Emit a loop over a typed dict, and give its body the address of the entry's value."""
+def _dict_entries(builder: IRBuilder, table: Value) -> Iterator[tuple[Value, Value]]:
+    """Emit a loop over a typed dict, and give its body the addresses of a key and its value."""
     size = ctypes.CFUNCTYPE(ctypes.c_size_t)(_helperlib.c_helpers["dict_iter_sizeof"])()
     iterator = cgutils.alloca_once(builder, ir.ArrayType(INTEGER, size // 8 + 1))
     iterator = builder.bitcast(iterator, cgutils.voidptr_t)
@@ -241,4 +270,4 @@ def _dict_values(builder: IRBuilder, table: Value) -> Iterator[Value]:
     emitting.call(builder, "numba_dict_iter", VOID, iterator, table)
     with cgutils.for_range(builder, emitting.call(builder, "numba_dict_length", INTEGER, table)):
         emitting.call(builder, "numba_dict_iter_next", ir.IntType(32), iterator, key, value)
-        yield builder.load(value)
+        yield builder.load(key), builder.load(value)
