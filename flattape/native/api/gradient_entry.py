@@ -15,7 +15,7 @@ from flattape.native.calls.intercept import TRACED
 from flattape.native.llvm.convention import forwarder
 from flattape.native.runtime import inputs, slots
 from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, make_entry_point
-from flattape.native.twins.globals_audit import Audit
+from flattape.native.twins.globals_audit import audit
 from flattape.native.twins.twin import Twin, Twins, twins_of
 
 _FIRST = GradientSpec((0,), is_single=True, has_aux=False, with_value=False)
@@ -105,13 +105,13 @@ def _find(
     numba_types: tuple[types.Type, ...],
     args: tuple[object, ...],
 ) -> EntryPoint:
-    """Return the gradient's entry point for new types, and add it once its twin is audited."""
+    """Return the gradient's entry point for new types, and add it to `entry_points`."""
     twin = _served_twin(twins, spec, numba_types, args)
-    if not twin.is_audited:
-        return partial(_audited, twin, spec)
+    entry = _entry_point(twin, spec)
+    audit(twin)
     if twin.numba_types == numba_types:  # the dispatcher cannot tell literals apart
-        entry_points.add(numba_types, _entry_point(twin, spec))
-    return _entry_point(twin, spec)
+        entry_points.add(numba_types, entry)
+    return entry
 
 
 def _entry_point(twin: Twin, spec: GradientSpec) -> EntryPoint:
@@ -124,19 +124,6 @@ def _entry_point(twin: Twin, spec: GradientSpec) -> EntryPoint:
     return twin.entry_points[spec]
 
 
-def _audited(twin: Twin, spec: GradientSpec, *args: object) -> object:
-    """Make one of a gradient's first calls, with the value too if the audit needs that."""
-
-    def run(needs_value: bool) -> tuple[object, object]:
-        if not needs_value:
-            return _entry_point(twin, spec)(*args), None
-        head, gradient = _entry_point(twin, spec._replace(with_value=True))(*args)
-        value, aux = head if spec.has_aux else (head, None)
-        return spec._replace(is_single=True).arranged(value, aux, [gradient], tuple), head
-
-    return Audit(twin).call(args, run)
-
-
 @global_compiler_lock  # a second thread must not replace the slope: its twins hold it weakly
 def _find_product(
     twins: Twins,
@@ -144,7 +131,7 @@ def _find_product(
     numba_types: tuple[types.Type, ...],
     args: tuple[object, ...],
 ) -> EntryPoint:
-    """Return the entry point of `hvp` for new types, and add it once its twin is audited."""
+    """Return the entry point of `hvp` for new types, and add it to `entry_points`."""
     twin = _served_twin(twins, _FIRST, numba_types[:-1], args[:-1])
     if twin.numba_types != numba_types[:-1]:
         raise Declined
@@ -156,15 +143,7 @@ def _find_product(
         twin.entry_points[ProductEntryPoints] = njit(slope)
     outer = twins_of(twin.entry_points[ProductEntryPoints]).get(numba_types, (slots.INDEX_BYTES,))
     product = _entry_point(outer, _FIRST._replace(has_aux=True))
-    if not twin.is_audited:
-        return partial(_audited_product, twin, product)
+    audit(twin)
+    audit(outer, loads_caches=False)  # it has read the globals again, perhaps much later
     entry_points.add(numba_types, product)
     return product
-
-
-def _audited_product(twin: Twin, product: EntryPoint, *args: object) -> object:
-    def run(needs_value: bool) -> tuple[object, object]:
-        result = product(*args)
-        return result, result[1]
-
-    return Audit(twin).call(args[:-1], run)

@@ -16,7 +16,7 @@ from flattape.native.calls import call
 from flattape.native.llvm import emitting
 from flattape.native.llvm.convention import function_of
 from flattape.native.runtime import inputs, slots
-from flattape.native.twins.globals_audit import Audit
+from flattape.native.twins.globals_audit import audit
 from flattape.native.twins.twin import Twin, forget, twins_of
 
 # Takes `argnums`, `has_aux`, `with_value`, and the number of arguments.
@@ -78,7 +78,7 @@ class GradientType(types.Callable, types.Opaque):
         if not function.overloads and not twins_of(function).is_current():
             forget(function)  # Numba has frozen nothing, so the globals of this moment hold
         twin = twins_of(function).get(tuple(own), (slots.INDEX_BYTES,))
-        Audit(twin)
+        audit(twin)
         if not spec.accepts(twin.return_type):
             needs = "a pair of a number and aux" if spec.has_aux else "one number"
             raise errors.TypingError(

@@ -1,19 +1,24 @@
 """Compares what Numba has kept of the globals that it froze with what a twin is made from."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from numbers import Number
+from types import ModuleType
 
 import numpy as np
-from numba.core import ir, registry
+from numba.core import ir, registry, types
 from numba.core.codegen import CodeLibrary
+from numba.core.compiler import CompileResult
+from numba.np.ufunc.ufunc_base import UfuncBase
 
 from flattape.native.cache.reads import with_nested
-from flattape.native.cache.sources import LARGEST_FROZEN, Sources
+from flattape.native.cache.sources import Sources
+from flattape.origins import is_installed, is_stable
 
-_ARRAY_DATA = re.compile(r'constant \[(\d+) x i8\] (?:c"([^"]*)"|zeroinitializer)')
-_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
+_UNCHANGING = (
+    Number | np.bool_ | str | bytes | Enum | type | np.dtype | types.Type | UfuncBase | None
+)
 
 
 def difference(sources: Sources) -> str | None:
@@ -27,7 +32,7 @@ def difference(sources: Sources) -> str | None:
     functions = list(sources.dispatchers)
     for function in functions:
         for compiled in function.overloads.values():
-            for theirs in _globals_in(getattr(compiled.type_annotation, "blocks", {}).values()):
+            for theirs in _globals_of(compiled):
                 candidates = readers[theirs.loc.filename, theirs.loc.line]
                 ours = [values[theirs.name] for values in candidates if theirs.name in values]
                 # With a signature, a recursive function is compiled before its name is bound.
@@ -40,14 +45,93 @@ def difference(sources: Sources) -> str | None:
                     and theirs.value not in functions
                 ):
                     functions.append(theirs.value)  # Numba makes these of nested functions
-    return _array_that_differs(sources)
+    return None
+
+
+def doubtful_compilations(
+    sources: Sources,
+) -> Iterator[tuple[registry.CPUDispatcher, CompileResult]]:
+    """Yield the plain compilations that may hold old values which `difference` cannot see."""
+    versions = [(f, x) for f in sources.dispatchers for x in f.overloads.values()]
+    current = {compiled.library for _, compiled in versions}
+    names = {f.py_func.__qualname__ for f in sources.dispatchers}
+    for function, compiled in versions:
+        if function.py_func in sources.reads and not compiled.objectmode:
+            frozen = {x.name: x.value for x in _globals_of(compiled)}
+            # A callee may have been compiled again, and a gradient is called by its twin's address.
+            has_old_callee = any(x.name in names for x in _linked(compiled.library) - current)
+            may_be_old = has_old_callee or compiled.library.has_dynamic_globals
+            if may_be_old or not is_sure(function, frozen, sources):
+                yield function, compiled
+
+
+def is_sure(
+    function: registry.CPUDispatcher, frozen: Mapping[str, object], sources: Sources
+) -> bool:
+    """Say whether a compilation that has kept these `frozen` globals has only today's values."""
+    if function.py_func not in sources.reads:  # it is part of a package that the key covers
+        return True
+    jitted = {f.py_func for f in sources.dispatchers}
+    extensions_read = [  # the definitions of overloaded methods, say, which no bytecode names
+        value
+        for f, reads in sources.reads.items()
+        if f not in jitted and not is_installed(f.__code__.co_filename)
+        for value in reads.values()
+    ]
+    return (
+        are_among(sources.reads[function.py_func], frozen)
+        and all(map(_is_unchanging, function.py_func.__defaults__ or ()))
+        and not any(isinstance(x, Number | str | tuple | np.ndarray) for x in extensions_read)
+    )
+
+
+def are_among(reads: Mapping[str, object], frozen: Mapping[str, object]) -> bool:
+    """Say whether each value cannot change, and is among the `frozen` or is a library's own."""
+    for name, value in reads.items():
+        if isinstance(value, ModuleType) or "." in name:
+            is_known = is_stable(name if "." in name else value.__name__)
+        elif name in frozen:
+            is_known = frozen[name] is value and _is_unchanging(value)
+        else:
+            is_known = _is_a_librarys(value) and getattr(value, "__name__", None) == name
+        if not is_known:
+            return False
+    return True
+
+
+def _is_unchanging(value: object) -> bool:
+    """Say whether a global's identity tells all that Numba freezes of it."""
+    if isinstance(value, tuple):
+        return all(map(_is_unchanging, value))
+    if isinstance(value, registry.CPUDispatcher):
+        return value.targetoptions.get("inline", "never") == "never"
+    return isinstance(value, _UNCHANGING) or _is_a_librarys(value)
+
+
+def _is_a_librarys(value: object) -> bool:
+    """Say whether a value is a function of NumPy, Numba or the like."""
+    module = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
+    is_named = callable(value) and hasattr(value, "__name__")
+    return is_named and is_stable(module) and not hasattr(value, "_numba_type_")
+
+
+def _linked(library: CodeLibrary) -> set[CodeLibrary]:
+    """Return all the libraries that were linked into this one."""
+    found, pending = set(), [library]
+    while pending:
+        new = set(pending.pop()._linking_libraries) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _globals_of(compiled: CompileResult) -> Iterator[ir.Global | ir.FreeVar]:
+    """Yield a compilation's loads of globals. One that came from disk has no IR, and so none."""
+    return _globals_in(getattr(compiled.type_annotation, "blocks", {}).values())
 
 
 def _globals_in(basic_blocks: Iterable[ir.Block]) -> Iterator[ir.Global | ir.FreeVar]:
-    """Yield the loads of globals and closure variables in Numba's IR.
-
-    A compilation that came from disk has no IR, and so yields none.
-    """
+    """Yield the loads of globals and closure variables in Numba's IR."""
     for statement in (statement for basic_block in basic_blocks for statement in basic_block.body):
         if hasattr(statement, "loop_body"):  # a parallel loop
             yield from _globals_in([statement.init_block, *statement.loop_body.values()])
@@ -63,45 +147,3 @@ def _same(a: object, b: object) -> bool:
         x, y = np.asarray(a), np.asarray(b)
         return np.array_equal(x, y, equal_nan=x.dtype.kind in "fc" and y.dtype.kind in "fc")
     return a == b if isinstance(a, str) else a is b
-
-
-def _array_that_differs(sources: Sources) -> str | None:
-    """Describe a global array that has changed in place since Numba froze it, if one is found.
-
-    Its old bytes are still in the compiled module, unless they were folded away.
-    """
-    ours = {
-        function: [(name, data) for name, value in values.items() for data in _bytes_of(value)]
-        for function, values in sources.reads.items()
-    }
-    known = {data for arrays in ours.values() for _, data in arrays}
-    for function in sources.dispatchers:
-        for compiled in function.overloads.values() if ours.get(function.py_func) else ():
-            theirs = set(_constant_arrays(compiled.library))
-            for name, data in ours[function.py_func]:
-                if data not in theirs and len(data) in map(len, theirs - known):
-                    return f"{function.py_func.__name__} was compiled with other entries in {name}"
-    return None
-
-
-def _bytes_of(value: object) -> Iterator[bytes]:
-    """Yield the bytes of each array in `value` that Numba would freeze."""
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _bytes_of(item)
-    elif isinstance(value, np.ndarray) and value.flags.forc and value.nbytes <= LARGEST_FROZEN:
-        yield value.tobytes("A")
-
-
-def _constant_arrays(library: CodeLibrary) -> Iterator[bytes]:
-    """Yield the bytes of each array that is frozen in a compiled library."""
-    for variable in library._get_module_for_linking().global_variables:
-        match = variable.name.startswith(".const.array.data") and _ARRAY_DATA.search(str(variable))
-        if match and match[2] is None:
-            yield bytes(int(match[1]))
-        elif match:
-            yield _ESCAPE.sub(_unescaped, match[2].encode())
-
-
-def _unescaped(match: re.Match[bytes]) -> bytes:
-    return match[1] if len(match[1]) == 1 else bytes.fromhex(match[1].decode())

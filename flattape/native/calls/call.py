@@ -21,7 +21,7 @@ from flattape.native.llvm.convention import forwarder
 from flattape.native.llvm.markers import CHECKS_NANS
 from flattape.native.runtime.word_locations import holds_doubles
 from flattape.native.twins.entry_points import EntryPoint, EntryPoints, Find
-from flattape.native.twins.globals_audit import Audit
+from flattape.native.twins.globals_audit import audit, audit_cfunc
 from flattape.native.twins.twin import twins_of
 from flattape.tape.recording import Recording
 
@@ -47,6 +47,8 @@ def method_behind(function: Callable[..., object], instance: object) -> CPUDispa
 def caller_of(callee: Any, count: int) -> CPUDispatcher:
     """Return an `@njit` function that only calls this ufunc, stencil, gradient or `@cfunc`."""
     is_c = isinstance(callee, ccallback.CFunc)
+    if is_c:
+        audit_cfunc(callee)
     function = forwarder(njit(callee._sig)(callee._pyfunc) if is_c else callee, count)
     function.__name__ = getattr(callee, "__name__", "a stencil")
     return njit(function)
@@ -150,7 +152,7 @@ def first_class_twin(levels: list[Recording], question: Sequence[int]) -> int:
         function = caller_of(function, len(signature.args))
     if is_compiled(function):
         twin = twins_of(function).get(signature.args, _widths_of(levels))
-        Audit(twin)
+        audit(twin)
         address = twin.address if twin.return_type == signature.return_type else 0
     answer = (ctypes.c_int64 * 2)(question[2], address)
     _answers.append((owner, answer))

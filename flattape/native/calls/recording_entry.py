@@ -7,13 +7,11 @@ from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
 
-from flattape.native.calls.restore_handles import snapshot, values_only
 from flattape.native.llvm.convention import call_twin, release_arguments
-from flattape.native.runtime import requests
 from flattape.native.runtime.ledgers import Ledger
 from flattape.native.runtime.slots import Header
 from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, make_entry_point
-from flattape.native.twins.globals_audit import Audit
+from flattape.native.twins.globals_audit import audit
 from flattape.native.twins.twin import Twin, Twins
 from flattape.tape.storage import Field
 
@@ -33,7 +31,7 @@ def find_entry(
 ) -> EntryPoint:
     """Return the entry point for these types, of which the first is that of the headers.
 
-    Once the twin is audited, `entry_points` gets it too, so that later calls go straight there.
+    `entry_points` gets it too, so that later calls go straight there.
     """
     twin = twins.get(numba_types[1:], index_bytes, args[1:])
     if "entry" not in twin.entry_points:
@@ -43,25 +41,10 @@ def find_entry(
             signature, partial(_emit, twin), twin.sources, purpose, twin.address
         )
     entry = twin.entry_points["entry"]
-    if not twin.is_audited:
-        return partial(_audited, twin, entry)
+    audit(twin)
     if twin.numba_types == numba_types[1:]:  # the dispatcher cannot tell literals apart
         entry_points.add(numba_types, entry)
     return entry
-
-
-def _audited(twin: Twin, entry: EntryPoint, headers: tuple[int, ...], *args: object) -> object:
-    """Make one of a twin's first calls, under an audit of its globals."""
-    levels = [requests.recordings[header] for header in headers]
-
-    def run(needs_words: bool) -> tuple[object, object]:
-        result = entry(headers, *args)
-        for level in levels:
-            requests.take_back(level)
-        return result, result
-
-    to_values = partial(values_only, levels)
-    return Audit(twin).call(args, run, to_values, lambda words: to_values(snapshot(words)))
 
 
 def _emit(twin: Twin, context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:

@@ -49,7 +49,7 @@ class Twin:
         self.name_code = faults.code(self.name)
         self.numba_types, self._index_bytes = numba_types, index_bytes
         self.sources = Sources(function, numba_types)
-        self.is_audited, self.trials = False, 0  # see `globals_audit`
+        self.is_audited = False  # see `globals_audit`
         self.entry_points: dict[object, EntryPoint] = {}  # by their purpose
         self._address = 0
         self._ir: TwinIr | None = None
@@ -162,6 +162,12 @@ class Twins:
                 return self.get(numba_types, index_bytes, values)
             return self._by_key[own, index_bytes]
 
+    def inherit(self, earlier: "Twins") -> None:
+        """Take over the twins from before Numba's last compilation, which need a new audit."""
+        self._by_key, self._literals = earlier._by_key, earlier._literals
+        for twin in self.all():
+            twin.is_audited = False
+
     def all(self) -> list[Twin]:
         return list(self._by_key.values())
 
@@ -184,13 +190,14 @@ def plain_versions(function: CPUDispatcher) -> ValuesView[CompileResult]:
 def twins_of(function: CPUDispatcher) -> Twins:
     """Return a function's twins. They start afresh if Numba has since frozen other globals."""
     twins = _twins.get(function) or _twins.setdefault(function, Twins(function))
-    overloads = tuple(plain_versions(function))
-    if twins.overloads != overloads:  # Numba has compiled it since, with the globals of that time
-        if not twins.is_current():
-            forget(function)
-            return twins_of(function)
-        twins.overloads = overloads
-    return twins
+    if twins.overloads == tuple(plain_versions(function)):
+        return twins
+    # Numba has compiled it since, with the globals of that time.
+    renewed = Twins(function)
+    if twins.is_current():
+        renewed.inherit(twins)
+    _twins[function], twins.overloads = renewed, None
+    return renewed
 
 
 def forget(function: CPUDispatcher) -> None:

@@ -11,6 +11,7 @@ from numba import njit
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
 
+from flattape.native.cache.sources import Sources
 from flattape.native.twins.twin import plain_versions
 
 
@@ -32,9 +33,9 @@ def wrapper_of(
     f: CPUDispatcher, parameters: str, body: str, count: int, **scope: object
 ) -> CPUDispatcher:
     """Return an `@njit` function whose `body` calls `f`: a new one if `f` has been recompiled."""
-    wrapper, seen = _wrapper(f, parameters, body, count, **scope)
+    wrapper, seen, sources = _wrapper(f, parameters, body, count, **scope)
     current = {id(version): version for version in plain_versions(f)}
-    if not seen.keys() <= current.keys():
+    if seen.keys() != current.keys() and (seen.keys() - current.keys() or not sources.is_current()):
         _wrapper.cache_clear()
         return wrapper_of(f, parameters, body, count, **scope)
     seen.update(current)
@@ -44,8 +45,8 @@ def wrapper_of(
 @lru_cache(maxsize=32)
 def _wrapper(
     f: CPUDispatcher, parameters: str, body: str, count: int, **scope: object
-) -> tuple[CPUDispatcher, dict[int, CompileResult]]:
-    """Return a wrapper, and a table for the compilations of `f` that it may have linked in."""
+) -> tuple[CPUDispatcher, dict[int, CompileResult], Sources]:
+    """Return a wrapper, a table for the compilations of `f` that it has met, and what `f` reads."""
     wrapper = printed(parameters, body, count, f=f, **scope)
     wrapper.__name__ = f.__name__
-    return njit(wrapper, nogil=True), {}
+    return njit(wrapper, nogil=True), {}, Sources(f, ())
