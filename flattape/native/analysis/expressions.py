@@ -67,7 +67,7 @@ class Expressions:
             for i in instructions
             if i.result and i.type == "double" and (i.opcode in _MOVES or i.callee in twinned)
         }
-        self.graph = _graph_of(function)
+        self.graph = graph_of(function)
         self.active = self._spread_activity(instructions) & self._useful(instructions)
         # For each root, its steps from the root down: a step comes before its operands.
         self.trees = self._grow_trees(function)
@@ -156,7 +156,8 @@ class Expressions:
         return dict(trees)
 
 
-def _graph_of(function: Function) -> CFGraph:
+def graph_of(function: Function) -> CFGraph:
+    """Return the graph of a function's basic blocks."""
     graph = CFGraph()
     for basic_block in function.basic_blocks:
         graph.add_node(basic_block.label)

@@ -26,6 +26,10 @@ _NAMED_TYPE = re.compile(rf"^(%{_NAME}) = type (.*)$", re.M)
 _LINKAGE = re.compile(r"^define (?:(?:internal|private|linkonce_odr|weak_odr|dso_local|hidden) )*")
 
 CONVERSIONS = {"bitcast", "fpext", "fptosi", "fptoui", "fptrunc", "sitofp", "uitofp"}
+_LIKE_ITS_OPERAND = {
+    *("add", "sub", "mul", "sdiv", "udiv", "srem", "urem", "shl", "lshr", "ashr"),
+    *("and", "or", "xor", "insertvalue"),
+}
 
 
 @dataclass
@@ -120,6 +124,39 @@ def constant(operand: str) -> float | None:
     if operand.startswith("0x"):
         return struct.unpack(">d", bytes.fromhex(operand[2:].zfill(16)))[0]
     return float(operand) if re.fullmatch(r"-?\d\.\d+e[-+]\d+", operand) else None
+
+
+def is_fixed_alloca(instruction: Instruction) -> bool:
+    return instruction.opcode == "alloca" and "%v" not in instruction.text
+
+
+def result_type(instruction: Instruction) -> str:
+    """Return the type of any instruction's result, or "" if that cannot be told."""
+    opcode, _, rest = instruction.text.partition(" ")
+    if instruction.type.endswith(")"):  # that ends the parameters of a callee like `printf`
+        return _take_type(rest)[0] if re.match(r"(i\d+|ptr) \(", rest) else ""
+    if instruction.type:
+        return instruction.type
+    if "<" in rest:  # vectors
+        return ""
+    if opcode in ("zext", "sext", "trunc", "ptrtoint", "inttoptr"):
+        return rest.rpartition(" to ")[2]
+    if opcode in _LIKE_ITS_OPERAND:
+        return _take_type(re.sub(r"^((nuw|nsw|exact|disjoint) )+", "", rest))[0]
+    if opcode in ("atomicrmw", "cmpxchg"):
+        own = _take_type(_split(rest)[1])[0]
+        return own if opcode == "atomicrmw" else f"{{ {own}, i1 }}"
+    return {"icmp": "i1", "fcmp": "i1", "alloca": "ptr", "getelementptr": "ptr"}.get(opcode, "")
+
+
+def most_bytes(llvm_type: str) -> int:
+    """Return a multiple of 8 that is no less than the size of a type."""
+    if repeated := re.fullmatch(r"[\[<](\d+) x (.*)[]>]", llvm_type):
+        return int(repeated[1]) * most_bytes(repeated[2])
+    if "{" in llvm_type:
+        return sum(map(most_bytes, _enclosed(llvm_type, llvm_type.index("{"))))
+    bits = int(llvm_type[1:]) if llvm_type[0] == "i" else 64
+    return 8 if bits <= 64 else bits // 8 * 2 // 8 * 8  # twice, for its alignment
 
 
 def with_callee(call: str, name: str, first_argument: str) -> str:

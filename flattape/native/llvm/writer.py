@@ -293,6 +293,41 @@ class TwinWriter(Writer):
         self.leave_if(self.value(f"icmp ne i64 {self.read_header(Field.FAULT)}, 0"), "%abort")
 
 
+class CompactWriter(TwinWriter):
+    """A `TwinWriter` for long code without loops, where few instructions count more than registers.
+
+    It keeps no copies of the header's fields, and opens words without a branch.
+    """
+
+    def enter(self) -> None:
+        self.begin("%entry")
+        self.do(f"%tag = add i64 0, {self.read_header(Field.TAG)}")
+
+    def get(self, field: Field) -> str:
+        return self.read_header(field)
+
+    def set(self, field: Field, value: str) -> None:
+        self.write_header(field, value)
+
+    def publish(self) -> None:
+        """Write nothing, since the header is always up to date."""
+
+    def reload(self) -> None:
+        """Read nothing, since there are no copies."""
+
+    def make_room(self, edges: int) -> None:
+        self.ask_for_room(str(edges))
+
+    def open(self, word: str, value: str, node: str, tangent: str = "") -> None:
+        offset = self.offset(word)
+        is_handle = self.value(f"icmp ult i64 {offset}, {self.get(Field.NODES)}")
+        self.do(f"{node} = select i1 {is_handle}, i64 {offset}, i64 0")
+        for name, field, plain in ((value, Field.VALUES, word), (tangent, Field.PARTIAL, "0.0")):
+            if name:
+                stored = self.load_at(self.get(field), node, "double")
+                self.do(f"{name} = select i1 {is_handle}, double {stored}, double {plain}")
+
+
 def make_room_function(name: str, index_bytes: int) -> str:
     """Return the IR of `make_room`'s cold part, which tests the exact limits and asks Python."""
     out = TwinWriter(index_bytes, name)

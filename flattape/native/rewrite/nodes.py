@@ -8,6 +8,7 @@ node to a cold function that writes its edges again, letting zero win.
 import ast
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Protocol
 
 from flattape.native.analysis.expressions import Expressions
@@ -213,6 +214,62 @@ def record(
     out.go_on(done)
     out.do(f"{node_of(tree.root)} = phi i64 [{node}, {finish}], [0, {before}]")
     return careful
+
+
+def record_by_call(
+    out: TwinWriter,
+    tree: Tree,
+    value: Callable[[str], str],
+    node_of: Callable[[str], str],
+    prefix: str,
+    is_needed: str,
+) -> str:
+    """Emit the partials and one call that defines the root's node, and return the callee's text.
+
+    All trees with as many leaves share that callee, whose name starts with `prefix`.
+    """
+    adjoints = Adjoints(tree, out, value, on_nan=None)
+    adjoints.compute_shared()
+    arguments, name = (
+        ["ptr %H", f"double {value(tree.root)}"],
+        symbol(f"{prefix}{len(tree.leaves)}"),
+    )
+    for leaf in tree.leaves:
+        node = out.value(f"select i1 {is_needed}, i64 {node_of(leaf)}, i64 0")
+        arguments += [f"i64 {node}", f"double {adjoints.of_leaf(leaf)}"]
+    out.do(f"{node_of(tree.root)} = call i64 {name}({', '.join(arguments)})")
+    out.leave_if(out.value(f"icmp slt i64 {node_of(tree.root)}, 0"), "%abort")
+    return _appending_function(name, len(tree.leaves), out.index_bytes, out.make_room_name)
+
+
+@lru_cache(maxsize=64)
+def _appending_function(name: str, count: int, index_bytes: int, make_room_name: str) -> str:
+    """Return a function that appends a node, given its value and `count` nodes with partials.
+
+    It returns that node, or 0 if the given ones are all passive, or -1 if it has to give up.
+    """
+    out, any_node, parameters = (
+        TwinWriter(index_bytes, make_room_name),
+        "0",
+        "ptr %H, double %value",
+    )
+    out.enter()
+    for k in range(count):
+        any_node = out.value(f"or i64 {any_node}, %node{k}")
+        parameters += f", i64 %node{k}, double %partial{k}"
+    out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), "%passive", rarely=False)
+    out.make_room(count)
+    edge = out.get(Field.EDGES)
+    for k in range(count):  # a passive node's edge is overwritten
+        out.store_index_at(out.get(Field.EXPR_INDEX), edge, f"%node{k}")
+        out.store_at(out.get(Field.PARTIAL), edge, "double", f"%partial{k}")
+        is_active = out.value(f"zext i1 {out.value(f'icmp ne i64 %node{k}, 0')} to i64")
+        edge = out.value(f"add i64 {edge}, {is_active}")
+    out.set(Field.EDGES, edge)
+    node = out.close_node("%value")
+    out.publish()
+    ends = [f"ret i64 {node}", "passive:", "ret i64 0", "abort:", "ret i64 -1", "}"]
+    return "\n".join([f"define internal i64 {name}({parameters}) noinline {{", *out.lines, *ends])
 
 
 def _careful_function(name: str, tree: Tree, out: Writer) -> str:

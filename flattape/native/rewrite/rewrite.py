@@ -10,7 +10,14 @@ from itertools import count
 from flattape.native.analysis.expressions import Expressions, is_choice, reads_values
 from flattape.native.analysis.refcounts import is_counting, only_borrows
 from flattape.native.llvm import faults
-from flattape.native.llvm.ir import Function, Instruction, Module, symbol, with_callee
+from flattape.native.llvm.ir import (
+    Function,
+    Instruction,
+    Module,
+    is_fixed_alloca,
+    symbol,
+    with_callee,
+)
 from flattape.native.llvm.markers import (
     CHECK,
     HEADER,
@@ -24,16 +31,24 @@ from flattape.native.llvm.markers import (
     REQUEST,
     SIZE,
 )
-from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, make_room_function
+from flattape.native.llvm.writer import (
+    Arrival,
+    CompactWriter,
+    TwinWriter,
+    end_of,
+    make_room_function,
+)
 from flattape.native.rewrite import allocations, nodes, stack_checks
 from flattape.native.rewrite.loops.pure_loops import VECTOR, pure_loops
 from flattape.native.rewrite.loops.register_slopes import QuickLoop
 from flattape.native.rewrite.loops.repeats import Repeats, linear_loops
+from flattape.native.rewrite.pieces import PIECE
 from flattape.native.runtime import ledgers
 from flattape.ops.llvm_printer import ARITHMETIC
 from flattape.tape.storage import Field
 
 _NEED_HEADER = {REJECT, LINE, REQUEST, HEADER, INDIRECT, SIZE}
+_MOST_OPTIMISED = 40  # pieces; beyond that, optimising them would take most of the compile time
 _rewrites = count()  # twins of several rewrites can meet in one module
 
 
@@ -57,6 +72,7 @@ def rewrite(
         reached |= new
         pending += new
     recursive &= reached
+    is_vast = is_last and sum(name.startswith(PIECE) for name in reached) > _MOST_OPTIMISED
     make_room = "ft.make_room" + suffix
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if recursive:
@@ -72,8 +88,8 @@ def rewrite(
         if name in reached:
             out = TwinWriter(index_bytes, make_room)
             body = (cls or Body)(function, twinned, suffix, out, is_last, name == entry)
-            parts.append(body.text(recursive))
-    return "\n".join(parts), entry + suffix
+            parts += body.texts(recursive, is_vast)
+    return "\n".join(dict.fromkeys(parts)), entry + suffix
 
 
 def _needing_twins(module: Module, callees: dict[str, set[str]], chosen: set[str]) -> set[str]:
@@ -102,6 +118,8 @@ class Body:
     ) -> None:
         self._function, self._twinned, self._suffix = function, twinned, suffix
         self._expressions = Expressions(function, twinned)
+        if function.name.startswith(PIECE) and not self._expressions.graph.loops():
+            out = CompactWriter(out.index_bytes, out.make_room_name)
         self._out, self._is_last, self._is_entry = out, is_last, is_entry
         self._helpers: list[str] = []
         self._borrows = only_borrows(function, self._expressions)
@@ -121,15 +139,16 @@ class Body:
         linear = linear_loops(function, self._expressions) if is_last else ()
         self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
 
-    def text(self, recursive: set[str]) -> str:
-        """Return the twin's definition, followed by those of its cold functions.
+    def texts(self, recursive: set[str], is_vast: bool) -> list[str]:
+        """Return the twin's definition, followed by those of the helpers that it calls.
 
-        `recursive` names the functions of its module that must check the depth of the stack.
+        `recursive` names the functions of its module that must check the depth of the stack. If
+        that module `is_vast`, its pieces without loops are not optimised.
         """
         function, out = self._function, self._out
         out.enter()
         # An alloca is only cheap, and only turned into registers, in the entry basic block.
-        allocas = [i for i in function.basic_blocks[0].instructions if _is_fixed_alloca(i)]
+        allocas = [i for i in function.basic_blocks[0].instructions if is_fixed_alloca(i)]
         out.do(*(f"{alloca.result} = {alloca.text}" for alloca in allocas))
         for loop in self._quick_loops.values():
             loop.allocate()
@@ -152,7 +171,7 @@ class Body:
             for repeats in (x for x in self._repeats.values() if x.header == basic_block.label):
                 repeats.repeat_in_vectors(self._value)
             for instruction in basic_block.instructions[len(phis) : -1]:
-                if basic_block is not function.basic_blocks[0] or not _is_fixed_alloca(instruction):
+                if basic_block is not function.basic_blocks[0] or not is_fixed_alloca(instruction):
                     self._instruction(instruction)
             for repeats in (x for x in self._repeats.values() if x.entrance == basic_block.label):
                 repeats.begin(self._node)
@@ -167,9 +186,11 @@ class Body:
 
         parameters = ", ".join(["ptr %H", *map(str, function.parameters)])
         attributes = "cold noinline" if function.name.startswith(nodes.CAREFUL) else ""
+        if function.name.startswith(PIECE):
+            attributes = "noinline" + " optnone" * (is_vast and isinstance(out, CompactWriter))
         name = symbol(function.name + self._suffix)
         header = f"define {llvm_type} {name}({parameters}) {attributes} {{"
-        return "\n".join([header, *out.lines, "}", *self._helpers])
+        return ["\n".join([header, *out.lines, "}"]), *self._helpers]
 
     def _value(self, name: str) -> str:
         return f"{name}.value" if name in self._expressions.words else name
@@ -233,6 +254,11 @@ class Body:
 
     def _record(self, root: str, is_needed: str) -> None:
         tree = nodes.Tree(self._expressions, root)
+        if isinstance(self._out, CompactWriter):
+            prefix = f"{PIECE}append{self._suffix}."
+            names = self._value, self._node
+            self._helpers.append(nodes.record_by_call(self._out, tree, *names, prefix, is_needed))
+            return
         careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{root[1:]}"
         shortcut = self._repeats[root].leave_if_repeated if root in self._repeats else None
         helper = nodes.record(
@@ -308,10 +334,6 @@ class Body:
                 fault = call.operands[0] if call.callee == REFUSE else faults.no_rule(operation)
                 out.abort_if(out.value(f"icmp ne i64 {self._node(name)}, 0"), str(fault))
         self._emit(call, call.substituted(self._value))
-
-
-def _is_fixed_alloca(instruction: Instruction) -> bool:
-    return instruction.opcode == "alloca" and "%v" not in instruction.text
 
 
 def _computes(instruction: Instruction) -> bool:

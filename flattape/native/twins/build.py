@@ -30,6 +30,7 @@ from flattape.native.llvm import (
 from flattape.native.llvm.convention import forwarder
 from flattape.native.llvm.notes import RANDOM, Notes
 from flattape.native.rewrite import (
+    pieces,
     rewrite,
     tangents,
 )
@@ -79,6 +80,7 @@ def build_ir(
         functions = ir.parse(str(module))
         if level == 0:
             written = _written_arguments(functions.functions[entry], numba_types)
+        functions = pieces.split(functions)
         rewritten = partial(rewrite.rewrite, functions, entry, width)
         forwards = cache(partial(tangents.with_tangents, functions, entry, width))
         text, entry = rewritten(level == len(widths) - 1)
