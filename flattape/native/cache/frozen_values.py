@@ -88,8 +88,10 @@ def is_sure(
 def are_among(reads: Mapping[str, object], frozen: Mapping[str, object]) -> bool:
     """Say whether each value cannot change, and is among the `frozen` or is a library's own."""
     for name, value in reads.items():
-        if isinstance(value, ModuleType) or "." in name:
-            is_known = is_stable(name if "." in name else value.__name__)
+        if "." in name:
+            is_known = is_stable(name)
+        elif isinstance(value, ModuleType):
+            is_known = is_stable(value.__name__)
         elif name in frozen:
             is_known = frozen[name] is value and _is_unchanging(value)
         else:
@@ -117,7 +119,7 @@ def _is_a_librarys(value: object) -> bool:
 
 def _linked(library: CodeLibrary) -> set[CodeLibrary]:
     """Return all the libraries that were linked into this one."""
-    found, pending = set(), [library]
+    found, pending = set[CodeLibrary](), [library]
     while pending:
         new = set(pending.pop()._linking_libraries) - found
         found |= new

@@ -25,7 +25,7 @@ _numbers = count()  # pieces of several modules can meet in one
 
 def split(module: Module) -> Module:
     """Return the module with its long functions in pieces."""
-    functions = {}
+    functions: dict[str, Function] = {}
     for function in module.functions.values():
         is_long = _weight(function.instructions()) > _LONG and _can_split(function)
         functions |= _Pieces(function).functions() if is_long else {function.name: function}
