@@ -139,6 +139,26 @@ def test_what_a_field_a_dict_or_an_inner_list_has_kept_stays():
     check_survives(inner)
 
 
+@jitclass([("model", Model.class_type.instance_type), ("unset", Model.class_type.instance_type)])
+class Owner:
+    def __init__(self, model):
+        self.model = model
+
+
+@slow
+def test_an_object_within_an_object():
+    @njit
+    def f(x, owner):
+        owner.model.counts = np.arange(100)
+        owner.model = Model(1.0, 2)
+        owner.model.counts = np.arange(100)
+        return filled(x, np.ones(N))
+
+    owner = Owner(first := Model(1.0, 2))
+    check_no_leak(lambda: ft.grad(f)(0.9, owner))
+    check_survives([first.counts, owner.model.counts])
+
+
 LOG = []
 
 

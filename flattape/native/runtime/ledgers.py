@@ -69,6 +69,9 @@ class Ledger:
         self._fields[_FIRST] = 0
         self._can_search = all(_is_searchable(numba_type) for numba_type, _ in self._keepers)
         self._fields[_IS_OPEN] = int(self._can_search)
+        self._held: list[Typed] = []  # cells with the containers that were in objects' fields
+        for keeper in self._keepers if self._can_search else ():
+            self._hold_fields(*keeper)
         self._outer = header[Field.LEDGER]
         header[Field.LEDGER] = _address(builder, self._fields)
         arrays = [x for x in _leaves(builder, private) if isinstance(x[0], types.Array)]
@@ -88,20 +91,49 @@ class Ledger:
                 self._collect()
         _let_go(builder, self._fields)
         self._header[Field.LEDGER] = self._outer
+        for numba_type, cell in self._held:
+            self._context.nrt.decref(builder, numba_type, builder.load(cell))
+
+    def _hold_fields(self, keeper: types.Type, value: Value) -> None:
+        """Keep the containers within an object, which the twin might fill and then replace."""
+        builder = self._builder
+        if isinstance(keeper, word_locations.OBJECTS):
+            for part, item in self._items(keeper, value):
+                if _can_keep(part):
+                    cell = cgutils.alloca_once(builder, item.type, zfill=True)
+                    builder.store(item, cell)
+                    self._context.nrt.incref(builder, part, item)
+                    self._held.append((part, cell))
+                    self._hold_fields(part, item)
+
+    def _search(self, keeper: types.Type, value: Value) -> None:
+        """Spare all that a container holds."""
+        for part, item in self._items(keeper, value):
+            for meminfo in self._meminfos(part, item):
+                _spare(self._builder, meminfo)
+            if _can_keep(part):
+                self._search(part, item)
+
+    def _items(self, keeper: types.Type, value: Value) -> Iterator[Typed]:
+        """Emit a loop over a container's items, unless it is null as an unset field is."""
+        context, builder = self._context, self._builder
+        meminfo = context.make_helper(builder, keeper, value).meminfo
+        with builder.if_then(cgutils.is_not_null(builder, meminfo)):
+            for part, address in word_locations.items(context, builder, keeper, value, keys=True):
+                if _is_counted(part):
+                    model = context.data_model_manager[part]
+                    pointer = builder.bitcast(address, model.get_data_type().as_pointer())
+                    yield part, model.load_from_data_pointer(builder, pointer)
 
     def _collect(self) -> None:
         """Free what no argument holds, and drop the twin's references to the private arrays."""
-        context, builder = self._context, self._builder
+        builder = self._builder
         for meminfo, _ in self._private:  # each gets a list of its own, for the search to empty
             alone = Header(builder, cgutils.alloca_once(builder, INTEGER, size=1 + _BYTES // 8))
             alone[_FIRST] = 0
             _link(builder, alone, Header(builder, alone.address(1)), meminfo)
-        for numba_type, value in self._keepers:
-            for part, address in word_locations.items(context, builder, numba_type, value, True):
-                model = context.data_model_manager[part]
-                address = builder.bitcast(address, model.get_data_type().as_pointer())
-                for meminfo in self._meminfos(part, model.load_from_data_pointer(builder, address)):
-                    _spare(builder, meminfo)
+        for keeper in (*self._keepers, *((x, builder.load(cell)) for x, cell in self._held)):
+            self._search(*keeper)
         _free_all(builder, self._fields)
         for meminfo, count in self._private:
             with builder.if_then(cgutils.is_not_null(builder, meminfo[_ALLOCATOR])):
@@ -139,12 +171,16 @@ def _can_keep(numba_type: types.Type) -> bool:
 
 
 def _is_searchable(keeper: types.Type) -> bool:
-    """Say whether a container's items are all that it can have kept.
+    """Say whether all that a function has stored in a container can be found afterwards.
 
-    An inner container might have been filled, and then taken out.
+    A container within a list or a dict might have been filled, and then taken out.
     """
-    is_known = isinstance(keeper, _SEARCHABLE)
-    return is_known and not any(map(_can_keep, word_locations.item_types(keeper)))
+    if not isinstance(keeper, _SEARCHABLE):
+        return False
+    inner = list(filter(_can_keep, word_locations.item_types(keeper)))
+    return (
+        all(map(_is_searchable, inner)) if isinstance(keeper, word_locations.OBJECTS) else not inner
+    )
 
 
 def _fields_at(builder: IRBuilder, pointer: Value) -> Header:

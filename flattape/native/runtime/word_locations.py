@@ -14,8 +14,8 @@ from numba.core.datamodel import default_manager, models
 from flattape.native.llvm import emitting
 from flattape.native.llvm.emitting import INTEGER, VOID
 
-_OBJECTS = types.ClassInstanceType | types.StructRef
-CONTAINERS = types.ListType | types.DictType | _OBJECTS  # whose contents Python cannot see
+OBJECTS = types.ClassInstanceType | types.StructRef
+CONTAINERS = types.ListType | types.DictType | OBJECTS  # whose contents Python cannot see
 MUTABLE = types.Buffer | types.List | CONTAINERS
 _VISITING = 1 << 40  # added to an object's reference count, to stop at cycles
 
@@ -33,7 +33,7 @@ def parts_of(numba_type: types.Type) -> list[types.Type]:
         return [numba_type.value_type]
     if isinstance(numba_type, types.DeferredType):
         return [numba_type.get()]
-    if isinstance(numba_type, _OBJECTS):
+    if isinstance(numba_type, OBJECTS):
         return [numba_type.get_data_type()]
     if isinstance(numba_type, types.BaseTuple):
         return list(numba_type)
@@ -52,7 +52,7 @@ def parts_of(numba_type: types.Type) -> list[types.Type]:
 
 def item_types(container: types.Type) -> list[types.Type]:
     """Return the types of a container's items, keys included, or of an object's fields."""
-    if isinstance(container, _OBJECTS):
+    if isinstance(container, OBJECTS):
         return parts_of(container.get_data_type())
     is_dict = isinstance(container, types.DictType)
     return [container.key_type, container.value_type] if is_dict else [container.dtype]
@@ -172,7 +172,7 @@ class Walk:
         fields = self._context.make_helper(builder, numba_type, value)
         is_set = fields.nitems if isinstance(numba_type, types.Buffer) else fields.meminfo
         with builder.if_then(cgutils.is_not_null(builder, is_set)):
-            if isinstance(numba_type, _OBJECTS) and numba_type in types_within(numba_type):
+            if isinstance(numba_type, OBJECTS) and numba_type in types_within(numba_type):
                 builder.call(self._recursive(builder.module, numba_type), [value, state])
                 return
             if self._on_object:
@@ -231,7 +231,7 @@ def items(
     if isinstance(container, types.DictType):
         with _dict_entries(builder, fields.data) as addresses:
             yield from list(zip(item_types(container), addresses, strict=True))[not keys :]
-    elif isinstance(container, _OBJECTS):
+    elif isinstance(container, OBJECTS):
         layout = context.data_model_manager[container.get_data_type()].get_value_type()
         data = context.nrt.meminfo_data(builder, fields.meminfo)
         data = builder.bitcast(data, layout.as_pointer())
