@@ -96,6 +96,19 @@ def test_another_refusal():
     check_no_leak(lambda: ft.grad(f)(np.ones(N), np.ones(N)), ft.LostDerivativeError)
 
 
+@slow
+def test_arguments_that_can_keep_nothing():
+    @njit
+    def f(x, members, name, generator, numbers):
+        return filled(x, np.ones(N)) * len(members) * len(name) * generator.random() * numbers[0]
+
+    members = typed.Set()
+    members.add(1)
+    check_no_leak(
+        lambda: ft.grad(f)(0.9, members, "a", np.random.default_rng(0), typed.List([1.0]))
+    )
+
+
 def check_survives(arrays):
     """Freed memory would now be handed out again, and overwritten."""
     others = njit(lambda: [np.full(100, -1) for _ in range(50)])()

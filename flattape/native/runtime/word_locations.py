@@ -54,8 +54,9 @@ def item_types(container: types.Type) -> list[types.Type]:
     """Return the types of a container's items, keys included, or of an object's fields."""
     if isinstance(container, OBJECTS):
         return parts_of(container.get_data_type())
-    is_dict = isinstance(container, types.DictType)
-    return [container.key_type, container.value_type] if is_dict else [container.dtype]
+    if isinstance(container, types.DictType):
+        return [container.key_type, container.value_type]
+    return [container.key_type if isinstance(container, types.SetType) else container.dtype]
 
 
 def types_within(numba_type: types.Type) -> list[types.Type]:
