@@ -11,7 +11,7 @@ import numpy as np
 from flattape.introspect.changes import ArraySnapshot
 from flattape.introspect.objects import parts_of, same_parts
 from flattape.introspect.recipes import recipe_of
-from flattape.introspect.search import LEAVES, _names, _parts
+from flattape.introspect.search import LEAVES, names_in, one_step_from
 from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module, package_of
 
 _MOST_OBJECTS, _MOST_BYTES = 1_000, 1 << 28  # past which a new recording is likely to cost less
@@ -78,11 +78,11 @@ def _readable_from(item: Any) -> list[object]:
     if type(item) is dict:
         return parts_of(item) or []
     if type(item) is FunctionType and origin_of(item) is Origin.USER:
-        names = _names(item.__code__)
+        names = names_in(item.__code__)
         imported = [sys.modules.get(name) for name in names if name not in item.__globals__]
         whole = map(item.__globals__.get, names if names & {"getattr", "vars"} else ())
-        return [*_parts(item), *imported, *whole]  # a module among these is read in full
-    return _parts(item)
+        return [*one_step_from(item), *imported, *whole]  # a module among these is read in full
+    return one_step_from(item)
 
 
 def _contents_of(item: Any) -> np.ndarray | None:
@@ -98,7 +98,7 @@ def _is_hidden(item: Any) -> bool:
     """Say whether an object is compiled code's, or is a function that may read a file."""
     cls = type(item)
     if cls is FunctionType:
-        names = _names(item.__code__) if origin_of(item) is Origin.USER else ()
+        names = names_in(item.__code__) if origin_of(item) is Origin.USER else ()
         return any(name in _UNSEEN or name.startswith("read_") for name in names)
     maker = getattr(cls.__new__, "__self__", object)  # the base that is written in C
     is_numbas = package_of(cls) == "numba" and hasattr(cls, "_numba_type_")

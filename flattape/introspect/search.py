@@ -49,9 +49,9 @@ _TOO_FAR = object()
 
 
 @lru_cache(maxsize=4096)
-def _names(code: CodeType) -> frozenset[str]:
+def names_in(code: CodeType) -> frozenset[str]:
     """Return the global and attribute names that some code uses, with those of nested code."""
-    nested = [_names(constant) for constant in code.co_consts if type(constant) is CodeType]
+    nested = [names_in(constant) for constant in code.co_consts if type(constant) is CodeType]
     return frozenset(code.co_names).union(*nested)
 
 
@@ -74,10 +74,10 @@ def globals_read(code: CodeType, namespace: dict[str, Any]) -> list[object]:
     uses = _uses(code)
     names = uses["LOAD_GLOBAL"] | uses["LOAD_NAME"] | uses["LOAD_FROM_DICT_OR_GLOBALS"]
     loaded = {name: namespace[name] for name in names if name in namespace}
-    return _named_in(loaded, _names(code), set())
+    return _named_in(loaded, names_in(code), set())
 
 
-def _parts(item: Any) -> list[object]:
+def one_step_from(item: Any) -> list[object]:
     """Return the objects that code could get at in one step from `item`."""
     cls = type(item)
     if cls is FunctionType:
@@ -88,7 +88,7 @@ def _parts(item: Any) -> list[object]:
         if origin is Origin.USER:
             parts += [vars(item), *globals_read(item.__code__, item.__globals__)]
         elif may_keep_arrays(origin):  # by names alone, which spares decoding a whole library
-            parts += [vars(item), *_named_in(item.__globals__, _names(item.__code__), set())]
+            parts += [vars(item), *_named_in(item.__globals__, names_in(item.__code__), set())]
         return parts
     if issubclass(cls, type):
         keeps = may_keep_arrays(origin_of_module(item.__module__))
@@ -129,7 +129,7 @@ def _live_globals(function: "CPUDispatcher") -> list[object]:
     Numba freezes those that it has compiled with, but not large or strided arrays, nor what an
     address points to.
     """
-    parts = _parts(function.py_func)
+    parts = one_step_from(function.py_func)
     parts += [cell.cell_contents for cell in function.py_func.__closure__ or ()]
 
     def is_live(x: Any) -> bool:
@@ -234,7 +234,7 @@ def reachable(roots: Iterable[Any], limit: float = math.inf) -> Iterator[Any]:
                     if limit < 0:
                         yield _TOO_FAR
                         return
-                parts = _parts(item)
+                parts = one_step_from(item)
                 is_flat = len(parts) >= 16 and LEAVES.issuperset(map(type, parts))
                 if not is_flat or (loans and not loan_starts.keys().isdisjoint(parts)):
                     following += parts
@@ -257,7 +257,7 @@ def nearby_state(root: Any) -> NearbyState:
     for item in items:
         if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _NEARBY:
             continue
-        for part in (item if type(item) in (list, tuple) else _parts(item))[:_NEARBY]:
+        for part in (item if type(item) in (list, tuple) else one_step_from(item))[:_NEARBY]:
             if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
                 seen.add(id(part))
                 items.append(part)
