@@ -36,6 +36,7 @@ import flattape.lifting.substitutes.conversions
 import flattape.lifting.substitutes.fallback
 import flattape.lifting.substitutes.for_array_methods
 import flattape.lifting.substitutes.for_builtins
+import flattape.lifting.substitutes.for_containers
 import flattape.lifting.substitutes.for_iterables
 import flattape.lifting.substitutes.for_math
 import flattape.lifting.substitutes.for_methods
@@ -60,11 +61,13 @@ import flattape.transforms.symbolic.table
 from flattape.eager.compiled import call_compiled
 from flattape.eager.compiled_blocks import record_block
 from flattape.eager.values.array import Array
+from flattape.eager.values.borrowed import check_other_threads
 from flattape.eager.values.labelled import Labelled, unlabelled
 from flattape.eager.values.operands import array_behind, symbol_types
 from flattape.eager.values.var import usual_operands
 from flattape.lifting.bytecode import jit_rewrite
 from flattape.lifting.hooks.calls import BY_TYPE, callee
+from flattape.lifting.substitutes.for_threads import check_new_loan
 from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_plain_sweep
 from flattape.native.calls import intercept
 from flattape.native.calls.call import first_class_twin
@@ -92,6 +95,7 @@ machine.providers[SLOPE] = provide_slope
 intercept.call_compiled.connect(call_compiled)
 symbol.dispatch.connect(dispatch)
 opaque.vjp.connect(vjp)
+check_other_threads.connect(check_new_loan)
 
 # Types that lower layers must recognise, and cannot import.
 usual_operands.add(Array)

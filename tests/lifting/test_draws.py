@@ -128,6 +128,7 @@ REFUSED = [
     lambda p: stats.boltzmann.rvs(p, 9),
     lambda p: stats.geninvgauss.rvs(1.0, b=p),
     lambda p: stats.argus.rvs(p),
+    lambda p: stats.vonmises_fisher(np.eye(4)[0], p).rvs()[0, 0],
     lambda p: np.random.default_rng(0).standard_gamma(p, dtype=np.float32),
     lambda p: np.random.default_rng(0).standard_gamma(p, out=np.empty(1))[0],
 ]

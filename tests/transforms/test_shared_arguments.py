@@ -211,3 +211,31 @@ def test_jit_has_the_plain_calls_aliasing(view):
     assert f(start(), 0.5, start()) == 4.0
     assert f(x, 0.5, VIEWS[view](x)) == 4.25
     close(x, [1, 2.5, 4.25])
+
+
+def doubles_the_other(x, other):
+    other[0] *= 2
+    return x[0] * 1.0
+
+
+def doubles_the_input(x, other):
+    x[0] *= 2
+    return other[0] * x[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("f", "dtype", "slopes"),
+    [
+        (doubles_the_other, np.float32, [1.0, 0.0, 0.0]),
+        (doubles_the_other, np.int64, [1.0, 0.0, 0.0]),
+        (doubles_the_input, np.float32, [0.0, 3.0, 0.0]),
+    ],
+)
+def test_a_gradient_inside_njit_sees_shared_memory_of_any_dtype(f, dtype, slopes):
+    gradient = ft.grad(njit(f))
+    inside = njit(lambda x, other: gradient(x, other))
+    x = np.array([3, 5, np.nan if dtype is np.float32 else 7], dtype)
+    assert inside(x.copy(), x.copy()).tolist() == slopes
+    with pytest.raises(ft.ArgumentError, match="share"):
+        inside(x, x)

@@ -23,8 +23,8 @@ from flattape.ops.op import PlainReal
 from flattape.tape.recording import Recording
 
 COMPILED_CODE = (
-    "Give compiled code a derivative with custom_vjp, or write it with @njit. "
-    "For SciPy's root finders and ODE solvers, use flattape's root and odeint."
+    "Give compiled code a derivative with custom_vjp, write it with @njit, or estimate one with "
+    "by_differences. For SciPy's root finders and ODE solvers, use flattape's root and odeint."
 )
 
 LABELLED = "labelled"  # the key of the rule for a ufunc of a traced value and a pandas object

@@ -91,7 +91,8 @@ def _draw(method: Callee, generator: NumPyGenerator, /, *args: object, **kwargs:
     return FROM_STANDARD[name](draw, *args, **kwargs)
 
 
-def _refuse_active(what: str, *parameters: object) -> None:
+def refuse_active(what: str, *parameters: object) -> None:
+    """Raise if a parameter of a draw is active, naming it as `what`."""
     for traced in traced_within(traced_views(parameters)):
         if traced.is_active():
             traced.lack_rule(what, FIX)
@@ -120,7 +121,7 @@ def _levels(value: Real) -> Iterator[Recording]:
 def _moving_as(linear: Real, draw: Any) -> Real:
     """Give `draw` the slopes of `linear`, which has none of its second derivatives."""
     if len(list(_levels(linear))) > 1:
-        _refuse_active(TWICE, linear)
+        refuse_active(TWICE, linear)
     return with_value(linear, draw)
 
 
@@ -175,7 +176,7 @@ def _dirichlet(generator: NumPyGenerator, alpha: ArrayOperand, size: Any = None)
 def _choice(
     generator: Any, a: Any, size: Any = None, replace: bool = True, p: object = None, **options: Any
 ) -> object:
-    _refuse_active(PARAMETER.format("choice"), p)
+    refuse_active(PARAMETER.format("choice"), p)
     if not carries_traced([a]):
         return generator.choice(a, size, replace, plain(p), **options)
     a, axis = as_real(a), options.get("axis", 0)
@@ -184,7 +185,7 @@ def _choice(
 
 def _refusing(method: Callee, generator: NumPyGenerator, /, *args: object, **kwargs: object) -> Any:
     given = (*args, *kwargs.values())
-    _refuse_active(PARAMETER.format(method.__name__), *given)
+    refuse_active(PARAMETER.format(method.__name__), *given)
     return handle_checked(method, given)(generator, *args, **kwargs)
 
 
@@ -263,7 +264,7 @@ def _with_passive(method: FunctionType, /, *args: object, **kwargs: object) -> o
     def checked(parameter: object) -> object:
         if isinstance(parameter, Iterable) and not isinstance(parameter, float | np.ndarray):
             parameter = list(iterable(parameter))
-        _refuse_active(what, parameter)
+        refuse_active(what, parameter)
         return parameter
 
     args = (*args[:2], *map(checked, args[2:]))
@@ -287,7 +288,7 @@ def _with_passive_shapes(
     rvs: FunctionType, self: Any, /, *args: object, **kwargs: object
 ) -> object:
     named = [kwargs.get(name.strip()) for name in (self.shapes or "").split(",")]
-    _refuse_active(PARAMETER.format(self.name), *args[: self.numargs], *named)
+    refuse_active(PARAMETER.format(self.name), *args[: self.numargs], *named)
     return _as_usual(rvs, self, *args, **kwargs)
 
 

@@ -15,7 +15,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from flattape.eager.values.borrowed import check_other_threads, loans, root_of
+from flattape.eager.values.borrowed import loans, root_of
 from flattape.errors import LostDerivativeError, describe
 from flattape.introspect.search import check_nothing_hidden, globals_read, holds_handles, reachable
 from flattape.lifting.bytecode.tables import Arguments, Callee
@@ -90,7 +90,7 @@ def _arrays_within(work: list[object]) -> list[np.ndarray]:
     return found
 
 
-def _check_new_loan(array: np.ndarray, recording: Recording) -> None:
+def check_new_loan(array: np.ndarray, recording: Recording) -> None:
     """Raise if another thread can reach an array that `recording` has just borrowed."""
     if threading.active_count() == 1:
         return
@@ -157,4 +157,3 @@ def for_simple_queue(method: Callee, args: Arguments) -> Callee:
 _MODULES = "threading concurrent.futures._base concurrent.futures.thread multiprocessing.pool"
 BY_MODULE.enter(_MODULES.split(), _for_threading)
 BY_MODULE["queue"] = _for_queue
-check_other_threads.connect(_check_new_loan)

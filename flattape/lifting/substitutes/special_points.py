@@ -15,8 +15,14 @@ from flattape.eager.values.operands import as_real, plain, traced_within, with_v
 from flattape.eager.values.stand_in import ArrayOperand, RealArray, RealScalar
 from flattape.eager.values.traced import Traced
 from flattape.lifting.bytecode.tables import Arguments, Callee
-from flattape.lifting.hooks.calls import by_private_names, on_traced_views, when_traced
+from flattape.lifting.hooks.calls import (
+    ModuleChooser,
+    by_private_names,
+    on_traced_views,
+    when_traced,
+)
 from flattape.lifting.hooks.views import carries_traced, traced_views
+from flattape.lifting.substitutes.for_random import refuse_active
 
 Coefficients = RealArray | Sequence[RealScalar]
 
@@ -82,7 +88,20 @@ def _whiten_by_cholesky(
     self.log_pdet = with_value(2 * np.sum(np.log(np.diag(factor))), self.log_pdet)
 
 
-by_private_names("scipy.stats._multivariate", _for_covariance, "_PSD.__init__")
+def _for_rejection(function: FunctionType, args: Arguments) -> None:
+    """Raise if the `kappa` of a von Mises-Fisher draw is active; else decline."""
+    refuse_active("the kappa of a vonmises_fisher draw in 4 or more dimensions", args[2])
+
+
+_MULTIVARIATE: dict[str, ModuleChooser] = {
+    "_PSD.__init__": _for_covariance,
+    "vonmises_fisher_gen._rejection_sampling": _for_rejection,
+}
+by_private_names(
+    "scipy.stats._multivariate",
+    lambda function, args: _MULTIVARIATE[function.__qualname__](function, args),
+    *_MULTIVARIATE,
+)
 
 
 # By a distribution's class or a function's name: where the parameters are among the arguments, and

@@ -208,12 +208,12 @@ class Inputs:
         context, builder = self._context, self._builder
         clash = cgutils.alloca_once_value(builder, cgutils.false_bit)
         arrays = [(i, x) for i, leaves in self._leaves.items() for x in leaves if x.is_array]
-        for _, leaf in arrays if written - set(self._positions) else ():
-            for node, original, _, _ in leaf.entries() if leaf.type.dtype == types.float64 else ():
-                now = builder.load(builder.bitcast(original, INTEGER.as_pointer()), align=1)
-                then = builder.load(builder.gep(header.array(Field.VALUES, INTEGER), [node]))
-                differs = builder.icmp_unsigned("!=", now, then)
-                builder.store(builder.or_(builder.load(clash), differs), clash)
+        for _, leaf in arrays:
+            # `written` knows only of arrays of float64.
+            if leaf.type.dtype != types.float64 or written - set(self._positions):
+                for node, original, _, _ in leaf.entries():
+                    differs = self._has_changed(header, leaf, node, original)
+                    builder.store(builder.or_(builder.load(clash), differs), clash)
         for position, leaf in arrays:
             if (
                 position in written
@@ -233,6 +233,19 @@ class Inputs:
                 both = builder.and_(builder.load(changed), is_shared)
                 builder.store(builder.or_(builder.load(clash), both), clash)
         return builder.load(clash)
+
+    def _has_changed(self, header: Header, leaf: _Leaf, node: Value, original: Value) -> Value:
+        """Emit the test whether an entry of the caller's array differs from its node's value."""
+        context, builder, dtype = self._context, self._builder, leaf.type.dtype
+        if dtype == types.float64:  # it may be an outer level's handle, so its bits are compared
+            now = builder.load(builder.bitcast(original, INTEGER.as_pointer()), align=1)
+            then = builder.load(builder.gep(header.array(Field.VALUES, INTEGER), [node]))
+            return builder.icmp_unsigned("!=", now, then)
+        now = context.unpack_value(builder, dtype, original, 1)
+        now = context.cast(builder, now, dtype, types.float64)
+        then = builder.load(builder.gep(header.array(Field.VALUES, DOUBLE), [node]))
+        is_either_a_number = builder.or_(*[builder.fcmp_ordered("==", x, x) for x in (now, then)])
+        return builder.and_(builder.fcmp_unordered("!=", now, then), is_either_a_number)
 
     def _is_shared(self, leaf: _Leaf) -> Value:
         """Emit the test whether another array among the arguments spans some of a leaf's memory."""
@@ -260,8 +273,9 @@ class Inputs:
                     builder.add(builder.load(count), builder.zext(overlaps, INTEGER)), count
                 )
 
+        walk = word_locations.Walk(context, on_object=on_object, enters=word_locations.holds_arrays)
         for numba_type, value in zip(self._numba_types, self._values, strict=True):
-            word_locations.Walk(context, on_object=on_object).value(builder, numba_type, value)
+            walk.value(builder, numba_type, value)
         return builder.icmp_unsigned(">", builder.load(count), emitting.as_value(1))
 
     def gradients(self, adjoints: Value) -> list[Value]:

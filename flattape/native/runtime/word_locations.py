@@ -77,6 +77,11 @@ def holds_doubles(numba_type: types.Type) -> bool:
     return numba_type == types.float64 or types.float64 in types_within(numba_type)
 
 
+def holds_arrays(numba_type: types.Type) -> bool:
+    """Say whether a value of this Numba type is an array or could hold one, of any dtype."""
+    return any(isinstance(x, types.Array) for x in with_parts([numba_type]))
+
+
 def can_walk(numba_type: types.Type) -> bool:
     """Say whether a `Walk` reaches all the words of such a value. It cannot enter a generator."""
     return not any(isinstance(x, types.Generator) for x in with_parts([numba_type]))
@@ -90,12 +95,18 @@ class Walk:
     """Emits `on_word(builder, address, state)` for the address of each word in a value.
 
     `on_object(builder, numba_type, value)` is emitted for each array and container that is not
-    recursive. `state` is a pointer that reaches `on_word` through recursive calls.
+    recursive. `state` is a pointer that reaches `on_word` through recursive calls. Only the types
+    that pass `enters` are walked.
     """
 
     def __init__(
-        self, context: BaseContext, on_word: OnWord | None = None, on_object: OnObject | None = None
+        self,
+        context: BaseContext,
+        on_word: OnWord | None = None,
+        on_object: OnObject | None = None,
+        enters: Callable[[types.Type], bool] = holds_doubles,
     ) -> None:
+        self._enters = enters
         self._context, self._on_word, self._on_object = context, on_word, on_object
         self._functions: dict[types.Type, ir.Function] = {}
 
@@ -103,7 +114,7 @@ class Walk:
         self, builder: IRBuilder, numba_type: types.Type, value: Value, state: Value | None = None
     ) -> Value:
         """Emit the walk over `value`, and return it with the changes that `on_word` made."""
-        if not holds_doubles(numba_type):
+        if not self._enters(numba_type):
             return value
         state = builder.bitcast(state or cgutils.voidptr_t(None), cgutils.voidptr_t)
         if isinstance(numba_type, types.Record):  # the value is its address
@@ -121,7 +132,7 @@ class Walk:
 
     def _at(self, builder: IRBuilder, numba_type: types.Type, address: Value, state: Value) -> None:
         """Walk the value that is stored at `address`."""
-        if not holds_doubles(numba_type):
+        if not self._enters(numba_type):
             return
         model = self._context.data_model_manager[numba_type]
         if numba_type == types.float64:
