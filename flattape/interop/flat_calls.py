@@ -107,15 +107,20 @@ def _sample_of(results: list[Real]) -> np.ndarray:
     return sample_of(np.concatenate([[0.0], *(np.ravel(plain(x)) for x in results)]))
 
 
+def of_moving(flat: Flat, values: Sequence[ArrayLike], moving: Sequence[int]) -> Flat:
+    """Return the flat call of the `moving` values alone.
+
+    It does not hold those values, or a write to an input would count as one to shared memory.
+    """
+    fixed = replaced(values, moving, [0.0] * len(moving))
+    return lambda *new: call_lifted(flat, *replaced(fixed, moving, new))
+
+
 def linearized(
     flat: Flat, values: Sequence[ArrayLike], moving: Sequence[int]
 ) -> tuple[list[Real], Pullback]:
     """Return the results, and a pullback from their cotangents to those of the `moving` values."""
-
-    def of_moving(*new: Real) -> "list[Real]":
-        return call_lifted(flat, *replaced(values, moving, new))
-
-    return vjp(of_moving, *[values[i] for i in moving])
+    return vjp(of_moving(flat, values, moving), *[values[i] for i in moving])
 
 
 def reverse_of(flat: Flat, count: int, moving: Sequence[int]) -> Flat:

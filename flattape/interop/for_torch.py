@@ -19,6 +19,7 @@ from flattape.interop.flat_calls import (
     frozen,
     library,
     linearized,
+    of_moving,
     repeated,
     replaced,
     reverse_of,
@@ -163,11 +164,8 @@ def _jvp(context: "FunctionCtx", _: None, *tangents: "Tensor | None") -> tuple["
     moving = [i for i, x in enumerate(tangents) if x is not None and tensors[i].is_floating_point()]
 
     def forward_mode(*values: ArrayLike) -> "list[Real]":
-        def of_moving(*new: Real) -> "list[Real]":
-            return call_lifted(flat, *replaced(values[: len(tensors)], moving, new))
-
-        primals = [values[i] for i in moving]
-        return pushed_forward(of_moving, primals, values[len(tensors) :])[1]
+        f, primals = of_moving(flat, values[: len(tensors)], moving), [values[i] for i in moving]
+        return pushed_forward(f, primals, values[len(tensors) :])[1]
 
     return _applied(forward_mode, *tensors, *[tangents[i] for i in moving])
 

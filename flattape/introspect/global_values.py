@@ -15,12 +15,13 @@ from flattape.introspect.changes import LARGE_ABOVE, ArraySnapshot, LargeArrays
 from flattape.introspect.draws import generators_among
 from flattape.introspect.objects import named_parts
 from flattape.introspect.search import LEAVES, nearby_state
+from flattape.native.calls.containers import readable_fields
 from flattape.origins import may_keep_arrays, origin_of_module, package_of
 
 # The id of a namespace or of another holder, then the names, keys and positions that lead on.
 _Path = tuple[object, ...]
 _WATCHED = {float, np.float64, np.ndarray}
-_SETTINGS = {int, bool, str}  # watched in a class or a module, unless they may be counters
+_SETTINGS = {int, bool, str}  # watched only in a class or a module
 _MOST_HOLDERS = 300
 
 
@@ -72,8 +73,8 @@ class Globals:
             visited.add(id(holder))
             is_shared = issubclass(type(holder), type | ModuleType)
             for name, part in _parts_read(holder, self._reads.mentioned).items():
-                is_setting = is_shared and type(part) in _SETTINGS and name not in self._assigned
-                if is_setting or type(part) in _WATCHED:
+                is_watched = type(part) in _WATCHED or (is_shared and type(part) in _SETTINGS)
+                if is_watched and name not in self._assigned:
                     seen[*path, name] = part
                 else:
                     found.append(part)
@@ -83,8 +84,18 @@ class Globals:
 
 @lru_cache(maxsize=4096)
 def _assigned_by(code: CodeType) -> set[str]:
-    """Return the attributes that some code assigns to."""
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+    """Return the attributes that some code assigns to, as a whole or by entries."""
+    steps = list(dis.get_instructions(code))
+    targets = {_start_of(x) for x in steps if x.opname in ("STORE_SUBSCR", "STORE_SLICE")}
+    return {
+        x.argval
+        for x in steps
+        if x.opname == "STORE_ATTR" or (x.opname == "LOAD_ATTR" and _start_of(x) in targets)
+    }
+
+
+def _start_of(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
 def _is_numbas(cls: type) -> bool:
@@ -119,9 +130,9 @@ def _parts_read(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
 
 
 def _parts_of_numbas(holder: Any) -> Mapping[Any, object]:
-    """Return the entries of a small typed list or dict, or the fields of a jitclass."""
+    """Return the entries of a small typed list or dict, or a jitclass's numbers and arrays."""
     if isinstance(holder, Mapping | Sequence):
         if len(holder) > _MOST_HOLDERS:  # each entry costs a compiled call
             return {}
         return dict(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
-    return {name: getattr(holder, name) for name in getattr(holder._numba_type_, "struct", ())}
+    return {name: getattr(holder, name) for name in readable_fields(holder)}

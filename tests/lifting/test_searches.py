@@ -9,7 +9,8 @@ import random
 import sched
 import sys
 import weakref
-from types import SimpleNamespace
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -244,3 +245,21 @@ def test_mistakes_raise_what_the_plain_call_does(error, mistake):
     for run in (f, ft.grad(f)):
         with pytest.raises(error):
             run(1.0)
+
+
+LAZY_LIBRARY = """
+def double(items):
+    return 2.0 * items[-1]
+
+def lazy(items):
+    lazy.__code__ = double.__code__
+    return lazy(items)
+"""
+
+
+def test_a_library_function_that_replaces_its_own_code(monkeypatch):
+    library = ModuleType("lazy_library")
+    library.__file__ = str(Path(np.__file__).parent.with_name("lazy_library.py"))
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    exec(compile(LAZY_LIBRARY, library.__file__, "exec"), vars(library))
+    assert ft.grad(lambda x: library.lazy([1.0] * 5000 + [x]))(1.0) == 2.0

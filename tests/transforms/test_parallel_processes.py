@@ -114,6 +114,11 @@ def test_a_sentinel_and_a_local_exception_class_survive_the_journey():
     assert caught.value.shard is missing
 
 
+def test_an_exception_keeps_its_slots():
+    with pytest.raises(np.exceptions.AxisError, match="axis 3 is out of bounds"):
+        ft.parallel_sum(lambda x: x.sum(axis=3), [np.ones(2)], executor=Pickling())
+
+
 def check_handlers(executor):
     def total(p):
         return ft.parallel_sum(lambda x, p: np.log(p * x).sum(), shards, p, executor=executor)

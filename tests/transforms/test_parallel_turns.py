@@ -66,6 +66,15 @@ def rebinding(shard, p):
     return p * current.sum()
 
 
+def returned(shard, p):
+    def load():
+        return TABLE.update(loaded=shard)
+
+    load()
+    pause()
+    return p * TABLE["loaded"].sum()
+
+
 class Solver:
     def load(self, shard):
         self.shard = shard
@@ -77,7 +86,7 @@ class Solver:
 
 
 @pytest.mark.parametrize(
-    "f", [in_a_global, in_a_large_array, cleared_afterwards, rebinding, Solver()]
+    "f", [in_a_global, in_a_large_array, cleared_afterwards, rebinding, returned, Solver()]
 )
 def test_scratch_space_gives_the_loops_result(f):
     with ThreadPoolExecutor(4) as pool:

@@ -239,3 +239,50 @@ def test_a_gradient_inside_njit_sees_shared_memory_of_any_dtype(f, dtype, slopes
     assert inside(x.copy(), x.copy()).tolist() == slopes
     with pytest.raises(ft.ArgumentError, match="share"):
         inside(x, x)
+
+
+def in_place(x):
+    x[1:] *= x[0]
+    return np.sum(x**3)
+
+
+def with_copies(x):
+    return x[0] ** 3 + np.sum((x[0] * x[1:]) ** 3)
+
+
+def fitted(f, x):
+    keywords = ft.interop.for_minimize(f, "trust-ncg")
+    return keywords["fun"](x.copy()) * keywords["jac"](x.copy()) + keywords["hessp"](x, start())
+
+
+USES = {
+    "jvp": lambda f, x: ft.jvp(f, (x,), (start(),))[1],
+    "hvp": lambda f, x: ft.hvp(f)(x, start()),
+    "hessian": lambda f, x: ft.hessian(f)(x),
+    "sparse": lambda f, x: ft.hessian(f, sparse=True)(x).toarray(),
+    "closure": lambda f, x: ft.grad(lambda y: f(y))(x),
+    "check_grad": lambda f, x: ft.check_grad(f, x).derivative,
+    "differences": lambda f, x: np.round(ft.grad(lambda y: ft.by_differences(f)(y * 1.0))(x), 3),
+    "checkpoint": lambda f, x: ft.hessian(lambda y: ft.checkpoint(f)(y * 1.0))(x),
+    "loop": lambda f, x: ft.grad(
+        lambda y: ft.checkpointed_loop(lambda i, s: np.ones(3) * f(s) / 50, y * 1.0, 3)[0]
+    )(x),
+    "root": lambda f, x: ft.jacobian(lambda y: ft.root(lambda z, p: z - f(p * 1.0), 1.0, y))(x),
+    "minimize": fitted,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_what_a_transform_itself_holds_is_not_shared(use):
+    close(USES[use](in_place, start()), USES[use](with_copies, start()))
+
+
+def test_a_write_to_a_dict_that_is_also_in_the_closure():
+    parameters = {"a": 1.0, "b": 2.0}
+
+    def f(p):
+        p["a"] *= 3.0
+        return parameters["a"] * p["b"]
+
+    with shares():
+        ft.grad(f)(parameters)

@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from numba import njit
+from numba import float64, njit, types
+from numba.experimental import jitclass
 from scipy import integrate, interpolate, linalg
 
 import flattape as ft
@@ -462,3 +463,31 @@ def test_a_solution_that_blows_up_raises(method):
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_roots_in_a_row_may_write_to_what_their_class_holds():
+    class Work:
+        time, buffer = 0.0, np.zeros(2)
+
+    def residual(x, k, t):
+        Work.time = t
+        Work.buffer[:] = t
+        return x - k * (1.0 + Work.time + Work.buffer.sum())
+
+    def f(k):
+        for t in (0.0, 1.0, 2.0):  # the first writes what is there already
+            k = ft.root(residual, 1.0, k, t)
+        return k
+
+    close(ft.grad(f)(2.0), 28.0)
+
+
+@pytest.mark.slow
+def test_a_jitclass_with_an_unset_field_is_not_read():
+    @jitclass([("gain", float64), ("history", types.ListType(float64))])
+    class Plant:
+        def __init__(self, gain):
+            self.gain = gain
+
+    plant = Plant(2.0)
+    close(ft.grad(lambda k: ft.root(lambda x, k: x - k * plant.gain, 1.0, k))(3.0), 2.0)

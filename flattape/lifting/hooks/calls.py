@@ -6,8 +6,9 @@ callable itself if that is safe, its lifted copy, a substitute, or a wrapper wit
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from flattape.eager.values.addresses import RAW_MODULES
 from flattape.eager.values.borrowed import loans
@@ -39,6 +40,7 @@ BY_MODULE: Table[str, ModuleChooser] = Table()  # by the module of a Python func
 
 PRIVATE_NAMES: dict[str, list[str]] = {}  # what `by_private_names` has entered, by module
 _closed_off: set[FunctionType] = set()  # of the libraries that are loaded for good
+_last_code: WeakKeyDictionary[FunctionType, CodeType] = WeakKeyDictionary()
 _MAX_CHOSEN = 1024  # a loop can make any number of closures
 _HEAP_TYPE = 1 << 9
 __tracebackhide__ = True
@@ -177,6 +179,12 @@ def _for_function(function: FunctionType, args: Arguments) -> Callee:
     return _lifted_or_checked(function, args, may_remember=True)
 
 
+def _has_settled(function: FunctionType) -> bool:
+    """Say whether a function has the code of its last call. A lazy one replaces it in its first."""
+    before, _last_code[function] = _last_code.get(function), function.__code__
+    return before is function.__code__
+
+
 def _lifted_or_checked(function: Callee, args: Arguments, may_remember: bool = False) -> Callee:
     """Choose a library function's lifted copy if it may need one, or else a handle check.
 
@@ -187,7 +195,9 @@ def _lifted_or_checked(function: Callee, args: Arguments, may_remember: bool = F
             return function
         if copy := lifted_of(function):
             is_costly = answer is None or origin_of(function) is Origin.LIBRARY
-            return _remembered(function, copy) if may_remember and is_costly else copy
+            if may_remember and is_costly and _has_settled(function):
+                return _remembered(function, copy)
+            return copy
     return handle_checked(function, args)
 
 

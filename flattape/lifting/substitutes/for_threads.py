@@ -131,11 +131,13 @@ def _submit(function: Callee, /, *args: object, **kwargs: object) -> "Future[obj
     return future
 
 
+_QUESTIONS = "is_set", "is_alive", "current_thread", "main_thread", "done", "running"
 _HANDING_OUT: dict[str, Callee] = {"Thread.start": _start, "ThreadPoolExecutor.submit": _submit}
 
 
 def _for_threading(function: FunctionType, args: Arguments) -> Callee | None:
-    _meet_other_threads()
+    if function.__name__ not in _QUESTIONS:
+        _meet_other_threads()
     substitute = _HANDING_OUT.get(function.__qualname__)
     return substitute and partial(substitute, function)
 

@@ -94,3 +94,10 @@ def _hold_and_restore(numba_type: types.Type) -> tuple[EntryPoint, EntryPoint]:
             types.boolean(types.int64, numba_type, memories), restore, sources, "restore"
         ),
     )
+
+
+def readable_fields(item: object) -> list[str]:
+    """Return a jitclass's fields of numbers and arrays. Reading another crashes if it is unset."""
+    fields = getattr(getattr(item, "_numba_type_", None), "struct", {})
+    readable = types.Boolean | types.Number | types.Array
+    return [name for name, numba_type in fields.items() if isinstance(numba_type, readable)]

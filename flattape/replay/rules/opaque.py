@@ -67,10 +67,12 @@ class Opaque:
         self, values: Sequence[Real | Number], served: Sequence[int]
     ) -> tuple[list[Real | Number], Callable[[RealArray], list[Real]]]:
         """Return the results, and a map from their flat cotangent to the `served` operands'."""
+        # Without those, or a write to an input would count as one to shared memory.
+        fixed = [0.0 if i in served else value for i, value in enumerate(values)]
 
         def of_served(*moving: Real) -> "tuple[list[Real], list[Real | Number]]":
             given = dict(zip(served, moving, strict=True))
-            results = self.function([given.get(i, value) for i, value in enumerate(values)])
+            results = self.function([given.get(i, value) for i, value in enumerate(fixed)])
             if list(map(_looser_form, results)) != [_loosened(form) for form in self.results]:
                 raise ValueError("The results have changed their forms.")
             # A rule may look for edges from its results, to see which of them are used.

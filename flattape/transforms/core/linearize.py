@@ -78,9 +78,10 @@ def linearize(
             if recording.refusal is None:
                 for position in positions:
                     arguments[position] = None  # which leaves those that were not copied
-                if structure is not None and (len(args) > 1 or kwargs):
-                    check_containers(chosen, originals, tree, traced, (arguments, kwargs))
-                write_back(recording, traced, originals, (function, arguments, kwargs))
+                others = function, arguments, kwargs
+                if structure is not None:
+                    check_containers(chosen, originals, tree, traced, others)
+                write_back(recording, traced, originals, others)
         if recording.refusal is not None:
             raise recording.refusal  # the user's code has swallowed it
         linear = read_result(recording, Layout(structure, spans), result, has_aux, is_native)

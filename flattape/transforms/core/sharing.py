@@ -13,7 +13,7 @@ from flattape.errors import ArgumentError, describe
 from flattape.introspect.changes import same_contents
 from flattape.introspect.objects import CONTAINERS, same_parts
 from flattape.introspect.search import reachable
-from flattape.native.calls.containers import is_container
+from flattape.native.calls.containers import is_container, readable_fields
 from flattape.native.calls.typed_trees import has_typed, untyped
 from flattape.tape.recording import Recording
 from flattape.tape.words import run_of_handles
@@ -49,8 +49,7 @@ def _arrays_within(roots: Iterable[object]) -> Iterator[np.ndarray]:
         elif is_container(item) and has_typed(item):
             yield from _arrays_within([untyped(item)])
         elif is_container(item):
-            fields = getattr(item._numba_type_, "struct", {})  # of a jitclass
-            yield from (getattr(item, x) for x, kind in fields.items() if hasattr(kind, "ndim"))
+            yield from _arrays_within([getattr(item, name) for name in readable_fields(item)])
 
 
 def _owner(array: np.ndarray) -> int | None:

@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 import cloudpickle
 import numpy as np
 
+from flattape.introspect.objects import attributes_of
+
 Content = TypeVar("Content")
 
 
@@ -106,7 +108,7 @@ class _Pickler(cloudpickle.Pickler):
             return _earlier, (self._numbers[id(item)],)
         self.met[id(item)] = item
         if isinstance(item, BaseException) and _has_own_parameters(type(item)):
-            return _exception, (type(item), item.args, vars(item))
+            return _exception, (type(item), item.args, dict(attributes_of(item)))
         return super().reducer_override(item)
 
 
@@ -134,5 +136,6 @@ def _exception(
     cls: type[BaseException], args: tuple[object, ...], own: dict[str, object]
 ) -> object:
     error = cls.__new__(cls, *args)
-    vars(error).update(own)
+    for name, value in own.items():
+        object.__setattr__(error, name, value)
     return error

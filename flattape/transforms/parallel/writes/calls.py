@@ -15,6 +15,7 @@ import numpy as np
 from flattape.introspect.objects import attributes_of
 from flattape.introspect.recipes import recipe_of
 from flattape.native.calls.call import is_compiled, method_behind
+from flattape.native.calls.containers import readable_fields
 from flattape.origins import (
     is_ours,
     may_keep_arrays,
@@ -52,7 +53,12 @@ _VIEWS = """
     ctypes data diagonal expand_dims flat flip frombuffer imag mT memoryview moveaxis nditer ravel
     real reshape split squeeze swapaxes to_numpy transpose view
 """
-_CHANGES = "fit heappop heappushpop heapreplace integrate pop popitem popleft setdefault step"
+_CHANGES = """
+    __delitem__ __setitem__ appendleft at clear copyto delattr delitem discard fill fill_diagonal
+    fit heapify heappop heappush heappushpop heapreplace iadd imul insort integrate isub itruediv
+    place pop popitem popleft put putmask remove reverse rotate setattr setdefault setitem shuffle
+    step update
+"""
 _VIEWING, _CHANGING = frozenset(_VIEWS.split()), frozenset(_CHANGES.split())
 _APPENDING = "append", "add", "extend"
 _PICKING = "get", "pop", "next", "setdefault"
@@ -167,6 +173,10 @@ class Calls:
         if name in own:
             return existing(own[name])
         is_jitclass = package_of(type(item)) == "numba" and not callable(item)
+        fields = getattr(getattr(item, "_numba_type_", None), "struct", ()) if is_jitclass else ()
+        if name in fields and name not in readable_fields(item):
+            self.write({owner})  # it cannot be looked at, so it may lead to anything
+            return set()
         if name in getattr(type(item), "_fields", ()) or is_jitclass:
             found = getattr(item, name, None)
             compiled = method_behind(found, item) if type(found) is MethodType else None
@@ -335,9 +345,16 @@ class Calls:
             return self._library(name, "numpy", given, site)
         if not is_data(owner.item) and not is_used_up(owner.item):
             return self._callbacks(given, site)
-        return self._library(name, type(owner.item).__module__, given.after({owner}), site)
+        return self._library(name, type(owner.item).__module__, given.after({owner}), site, True)
 
-    def _library(self, name: str, module: str, given: Arguments, site: ast.AST | None) -> Referents:
+    def _library(
+        self,
+        name: str,
+        module: str,
+        given: Arguments,
+        site: ast.AST | None,
+        is_method: bool = False,
+    ) -> Referents:
         """Follow a call that is known only by its name. A method's object is its first argument."""
         first, operands = given.at(0), given.all()
         if name in ("print", "isinstance", "len", "id", "seed", "type"):
@@ -351,6 +368,7 @@ class Calls:
             self.write_data(given.at(2))
         elif (
             name in _CHANGING
+            or (name in ("insert", "partition", "resize", "sort") and is_method)
             or name.startswith("set_")
             or (site in self.for_effect and "out" not in given.named)
         ):
