@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     max_bytes: int | None = None  # None: half the memory available to the process
     device: Device | None = None  # None: the CPU
     debug_nans: bool = False
+    probe: bool = True
 
 
 DEFAULTS = Settings()
@@ -47,6 +48,7 @@ def options_in_force() -> dict[str, Any]:
             "max_bytes": settings.max_bytes,
             "device": settings.device and "cuda",
             "debug_nans": settings.debug_nans,
+            "probe": settings.probe,
         }
     )
 
@@ -56,6 +58,7 @@ def settings_with(
     max_bytes: int | EllipsisType | None,
     device: str | EllipsisType | None = ...,
     debug_nans: bool | EllipsisType = ...,
+    probe: bool | EllipsisType = ...,
 ) -> Settings:
     """Return the current settings, changed where an argument is not `...`."""
     settings = current_settings()
@@ -66,10 +69,9 @@ def settings_with(
     if device is not ...:
         settings = settings._replace(device=device_named(device))
     if debug_nans is not ...:
-        if not isinstance(debug_nans, bool | np.bool_):
-            cause = f"debug_nans cannot be {debug_nans!r}."
-            raise ArgumentError(describe(cause, "Pass True or False."))
-        settings = settings._replace(debug_nans=bool(debug_nans))
+        settings = settings._replace(debug_nans=_flag("debug_nans", debug_nans))
+    if probe is not ...:
+        settings = settings._replace(probe=_flag("probe", probe))
     return settings
 
 
@@ -80,15 +82,17 @@ def config(
     index_dtype: DTypeLike | EllipsisType = ...,
     device: str | EllipsisType | None = ...,
     debug_nans: bool | EllipsisType = ...,
+    probe: bool | EllipsisType = ...,
 ) -> Iterator[None]:
     """Change how this thread records and sweeps tapes, until the `with` statement ends.
 
     `max_bytes` bounds the size of each tape; `None` means half the memory available to the
     process. `index_dtype` is `np.int32` or `np.int64`. `device` is "cpu" or "cuda", where reverse
     sweeps and plans run. With `debug_nans`, a derivative that is not finite raises an error that
-    says where that began. An omitted option keeps its value.
+    says where that began. With `probe=False`, a function runs exactly once, and its derivative at a
+    tie is that of the path taken. An omitted option keeps its value.
     """
-    token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device, debug_nans))
+    token = _SETTINGS.set(settings_with(index_dtype, max_bytes, device, debug_nans, probe))
     with _counting:
         open_configs[0] += 1
     try:
@@ -97,6 +101,12 @@ def config(
         with _counting:
             open_configs[0] -= 1
         _SETTINGS.reset(token)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(describe(f"{name} cannot be {value!r}.", "Pass True or False."))
+    return bool(value)
 
 
 def _index_bytes(index_dtype: DTypeLike) -> int:
