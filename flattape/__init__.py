@@ -33,6 +33,7 @@ from flattape.errors import (
     TapeEndedError,
     TapeMemoryError,
     TapeMismatchError,
+    TieError,
     VersionError,
 )
 from flattape.transforms.checkpoints.api import checkpoint, checkpointed_loop
@@ -74,6 +75,7 @@ __all__ = [
     "TapeEndedError",
     "TapeMemoryError",
     "TapeMismatchError",
+    "TieError",
     "VersionError",
     "by_differences",
     "check_grad",

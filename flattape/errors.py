@@ -62,6 +62,10 @@ class DifferencesError(FlattapeError, RuntimeError):
     """The differences that `by_differences` took have too large an error."""
 
 
+class TieError(FlattapeError, RuntimeError):
+    """A search, a number's text or a tie has hidden a derivative, and probes cannot find it."""
+
+
 class NotRepeatableError(FlattapeError, RuntimeError):
     """A function that a derivative ran again gave something else."""
 

@@ -80,8 +80,10 @@ from flattape.replay.symbols import symbol
 from flattape.replay.symbols.scalar import Scalar
 from flattape.replay.symbols.tensor import Tensor
 from flattape.transforms.checkpoints.api import record_loop
+from flattape.transforms.core import linearize
 from flattape.transforms.derivatives import vjp
 from flattape.transforms.gradient import sweep_from_python
+from flattape.transforms.ties.settling import pass_on_ties
 from flattape.transforms.transformed import Transformed
 
 # What compiled code asks of Python.
@@ -95,6 +97,7 @@ machine.providers[SLOPE] = provide_slope
 intercept.call_compiled.connect(call_compiled)
 symbol.dispatch.connect(dispatch)
 opaque.vjp.connect(vjp)
+linearize.pass_on_ties.connect(pass_on_ties)
 check_other_threads.connect(check_new_loan)
 
 # Types that lower layers must recognise, and cannot import.

@@ -13,11 +13,11 @@ import optree
 from flattape.errors import ArgumentError, GradientCheckError, describe, name_of
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import Layout
-from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.custom.differences import Line, Slopes, quietly
 from flattape.transforms.custom.stairs import above_stairs, find_stairs
 from flattape.transforms.jacobians import matrix_of
+from flattape.transforms.ties.settling import settled
 
 _VAGUE = 1e-3  # the relative error past which differences decide nothing
 _APART = 100  # errors between two estimates, from which noise cannot be the reason
@@ -72,7 +72,7 @@ def check_grad(
     if not all(isinstance(tol, int | float) and tol >= 0 for tol in (rtol, atol)):
         cause = f"The tolerances cannot be rtol={rtol!r}, atol={atol!r}."
         raise ArgumentError(describe(cause, "Pass numbers that are not negative."))
-    with linearize(f, _copied((x, *args)), FIRST) as linear:
+    with settled(f, _copied((x, *args)), FIRST) as linear:
         matrix, outputs = matrix_of(linear), linear.outputs
         inputs = Layout(
             linear.inputs.structure, [s._replace(dtype=None) for s in linear.inputs.spans]

@@ -11,12 +11,12 @@ from flattape.errors import ArgumentError, NonScalarOutputError, describe
 from flattape.interop.points import Points
 from flattape.lifting.hooks.calls import call_lifted
 from flattape.transforms.core.argnums import FIRST
-from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import pulled_back, value_and_grad
 from flattape.transforms.jacobians import hessian, matrix_of
 from flattape.transforms.jitted import Jitted, is_compiled_within
 from flattape.transforms.sweep import non_finite
+from flattape.transforms.ties.settling import settled
 
 if TYPE_CHECKING:
     from scipy.optimize import NonlinearConstraint
@@ -40,7 +40,7 @@ class _Recorded:
     def __init__(
         self, f: Function, has_aux: bool, x: np.ndarray, /, *args: object, **kwargs: object
     ) -> None:
-        self.linear = linearize(f, (x, *args), FIRST, kwargs, has_aux)
+        self.linear = settled(f, (x, *args), FIRST, kwargs, has_aux)
         weakref.finalize(self, self.linear.recording.release)
         non_finite.check_value(self.linear)
 

@@ -90,14 +90,19 @@ class Change(NamedTuple):
 class Snapshot:
     """A record of what some objects and globals refer to, and of the arrays within their reach."""
 
-    def __init__(self, roots: Iterable[object], names: Iterable[Global] = ()) -> None:
+    def __init__(
+        self, roots: Iterable[object], names: Iterable[Global] = (), limit: float = math.inf
+    ) -> None:
+        """With a `limit`, keep about so many objects, and no large array."""
         self._globals = [(space, name, space.get(name, _UNSET)) for space, name in names]
-        self._graph = ObjectGraph([*roots, *(value for _, _, value in self._globals)])
+        self._graph = ObjectGraph([*roots, *(value for _, _, value in self._globals)], limit)
+        self.objects = self._graph.objects.values()
         self.contents = ArraySnapshot(
             {
                 key: leaf
                 for key, leaf in self._graph.leaves.items()
                 if type(leaf) is np.ndarray and leaf.flags.writeable and not leaf.dtype.hasobject
+                if limit == math.inf or leaf.size <= LARGE_ABOVE
             }
         )
 

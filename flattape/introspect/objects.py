@@ -8,6 +8,7 @@ import array
 import copy
 import ctypes
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -36,7 +37,8 @@ class ObjectGraph:
     An object's key is its id. Traced values, arrays, buffers and pandas tables are leaves.
     """
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, limit: float = math.inf) -> None:
+        """Look into about `limit` objects and items, and pass over containers that have more."""
         self._root = root
         self.objects: dict[int, Any] = {}  # which also keeps their ids from being reused
         self.leaves: dict[int, Any] = {}  # the objects that are leaves
@@ -50,7 +52,10 @@ class ObjectGraph:
             self.objects[key] = item
             if isinstance(item, (Traced, np.ndarray, *BUFFERS)) or _is_table(item):
                 self.leaves[key] = item
+            elif limit < 0 or (isinstance(item, (*CONTAINERS, tuple)) and len(item) > limit):
+                continue
             elif (parts := parts_of(item)) is not None:
+                limit -= len(parts) / 4 + 1
                 self._parts[key] = parts
                 for part in parts if not _ATOMS.issuperset(map(type, parts)) else ():
                     if type(part) not in _ATOMS:

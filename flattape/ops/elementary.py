@@ -35,6 +35,7 @@ def _share(selected: str) -> str:
     return f"(0.5 if x == y else 1) if {selected} else 0"
 
 
+_AT_ORIGIN = "(x == 0) & (y == 0)"
 # x - out is a whole multiple of y, which rounding recovers exactly.
 _REMAINDER = ["1", "-rint((x - out) / y)"]
 _NAN_WINS = [_share("out == x or x != x"), _share("out == y or (y != y and x == x)")]
@@ -84,7 +85,7 @@ ROWS = [
     Op("sqrt", np.sqrt, ["0.5 / (out + 0)"], [POSITIVE], math.sqrt, llvm=_intrinsic("sqrt")),
     Op("cbrt", np.cbrt, ["1 / (3 * out * out)"], ONE, math.cbrt, llvm=["cbrt"]),
     Op("hypot", np.hypot, ["0 if out == 0 else x / out", "0 if out == 0 else y / out"], TWO,
-       math.hypot, llvm=["hypot"]),
+       math.hypot, llvm=["hypot"], ties_if=_AT_ORIGIN),
 
     # Remainders and rounding
     Op("remainder", np.remainder, _REMAINDER, TWO, operator.mod, cuda="floored_remainder"),
@@ -92,8 +93,8 @@ ROWS = [
     Op("ieee_remainder", _ieee_remainder, _REMAINDER, TWO, math.remainder, llvm=["remainder"]),
     Op("floor_divide", np.floor_divide, ["0", "0"], TWO, operator.floordiv,
        cuda="floored_quotient"),
-    Op("floor", np.floor, ["0"], ONE, llvm=_intrinsic("floor")),
-    Op("ceil", np.ceil, ["0"], ONE, llvm=_intrinsic("ceil")),
+    Op("floor", np.floor, ["0"], ONE, llvm=_intrinsic("floor"), ties_if="x == out"),
+    Op("ceil", np.ceil, ["0"], ONE, llvm=_intrinsic("ceil"), ties_if="x == out"),
     Op("trunc", np.trunc, ["0"], ONE, llvm=_intrinsic("trunc")),
     Op("rint", np.rint, ["0"], ONE,
        llvm=[symbol for name in ("rint", "nearbyint", "roundeven") for symbol in _intrinsic(name)]),
@@ -101,16 +102,18 @@ ROWS = [
        cuda="copysign(0 if absolute(x) == inf else x - trunc(x), x)"),
 
     # Signs, steps and extrema
-    Op("absolute", np.absolute, ["sign(x)"], ONE, abs, [np.fabs, math.fabs], _intrinsic("fabs")),
-    Op("sign", np.sign, ["0"], ONE, formula="1 if x > 0 else -1 if x < 0 else 0 if x == 0 else x"),
+    Op("absolute", np.absolute, ["sign(x)"], ONE, abs, [np.fabs, math.fabs], _intrinsic("fabs"),
+       ties_if="x == 0"),
+    Op("sign", np.sign, ["0"], ONE, formula="1 if x > 0 else -1 if x < 0 else 0 if x == 0 else x",
+       ties_if="x == 0"),
     Op("copysign", np.copysign, ["sign(x) * copysign(1, y)", "0"], TWO, math.copysign,
-       llvm=_intrinsic("copysign")),
+       llvm=_intrinsic("copysign"), ties_if="(x == 0) | (y == 0)"),
     Op("heaviside", np.heaviside, ["0", "1 if x == 0 else 0"], TWO,
-       cuda="0 if x < 0 else 1 if x > 0 else y if x == 0 else x"),
-    Op("maximum", np.maximum, _NAN_WINS, TWO, cuda="x if x > y or x != x else y"),
-    Op("minimum", np.minimum, _NAN_WINS, TWO, cuda="x if x < y or x != x else y"),
-    Op("fmax", np.fmax, _NAN_LOSES, TWO, llvm=["llvm.maxnum.f64", "fmax"]),
-    Op("fmin", np.fmin, _NAN_LOSES, TWO, llvm=["llvm.minnum.f64", "fmin"]),
+       cuda="0 if x < 0 else 1 if x > 0 else y if x == 0 else x", ties_if="x == 0"),
+    Op("maximum", np.maximum, _NAN_WINS, TWO, cuda="x if x > y or x != x else y", ties_if="x == y"),
+    Op("minimum", np.minimum, _NAN_WINS, TWO, cuda="x if x < y or x != x else y", ties_if="x == y"),
+    Op("fmax", np.fmax, _NAN_LOSES, TWO, llvm=["llvm.maxnum.f64", "fmax"], ties_if="x == y"),
+    Op("fmin", np.fmin, _NAN_LOSES, TWO, llvm=["llvm.minnum.f64", "fmin"], ties_if="x == y"),
 
     # The floating-point format
     Op("ldexp", lambda x, y: np.ldexp(x, np.asarray(y).astype(np.int64)), ["exp2(y)", "0"],
@@ -148,7 +151,7 @@ ROWS = [
     Op("arctan", np.arctan, ["1 / (1 + x * x)"], ONE, math.atan, llvm=_intrinsic("atan")),
     Op("arctan2", np.arctan2,
        [_over_squared_radius("y"), _over_squared_radius("-x")], TWO, math.atan2,
-       llvm=_intrinsic("atan2")),
+       llvm=_intrinsic("atan2"), ties_if=_AT_ORIGIN),
     Op("radians", np.radians, ["pi / 180"], ONE, math.radians, [np.deg2rad], cuda="x * (pi / 180)"),
     Op("degrees", np.degrees, ["180 / pi"], ONE, math.degrees, [np.rad2deg], cuda="x * (180 / pi)"),
     Op("sinc", np.sinc, [_SINC], [Interval(-30.0, 30.0)],

@@ -77,6 +77,7 @@ class Op:
     llvm: Sequence[str] = ()  # instructions and C symbols that compute it, the best first
     formula: str | None = None  # how compiled partials compute it, if there is no such symbol
     cuda: str | None = None  # a C function or a formula for a GPU, if neither of those serves
+    ties_if: str | None = None  # true, for floats or arrays, at a kink or on the edge of a step
 
     @cached_property
     def trees(self) -> tuple[ast.expr | None, ...]:

@@ -26,6 +26,7 @@ from flattape.errors import (
 )
 from flattape.ops.op import Op
 from flattape.tape import words
+from flattape.tape.margins import Margins
 from flattape.tape.memory import available_bytes
 from flattape.tape.segments.blocks import Constants
 from flattape.tape.segments.table import SegmentTable
@@ -65,6 +66,7 @@ class Recording:
         "edge_limit",
         "flush_at",
         "lease",
+        "margins",
         "may_nest",
         "n_edges",
         "n_flushed",
@@ -113,6 +115,7 @@ class Recording:
         self.snapshots: tuple[tuple[ref[object], np.ndarray], ...] = ()
         self.refusal: FlattapeError | None = None
         self.segments = SegmentTable(storage)
+        self.margins = Margins()
         self.constants: Constants | None = None
         self.operand_mask: np.ndarray | None = None
         self.resident: dict[Hashable, ResidentTape] = {}  # the tape's copy on a GPU
@@ -149,6 +152,10 @@ class Recording:
     def levels(self) -> list["Recording"]:
         """Return this recording and those outside it, innermost first."""
         return [self, *self.outer.levels()] if self.outer else [self]
+
+    def has_ties(self) -> bool:
+        """Say whether anything has been noticed that might be a tie."""
+        return bool(self.margins) and self.margins.has_notes()
 
     def refuse(self, error: FlattapeError) -> FlattapeError:
         """Remember `error`, so that it is raised even if the user's code swallows it."""

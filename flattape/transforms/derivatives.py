@@ -9,12 +9,13 @@ from flattape.errors import InputTypeError, describe
 from flattape.introspect.recipes import Recipe, recipes
 from flattape.native.api.gradient_type import compile_as_transform
 from flattape.transforms.core.argnums import all_of
-from flattape.transforms.core.linearize import linearize, transformed
+from flattape.transforms.core.linearize import transformed
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.gradient import gradient_function, read_options
 from flattape.transforms.jitted import Jitted
 from flattape.transforms.sweep import non_finite, sweeps
+from flattape.transforms.ties.settling import settled
 from flattape.transforms.transformed import Transformed
 
 
@@ -72,7 +73,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         cause = "jvp takes the primals and the tangents as tuples, with an item for each argument."
         raise InputTypeError(describe(cause, "Write jvp(f, (x,), (v,))."))
-    with linearize(f, tuple(primals), all_of(len(primals)), has_aux=has_aux) as linear:
+    with settled(f, tuple(primals), all_of(len(primals)), has_aux=has_aux) as linear:
         non_finite.check_value(linear)
         result = linear.value, pushed_forward(linear, tuple(tangents))
         return (*result, linear.aux) if has_aux else result
@@ -104,7 +105,7 @@ def vjp(f: Function, *primals: object, has_aux: bool = False) -> Any:
     can be called many times, and keeps the tape until it is collected.
     """
     check_callable("vjp", f)
-    linear = linearize(f, primals, all_of(len(primals)), has_aux=has_aux)
+    linear = settled(f, primals, all_of(len(primals)), has_aux=has_aux)
     one_sweep_at_a_time = threading.Lock()
 
     def pullback(cotangent: object) -> tuple[object, ...]:

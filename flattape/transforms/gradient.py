@@ -20,10 +20,10 @@ from flattape.tape.recording import Recording, running
 from flattape.tape.words import tags_in_use
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import FIRST_INPUT
-from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.results import Linearization, summary
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.sweep import non_finite, sweeps
+from flattape.transforms.ties.settling import settled
 
 if TYPE_CHECKING:
     from numba.core.registry import CPUDispatcher
@@ -36,7 +36,7 @@ def gradient_function(f: Function, argnums: Any, has_aux: bool, with_value: bool
     spec = GradientSpec((), True, has_aux, with_value)  # `linearize` arranges the arguments itself
 
     def general(*args: object, **kwargs: object) -> object:
-        with linearize(f, args, selected, kwargs, has_aux) as linear:
+        with settled(f, args, selected, kwargs, has_aux) as linear:
             value, aux, gradient = _swept(linear)
         return spec.arranged(value, aux, [gradient], tuple)
 

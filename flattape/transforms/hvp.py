@@ -15,18 +15,19 @@ from flattape.native.api.gradient_entry import ProductEntryPoints
 from flattape.native.calls import call as native
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.inputs import FIRST_INPUT
-from flattape.transforms.core.linearize import linearize, transformed
+from flattape.transforms.core.linearize import transformed
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.derivatives import derived, grad
 from flattape.transforms.gradient import scalar_node, through_entry_points
 from flattape.transforms.sweep import sweeps
+from flattape.transforms.ties.settling import settled
 
 
 def hvp(f: Function) -> Function:
     """Return a function of `(x, v, *args)`: the Hessian of `f(x, *args)` in `x`, times `v`."""
 
     def slope(x: object, v: object, /, *args: object, **kwargs: object) -> RealScalar:
-        with linearize(f, (x, *args), FIRST, kwargs) as linear:
+        with settled(f, (x, *args), FIRST, kwargs) as linear:
             recording, node = linear.recording, scalar_node(linear)
             seeds_level, seeds = linear.inputs.pack(v, "The vector", "x")
             level = sweeps.level_for(recording, seeds_level)

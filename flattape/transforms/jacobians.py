@@ -8,11 +8,11 @@ import numpy as np
 from flattape.eager.values.stand_in import Real
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.leaves import LeafSpan, unflatten
-from flattape.transforms.core.linearize import linearize
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import Function, check_callable
 from flattape.transforms.derivatives import derived, grad
 from flattape.transforms.sweep import directions, non_finite, sweeps
+from flattape.transforms.ties.settling import settled
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -30,7 +30,7 @@ def jacobian(
     selected = Argnums(argnums)
 
     def function(*args: object, **kwargs: object) -> object:
-        with linearize(f, args, selected, kwargs, has_aux) as linear:
+        with settled(f, args, selected, kwargs, has_aux) as linear:
             matrix = matrix_of(linear, sparse)
 
         def submatrix(out: LeafSpan, x: LeafSpan) -> "Real | np.floating | csr_array":

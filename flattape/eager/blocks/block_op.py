@@ -48,7 +48,7 @@ class BlockOp:
     unneeded: tuple[int, ...] = ()  # the operands whose values the derivatives do not use
     saved_bytes = 0  # what this object holds, once `compute` has run
     needs_read_masks = False  # whether `Call.is_read` must say which results the tape uses
-    takes_directions = False  # see `BlockRule`
+    takes_directions = is_transparent = False  # see `BlockRule`
 
     def __init__(self, compute: Compute) -> None:
         """Keep `compute`, which must leave its operands intact: they may be views of the tape."""
@@ -133,6 +133,10 @@ class _Recorded(BlockRule):
         self._stack = () if block_op.cores is None else stack_of(shapes, block_op.cores)
         self.passive_results: list[object] = []
         self.takes_directions = block_op.takes_directions
+
+    @property
+    def is_transparent(self) -> bool:  # type: ignore[override]
+        return self._block_op.is_transparent
 
     @np.errstate(all="ignore")  # only the value may warn, as in the plain call
     def operand_cotangents(

@@ -27,7 +27,7 @@ class BlockRule:
 
     __slots__ = ()
     takes_directions = False  # whether plain derivatives may have a last axis of directions
-    has_cheap_forward = True  # see `Block`
+    has_cheap_forward, is_transparent = True, False  # see `Block`
 
     def operand_cotangents(
         self, recording: Recording, block: Block, cotangents: Seeds
@@ -63,6 +63,10 @@ class BlockWithRule(Block):
     @property
     def has_cheap_forward(self) -> bool:
         return self.rule.has_cheap_forward
+
+    @property
+    def is_transparent(self) -> bool:
+        return self.rule.is_transparent
 
     def reverse(self, recording: Recording, level: Recording | None, adjoints: np.ndarray) -> None:
         if seeds := _read(self.results, level, adjoints):

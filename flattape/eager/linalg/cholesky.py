@@ -52,6 +52,7 @@ def _pulled_back(factor: RealArray, cotangent: RealArray) -> RealArray:
 class _Cholesky(BlockOp):
     """The Cholesky factor, with derivatives written for a lower one. An upper is transposed."""
 
+    is_transparent = True
     unneeded = (0,)
 
     def __init__(self, compute: Compute, lower: bool, keeps_rest: bool = False) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from flattape.eager.blocks.block_op import Compute
 from flattape.eager.linalg.common import append_as, refuse_option
 from flattape.eager.linalg.svd import svdvals
+from flattape.eager.rules.ties import note_entries
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
     as_real,
@@ -23,6 +24,7 @@ from flattape.eager.values.operands import (
 from flattape.eager.values.stand_in import Axis, Real, RealArray, RealScalar
 from flattape.eager.values.traced import Traced
 from flattape.ops.op import PlainReal
+from flattape.tape.ties import TieType
 
 Ord = RealScalar | Literal["fro", "nuc"] | None  # a traced one is refused
 _SAFE_RANGE = 1e-140, 1e140  # of lengths whose squares neither underflow nor overflow
@@ -42,6 +44,8 @@ def _euclidean(x: Real, value: Any) -> Any:
             slopes = rows / (length.reshape(-1, 1) if shape_of(value) else length)
         else:
             largest = np.abs(plain(rows)).max(axis=1, keepdims=True)
+            entries = x.reshape(count, -1)
+            note_entries(TieType.BOUND, np.broadcast_to(largest == 0, entries.shape), entries)
             scaled = rows / np.where(largest == 0, 1.0, largest)
             squares = np.sum(scaled * scaled, axis=1, keepdims=True)
             slopes = scaled / np.sqrt(np.where(largest == 0, np.inf, squares))

@@ -30,6 +30,7 @@ _WORST_CONDITION_FOR_EDGES = 1e3
 class Solve(BlockOp):
     """Solves `M(a) x = b`. A subclass says what `M` is; its methods take matrices for `x`."""
 
+    is_transparent = True
     unneeded = (1,)
 
     def __init__(self, compute: Compute, is_vector: bool = False) -> None:
@@ -192,6 +193,7 @@ def _solve_triangular(
 class _Inverse(BlockOp):
     """Inverts the matrix that `entries` makes of its operand."""
 
+    is_transparent = True
     unneeded = (0,)
 
     def __init__(self, compute: Compute, entries: Entries = EVERY) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from flattape.eager.rules.reductions import given
 from flattape.eager.values.array import wrap
 from flattape.eager.values.dispatch import rule
+from flattape.eager.values.noticing import FINE_DIGITS, for_text
 from flattape.eager.values.operands import (
     Out,
     as_real,
@@ -21,6 +22,7 @@ from flattape.eager.values.operands import (
     shape_of,
 )
 from flattape.eager.values.stand_in import Axis, Real, RealArray, Words
+from flattape.eager.values.traced import Traced
 from flattape.registry import if_present
 
 
@@ -51,7 +53,8 @@ def clip(
 
 @rule(np.round, np.around)
 def around(a: ArrayLike, decimals: int = 0, out: Out = None) -> Real:
-    return deliver(_constant(a, np.round(plain(a), decimals)), out)
+    is_fine = decimals >= FINE_DIGITS and isinstance(a, Traced)
+    return deliver(_constant(a, np.round(for_text(a) if is_fine else plain(a), decimals)), out)
 
 
 @rule(np.nan_to_num)

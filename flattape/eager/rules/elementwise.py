@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cache, partial
 from types import EllipsisType
 from typing import Any
@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.runs import apply_to_runs
+from flattape.eager.rules.ties import note_bound_entries, note_row_entries, tie_test
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.dispatch import rule
+from flattape.eager.values.noticing import note_row
 from flattape.eager.values.operands import (
     NO_NODES,
-    Opened,
     append_nodes,
     as_real,
     as_result,
@@ -39,13 +40,21 @@ from flattape.tape.recording import Recording
 from flattape_kernels.cpu.append import append_column
 
 _POWER, _SQUARE = BY_NAME["power"], BY_NAME["square"]
-_NO_CONTEXT = nullcontext()
 # The fast paths take one or two operands, and do not look for those that must be passive.
 _UNUSUAL = {op for op in OPS if len(op.operands) > 2 or op.without_rule}
 
 
 def apply(op: Op, *operands: Any) -> Any:
     """Apply `op` to any mix of plain and traced operands, by the fastest path that fits them."""
+    if op.ties_if and any(map(np.ndim, operands)):
+        operands = tuple(map(as_real, operands))
+        array = next((x for x in operands if type(x) is Array), None)
+        result = array is not None and apply_to_runs(op, array.recording, array.shape, operands)
+        if type(result) is not Array:
+            result = _apply_generally(op, operands)
+        if type(result) is Array:
+            note_row_entries(op, operands, result)
+        return result
     if op in _UNUSUAL:
         return _apply_generally(op, operands)
     first, last = operands[0], operands[-1]
@@ -83,7 +92,7 @@ def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
     if not any(map(shape_of, operands)):
         return _apply_to_scalars(op, partial(apply, op), *operands)
     recording.flush()
-    return _apply_to_arrays(op, recording, [open_operand(recording, x) for x in operands])
+    return _apply_to_arrays(op, recording, operands)
 
 
 def require_passive(operand: object, parameter: str) -> Any:
@@ -101,12 +110,20 @@ def _traced_partials(op: Op) -> list[Partial | None]:
     return partials_from(op, TRACED_ROWS)
 
 
-def _partials(op: Op, recording: Recording, which: list[int], *inputs: Real) -> list[Real]:
-    """Evaluate the partials `which` at `inputs`, which are the operands and then the result."""
+def _partials(
+    op: Op, recording: Recording, which: list[int], operands: Sequence[Real], *inputs: Real
+) -> list[Real]:
+    """Evaluate the partials `which` at `inputs`, which are the operands' values and the result."""
     functions: Any = _traced_partials(op) if recording.outer else numpy_partials(op)
-    # Only the value may warn, as in the plain call.
-    with _NO_CONTEXT if _cannot_warn(op) else np.errstate(all="ignore"):
+    if _cannot_warn(op):
         return [functions[i](*inputs) for i in which]
+    # Only the value may warn, as in the plain call.
+    divisions: list[object] = []
+    with np.errstate(all="ignore", divide="call", call=lambda *flags: divisions.append(flags)):
+        found = [functions[i](*inputs) for i in which]
+    if divisions:
+        note_bound_entries(operands)
+    return found
 
 
 @cache
@@ -129,15 +146,19 @@ def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Real) -> R
     if type(out) is complex:
         not_real(scalars[ours.index(True)])
     which = [i for i, mine in enumerate(ours) if mine and op.trees[i]]
-    if not which:
-        return out
-    partials = map(as_real, _partials(op, recording, which, *values, out))
-    edges = [(scalars[i].node, slope) for i, slope in zip(which, partials, strict=True)]
-    return stage_node(recording, out, edges, op, values)
+    result = out
+    if which:
+        partials = map(as_real, _partials(op, recording, which, scalars, *values, out))
+        edges = [(scalars[i].node, slope) for i, slope in zip(which, partials, strict=True)]
+        result = stage_node(recording, out, edges, op, values)
+    if op.ties_if and tie_test(op)(*plain(scalars), out=plain(out)):
+        note_row(op, scalars, result)
+    return result
 
 
-def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Real:
+def _apply_to_arrays(op: Op, recording: Recording, operands: Sequence[Real]) -> Real:
     """Record `op` of arrays that may be scattered, partly passive, broadcast or nested."""
+    opened = [open_operand(recording, x) for x in operands]
     values = [operand.value for operand in opened]
     which = [i for i, operand in enumerate(opened) if operand.active and op.trees[i]]
     shape = _result_shape(op, values)
@@ -147,7 +168,7 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Real
     if any(opened[i].active < math.prod(shape_of(values[i])) for i in which):
         out = apply(op, *values)
         nodes, slopes = np.empty((*shape, len(which)), np.int64), np.empty((*shape, len(which)))
-        for k, slope in enumerate(_partials(op, recording, which, *values, out)):
+        for k, slope in enumerate(_partials(op, recording, which, operands, *values, out)):
             nodes[..., k], slopes[..., k] = opened[which[k]].nodes(), words_of(slope)
         recording.note_row(op, values)
         return append_nodes(recording, out, nodes.reshape(count, -1), slopes.reshape(count, -1))
@@ -158,7 +179,7 @@ def _apply_to_arrays(op: Op, recording: Recording, opened: list[Opened]) -> Real
     tape_values, *arrays, node, edge = recording.cursor()
     out = apply(op, *values)
     tape_values[node : node + count].reshape(shape)[...] = words_of(out)
-    for k, slope in enumerate(_partials(op, recording, which, *values, out)):
+    for k, slope in enumerate(_partials(op, recording, which, operands, *values, out)):
         operand, slopes = opened[which[k]], np.asarray(words_of(slope), np.float64)
         start = operand.start if operand.active == count else 0
         nodes = NO_NODES if start else _flat(operand.nodes(), shape)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from flattape.eager.rules.ties import note_neighbours, note_order, note_zeros
 from flattape.eager.values.array import SET_FLAT, Array, wrap
 from flattape.eager.values.dispatch import NO_RULE, RULES, rule
 from flattape.eager.values.operands import (
@@ -30,6 +31,7 @@ from flattape.eager.values.stand_in import Casting, Real, RealArray
 from flattape.eager.values.traced import Traced
 from flattape.registry import if_present
 from flattape.tape.recording import Recording
+from flattape.tape.ties import TieType
 
 # The data is the first argument.
 OF_ONE = (
@@ -154,6 +156,7 @@ def pad(
 
 @rule(np.where)
 def where(condition: ArrayLike, *choices: ArrayLike) -> RealArray | tuple[np.ndarray, ...]:
+    note_zeros(condition)
     operands = [as_real(choice) for choice in choices]
     recording = innermost(operands)
     if recording is None:
@@ -223,6 +226,8 @@ def unique(
     ar: ArrayLike, return_index: bool = False, *args: Any, **options: Any
 ) -> RealArray | tuple[RealArray, ...]:
     ar = as_real(ar)
+    if isinstance(ar, Traced):
+        note_order(TieType.EQUALITY, ar, None)
     _, first, *others = np.unique(plain(ar), True, *args, **options)
     values = np.take(ar, first, args[2] if len(args) > 2 else options.get("axis"))
     results = (values, *[first] * bool(return_index), *others)
@@ -252,9 +257,11 @@ def partition(
 
 def _reordered(a: Traced, order: np.ndarray, axis: int | None) -> RealArray:
     if axis is None:
-        return np.ravel(a)[order]
-    result = a.copy("K")
-    result[...] = np.take_along_axis(a, order, axis)
+        result, axis = np.ravel(a)[order], 0
+    else:
+        result = a.copy("K")
+        result[...] = np.take_along_axis(a, order, axis)
+    note_neighbours(TieType.BRANCH, np.moveaxis(result, axis, -1))
     return result
 
 

@@ -1,14 +1,16 @@
 """Runs the functions whose results have no derivative, and refuses those that have no rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flattape.eager.rules.refusals import REFUSED
+from flattape.eager.rules.ties import SIDES, note_closeness, note_comparison, note_order, note_zeros
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
+    as_real,
     deliver,
     hides_traced,
     holds_traced,
@@ -18,9 +20,11 @@ from flattape.eager.values.operands import (
     traced_within,
     words_of,
 )
+from flattape.eager.values.stand_in import Real
 from flattape.eager.values.traced import Traced
 from flattape.errors import NoRuleError, describe
 from flattape.tape.recording import refused
+from flattape.tape.ties import TieType
 
 _OF_VALUES = (
     "all allclose any argmax argmin argpartition argsort argwhere array_equal array_equiv "
@@ -45,7 +49,58 @@ def _of_values(function: Callable[..., object], *args: object, **kwargs: Any) ->
             f"the out argument of {_public_path_of(function)}", "Assign the result instead."
         )
     innermost(traced_within(args))  # values of unrelated tapes must not meet here either
-    return function(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
+    values, options = plain(args), {name: plain(value) for name, value in kwargs.items()}
+    result = function(*values, **options)
+    if function in SIDES and _are_real(values[:2]) and "where" not in kwargs:
+        a, b = map(as_real, args[:2])
+        x, y = values[:2] if a is args[0] and b is args[1] else plain((a, b))
+        note_comparison(SIDES[function], a, b, x, y, np.asarray(result))
+    elif function in _NOTICING and args and _are_real(values[:1]):
+        _NOTICING[function](result, as_real(args[0]), *args[1:], **kwargs)
+    return result
+
+
+def _are_real(values: Sequence[object]) -> bool:
+    return all(type(x) is float or np.asarray(x).dtype.kind in "biuf" for x in values)
+
+
+def _if_close(
+    result: np.ndarray,
+    a: Real,
+    b: Any = None,
+    rtol: Any = 1e-5,
+    atol: Any = 1e-8,
+    *_: object,
+    **__: object,
+) -> None:
+    if np.any(result) and _are_real([plain(b)]):
+        b = as_real(b)
+        is_close = np.broadcast_to(result, np.broadcast_shapes(shape_of(a), shape_of(b)))
+        note_closeness(a, b, is_close, plain(atol) + plain(rtol) * np.abs(plain(b)))
+
+
+def _if_ordered(
+    only: int | None, default: int | None, result: object, a: Real, *args: Any, **kwargs: Any
+) -> None:
+    if isinstance(a, Traced):
+        note_order(TieType.BRANCH, a, args[0] if args else kwargs.get("axis", default), only)
+
+
+# By function: what notes its ties, given the result and the arguments.
+_NOTICING: dict[Callable[..., object], Callable[..., None]] = {
+    **dict.fromkeys((np.isclose, np.allclose), _if_close),
+    **dict.fromkeys(
+        (np.array_equal, np.array_equiv),
+        lambda result, a, b=None, *_, **__: _if_close(result, a, b, 0.0, 0.0),
+    ),
+    **dict.fromkeys(
+        (np.all, np.any, np.argwhere, np.count_nonzero, np.flatnonzero, np.nonzero, np.logical_not),
+        lambda result, a, *_, **__: note_zeros(a),
+    ),
+    np.argmax: partial(_if_ordered, 1, None),
+    np.argmin: partial(_if_ordered, -1, None),
+    np.argsort: partial(_if_ordered, None, -1),
+}
 
 
 def _of_shape_and_type(function: Callable[..., object], *args: object, **kwargs: object) -> object:

@@ -41,6 +41,7 @@ def product(a: RealArray, b: RealArray) -> Any:
 class _Product(BlockOp):
     """A matrix product as a block. Its derivatives are products too."""
 
+    is_transparent = True
     cores = None  # zero wins in its derivatives, which is all that unused members need
 
     def pullback(self, call: Call, cotangent: RealArray) -> Derivatives:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.elementwise import apply
 from flattape.eager.rules.runs import as_run, sum_of_run
+from flattape.eager.rules.ties import note_entries
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
     Out,
@@ -30,6 +31,7 @@ from flattape.eager.values.stand_in import Axis, Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
 from flattape.ops.op import PlainReal
 from flattape.ops.table import BY_NAME
+from flattape.tape.ties import TieType
 
 _Option = TypeVar("_Option")
 _Default = TypeVar("_Default")
@@ -159,7 +161,12 @@ def _reduce(
         mask = None if where is True else rows.of(np.asarray(where))
         partials, mask = slopes(rows, operand.value, value, mask, initial)
         nodes = nodes if mask is None else nodes * mask
-    return deliver(append_nodes(recording, value, nodes, partials), out)
+    result = append_nodes(recording, value, nodes, partials)
+    if slopes is _extremum_slopes and operand.active and np.min(partials, initial=1.0) < 1.0:
+        entries, is_tied = rows.of(a), np.asarray(mask) & np.isfinite(rows.of(plain(a)))
+        first = np.take_along_axis(entries, np.argmax(is_tied, axis=1)[:, None], 1)
+        note_entries(TieType.KINK, is_tied, entries, first, result=np.reshape(result, (-1, 1)))
+    return deliver(result, out)
 
 
 def _extremum(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flattape.eager.rules.ties import note_bound_entries
 from flattape.eager.values.announcements import nan_checkers
 from flattape.eager.values.array import Array
 from flattape.eager.values.operands import dense, start_of_words
@@ -25,6 +26,7 @@ from flattape.tape.segments.runs import SHORTEST_NOTED, Column, Run
 from flattape_kernels.cpu.runs import append_binary, append_total, append_unary
 
 _FLOAT64 = np.dtype(np.float64)
+_RAISING_ON_POLES = np.errstate(all="ignore", divide="raise")
 
 
 class _Plan(NamedTuple):
@@ -48,7 +50,7 @@ def _plan(op: Op) -> _Plan | None:
         if isinstance(tree, ast.Constant):
             slopes.append(np.array([tree.value]))
         else:  # only the value may warn, as in the plain call
-            slopes.append(function if is_trivial(tree) else np.errstate(all="ignore")(function))
+            slopes.append(function if is_trivial(tree) else _RAISING_ON_POLES(function))
     return _Plan(slopes[0], slopes[-1])
 
 
@@ -87,9 +89,9 @@ def apply_to_runs(
     out = op.numpy(*values, out=recording.storage.values[node : node + count])
     columns: tuple[Any, ...] = ()
     if x_start:
-        columns = x_start, count, 1, _slopes(plan.x_slopes, values, out)
+        columns = x_start, count, 1, _slopes(plan.x_slopes, operands, values, out)
     if y_start:
-        columns += y_start, count, 1, _slopes(plan.y_slopes, values, out)
+        columns += y_start, count, 1, _slopes(plan.y_slopes, operands, values, out)
     if nan_checkers:
         recording.note_row(op, operands)
     return _with_edges(recording, shape, count, columns, plan.scale)
@@ -170,7 +172,7 @@ def _apply_repeating(
     columns: list[Any] = []
     for value, start, repeat, rule in zip(values, starts, repeats, plan[:2], strict=False):
         if start:
-            slopes = _slopes(rule, values, out)
+            slopes = _slopes(rule, operands, values, out)
             if 1 < slopes.size < count:
                 slopes = np.broadcast_to(slopes, shape)
             columns += start, value.size, repeat, dense(slopes).ravel()
@@ -223,8 +225,15 @@ def sum_of_run(run: Array, divisor: int = 1) -> Var:
     return make_var(recording, node, total)
 
 
-def _slopes(rule: Any, values: Sequence[PlainReal], out: np.ndarray) -> np.ndarray:
+def _slopes(
+    rule: Any, operands: Sequence[Any], values: Sequence[PlainReal], out: np.ndarray
+) -> np.ndarray:
     if type(rule) is np.ndarray:
         return rule
-    slopes = rule(*values, out)
+    try:
+        slopes = rule(*values, out)
+    except FloatingPointError:
+        note_bound_entries(operands)
+        with np.errstate(all="ignore"):
+            slopes = rule.__wrapped__(*values, out)
     return slopes if type(slopes) is np.ndarray else np.array((slopes,))

@@ -28,6 +28,7 @@ def is_sparse(operand: object) -> bool:
 class _SparseProduct(BlockOp):
     """The product with a constant sparse matrix. Without `compute`, zero wins in it."""
 
+    is_transparent = True
     cores, unneeded = None, (0,)
 
     def __init__(self, compute: Compute | None, matrix: "Sparse", is_left: bool) -> None:

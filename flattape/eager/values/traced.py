@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.values.callers import note_if_unlifted
 from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.noticing import for_text
 from flattape.eager.values.stand_in import (
     SAME_AS_FUNCTION,
     Order,
@@ -133,7 +134,7 @@ class Traced(StandIn):
 
     # These results are constant between jumps, so nothing is lost.
     def __bool__(self) -> bool:
-        return bool(self.plain())
+        return bool(self != 0.0 if self.size == 1 else self.plain())
 
     def __complex__(self) -> complex:
         if self.is_active():
@@ -144,10 +145,10 @@ class Traced(StandIn):
         return int(self.plain())
 
     def __format__(self, spec: str) -> str:
-        return format(self.plain(), spec) if spec else str(self)
+        return format(for_text(self), spec) if spec else str(self)
 
     def __str__(self) -> str:
-        return str(self.plain()) if self.recording.flush_at else repr(self)
+        return str(for_text(self)) if self.recording.flush_at else repr(self)
 
     def copy(self, order: Order = "C") -> "Traced":
         raise NotImplementedError

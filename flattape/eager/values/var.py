@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import dispatch
+from flattape.eager.values.noticing import FINE_DIGITS, for_text, note_bounds, note_row
 from flattape.eager.values.stand_in import Index, Order, Real, RealScalar
 from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.native.calls.intercept import TYPEOF, class_for_numba
@@ -70,16 +71,23 @@ class Var(Traced):
         return self.plain().is_integer()
 
     def __floor__(self) -> int:
-        return math.floor(self.plain())
+        return self._whole(BY_NAME["floor"], math.floor(self.plain()))
 
     def __ceil__(self) -> int:
-        return math.ceil(self.plain())
+        return self._whole(BY_NAME["ceil"], math.ceil(self.plain()))
 
     def __trunc__(self) -> int:
-        return math.trunc(self.plain())
+        return self.__floor__() if self.plain() >= 0 else self.__ceil__()
+
+    __int__ = __trunc__
+
+    def _whole(self, op: Op, rounded: int) -> int:
+        if rounded == self.plain():
+            note_row(op, (self,), rounded)
+        return rounded
 
     def __round__(self, digits: int | None = None) -> float:
-        return round(self.plain(), digits)
+        return round(for_text(self) if (digits or 0) >= FINE_DIGITS else self.plain(), digits)
 
     def __hash__(self) -> NoReturn:
         self.lose(
@@ -160,6 +168,7 @@ def method(self{parameter}):
     result.node = node = recording.n_nodes
     recording.n_nodes = node + 1
     recording.stage += entry
+    {noticing}
     return result
 """
 _UNARY = """\
@@ -179,13 +188,16 @@ _BINARY = """\
         return general({operands})"""
 
 
-def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
-    """Print the lines that set `out` and `entry`. `owners` names each active operand's `Var`."""
+def _branch(op: Op, value: str, owners: dict[str, str], given: str) -> str:
+    """Print the lines that set `out` and `entry`. `owners` names each active operand's `Var`.
+
+    `given` lists the operands as the method got them.
+    """
     trees = dict(zip(op.operands, op.trees, strict=True))
     edges = {name: tree for name in owners if (tree := trees[name]) is not None}
     lines = [f"out = {value}"]
     if not edges:
-        lines += ["recording.check_live()", "return out"]
+        lines += ["recording.check_live()", _noticing(op, given, "out"), "return out"]
     partials = [float_source(tree) for tree in edges.values()]
     result = "out"
     if not all(map(is_trivial, edges.values())):
@@ -194,7 +206,7 @@ def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
         lines += ["value = out", "if type(out) is complex:", "    not_real(self)"]
         lines += [f"{name} = float({name})" for name in inputs]
         lines += ["try:", *(f"    {n} = {p}" for n, p in zip(names, partials, strict=True))]
-        lines += ["except (ArithmeticError, ValueError):"]
+        lines += ["except (ArithmeticError, ValueError):", f"    note_bounds(({given},))"]
         lines += [f"    d{n} = careful({op.operands.index(n)}, {', '.join(inputs)})" for n in edges]
         lines += ["out = value"]
         partials = names
@@ -203,6 +215,10 @@ def _branch(op: Op, value: str, owners: dict[str, str]) -> str:
     ]
     lines.append(f"entry = ({', '.join([result, *pairs, '0, 0.0'][:3])})")
     return "\n".join(" " * 8 + line for line in lines)
+
+
+def _noticing(op: Op, given: str, result: str) -> str:
+    return f"if {op.ties_if}: note_row(op, ({given},), {result})" if op.ties_if else ""
 
 
 def not_real(var: Var) -> NoReturn:
@@ -220,12 +236,13 @@ def _print_method(
     # Bare names and constants work for the values of an outer level too.
     usable = "True" if all(map(is_trivial, op.trees)) else "recording.outer is None"
     binary = len(op.operands) == 2
+    given = ("other, self" if reflected else "self, other") if binary else "self"
     branches = (_BINARY if binary else _UNARY).format(
         usable=usable,
         theirs=theirs,
-        alone=_branch(op, value, {mine: "self"}),
-        both=binary and _branch(op, value, {mine: "self", theirs: "other"}),
-        operands="other, self" if reflected else "self, other",
+        alone=_branch(op, value, {mine: "self"}, given),
+        both=binary and _branch(op, value, {mine: "self", theirs: "other"}, given),
+        operands=given,
     )
 
     def careful(which: int, *inputs: float) -> float:
@@ -236,8 +253,13 @@ def _print_method(
         FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy
     )
     names.update(op=op, general=general, careful=careful, not_real=not_real)
+    names.update(note_row=note_row, note_bounds=note_bounds)
     source = _METHOD.format(
-        parameter=", other" * binary, mine=mine, branches=branches, operands=", ".join(op.operands)
+        parameter=", other" * binary,
+        mine=mine,
+        branches=branches,
+        operands=", ".join(op.operands),
+        noticing=_noticing(op, given, "result"),
     )
     exec(compile(source, f"<flattape {op.name}>", "exec"), names)
     return names["method"]
@@ -326,17 +348,33 @@ def scalar_rule(
     return _print_method(op, value, lambda *operands: general(op, operands), reflected)
 
 
+_EXACT = 1 << 53
+
+
 def _comparison(name: str) -> Callable[[Var, object], object]:
     compare, general = getattr(operator, name), through_ufunc(COMPARISONS[name])
+    side = compare(1, 0) - compare(0, 1)  # the sign of the margins for which it is true
 
     def method(self: Var, other: Any) -> object:
-        cls, recording = type(other), self.recording
-        if recording.flush_at:
-            if cls is float or cls is int or cls is np.float64:
-                return compare(self.primal, other)
-            if cls is Var and other.recording is recording:
-                return compare(self.primal, other.primal)
-        return NotImplemented if other is None or cls is str else general(self, other)
+        cls, recording, a = type(other), self.recording, self.primal
+        if not recording.flush_at:
+            return NotImplemented if other is None or cls is str else general(self, other)
+        if cls is float or cls is np.float64 or (cls is int and -_EXACT < other < _EXACT):
+            b, node = other, 0
+        elif cls is Var and other.recording is recording:
+            b, node = other.primal, other.node
+        elif cls is int:
+            return compare(a, other)
+        else:
+            return NotImplemented if other is None or cls is str else general(self, other)
+        outcome = compare(a, b)
+        if recording.outer is not None:
+            a, b = self.plain(), b.plain() if type(b) is Var else b
+        site = recording.margins[key := _getframe(1).f_lasti]
+        site.count += 1
+        if abs((a := float(a)) - (b := float(b))) <= site.bound:
+            recording.margins.compare(key, self.node, node, a, b, side if outcome else -side)
+        return outcome
 
     return method
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from flattape.eager.values.borrowed import loans
 from flattape.eager.values.labelled import Labelled
+from flattape.eager.values.noticing import for_text
 from flattape.eager.values.traced import Traced
 from flattape.introspect.search import hides_handles
 from flattape.lifting.bytecode.tables import HOOKS, PASSIVE, Callee, Result, hook, tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, BY_MODULE, Arguments, call, lookup
 from flattape.lifting.hooks.views import MAX_DEPTH, carries_traced, traced_view
 from flattape.native.calls.typed_trees import rebuilt
+from flattape.origins import package_of
 
 _LOGS = ("log", "exception")  # the methods that are not named after a level
 __tracebackhide__ = True
@@ -22,11 +24,17 @@ __tracebackhide__ = True
 
 def printed(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
     """Call a function that only makes text of its arguments, with their plain values."""
-    return function(*map(_shown, args), **{name: _shown(x) for name, x in kwargs.items()})
+    home = getattr(function, "func", function)
+    is_output = home is print or package_of(home) == "logging"
+    show = partial(_shown, is_output=is_output)
+    return function(*map(show, args), **{name: show(x) for name, x in kwargs.items()})
 
 
-def _shown(value: Any, depth: int = 0) -> Any:
-    """Return what to print in place of `value`. Containers are copied only if that changes them."""
+def _shown(value: Any, depth: int = 0, is_output: bool = False) -> Any:
+    """Return what to print in place of `value`. Containers are copied only if that changes them.
+
+    Unless the text `is_output`, the function may read it again.
+    """
     cls = type(value)
     if cls in PASSIVE.types:
         return value
@@ -37,12 +45,12 @@ def _shown(value: Any, depth: int = 0) -> Any:
         return value
     value = traced_view(value)
     if isinstance(value, Traced) or cls is Labelled:
-        return value.plain()
+        return value.plain() if is_output or cls is Labelled else for_text(value)
     if cls is SimpleNamespace:
-        return SimpleNamespace(**_shown(vars(value), depth + 1))
+        return SimpleNamespace(**_shown(vars(value), depth + 1, is_output))
     if cls in (dict, list, tuple, deque) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
         old = list(value.values() if cls is dict else value)
-        new = [_shown(item, depth + 1) for item in old]
+        new = [_shown(item, depth + 1, is_output) for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
         return dict(zip(value, new, strict=True)) if cls is dict else rebuilt(value, new)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.rules.elementwise import apply
+from flattape.eager.rules.ties import note_closeness
 from flattape.eager.values.operands import as_real, plain, with_value
 from flattape.eager.values.stand_in import RealScalar
 from flattape.eager.values.var import Var, python_rule
@@ -52,7 +53,12 @@ def _of_numbers(
 ) -> object:
     numbers = [_number(argument) for argument in args]
     if derivation is None or Var not in map(type, numbers):
-        return function(*plain(numbers), **{name: plain(x) for name, x in kwargs.items()})
+        result = function(*plain(numbers), **{name: plain(x) for name, x in kwargs.items()})
+        if function is math.isclose and result and Var in map(type, numbers):
+            a, b = map(as_real, numbers)
+            relative = plain(kwargs.get("rel_tol", 1e-9)) * max(map(abs, plain(numbers)))
+            note_closeness(a, b, np.array(True), max(relative, plain(kwargs.get("abs_tol", 0.0))))
+        return result
     return _derived(function, derivation, *numbers)
 
 

@@ -58,6 +58,11 @@ class Block(Segment):
         """Say whether `forward` costs about as much as `reverse`, and not that for each result."""
         return True
 
+    @property
+    def is_transparent(self) -> bool:
+        """Say whether a sweep across it cannot fail, and runs none of the user's code."""
+        return False
+
     def operand_nodes(self, recording: "Recording") -> np.ndarray:
         nodes = [place.nodes().ravel() for place in self.operands if place is not None]
         return np.concatenate([np.empty(0, np.int64), *nodes])

@@ -1,7 +1,8 @@
 """Records one call of a function, eagerly or natively. All the transforms start here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from enum import Enum, auto
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -19,6 +20,7 @@ from flattape.native.calls import call as native
 from flattape.native.calls.restore_handles import snapshot, values_only
 from flattape.native.calls.run import Owners
 from flattape.native.calls.typed_trees import has_typed, typed_like, untyped
+from flattape.registry import Upcall
 from flattape.tape.interrupts import despite_interrupts, raise_interrupt_behind
 from flattape.tape.recording import Recording, running
 from flattape.transforms.core.argnums import Argnums
@@ -33,6 +35,15 @@ if TYPE_CHECKING:
     from numba.core.registry import CPUDispatcher
 
 transformed: WeakSet[Function] = WeakSet()  # the functions that transforms have made
+pass_on_ties: Upcall[Callable[[Linearization], None]] = Upcall("pass_on_ties")
+
+
+class Purpose(Enum):
+    """What a call is recorded for, which decides who deals with its ties."""
+
+    BLOCK = auto()  # the recording around it
+    TRANSFORM = auto()  # the caller
+    ALTERED_TEXT = auto()  # likewise; and traced values come out a little different as text
 
 
 def linearize(
@@ -41,6 +52,7 @@ def linearize(
     argnums: Argnums,
     kwargs: dict[str, object] | None = None,
     has_aux: bool = False,
+    purpose: Purpose = Purpose.BLOCK,
 ) -> Linearization:
     """Record a call on a new tape, whose inputs are the arguments that `argnums` chooses.
 
@@ -59,6 +71,8 @@ def linearize(
         forget()
     recording = new_recording(current_settings())
     has_failed = True
+    if purpose is Purpose.ALTERED_TEXT:
+        recording.margins.alters_text = True
     try:
         running.set(recording)
         traced, spans = add_inputs(recording, originals)
@@ -96,6 +110,10 @@ def linearize(
             recording.release()
         if borrowed.loans and recording.outer is not None:
             borrowed.check_none_escapes(recording.outer, loans_before)
+    if recording.outer is not None:
+        recording.outer.margins.is_higher_order = True
+    if purpose is Purpose.BLOCK and recording.has_ties():
+        pass_on_ties.call(linear)
     return linear
 
 

@@ -23,6 +23,7 @@ from flattape.transforms.core.user_code import fail
 from flattape.transforms.jacobians import matrix_of
 from flattape.transforms.parallel.compiled_shards import value_and_gradient
 from flattape.transforms.parallel.shard_call import ShardCall
+from flattape.transforms.ties.settling import settled
 
 MOST_RESULTS = 32  # past which their Jacobian is not worked out in advance
 
@@ -74,7 +75,7 @@ def derivative(
 
 
 def _linearized(call: ShardCall, shard: object, x: RealArray) -> Found:
-    with linearize(partial(call, shard), (x,), FIRST) as linear:
+    with settled(partial(call, shard), (x,), FIRST) as linear:
         outer, layout = linear.recording.outer, linear.outputs
         parts = [layout.pack(linear.value, "The result", "itself")[1]]
         if layout.size <= MOST_RESULTS:

@@ -1,0 +1,95 @@
+"""Makes a tape of one block, whose derivatives are the first run's, mended by those of probes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from flattape.eager.blocks.block_step import BlockRule, BlockWithRule, Derivatives, Seeds
+from flattape.eager.values.array import wrap
+from flattape.eager.values.operands import innermost, plain, words_of
+from flattape.eager.values.stand_in import RealArray
+from flattape.tape.patterns import pattern_of
+from flattape.tape.recording import Recording
+from flattape.tape.segments.blocks import Block, Place
+from flattape.tape.segments.segment import Link
+from flattape.transforms.core.inputs import FIRST_INPUT
+from flattape.transforms.core.results import Linearization
+from flattape.transforms.sweep import directions, sweeps
+from flattape.transforms.ties.ladder import Mend
+from flattape.transforms.ties.limits import Limits, mean_limit
+
+
+def mended(first: Linearization, mend: Mend) -> Linearization:
+    """Return the call with a new tape, which owns the first one and those of the probes."""
+    rule, old = _MendedRule(first, mend), first.recording
+    recording = Recording(old.settings._replace(debug_nans=False))
+    for level in (x.recording.outer for x in rule.tapes if x.recording.outer):
+        recording.admit(level)
+    n_inputs, n_outputs = first.inputs.size, first.outputs.size
+    recording.add_inputs(old.storage.values[FIRST_INPUT:][:n_inputs])
+    start = recording.add_inputs(first.outputs.pack(first.value, "The result", "itself")[1])
+    places = [Place((n_inputs,), FIRST_INPUT)], [Place((n_outputs,), start)]
+    recording.segments.append(BlockWithRule(start, start + n_outputs, *places, rule))
+    recording.end()
+    return first._replace(recording=recording, nodes=np.arange(start, start + n_outputs))
+
+
+def _release(tapes: Sequence[Linearization]) -> None:
+    for linear in tapes:
+        linear.recording.release()
+
+
+def _swept(linear: Linearization, is_forward: bool, seeds: RealArray) -> RealArray:
+    """Sweep one tape. Plain seeds may have a last axis of directions."""
+    if seeds.ndim > 1:
+        return np.concatenate(directions.carried(linear, is_forward, [seeds]))
+    level = sweeps.level_for(linear.recording, innermost([seeds]))
+    sweep: Callable[..., np.ndarray] = sweeps.push_forward if is_forward else sweeps.pull_back
+    return wrap(level, sweep(linear, level, np.array(words_of(seeds))).copy())
+
+
+class _MendedRule(BlockRule):
+    """Sweeps all the tapes, and replaces the entries of the first that the others contradict."""
+
+    takes_directions = True
+
+    def __init__(self, first: Linearization, mend: Mend) -> None:
+        self._first, self._jumps = first, mend.jumps
+        self._rungs = [[run.linear for run in runs] for runs in (mend.fine, mend.coarse)]
+        self.tapes = [first, *self._rungs[0], *self._rungs[1]]
+        self.has_cheap_forward = all(sweeps.has_cheap_forward(x.recording) for x in self.tapes)
+        weakref.finalize(self, _release, self.tapes)
+
+    def _combined(self, is_forward: bool, seeds: RealArray) -> tuple[RealArray, RealArray]:
+        """Return the first run's derivative, and the mended one."""
+        first = _swept(self._first, is_forward, seeds)
+        fine, coarse = ([_swept(x, is_forward, seeds) for x in rung] for rung in self._rungs)
+        is_replaced = Limits.of(plain(fine), plain(coarse)).to_replace(plain(first))
+        with np.errstate(all="ignore"):
+            return first, np.where(is_replaced, mean_limit(fine, coarse), first)
+
+    def _marks(self, like: RealArray) -> np.ndarray:
+        return self._jumps.reshape(-1, *[1] * (like.ndim - 1))
+
+    def operand_cotangents(self, recording: Recording, block: Block, seeds: Seeds) -> Derivatives:
+        cotangent: Any = seeds[0]
+        jumps = self._marks(cotangent)
+        found = self._combined(False, np.where(jumps, 0.0, cotangent))[1]
+        if jumps.any():
+            found = found + _swept(self._first, False, np.where(jumps, cotangent, 0.0))
+        return [found]
+
+    def result_tangents(self, recording: Recording, block: Block, seeds: Seeds) -> Derivatives:
+        tangent: Any = seeds[0]
+        return [np.where(self._marks(tangent), *self._combined(True, tangent))]
+
+    def links(self, recording: Recording, block: Block) -> list[Link]:
+        count = self._first.inputs.size
+        patterns = [
+            pattern_of(x.recording, count, np.asarray(x.nodes, np.int64)) for x in self.tapes
+        ]
+        rows, columns = reduce(lambda a, b: a + b, patterns).nonzero()
+        return [Link(block.start + rows[:, None], FIRST_INPUT + columns[:, None])]

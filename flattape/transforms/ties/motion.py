@@ -1,0 +1,105 @@
+"""Finds how the nodes of a tape move when its inputs do, in fixed directions with no pattern."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from flattape.tape.recording import Recording
+from flattape.tape.segments.table import expanded_edges
+from flattape_kernels.cpu import sweeps
+from flattape_kernels.cpu.ties import forward_bends
+
+_SMALLEST_SCALE = 1e-10  # an input below this says nothing about the scale of the zeros beside it
+
+
+@lru_cache(maxsize=8)
+def _few_generic(count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).uniform(0.5, 1.0, count)
+
+
+def generic(count: int, seed: int) -> np.ndarray:
+    """Return numbers from 0.5 to 1 that have no pattern, and are the same at each call."""
+    return (_few_generic if count <= 4096 else _few_generic.__wrapped__)(count, seed)
+
+
+def plain_words(level: Recording | None, words: np.ndarray) -> np.ndarray:
+    """Return the numbers behind words of `level`."""
+    for outer in level.levels() if level else ():
+        words = outer.open(words)[0]
+    return words
+
+
+def scales_of(point: np.ndarray) -> np.ndarray:
+    """Return the size of each input, against which a move counts as small."""
+    sizes = np.where(np.isfinite(point), np.abs(point), 0.0)
+    largest = sizes.max(initial=0.0)
+    return np.where(sizes > 0.0, sizes, largest if _SMALLEST_SCALE < largest < 1.0 else 1.0)
+
+
+class Motion:
+    """The slopes of a tape's nodes up to `last`. They are NaN behind a block that hides them."""
+
+    def __init__(self, recording: Recording, inputs: np.ndarray, last: int) -> None:
+        self._recording, self._inputs, self._last = recording, inputs, last
+        first_edge, expr_index, partial = expanded_edges(recording)
+        self._edges = first_edge, expr_index, plain_words(recording.outer, partial)
+        self._values = plain_words(recording.outer, recording.storage.values[: last + 1])
+        self.scales = scales_of(plain_words(recording.outer, recording.storage.values[inputs]))
+
+    @cached_property
+    def slopes(self) -> np.ndarray:
+        return self.along(0)
+
+    def along(self, seed: int) -> np.ndarray:
+        """Return each node's slope along the direction with this seed."""
+        tangents = np.zeros(self._recording.n_nodes)
+        for first, last in self._stretches(tangents, 1):
+            own = slice(*np.searchsorted(self._inputs, [first, last + 1]))
+            start = first
+            for node_range, numbers in self._runs_of_inputs(own, seed):
+                sweeps.forward(*self._edges, tangents, start, node_range.start - 1)
+                tangents[node_range], start = numbers, node_range.stop
+            sweeps.forward(*self._edges, tangents, start, last)
+        return tangents
+
+    def bends(self) -> np.ndarray:
+        """Return how much each node moves in a way that its slope does not show."""
+        return np.abs(self._spread(self.slopes, np.zeros(self._recording.n_nodes), 1))
+
+    def behind(self, nodes: np.ndarray) -> np.ndarray:
+        """Mark these nodes, and all that depend on them."""
+        bends = np.zeros(self._recording.n_nodes)
+        bends[nodes] = generic(len(nodes), 2)
+        return self._spread(np.zeros(len(bends)), bends, int(nodes.min())) != 0.0
+
+    def _spread(self, tangents: np.ndarray, bends: np.ndarray, start: int) -> np.ndarray:
+        for first, last in self._stretches(bends, start):
+            forward_bends(*self._edges, self._values, tangents, bends, first, last)
+        return bends
+
+    def _runs_of_inputs(self, own: slice, seed: int) -> list[tuple[slice, np.ndarray]]:
+        """Return the consecutive inputs among some, with their entries of a direction."""
+        nodes = self._inputs[own]
+        if not len(nodes):
+            return []
+        numbers = (generic(len(self._inputs), seed) * self.scales)[own]
+        is_one_run = nodes[-1] - nodes[0] == len(nodes) - 1
+        cuts = [] if is_one_run else (np.flatnonzero(np.diff(nodes) > 1) + 1).tolist()
+        bounds = zip([0, *cuts], [*cuts, len(nodes)], strict=True)
+        return [(slice(nodes[i], nodes[j - 1] + 1), numbers[i:j]) for i, j in bounds]
+
+    def _stretches(self, per_node: np.ndarray, first: int) -> Iterator[tuple[int, int]]:
+        """Yield the first and last nodes of the flat stretches, and sweep the blocks between."""
+        recording = self._recording
+        for block in recording.segments.blocks():
+            if first <= block.start <= self._last:
+                yield first, block.start - 1
+                first = block.stop
+                if block.is_transparent and recording.outer is None:
+                    with np.errstate(all="ignore"):
+                        block.forward(recording, None, per_node)
+                elif per_node[block.operand_nodes(recording)].any():
+                    per_node[block.start : block.stop] = np.nan
+        if first <= self._last:
+            yield first, self._last

@@ -1,0 +1,153 @@
+"""Records a call again at nearby points, as probes that leave no trace."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flattape.config import config
+from flattape.eager.values.array import wrap
+from flattape.eager.values.layout import in_order_of
+from flattape.eager.values.operands import words_of
+from flattape.errors import TapeMemoryError
+from flattape.native.calls.typed_trees import has_typed, typed_like, untyped
+from flattape.tape.interrupts import raise_interrupt_behind
+from flattape.tape.recording import running
+from flattape.tape.ties import Ties, TieType
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.inputs import FIRST_INPUT
+from flattape.transforms.core.leaves import flatten, unflatten
+from flattape.transforms.core.linearize import Purpose, linearize
+from flattape.transforms.core.results import Linearization
+from flattape.transforms.core.user_code import Function
+from flattape.transforms.sweep import directions, sweeps
+from flattape.transforms.ties.motion import generic, plain_words, scales_of
+from flattape.transforms.ties.state import State, wound_back
+from flattape.transforms.ties.weighing import suspects_of
+
+PERSISTENT = (TieType.SEARCH, TieType.TEXT)  # these follow the input wherever it goes
+
+
+class Call(NamedTuple):
+    """The arguments of `linearize`."""
+
+    function: Function
+    args: tuple[object, ...]
+    argnums: Argnums
+    kwargs: dict[str, object] | None = None
+    has_aux: bool = False
+
+
+def suspects_in(linear: Linearization) -> list[Ties]:
+    """Return the ties of a recorded call that need a probe."""
+    recording = linear.recording
+
+    def counts(nodes: np.ndarray) -> np.ndarray:
+        blocks = recording.segments.blocks()
+        if recording.outer or not all(x.is_transparent for x in blocks):
+            return np.ones(len(nodes), bool)
+        return sweeps.all_adjoints(linear, None, generic(len(linear.nodes), 3))[nodes] != 0.0
+
+    return suspects_of(recording, directions.input_nodes(linear), counts)
+
+
+def fingerprint_of(suspects: Sequence[Ties]) -> list[tuple[int, TieType, int]]:
+    """Return what stays the same for as long as the input is on the same ties."""
+    return sorted(x[:3] for x in suspects if x.type not in PERSISTENT)
+
+
+class Run:
+    """One recorded call, at an offset from the user's point."""
+
+    def __init__(self, linear: Linearization, offset: np.ndarray | float = 0.0) -> None:
+        self.linear, self.offset = linear, offset
+        level, words = linear.outputs.pack(linear.value, "The result", "itself")
+        self.values = plain_words(level, words)
+
+    @cached_property
+    def suspects(self) -> list[Ties]:
+        return suspects_in(self.linear)
+
+    def gradient(self, weights: np.ndarray) -> np.ndarray:
+        """Return the plain gradient of the results' sum with these weights."""
+        outer = self.linear.recording.outer
+        return plain_words(outer, sweeps.pull_back(self.linear, outer, weights)).copy()
+
+    def slopes(self, direction: np.ndarray) -> np.ndarray:
+        """Return the plain slope of each result."""
+        if len(self.values) == 1:
+            return np.array([self.gradient(np.ones(1)) @ direction])
+        outer = self.linear.recording.outer
+        return plain_words(outer, sweeps.push_forward(self.linear, outer, direction))
+
+
+class Reruns:
+    """Makes the probes of one call, and owns their tapes."""
+
+    def __init__(self, call: Call, first: Linearization, before: State | None) -> None:
+        self._call, self._before, self.first = call, before, Run(first)
+        recording = first.recording
+        self._words = recording.storage.values[FIRST_INPUT:][: first.inputs.size].copy()
+        self.point = plain_words(recording.outer, self._words)
+        self.scales = scales_of(self.point)
+        self._after = State((call.function, call.args, call.kwargs), True, is_whole=True)
+        self._made: list[Run] = []
+        self.has_changed_a_dict = False
+
+    def release(self, but: Sequence[Run] = ()) -> None:
+        """Give up the probes' tapes."""
+        for run in self._made:
+            if run not in but:
+                run.linear.recording.release()
+        self._made = [run for run in self._made if run in but]
+
+    def at(self, offset: np.ndarray | float, alters_text: bool = False) -> Run | None:
+        """Record the call at an offset. Return None if it fails or leaves the domain."""
+        around, call = running.get(), self._call
+        refusals = [(level, level.refusal) for level in (around.levels() if around else ())]
+        with (
+            wound_back(self._before, self._after),
+            warnings.catch_warnings(action="ignore"),
+            np.errstate(all="ignore"),
+            config(debug_nans=False),
+        ):
+            try:
+                purpose = Purpose.ALTERED_TEXT if alters_text else Purpose.TRANSFORM
+                linear = linearize(*call._replace(args=self._moved(offset)), purpose)
+            except TapeMemoryError:
+                raise
+            except Exception as error:
+                raise_interrupt_behind(error)
+                for level, refusal in refusals:
+                    level.refusal = refusal
+                return None
+            self.has_changed_a_dict |= alters_text and self._after.has_changed_a_dict()
+        if linear.outputs != self.first.linear.outputs:
+            linear.recording.release()
+            return None
+        self._made.append(run := Run(linear, offset))
+        return None if (np.isnan(run.values) & ~np.isnan(self.first.values)).any() else run
+
+    def _moved(self, offset: np.ndarray | float) -> tuple[object, ...]:
+        """Return the arguments, with new inputs that lie at an offset from the first run's."""
+        call, first = self._call, self.first.linear
+        outer, inputs, args = first.recording.outer, first.inputs, list(call.args)
+        words = words_of(wrap(outer, self._words) + offset)
+        positions = call.argnums.positions(len(args))
+        olds = flatten([untyped(args[i]) for i in positions])[0]
+        leaves: list[Any] = []
+        for i, span in enumerate(inputs.spans):
+            old, part = olds[i] if i < len(olds) else None, words[span.start : span.stop].copy()
+            if not span.is_array:
+                number = wrap(outer, part[0])
+                leaves.append(number if isinstance(old, np.generic) else number.item())
+                continue
+            part = part.reshape(span.shape)
+            is_like = type(old) is np.ndarray and old.shape == span.shape
+            leaves.append(wrap(outer, in_order_of(old, part) if is_like else part))
+        tree = unflatten(inputs.structure, leaves)
+        for i, new in zip(positions, [tree] if call.argnums.is_single else tree, strict=True):
+            args[i] = typed_like(args[i], new) if has_typed(args[i]) else new
+        return tuple(args)

@@ -1,0 +1,158 @@
+"""Records a call for a transform, and has its derivative hold at ties too, or raises."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from flattape.config import current_settings
+from flattape.errors import ON_PURPOSE, NotRepeatableError, TieError, describe, name_of
+from flattape.tape import ties
+from flattape.tape.recording import refused, running
+from flattape.tape.ties import Ties, TieType
+from flattape.transforms.core.argnums import Argnums
+from flattape.transforms.core.linearize import Purpose, linearize
+from flattape.transforms.core.results import Linearization
+from flattape.transforms.core.user_code import Function
+from flattape.transforms.ties.ladder import Ladder, Mend, Unsettled
+from flattape.transforms.ties.mended import mended
+from flattape.transforms.ties.motion import generic
+from flattape.transforms.ties.reruns import PERSISTENT, Call, Reruns, Run, suspects_in
+from flattape.transforms.ties.staircases import is_a_staircase
+from flattape.transforms.ties.state import Saved, State, identity_of, needs
+
+AS_RUN = "For the derivative of the path taken, use config(probe=False)."
+_SAME = 1e-12  # two runs' results that differ by less, beside their size, repeat
+
+
+class Verdict(NamedTuple):
+    """A call whose derivative can be trusted."""
+
+    linear: Linearization
+    is_harmless: bool  # whether the same ties, at the same sites, would never need a probe
+
+
+def settled(
+    function: Function,
+    args: tuple[object, ...],
+    argnums: Argnums,
+    kwargs: dict[str, object] | None = None,
+    has_aux: bool = False,
+) -> Linearization:
+    """Record a call as `linearize` does, and probe it if its path may mislead."""
+    if not current_settings().probe:
+        return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
+    identity, before = identity_of(function), None
+    if (saved := needs.get(identity)) is not Saved.NOTHING:
+        before = State((function, args, kwargs), saved is not Saved.GENERATORS)
+    linear = linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
+    if saved is None and before is not None:
+        needs[identity] = Saved.NOTHING if before.draws.have_repeated() else Saved.GENERATORS
+    if not linear.recording.has_ties():
+        return linear
+    try:
+        return settle(linear, Call(function, args, argnums, kwargs, has_aux), before).linear
+    except BaseException:
+        linear.recording.release()
+        raise
+
+
+def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
+    """Probe a recorded call if it has suspects. `before` is what is known of the state it began in.
+
+    If the verdict has a new tape, that one holds the first.
+    """
+    suspects = suspects_in(first) if first.inputs.size and first.outputs.size else []
+    identity = identity_of(call.function)
+    signature = hash((id(identity), first.inputs.size, *sorted(x[:3] for x in suspects))) | 1
+    if not suspects or ties.is_harmless(signature):
+        return Verdict(first, True)
+    needs[identity] = Saved.ALL
+    reruns, mend = Reruns(call, first, before), None
+    try:
+        mend, is_harmless = _probe(reruns, suspects, call.function)
+        if is_harmless:
+            ties.remember_as_harmless(signature)
+            needs[identity] = Saved.GENERATORS if before else Saved.NOTHING
+        return Verdict(mended(first, mend) if mend else first, is_harmless)
+    finally:
+        reruns.release(but=[*mend.fine, *mend.coarse] if mend else [])
+
+
+def pass_on_ties(linear: Linearization) -> None:
+    """Give the suspects of a block's own recording to the recording around it."""
+    if (around := running.get()) and around.settings.probe:
+        for suspect in suspects_in(linear):
+            for level in around.levels():
+                level.margins.add_unweighed(suspect)
+
+
+def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Mend | None, bool]:
+    """Return the probes that mend the derivative if any must, and whether the ties are harmless."""
+    first, may_forget = reruns.first, True
+    if any(x.type is TieType.TEXT for x in suspects):
+        if _repeats(first, reruns.at(0.0, alters_text=True)) or not _repeats(first, reruns.at(0.0)):
+            suspects = [x for x in suspects if x.type is not TieType.TEXT]
+        may_forget = not reruns.has_changed_a_dict
+    if persistent := [x for x in suspects if x.type in PERSISTENT]:
+        if is_a_staircase(reruns, persistent):
+            _refuse_staircase(persistent)
+        suspects, may_forget = [x for x in suspects if x.type is not TieType.SEARCH], False
+    if not suspects:
+        return None, may_forget
+    ladder, is_unsettled = Ladder(reruns, first, suspects), False
+    try:
+        mend = ladder.mend()
+    except Unsettled:
+        mend, is_unsettled = None, True
+    if ladder.has_jumped and not _repeats(first, again := reruns.at(0.0)):
+        if not _stands_again(reruns, again):
+            _refuse_unrepeatable(function, suspects)
+        return None, False
+    if is_unsettled:
+        cause = "The input lies on the edge of a branch, and the derivatives nearby have no limit."
+        fix = f"Move off that point, or give this step a rule with custom_vjp.\n{AS_RUN}"
+        raise refused(TieError(describe(cause, fix, suspects[0].line)))
+    return mend, may_forget and ladder.is_stuck
+
+
+def _repeats(first: Run, again: Run | None) -> bool:
+    """Say whether two runs at one point have the same results and the same gradient."""
+    if again is None:
+        return False
+    weights = generic(len(first.values), 3)
+    pairs = (first.values, again.values), (first.gradient(weights), again.gradient(weights))
+    return all(np.allclose(a, b, _SAME, 0.0, equal_nan=True) for a, b in pairs)
+
+
+def _stands_again(reruns: Reruns, again: Run | None) -> bool:
+    """Say whether a run from a later state can be repeated, has ties too, and needs no mending."""
+    if again is None or not again.suspects or not _repeats(again, reruns.at(0.0)):
+        return False
+    try:
+        return Ladder(reruns, again, again.suspects).mend() is None
+    except Unsettled:
+        return False
+
+
+def _refuse_staircase(suspects: Sequence[Ties]) -> NoReturn:
+    blamed = max(suspects, key=lambda x: x.type)
+    if blamed.type is TieType.TEXT:
+        cause = "A traced value became text or was rounded here, and the result depends on that."
+        fix = f"Pass the value itself, or turn the cache off while differentiating.\n{ON_PURPOSE}"
+    else:
+        cause = "A search decides the result by comparisons alone, which drops its derivative."
+        fix = (
+            "End it with a Newton step, or use flattape's root, a rule from custom_vjp, or "
+            f"by_differences for code that you cannot edit.\n{AS_RUN}"
+        )
+    raise refused(TieError(describe(cause, fix, blamed.line)))
+
+
+def _refuse_unrepeatable(function: Function, suspects: Sequence[Ties]) -> NoReturn:
+    cause = (
+        f"The input lies on the edge of a branch, so {name_of(function)} was run again, and gave "
+        "another result."
+    )
+    fix = f"Have it follow from its arguments, and draw from a seeded generator.\n{AS_RUN}"
+    raise refused(NotRepeatableError(describe(cause, fix, suspects[0].line)))

@@ -1,0 +1,74 @@
+"""Lets a function run again as it first did, and then leaves all as that one call had left it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from types import FunctionType
+from weakref import WeakKeyDictionary
+
+from flattape.introspect.changes import Snapshot
+from flattape.introspect.draws import Draws, generators_among
+from flattape.introspect.recipes import recipe_of
+from flattape.introspect.search import nearby_state
+from flattape.origins import is_ours
+from flattape.transforms.core.user_code import Function, code_of
+
+_MOST_OBJECTS = 2000  # that are looked at before a call, which will probably have no tie
+
+
+class Saved(IntEnum):
+    """How much is saved before a call. Saving takes longer than a small gradient."""
+
+    NOTHING = 0
+    GENERATORS = 1
+    ALL = 2
+
+
+# By a function's code: what its next call needs. A first call saves all, and shows that.
+needs: WeakKeyDictionary[object, Saved] = WeakKeyDictionary()
+
+
+def identity_of(function: Function) -> object:
+    """Return what all the functions share that were made by the same line of the user's."""
+    if type(function) is FunctionType:
+        return function if is_ours(function.__module__) else function.__code__
+    if recipe := recipe_of(function):
+        return identity_of(recipe.f)
+    return code_of(function) or type(function)
+
+
+class State:
+    """The generators that a call can reach and, `with_objects`, its objects, arrays and globals."""
+
+    def __init__(self, call: object, with_objects: bool, is_whole: bool = False) -> None:
+        reads = nearby_state(call)
+        self._objects: Snapshot | None = None
+        found: list[object] = [*reads.generators]
+        if with_objects:
+            roots, names = [call, *map(vars, reads.functions)], reads.names + reads.stored
+            self._objects = Snapshot(roots, names, math.inf if is_whole else _MOST_OBJECTS)
+            found += self._objects.objects
+        self.draws = Draws(generators_among(found))
+
+    def has_changed_a_dict(self) -> bool:
+        changes = self._objects.changed() if self._objects else []
+        return any(isinstance(change.target, dict) and len(change.names) for change in changes)
+
+    def restore(self) -> None:
+        if self._objects:
+            self._objects.undo()
+        self.draws.rewind()
+
+
+@contextmanager
+def wound_back(before: State | None, after: State) -> Iterator[None]:
+    """Start a `with` statement from the state `before`, if that is known, and end it as `after`."""
+    try:
+        if before:
+            before.restore()
+        yield
+    finally:
+        if before:
+            before.restore()  # it may know objects that the call has dropped
+        after.restore()

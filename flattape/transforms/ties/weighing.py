@@ -1,0 +1,197 @@
+"""Decides which of a recording's ties could make its derivative wrong.
+
+A path that holds on one whole side of the input gives a valid derivative. So a tie is a suspect
+only if it moves with the input, and the path holds on a sliver: for one value, within a tolerance,
+or between two margins that are one but for their signs.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from flattape.tape.margins import DEEP, MOST_NOTES, Column, Margins, Site
+from flattape.tape.recording import Recording
+from flattape.tape.ties import LOGGED, WIDEST, Ties, TieType
+from flattape.transforms.ties.motion import Motion
+
+_STILL = 1e-13  # a slope that rounding alone can leave, beside the input
+_CANCELLED = 1e-9  # and beside the slopes of the margin's two sides
+_BY_CHANCE = 1e-2  # of a site's near ties, the share that chance may explain
+_WINDOWS = (3, 8, 20)  # comparisons, over which a search's margins fall at least threefold
+_LATE_EVENTS = 6
+
+
+def suspects_of(
+    recording: Recording, inputs: np.ndarray, counts: Callable[[np.ndarray], np.ndarray]
+) -> list[Ties]:
+    """Return the ties that need a probe. `counts` marks the nodes that the result may need."""
+    margins = recording.margins
+    notes, unweighed = margins.table(), list(margins.unweighed)
+    searches = {key: site for key, site in margins.items() if _may_be_a_search(site)}
+    if not (len(notes) or searches):
+        return [] if _are_alone(unweighed, margins) else unweighed
+    sides = notes[:, [Column.LEFT, Column.RIGHT]].astype(np.int64)
+    logged = [max(event[:2]) for site in searches.values() for event in site.log]
+    motion = Motion(recording, inputs, max([int(sides.max(initial=0)), *logged]))
+    found = [x for key, site in searches.items() for x in _as_search(key, site, motion)]
+    has_others = any(x.type in (TieType.KINK, TieType.CHOICE) for x in unweighed)
+    if len(notes):
+        is_suspect, distances = _weigh(notes, sides, margins, motion, counts, has_others)
+        found += _by_site(notes[is_suspect], distances[is_suspect], margins)
+        found += _unseen(notes, margins)
+    return found if not len(notes) and _are_alone(unweighed, margins) else found + unweighed
+
+
+def _are_alone(unweighed: Sequence[Ties], margins: Margins) -> bool:
+    """Say whether some ties without nodes are one kink, or none, and so cannot cancel."""
+    if len(unweighed) != 1:
+        return not unweighed
+    (ties,) = unweighed
+    if ties.type is TieType.KINK:
+        return not margins.is_higher_order
+    return ties.type is TieType.CHOICE and ties.number == 1
+
+
+def _unseen(notes: np.ndarray, margins: Margins) -> list[Ties]:
+    """Return the ties that were too many to note. Kinks and tolerances go by those that were."""
+    full = [key for key, site in margins.items() if site.n_notes > MOST_NOTES]
+    found = []
+    for key in full:
+        tie = TieType(int(notes[notes[:, Column.SITE] == key][-1, Column.TYPE]))
+        if tie in (TieType.EQUALITY, TieType.BOUND):
+            found.append(Ties(key, tie, margins[key].n_notes, 0.0, margins[key].line))
+    return found
+
+
+@np.errstate(all="ignore")
+def _weigh(
+    notes: np.ndarray,
+    sides: np.ndarray,
+    margins: Margins,
+    motion: Motion,
+    counts: Callable[[np.ndarray], np.ndarray],
+    has_others: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which notes are suspects, and how far the input must move to leave each."""
+    tie, (left, right) = notes[:, Column.TYPE], sides.T
+    is_kink, is_branch = tie == TieType.KINK, tie == TieType.BRANCH
+    is_nested = np.zeros(len(notes), bool)
+    if is_kink.any() and not margins.is_higher_order:
+        is_kink, is_nested = _nested_kinks(notes, sides, is_kink, motion, counts)
+        # Kinks that do not feed each other give the mean of the two sides, as probes would.
+        if not (is_nested.any() or has_others or (tie != TieType.KINK).any()):
+            return is_nested, notes[:, Column.MARGIN]
+    slopes, floor = motion.slopes, _STILL * min(1.0, motion.scales.max(initial=0.0))
+    slope = slopes[left] - slopes[right]
+    noise = floor + _CANCELLED * (np.abs(slopes[left]) + np.abs(slopes[right]))
+    is_hidden, is_sloped = ~np.isfinite(slope), np.abs(slope) > noise
+    speed = np.where(is_sloped, np.abs(slope), 0.0)
+    if not (is_sloped | is_hidden).all():
+        bends = motion.bends()
+        bend = bends[left] + bends[right]
+        is_hidden |= ~is_sloped & np.isnan(bend)
+        speed = np.where(~is_sloped & (bend > floor), bend, speed)
+    distances = np.where(is_hidden, notes[:, Column.MARGIN], notes[:, Column.MARGIN] / speed)
+    is_near = (distances <= WIDEST) & (is_kink | (tie != TieType.KINK))
+    is_near &= ~_are_by_chance(notes, distances, is_near, margins)
+    is_suspect = is_near & ~(is_kink | is_branch)
+    is_suspect |= is_near & ~is_sloped & (is_branch | is_nested)
+    if margins.is_higher_order or has_others:
+        is_suspect |= is_near & (is_kink | has_others)
+    if np.count_nonzero(paired := is_near & is_sloped & (is_kink | is_branch)) > 1:
+        others = motion.along(1)
+        ratios = (others[left] - others[right])[paired] / slope[paired]
+        inward = (np.sign(slope) * notes[:, Column.SIDE])[paired]
+        is_suspect[paired] |= _are_at_odds(ratios, inward, bool(is_nested.any()))
+    return is_suspect, distances
+
+
+def _nested_kinks(
+    notes: np.ndarray,
+    sides: np.ndarray,
+    is_kink: np.ndarray,
+    motion: Motion,
+    counts: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the kinks that matter, and those among them whose margin comes from another's result."""
+    results, is_nested = notes[:, Column.RESULT].astype(np.int64), np.zeros(len(notes), bool)
+    is_kink = is_kink & (results > 0)
+    for is_last in (False, True):
+        if not is_kink.any() or results[is_kink].min() > sides[is_kink].max():
+            return is_kink, is_nested
+        if not is_last:
+            is_kink = is_kink & counts(results)
+    return is_kink, is_kink & motion.behind(results[is_kink])[sides].any(axis=1)
+
+
+def _are_by_chance(
+    notes: np.ndarray, distances: np.ndarray, is_near: np.ndarray, margins: Margins
+) -> np.ndarray:
+    """Mark the values within a tolerance that so many comparisons at their site would put there."""
+    is_inside = is_near & (notes[:, Column.TYPE] == TieType.TOLERANCE)
+    keys = notes[is_inside, Column.SITE].astype(np.int64).tolist()
+    near = Counter(keys)
+    shares = np.array([margins[key].count / near[key] for key in keys])
+    is_inside[is_inside] = shares * distances[is_inside] > _BY_CHANCE
+    return is_inside & (notes[:, Column.SIDE] > DEEP)
+
+
+def _are_at_odds(ratios: np.ndarray, inward: np.ndarray, kinks_differ: bool) -> np.ndarray:
+    """Mark the ties that share a margin with one that took another side of it.
+
+    Shared margins have equal `ratios` of slopes in two directions. `inward` is 0 for both sides.
+    """
+    order = np.argsort(ratios)
+    ratios, inward = ratios[order], inward[order]
+    starts = np.flatnonzero(np.diff(ratios, prepend=-np.inf) > _CANCELLED * np.abs(ratios))
+    starts = np.union1d(starts, [0])
+    sizes = np.diff(starts, append=len(ratios))
+    low, high = np.minimum.reduceat(inward, starts), np.maximum.reduceat(inward, starts)
+    at_odds = (low != high) | (kinks_differ & (low == 0) & (sizes > 1))
+    return np.repeat(at_odds, sizes)[np.argsort(order)]
+
+
+def _by_site(notes: np.ndarray, distances: np.ndarray, margins: Margins) -> list[Ties]:
+    found = []
+    for key, tie in sorted({*map(tuple, notes[:, : Column.LEFT].astype(np.int64).tolist())}):
+        own = (notes[:, Column.SITE] == key) & (notes[:, Column.TYPE] == tie)
+        farthest = float(distances[own].max())
+        found.append(Ties(key, TieType(tie), int(own.sum()), farthest, margins[key].line))
+    return found
+
+
+def _end_of_descent(sizes: Sequence[float]) -> float | None:
+    """Return the least level to which sizes fall steadily from window to window, if they do."""
+    ends = []
+    for width in _WINDOWS:
+        peaks = [max(sizes[i : i + width]) for i in range(len(sizes) - width + 1)]
+        trios = zip(peaks, peaks[width:], peaks[2 * width :], strict=False)
+        ends += [c for a, b, c in trios if a >= 3 * b >= 9 * c > 0 and np.inf > a >= 16 * c]
+    return min(ends, default=None)
+
+
+def _may_be_a_search(site: Site) -> bool:
+    """Say whether a site's margins fell far, and on both sides, unlike a test of convergence's."""
+    if len(site.log) < 3 * _WINDOWS[0] or site.line is None:
+        return False
+    signed = [event[2] for event in site.log]
+    turns = sum((a > 0) != (b > 0) for a, b in pairwise(signed))
+    is_late = len(signed) >= LOGGED + _LATE_EVENTS
+    return is_late or (turns >= 2 and _end_of_descent([*map(abs, signed)]) is not None)
+
+
+@np.errstate(all="ignore")
+def _as_search(key: int, site: Site, motion: Motion) -> list[Ties]:
+    """Return a site as a search if the input would have to move ever less to change its outcome."""
+    left, right, gaps = np.array(site.log).T
+    slope = motion.slopes[left.astype(np.int64)] - motion.slopes[right.astype(np.int64)]
+    distances = np.abs(gaps) / np.where(np.isnan(slope), site.largest, np.abs(slope))
+    end = _end_of_descent(distances[:LOGGED].tolist())
+    late = np.sort(distances[LOGGED:])[_LATE_EVENTS - 1 :][:1]
+    if len(late) and late[0] * site.count < _BY_CHANCE:
+        end = min(late[0], end or np.inf)
+    if end is None or end > 8 * WIDEST:
+        return []
+    return [Ties(key, TieType.SEARCH, 1, float(end), site.line)]
