@@ -39,6 +39,7 @@ def hvp(f: Function) -> Function:
                 return product(wrap(level, gradient), wrap(level, seeds))
 
     transformed.add(slope)
+    vars(slope)["__wrapped__"] = f
     general = grad(slope)
 
     def reordered(x: np.ndarray, *rest: Any) -> tuple[object, None]:

@@ -27,6 +27,7 @@ from flattape.transforms.core.inputs import add_input
 from flattape.transforms.core.leaves import real_leaf
 from flattape.transforms.core.results import summary
 from flattape.transforms.sweep import non_finite, sweeps
+from flattape.transforms.ties.by_hand import check_path
 
 
 def _end(recording: Recording) -> None:
@@ -52,6 +53,7 @@ class Tape:
             ... if index_dtype is None else index_dtype, ... if max_bytes is None else max_bytes
         )
         self._recording = new_recording(settings, may_nest=False)
+        self._inputs: list[range] = []
         self._n_adjoints = 0  # how many adjoints are valid
         weakref.finalize(self, self._recording.release)
 
@@ -79,7 +81,10 @@ class Tape:
     def var(self, value: ArrayLike) -> Any:
         """Return a new input, which is a traced copy of a number or an array."""
         self._check_open()
-        return add_input(self._recording, value)
+        start = self._recording.n_nodes
+        traced = add_input(self._recording, value)
+        self._inputs.append(range(start, self._recording.n_nodes))
+        return traced
 
     def backward(self, output: ArrayLike) -> None:
         """Reset the adjoints, and fill them with the derivatives of `output`, a traced scalar."""
@@ -92,6 +97,7 @@ class Tape:
         sweeps.gradient(recording, None, node)
         self._n_adjoints = recording.n_nodes
         non_finite.check_adjoints(recording)
+        check_path(recording, self._inputs, node)
 
     def adjoint(self, value: ArrayLike) -> Any:
         """Return the derivative of the last `backward`'s output with respect to a traced value."""

@@ -121,8 +121,8 @@ def _partials(
     divisions: list[object] = []
     with np.errstate(all="ignore", divide="call", call=lambda *flags: divisions.append(flags)):
         found = [functions[i](*inputs) for i in which]
-    if divisions:
-        note_bound_entries(operands)
+    for slopes in found if divisions else ():
+        note_bound_entries(operands, slopes)
     return found
 
 

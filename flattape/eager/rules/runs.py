@@ -233,7 +233,9 @@ def _slopes(
     try:
         slopes = rule(*values, out)
     except FloatingPointError:
-        note_bound_entries(operands)
         with np.errstate(all="ignore"):
             slopes = rule.__wrapped__(*values, out)
+        shape = np.broadcast_shapes(*map(np.shape, operands))
+        is_flat = np.size(slopes) == out.size
+        note_bound_entries(operands, np.reshape(slopes, shape) if is_flat else slopes)
     return slopes if type(slopes) is np.ndarray else np.array((slopes,))

@@ -140,12 +140,12 @@ def note_row_entries(op: Op, operands: Sequence[Real], result: Real) -> None:
             note_entries(tie, is_tied & np.isfinite(_values(a)), a, b, side, result=result)
 
 
-def note_bound_entries(operands: Sequence[Real]) -> None:
+def note_bound_entries(operands: Sequence[Real], slopes: Real) -> None:
     """Note the entries that may be to blame for the infinite partials of an operation."""
     for operand in operands:
         if isinstance(operand, Traced):
             values = np.asarray(_values(operand))
-            is_bound = (values == 0) | (np.abs(values) == 1) & (len(operands) == 1)
+            is_bound = ((values == 0) | (np.abs(values) == 1)) & ~np.isfinite(plain(slopes))
             note_entries(TieType.BOUND, is_bound, operand, 0.0, inward(values))
 
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from flattape.eager.values.callers import caller
 from flattape.eager.values.dispatch import NO_RULE, RULES, rule
-from flattape.eager.values.operands import as_real, plain, traced_within, with_value
+from flattape.eager.values.operands import as_real, plain, with_value
 from flattape.eager.values.stand_in import ArrayOperand, RealArray, RealScalar
 from flattape.eager.values.traced import Traced
 from flattape.lifting.bytecode.tables import Arguments, Callee
@@ -21,7 +21,7 @@ from flattape.lifting.hooks.calls import (
     on_traced_views,
     when_traced,
 )
-from flattape.lifting.hooks.views import carries_traced, traced_views
+from flattape.lifting.hooks.views import carries_traced
 from flattape.lifting.substitutes.for_random import refuse_active
 
 Coefficients = RealArray | Sequence[RealScalar]
@@ -102,37 +102,3 @@ by_private_names(
     lambda function, args: _MULTIVARIATE[function.__qualname__](function, args),
     *_MULTIVARIATE,
 )
-
-
-# By a distribution's class or a function's name: where the parameters are among the arguments, and
-# the values at which it switches to a formula that does not have them.
-_DISTRIBUTIONS = {
-    **dict.fromkeys(("skewnorm_gen", "genpareto_gen", "genextreme_gen"), (slice(2, 3), [0])),
-    "kappa4_gen": (slice(2, 4), [0]),
-}
-_TRANSFORMS = {
-    "_yeojohnson_transform": (slice(1, 2), [0, 2]),
-    "yeojohnson_llf": (slice(1), [0, 2]),
-    "boxcox_llf": (slice(1), [0]),
-}
-_DENSITIES = ("pdf", "cdf", "sf", "ppf")
-
-
-def _for_switch(function: FunctionType, args: Arguments) -> None:
-    """Raise if an active parameter has a value at which SciPy switches formulas; else decline."""
-    name = function.__qualname__
-    owner, _, method = name.rpartition(".")
-    if owner and not (method.startswith("_") and method.endswith(_DENSITIES)):
-        return
-    positions, values = _DISTRIBUTIONS[owner] if owner else _TRANSFORMS[name]
-    for parameter in traced_within(traced_views(args[positions])):
-        at_switch = np.ravel(parameter)[np.isin(np.ravel(plain(parameter)), values)]
-        if at_switch.is_active():
-            parameter.lack_rule(
-                f"the special case of {name} for the parameter {plain(at_switch)[0]:g}",
-                "Start a little away from that value.",
-            )
-
-
-by_private_names("scipy.stats._continuous_distns", _for_switch, *_DISTRIBUTIONS)
-by_private_names("scipy.stats._morestats", _for_switch, *_TRANSFORMS)

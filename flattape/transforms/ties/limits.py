@@ -9,10 +9,10 @@ RATIO = 10.0  # of a coarse step to its fine one
 _ROUNDING = 1e-9
 
 
-def mean_limit(fine: Sequence[Any], coarse: Sequence[Any]) -> Any:
+def mean_limit(fine: Sequence[Any], coarse: Sequence[Any], ratio: float = RATIO) -> Any:
     """Extrapolate the mean of the sides to a step of 0. The arrays may be traced."""
     near, far = (sum(sides[1:], sides[0]) / len(sides) for sides in (fine, coarse))
-    return near + (near - far) / (RATIO ** len(fine) - 1.0)
+    return near + (near - far) / (ratio ** len(fine) - 1.0)
 
 
 class Limits(NamedTuple):

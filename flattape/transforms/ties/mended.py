@@ -18,7 +18,7 @@ from flattape.tape.segments.segment import Link
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.sweep import directions, sweeps
-from flattape.transforms.ties.ladder import Mend
+from flattape.transforms.ties.judging import Mend
 from flattape.transforms.ties.limits import Limits, mean_limit
 
 

@@ -65,17 +65,26 @@ class Motion:
 
     def bends(self) -> np.ndarray:
         """Return how much each node moves in a way that its slope does not show."""
-        return np.abs(self._spread(self.slopes, np.zeros(self._recording.n_nodes), 1))
+        return np.abs(self._spread(self._values, self.slopes, np.zeros(self._recording.n_nodes), 1))
 
     def behind(self, nodes: np.ndarray) -> np.ndarray:
         """Mark these nodes, and all that depend on them."""
         bends = np.zeros(self._recording.n_nodes)
         bends[nodes] = generic(len(nodes), 2)
-        return self._spread(np.zeros(len(bends)), bends, int(nodes.min())) != 0.0
+        return self._spread(self._values, np.zeros(len(bends)), bends, int(nodes.min())) != 0.0
 
-    def _spread(self, tangents: np.ndarray, bends: np.ndarray, start: int) -> np.ndarray:
+    def behind_poles(self) -> np.ndarray:
+        """Mark the nodes that have an infinite partial, and all that have a path from them."""
+        first_edge, _, partial = self._edges
+        bends, zeros = np.zeros(self._recording.n_nodes), np.zeros(self._recording.n_nodes)
+        bends[np.searchsorted(first_edge, np.flatnonzero(np.isinf(partial)), "right") - 1] = 1.0
+        return self._spread(zeros, zeros, bends, 1) != 0.0
+
+    def _spread(
+        self, values: np.ndarray, tangents: np.ndarray, bends: np.ndarray, start: int
+    ) -> np.ndarray:
         for first, last in self._stretches(bends, start):
-            forward_bends(*self._edges, self._values, tangents, bends, first, last)
+            forward_bends(*self._edges, values, tangents, bends, first, last)
         return bends
 
     def _runs_of_inputs(self, own: slice, seed: int) -> list[tuple[slice, np.ndarray]]:

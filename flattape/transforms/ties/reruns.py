@@ -50,7 +50,7 @@ def suspects_in(linear: Linearization) -> list[Ties]:
             return np.ones(len(nodes), bool)
         return sweeps.all_adjoints(linear, None, generic(len(linear.nodes), 3))[nodes] != 0.0
 
-    return suspects_of(recording, directions.input_nodes(linear), counts)
+    return suspects_of(recording, directions.input_nodes(linear), counts, recording.margins.table())
 
 
 def fingerprint_of(suspects: Sequence[Ties]) -> list[tuple[int, TieType, int]]:
@@ -94,7 +94,7 @@ class Reruns:
         self.scales = scales_of(self.point)
         self._after = State((call.function, call.args, call.kwargs), True, is_whole=True)
         self._made: list[Run] = []
-        self.has_changed_a_dict = False
+        self.changed: list[object] | None = None  # by the first probe that ran to its end
 
     def release(self, but: Sequence[Run] = ()) -> None:
         """Give up the probes' tapes."""
@@ -123,7 +123,8 @@ class Reruns:
                 for level, refusal in refusals:
                     level.refusal = refusal
                 return None
-            self.has_changed_a_dict |= alters_text and self._after.has_changed_a_dict()
+            if self.changed is None:
+                self.changed = self._after.changed()
         if linear.outputs != self.first.linear.outputs:
             linear.recording.release()
             return None

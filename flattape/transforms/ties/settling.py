@@ -14,12 +14,13 @@ from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.linearize import Purpose, linearize
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import Function
-from flattape.transforms.ties.ladder import Ladder, Mend, Unsettled
+from flattape.transforms.ties.judging import Finding, Mend, judge
+from flattape.transforms.ties.ladder import Ladder
 from flattape.transforms.ties.mended import mended
 from flattape.transforms.ties.motion import generic
 from flattape.transforms.ties.reruns import PERSISTENT, Call, Reruns, Run, suspects_in
 from flattape.transforms.ties.staircases import is_a_staircase
-from flattape.transforms.ties.state import Saved, State, identity_of, needs
+from flattape.transforms.ties.state import State, draws, identity_of
 
 AS_RUN = "For the derivative of the path taken, use config(probe=False)."
 _SAME = 1e-12  # two runs' results that differ by less, beside their size, repeat
@@ -43,11 +44,11 @@ def settled(
     if not current_settings().probe:
         return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     identity, before = identity_of(function), None
-    if (saved := needs.get(identity)) is not Saved.NOTHING:
-        before = State((function, args, kwargs), saved is not Saved.GENERATORS)
+    if (is_drawing := draws.get(identity)) is not False:
+        before = State((function, args, kwargs), with_objects=is_drawing is None)
     linear = linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
-    if saved is None and before is not None:
-        needs[identity] = Saved.NOTHING if before.draws.have_repeated() else Saved.GENERATORS
+    if is_drawing is None and before is not None:
+        draws[identity] = not before.draws.have_repeated()
     if not linear.recording.has_ties():
         return linear
     try:
@@ -64,16 +65,16 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     """
     suspects = suspects_in(first) if first.inputs.size and first.outputs.size else []
     identity = identity_of(call.function)
-    signature = hash((id(identity), first.inputs.size, *sorted(x[:3] for x in suspects))) | 1
+    sites = frozenset((*x[:3], x.line) for x in suspects)
+    signature = hash((identity, first.inputs.size, sites)) | 1
     if not suspects or ties.is_harmless(signature):
         return Verdict(first, True)
-    needs[identity] = Saved.ALL
+    draws.pop(identity, None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None
     try:
         mend, is_harmless = _probe(reruns, suspects, call.function)
         if is_harmless:
             ties.remember_as_harmless(signature)
-            needs[identity] = Saved.GENERATORS if before else Saved.NOTHING
         return Verdict(mended(first, mend) if mend else first, is_harmless)
     finally:
         reruns.release(but=[*mend.fine, *mend.coarse] if mend else [])
@@ -93,27 +94,26 @@ def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Me
     if any(x.type is TieType.TEXT for x in suspects):
         if _repeats(first, reruns.at(0.0, alters_text=True)) or not _repeats(first, reruns.at(0.0)):
             suspects = [x for x in suspects if x.type is not TieType.TEXT]
-        may_forget = not reruns.has_changed_a_dict
+        may_forget = dict not in map(type, reruns.changed or ())  # it may be a cache
     if persistent := [x for x in suspects if x.type in PERSISTENT]:
         if is_a_staircase(reruns, persistent):
             _refuse_staircase(persistent)
         suspects, may_forget = [x for x in suspects if x.type is not TieType.SEARCH], False
     if not suspects:
         return None, may_forget
-    ladder, is_unsettled = Ladder(reruns, first, suspects), False
-    try:
-        mend = ladder.mend()
-    except Unsettled:
-        mend, is_unsettled = None, True
-    if ladder.has_jumped and not _repeats(first, again := reruns.at(0.0)):
+    found = judge(Ladder(reruns, first, suspects))
+    if found in (Finding.STUCK, Finding.CONFIRMED):
+        return None, may_forget and found is Finding.STUCK
+    is_repeatable = type(found) is Mend and not reruns.changed  # two steps have agreed
+    if not is_repeatable and not _repeats(first, again := reruns.at(0.0)):
         if not _stands_again(reruns, again):
             _refuse_unrepeatable(function, suspects)
         return None, False
-    if is_unsettled:
+    if found is Finding.UNSETTLED:
         cause = "The input lies on the edge of a branch, and the derivatives nearby have no limit."
         fix = f"Move off that point, or give this step a rule with custom_vjp.\n{AS_RUN}"
         raise refused(TieError(describe(cause, fix, suspects[0].line)))
-    return mend, may_forget and ladder.is_stuck
+    return found if type(found) is Mend else None, False
 
 
 def _repeats(first: Run, again: Run | None) -> bool:
@@ -129,10 +129,7 @@ def _stands_again(reruns: Reruns, again: Run | None) -> bool:
     """Say whether a run from a later state can be repeated, has ties too, and needs no mending."""
     if again is None or not again.suspects or not _repeats(again, reruns.at(0.0)):
         return False
-    try:
-        return Ladder(reruns, again, again.suspects).mend() is None
-    except Unsettled:
-        return False
+    return judge(Ladder(reruns, again, again.suspects)) in (Finding.CONFIRMED, Finding.VALID)
 
 
 def _refuse_staircase(suspects: Sequence[Ties]) -> NoReturn:

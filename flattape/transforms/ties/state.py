@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from types import FunctionType
 from weakref import WeakKeyDictionary
 
@@ -11,28 +10,20 @@ from flattape.introspect.changes import Snapshot
 from flattape.introspect.draws import Draws, generators_among
 from flattape.introspect.recipes import recipe_of
 from flattape.introspect.search import nearby_state
-from flattape.origins import is_ours
 from flattape.transforms.core.user_code import Function, code_of
 
 _MOST_OBJECTS = 2000  # that are looked at before a call, which will probably have no tie
 
-
-class Saved(IntEnum):
-    """How much is saved before a call. Saving takes longer than a small gradient."""
-
-    NOTHING = 0
-    GENERATORS = 1
-    ALL = 2
-
-
-# By a function's code: what its next call needs. A first call saves all, and shows that.
-needs: WeakKeyDictionary[object, Saved] = WeakKeyDictionary()
+# Saving takes longer than a small gradient. So objects are saved only before a function's first
+# call, and one that follows a probe; and generators only if it is known here to draw.
+draws: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
 
 def identity_of(function: Function) -> object:
     """Return what all the functions share that were made by the same line of the user's."""
     if type(function) is FunctionType:
-        return function if is_ours(function.__module__) else function.__code__
+        inner = vars(function).get("__wrapped__")
+        return function.__code__ if inner is None else identity_of(inner)
     if recipe := recipe_of(function):
         return identity_of(recipe.f)
     return code_of(function) or type(function)
@@ -51,9 +42,10 @@ class State:
             found += self._objects.objects
         self.draws = Draws(generators_among(found))
 
-    def has_changed_a_dict(self) -> bool:
+    def changed(self) -> list[object]:
+        """Return the objects that have changed since, with `draws` if a generator has."""
         changes = self._objects.changed() if self._objects else []
-        return any(isinstance(change.target, dict) and len(change.names) for change in changes)
+        return [x.target for x in changes] + [self.draws] * (not self.draws.have_repeated())
 
     def restore(self) -> None:
         if self._objects:

@@ -7,7 +7,6 @@ or between two margins that are one but for their signs.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -24,11 +23,13 @@ _LATE_EVENTS = 6
 
 
 def suspects_of(
-    recording: Recording, inputs: np.ndarray, counts: Callable[[np.ndarray], np.ndarray]
+    recording: Recording,
+    inputs: np.ndarray,
+    counts: Callable[[np.ndarray], np.ndarray],
+    notes: np.ndarray,
 ) -> list[Ties]:
     """Return the ties that need a probe. `counts` marks the nodes that the result may need."""
-    margins = recording.margins
-    notes, unweighed = margins.table(), list(margins.unweighed)
+    margins, unweighed = recording.margins, list(recording.margins.unweighed)
     searches = {key: site for key, site in margins.items() if _may_be_a_search(site)}
     if not (len(notes) or searches):
         return [] if _are_alone(unweighed, margins) else unweighed
@@ -59,8 +60,8 @@ def _unseen(notes: np.ndarray, margins: Margins) -> list[Ties]:
     full = [key for key, site in margins.items() if site.n_notes > MOST_NOTES]
     found = []
     for key in full:
-        tie = TieType(int(notes[notes[:, Column.SITE] == key][-1, Column.TYPE]))
-        if tie in (TieType.EQUALITY, TieType.BOUND):
+        types = notes[notes[:, Column.SITE] == key, Column.TYPE]
+        for tie in (x for x in (TieType.EQUALITY, TieType.BOUND) if x in types):
             found.append(Ties(key, tie, margins[key].n_notes, 0.0, margins[key].line))
     return found
 
@@ -173,13 +174,11 @@ def _end_of_descent(sizes: Sequence[float]) -> float | None:
 
 
 def _may_be_a_search(site: Site) -> bool:
-    """Say whether a site's margins fell far, and on both sides, unlike a test of convergence's."""
+    """Say whether a site's margins fell far."""
     if len(site.log) < 3 * _WINDOWS[0] or site.line is None:
         return False
-    signed = [event[2] for event in site.log]
-    turns = sum((a > 0) != (b > 0) for a, b in pairwise(signed))
-    is_late = len(signed) >= LOGGED + _LATE_EVENTS
-    return is_late or (turns >= 2 and _end_of_descent([*map(abs, signed)]) is not None)
+    is_late = len(site.log) >= LOGGED + _LATE_EVENTS
+    return is_late or _end_of_descent([abs(event[2]) for event in site.log]) is not None
 
 
 @np.errstate(all="ignore")
@@ -192,6 +191,8 @@ def _as_search(key: int, site: Site, motion: Motion) -> list[Ties]:
     late = np.sort(distances[LOGGED:])[_LATE_EVENTS - 1 :][:1]
     if len(late) and late[0] * site.count < _BY_CHANCE:
         end = min(late[0], end or np.inf)
-    if end is None or end > 8 * WIDEST:
+    # A test of convergence has one outcome until its last, and its distances fall a little too.
+    is_two_sided = np.count_nonzero(np.diff(gaps > 0)) > 1
+    if end is None or end > (8 * WIDEST if is_two_sided else WIDEST):
         return []
     return [Ties(key, TieType.SEARCH, 1, float(end), site.line)]
