@@ -92,7 +92,7 @@ class Margins(dict[int, Site]):
         if left != right and self._room(key, 1):
             if not isinstance(self.scalar_notes, list):
                 self.scalar_notes = []
-            self.scalar_notes += key, tie, left, right, margin, side, result
+            self.scalar_notes += [key, tie, left, right, margin, side, result]
 
     def note_all(self, key: int, notes: np.ndarray) -> None:
         """Note a table of ties."""

@@ -143,17 +143,12 @@ def test_the_usual_starting_point_is_not_special(f):
         lambda a: stats.kappa4.logpdf(DATA / 4, 0.1, a),
         partial(stats.yeojohnson, DATA),
         lambda a: stats.yeojohnson_llf(a, DATA),
+        lambda a: stats.boxcox_llf(a, DATA),
     ],
 )
-def test_a_formula_that_leaves_out_its_parameter_is_refused(f):
-    with pytest.raises(ft.NoRuleError, match="special case"):
-        ft.jacobian(f)(0.0)
+def test_a_formula_that_leaves_out_its_parameter_has_its_slope(f):
+    close(ft.jacobian(f)(0.0), by_differences(f, np.array(0.0)), rtol=1e-6)
     close(ft.jacobian(f)(0.1), by_differences(f, np.array(0.1)), rtol=1e-6)
-
-
-def test_the_box_cox_likelihood_at_zero_is_refused():
-    with pytest.raises(ft.NoRuleError, match="special case"):
-        ft.grad(stats.boxcox_llf)(0.0, DATA)
 
 
 def test_a_model_whose_compiled_part_keeps_a_view_is_refused():

@@ -44,7 +44,7 @@ def _euclidean(x: Real, value: Any) -> Any:
             slopes = rows / (length.reshape(-1, 1) if shape_of(value) else length)
         else:
             largest = np.abs(plain(rows)).max(axis=1, keepdims=True)
-            entries = x.reshape(count, -1)
+            entries = np.reshape(x, (count, -1))
             note_entries(TieType.BOUND, np.broadcast_to(largest == 0, entries.shape), entries)
             scaled = rows / np.where(largest == 0, 1.0, largest)
             squares = np.sum(scaled * scaled, axis=1, keepdims=True)

@@ -46,15 +46,6 @@ _UNUSUAL = {op for op in OPS if len(op.operands) > 2 or op.without_rule}
 
 def apply(op: Op, *operands: Any) -> Any:
     """Apply `op` to any mix of plain and traced operands, by the fastest path that fits them."""
-    if op.ties_if and any(map(np.ndim, operands)):
-        operands = tuple(map(as_real, operands))
-        array = next((x for x in operands if type(x) is Array), None)
-        result = array is not None and apply_to_runs(op, array.recording, array.shape, operands)
-        if type(result) is not Array:
-            result = _apply_generally(op, operands)
-        if type(result) is Array:
-            note_row_entries(op, operands, result)
-        return result
     if op in _UNUSUAL:
         return _apply_generally(op, operands)
     first, last = operands[0], operands[-1]
@@ -68,18 +59,27 @@ def apply(op: Op, *operands: Any) -> Any:
             operands = float(first), last
         array = first if type(first) is Array else last
         result = apply_to_runs(op, array.recording, array.shape, operands)
-        return _apply_generally(op, operands) if result is None else result
+        return _noticed(op, operands, result)
     if type(first) is np.ndarray or type(last) is np.ndarray:
         var, array = (first, last) if type(first) is Var else (last, first)
         result = (
             apply_to_runs(op, var.recording, array.shape, operands) if type(var) is Var else None
         )
-        return _apply_generally(op, operands) if result is None else result
+        return _noticed(op, operands, result)
     if type(first) is Var and first.recording.outer is None:
         return scalar_rule(op, _apply_generally, False)(*operands)
     if type(last) is Var and last.recording.outer is None:
         return scalar_rule(op, _apply_generally, True)(last, first)
     return _apply_generally(op, operands)
+
+
+def _noticed(op: Op, operands: Sequence[Any], result: Array | None) -> Real:
+    """Note the ties of a `result` from runs; or if there is none, take the general path."""
+    if result is None:
+        return _apply_generally(op, operands)
+    if op.ties_if:
+        note_row_entries(op, operands, result)
+    return result
 
 
 def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
@@ -92,7 +92,10 @@ def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
     if not any(map(shape_of, operands)):
         return _apply_to_scalars(op, partial(apply, op), *operands)
     recording.flush()
-    return _apply_to_arrays(op, recording, operands)
+    result = _apply_to_arrays(op, recording, operands)
+    if op.ties_if:
+        note_row_entries(op, operands, result)
+    return result
 
 
 def require_passive(operand: object, parameter: str) -> Any:

@@ -84,7 +84,7 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
     if len(recording.margins[key].log) < LOGGED:
         for level, nodes in _nodes_by_level((a, b), shape, middle):
             pair = xs.item(count // 2), ys.item(len(ys) // 2)
-            level.margins[key].add_to_log(*nodes[:, 0].tolist(), *pair)
+            level.margins[key].add_to_log(nodes.item(0), nodes.item(1), *pair)
     if not has_close_pair(xs, ys, NEAR, WIDEST):
         return
     with np.errstate(all="ignore"):

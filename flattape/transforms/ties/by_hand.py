@@ -14,7 +14,7 @@ from flattape.transforms.ties.weighing import suspects_of
 
 
 def check_path(recording: Recording, spans: Sequence[range], output: int) -> None:
-    """Raise if a tie may have spoilt the adjoints of `output`. The inputs' nodes are the `spans`."""
+    """Raise if a tie may have spoilt the adjoints of `output`. The `spans` are the inputs."""
     if not (recording.settings.probe and spans and recording.has_ties()):
         return
     inputs = np.concatenate([np.arange(span.start, span.stop) for span in spans])
@@ -24,9 +24,8 @@ def check_path(recording: Recording, spans: Sequence[range], output: int) -> Non
     notes = recording.margins.table()
     is_bound, left = notes[:, Column.TYPE] == TieType.BOUND, notes[:, Column.LEFT].astype(int)
     # A test of the output, or of what follows it, has come too late to matter.
-    is_kept = (
-        (np.maximum(left, notes[:, Column.RIGHT]) < output) | (output in inputs) | (not output)
-    )
+    is_early = np.maximum(left, notes[:, Column.RIGHT]) < output
+    is_kept = is_early | (output in inputs) | (not output)
     if is_bound.any():
         # A norm at 0 has no slope under its root, and is a true kink.
         motion = Motion(recording, inputs, recording.n_nodes - 1)

@@ -112,7 +112,7 @@ def _is_a_convention(
     fine, coarse = map(ladder.gradients, ladder.pair(k))
     gap = np.nan_to_num(claim - limits.mean)
     drift = 10 * (np.abs(np.subtract(fine, coarse)).max(axis=0) + limits.slack) + 0.01 * abs(gap)
-    is_smooth = (limits.high - limits.low <= 2 * limits.slack).all()
+    is_smooth = not limits.is_kinked().any()
     for _ in range(_MOST_ROUNDS if len(claim) > 1 else 0):
         toward = np.sign(gap) * is_wrong * generic(len(gap), 1) * ladder.reruns.scales
         if len(fine) == 1:  # on a bound, only the size of each move may change

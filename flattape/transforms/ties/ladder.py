@@ -37,7 +37,8 @@ class Ladder:
     def _first_step(self) -> float:
         if {x.type for x in self.suspects} <= {TieType.KINK, TieType.CHOICE, TieType.BOUND}:
             return 1e-8
-        least = 1e-4 if self.first.linear.recording.margins.is_higher_order else 1e-5
+        recording = self.first.linear.recording
+        least = 1e-4 if recording.margins.is_higher_order or recording.outer else 1e-5
         # Stopping at a distance t spoils slopes by t / step, and a mean is off by step**2.
         return RATIO ** np.ceil(np.log10(np.clip(self.distance ** (1 / 3), least, 1e-2)) - 0.01)
 
@@ -126,7 +127,8 @@ class Ladder:
         errors: dict[int, np.ndarray] = {}
 
         def relative(j: int) -> float:
-            sizes = self.sizes(self.gradients([*self.pair(j)[0], self.first]))
+            claim, *sides = self.gradients([self.first, *self.pair(j)[0]])
+            sizes = self.sizes([0.01 * claim, *sides])
             return float(np.nan_to_num(errors[j] / sizes, nan=np.inf)[is_open].max())
 
         def is_settled() -> bool:

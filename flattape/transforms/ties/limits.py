@@ -23,19 +23,26 @@ class Limits(NamedTuple):
     mean: np.ndarray
     error: np.ndarray  # of the mean
     slack: np.ndarray  # of the sides
+    size: np.ndarray  # of the probes' own entries
 
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, fine: Sequence[np.ndarray], coarse: Sequence[np.ndarray]) -> "Limits":
         near, far = np.array(fine), np.array(coarse)
         sides, error = near + (near - far) / (RATIO - 1.0), np.abs((near - far).mean(axis=0))
-        slack = 2 * error + (1e-3 * np.abs(near - far) + _ROUNDING * np.abs(near)).max(axis=0)
-        return cls(sides.min(axis=0), sides.max(axis=0), mean_limit(fine, coarse), error, slack)
+        size, mean = np.abs(near).max(axis=0), mean_limit(fine, coarse)
+        slack = 2 * error + 1e-3 * np.abs(near - far).max(axis=0) + _ROUNDING * size
+        return cls(sides.min(axis=0), sides.max(axis=0), mean, error, slack, size)
+
+    def is_kinked(self) -> np.ndarray:
+        return self.high - self.low > 2 * self.slack
 
     @np.errstate(all="ignore")
     def exclude(self, derivative: np.ndarray) -> np.ndarray:
         """Mark the entries of a derivative that no convention at a kink could give."""
         is_between = (self.low - self.slack <= derivative) & (derivative <= self.high + self.slack)
+        is_near = np.abs(derivative - self.mean) <= 2 * self.error + _ROUNDING * self.size
+        is_between &= is_near | self.is_kinked()
         is_settled = self.error < 0.1 * np.maximum(np.abs(self.low), np.abs(self.high))
         return ~is_between & np.isfinite(self.mean) & (is_settled | np.isfinite(derivative))
 
@@ -45,8 +52,7 @@ class Limits(NamedTuple):
 
         The others keep their conventions, unless a kink might couple them to one that is replaced.
         """
-        is_wrong = self.exclude(derivative)
-        is_kinked = self.high - self.low > 2 * self.slack
+        is_wrong, is_kinked = self.exclude(derivative), self.is_kinked()
         gaps = np.abs(derivative - np.array([self.low, self.high, self.mean])).min(axis=0)
         if (is_kinked & (is_wrong | (gaps > self.slack))).any() and is_wrong.any():
             return is_wrong | (is_kinked & np.isfinite(self.mean))

@@ -68,10 +68,11 @@ class Motion:
         return np.abs(self._spread(self._values, self.slopes, np.zeros(self._recording.n_nodes), 1))
 
     def behind(self, nodes: np.ndarray) -> np.ndarray:
-        """Mark these nodes, and all that depend on them."""
+        """Mark these nodes, and all that have a slope in them."""
         bends = np.zeros(self._recording.n_nodes)
         bends[nodes] = generic(len(nodes), 2)
-        return self._spread(self._values, np.zeros(len(bends)), bends, int(nodes.min())) != 0.0
+        ones, zeros = np.ones(len(bends)), np.zeros(len(bends))
+        return self._spread(ones, zeros, bends, int(nodes.min())) != 0.0
 
     def behind_poles(self) -> np.ndarray:
         """Mark the nodes that have an infinite partial, and all that have a path from them."""

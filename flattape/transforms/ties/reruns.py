@@ -146,8 +146,9 @@ class Reruns:
                 leaves.append(number if isinstance(old, np.generic) else number.item())
                 continue
             part = part.reshape(span.shape)
-            is_like = type(old) is np.ndarray and old.shape == span.shape
-            leaves.append(wrap(outer, in_order_of(old, part) if is_like else part))
+            if type(old) is np.ndarray and old.shape == span.shape:
+                part = in_order_of(old, part)
+            leaves.append(wrap(outer, part))
         tree = unflatten(inputs.structure, leaves)
         for i, new in zip(positions, [tree] if call.argnums.is_single else tree, strict=True):
             args[i] = typed_like(args[i], new) if has_typed(args[i]) else new

@@ -119,12 +119,12 @@ def _nested_kinks(
     """Mark the kinks that matter, and those among them whose margin comes from another's result."""
     results, is_nested = notes[:, Column.RESULT].astype(np.int64), np.zeros(len(notes), bool)
     is_kink = is_kink & (results > 0)
-    for is_last in (False, True):
-        if not is_kink.any() or results[is_kink].min() > sides[is_kink].max():
-            return is_kink, is_nested
-        if not is_last:
-            is_kink = is_kink & counts(results)
-    return is_kink, is_kink & motion.behind(results[is_kink])[sides].any(axis=1)
+    if not is_kink.any() or results[is_kink].min() > sides[is_kink].max():
+        return is_kink, is_nested
+    matters = is_kink & counts(results)
+    if matters.any():
+        is_nested = matters & motion.behind(results[is_kink])[sides].any(axis=1)
+    return matters, is_nested
 
 
 def _are_by_chance(

@@ -1,0 +1,1 @@
+"""Tests of the public transforms, solvers, checkpoints and parallel sums."""
