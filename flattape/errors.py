@@ -2,9 +2,7 @@
 
 import linecache
 import sys
-import traceback
 from contextvars import ContextVar
-from itertools import takewhile
 from types import CodeType
 
 from flattape.origins import is_installed, may_be_the_users
@@ -125,14 +123,18 @@ def describe(cause: str, fix: str, line: Line | None = None) -> str:
 def user_line() -> Line:
     """Return the innermost line that may be the user's, if possible in no installed package."""
     # This function's own frame would make a cycle, which keeps all the callers' arrays alive.
-    stack, (line, worker) = traceback.walk_stack(sys._getframe(1)), on_behalf_of.get()
-    frames = list(takewhile(lambda frame: frame.f_code is not worker, (x for x, _ in stack)))
-    foreign = list(filter(may_be_the_users, frames))
-    own = [frame for frame in foreign if not is_installed(frame.f_code.co_filename)]
-    if line and not own:
-        return line
-    frame = (own or foreign or frames[-1:])[0]
-    return frame.f_code.co_filename, frame.f_lineno
+    frame, (line, worker) = sys._getframe(1), on_behalf_of.get()
+    installed = None
+    while True:
+        if may_be_the_users(frame):
+            if not is_installed(frame.f_code.co_filename):
+                return frame.f_code.co_filename, frame.f_lineno
+            installed = installed or frame
+        if frame.f_back is None or frame.f_back.f_code is worker:
+            break
+        frame = frame.f_back
+    frame = installed or frame
+    return line or (frame.f_code.co_filename, frame.f_lineno)
 
 
 def name_of(function: object) -> str:

@@ -6,14 +6,17 @@ A margin is the difference between the two sides of a comparison, or of a kink.
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import attrgetter
 
 import numpy as np
 
 from flattape.errors import Line, user_line
 from flattape.tape.ties import LOGGED, NEAR, WIDEST, Ties, TieType
 
-MOST_NOTES = 8192  # for each site
+MOST_NOTES = 4096  # for each site
+_FALLEN = 0.02  # a margin beside the largest, from which a site may be a search
 DEEP = 1e-7  # beside a site's largest margin, those that only a search reaches often
+_LINE = attrgetter("line")
 
 
 class Column(IntEnum):
@@ -31,27 +34,29 @@ class Column(IntEnum):
 class Site:
     """One place in the code. Only a margin within its `bound` needs a look."""
 
-    __slots__ = ("bound", "count", "largest", "line", "log", "n_notes", "reach")
+    __slots__ = ("bound", "count", "largest", "line", "log", "n_notes")
 
     def __init__(self) -> None:
         self.count = self.n_notes = 0
-        self.bound, self.largest, self.reach = math.inf, 0.0, 0.0
-        self.log: list[tuple[int, int, float]] = []  # two nodes and their margin
-        self.line: Line | None = None
+        self.bound, self.largest = math.inf, 0.0
+        self.log: list[tuple[int, int, float, float]] = []  # two nodes, and their values
+        self.line: Line | None = None  # only found once there is something to weigh
 
     def add_to_log(self, left: int, right: int, a: float, b: float) -> None:
         """Log one of the first comparisons, or a later one whose margin is deep."""
         gap, log = abs(a - b), self.log
-        if len(log) < LOGGED and gap < math.inf:
-            log.append((left, right, a - b))
-            small = min(abs(a), abs(b))
-            self.largest = max(self.largest, gap)
-            self.reach = max(self.reach, 4 * NEAR * small, 2 * small if small <= WIDEST else 0.0)
+        if self.bound < math.inf:
+            if len(log) < 2 * LOGGED and 0.0 < gap <= DEEP * self.largest:
+                log.append((left, right, a, b))
+        elif gap < math.inf:
+            log.append((left, right, a, b))
             if len(log) == LOGGED:
-                self.bound = max(DEEP * self.largest, self.reach)
-        elif len(log) < 2 * LOGGED and 0.0 < gap <= DEEP * self.largest:
-            log.append((left, right, a - b))
-        if self.line is None and len(log) > 6 and gap < 0.02 * self.largest:
+                sizes = [min(abs(x), abs(y)) for _, _, x, y in log]
+                tolerance = max([x for x in sizes if x <= WIDEST], default=0.0)
+                self.bound = max(DEEP * self.largest, 4 * NEAR * max(sizes), 2 * tolerance)
+            if gap > self.largest:
+                self.largest = gap
+        if gap < _FALLEN * self.largest and self.line is None and len(log) > 8:
             self.line = user_line()
 
 
@@ -62,6 +67,7 @@ class Margins(dict[int, Site]):
     array_notes: Sequence[np.ndarray] = ()
     unweighed: Sequence[Ties] = ()  # those whose margins have no nodes on this tape
     is_higher_order = False  # whether a derivative was recorded
+    holds_limits = False  # whether that came from probes, whose own slopes may be mere noise
     alters_text = False  # in a probe that asks whether any text is read again
 
     def __missing__(self, key: int) -> Site:
@@ -71,7 +77,7 @@ class Margins(dict[int, Site]):
     def compare(self, key: int, left: int, right: int, a: float, b: float, side: int) -> None:
         """Look at a comparison within its site's bound. The `side` of an equality is 0."""
         self[key].add_to_log(left, right, a, b)
-        size = max(abs(a), abs(b))
+        size = abs(a) if abs(a) > abs(b) else abs(b)
         if abs(a - b) <= NEAR * size < math.inf:
             tie = TieType.BRANCH if side else TieType.EQUALITY
             self.note(key, tie, left, right, abs(a - b), side)
@@ -96,11 +102,10 @@ class Margins(dict[int, Site]):
 
     def note_all(self, key: int, notes: np.ndarray) -> None:
         """Note a table of ties."""
-        notes = notes[notes[:, Column.LEFT] != notes[:, Column.RIGHT]]
         if count := self._room(key, len(notes)):
             if not isinstance(self.array_notes, list):
                 self.array_notes = []
-            self.array_notes.append(notes[:count].copy())
+            self.array_notes.append(notes[:count])
 
     def add_unweighed(self, ties: Ties) -> None:
         """Add ties that have no nodes, to any of the same site and type."""
@@ -110,12 +115,16 @@ class Margins(dict[int, Site]):
         self[ties.site].line = ties.line
 
     def has_notes(self) -> bool:
-        return any(site.line for site in self.values()) or bool(self.unweighed)
+        return any(map(_LINE, self.values())) or bool(self.unweighed)
 
     def table(self) -> np.ndarray:
         """Return all the notes, with a row for each."""
         scalars = np.array(self.scalar_notes, np.float64).reshape(-1, len(Column))
-        return np.concatenate([scalars, *self.array_notes]) if self.array_notes else scalars
+        return (
+            np.hstack([x.T for x in (scalars, *self.array_notes)]).T
+            if self.array_notes
+            else scalars
+        )
 
     def _room(self, key: int, count: int) -> int:
         """Count more notes for a site, and return how many of them may be kept."""

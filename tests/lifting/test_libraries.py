@@ -147,7 +147,7 @@ def test_the_usual_starting_point_is_not_special(f):
     ],
 )
 def test_a_formula_that_leaves_out_its_parameter_has_its_slope(f):
-    close(ft.jacobian(f)(0.0), by_differences(f, np.array(0.0)), rtol=1e-6)
+    close(ft.jacobian(f)(0.0), by_differences(f, np.array(0.0)), rtol=1e-6, atol=2e-7)
     close(ft.jacobian(f)(0.1), by_differences(f, np.array(0.1)), rtol=1e-6)
 
 

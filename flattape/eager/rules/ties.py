@@ -31,7 +31,9 @@ def _words_at(operand: Any, shape: Shape, entries: np.ndarray) -> np.ndarray:
     if type(operand) is Array and operand.start and operand.shape == shape:
         return (entries + (operand.recording.tag + operand.start)).view(np.float64)
     words = np.asarray(words_of(operand), np.float64)
-    return (words if words.shape == shape else np.broadcast_to(words, shape)).flat[entries]
+    if words.size == 1:
+        return words.ravel().repeat(len(entries))
+    return (words if words.shape == shape else np.broadcast_to(words, shape)).ravel()[entries]
 
 
 def _nodes_by_level(
@@ -63,9 +65,10 @@ def note_entries(
     entries = np.flatnonzero(is_tied)
     for level, nodes in _nodes_by_level((a, b, result), shape, entries):
         kept = np.flatnonzero(nodes[0] != nodes[1])[: MOST_NOTES + 1]
-        notes = np.empty((len(kept), len(Column)))
+        notes = np.empty((len(Column), len(kept))).T
         notes[:, Column.SITE], notes[:, Column.TYPE] = key, tie
-        notes[:, [Column.LEFT, Column.RIGHT, Column.RESULT]] = nodes[:, kept].T
+        for column, row in zip((Column.LEFT, Column.RIGHT, Column.RESULT), nodes, strict=True):
+            notes[:, column] = row[kept]
         notes[:, Column.MARGIN] = _words_at(margin, shape, entries[kept])
         notes[:, Column.SIDE] = _words_at(side, shape, entries[kept])
         level.margins.note_all(key, notes)
@@ -78,11 +81,15 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
         return
     if not shape_of(x) or not isinstance(a, Traced):
         a, b, x, y, side = b, a, y, x, -side
-    key, middle = site_of_caller(TieType.BRANCH), np.array([count // 2])
+    key = site_of_caller(TieType.BRANCH)
     recording.margins[key].count += count
     xs, ys = _flat(x, shape), _flat(y, shape if np.size(y) > 1 else ())
-    if len(recording.margins[key].log) < LOGGED:
-        for level, nodes in _nodes_by_level((a, b), shape, middle):
+    is_run = type(a) is Array and a.start and a.shape == shape and recording.outer is None
+    if type(a) is Array and is_run and not isinstance(b, Traced):
+        pair = xs.item(count // 2), ys.item(len(ys) // 2)
+        recording.margins[key].add_to_log(a.start + count // 2, 0, *pair)
+    elif len(recording.margins[key].log) < LOGGED:
+        for level, nodes in _nodes_by_level((a, b), shape, np.array([count // 2])):
             pair = xs.item(count // 2), ys.item(len(ys) // 2)
             level.margins[key].add_to_log(nodes.item(0), nodes.item(1), *pair)
     if not has_close_pair(xs, ys, NEAR, WIDEST):
@@ -92,8 +99,9 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
         is_tied = (gap <= NEAR * size) & (size < math.inf)
         tie = TieType.BRANCH if side else TieType.EQUALITY
         note_entries(tie, is_tied, a, b, np.where(outcome, side, -side), gap, key=key)
-        for inner, value in ((a, x), (b, y)) if side else ():
-            is_inside = (np.abs(value) < size) & (size <= WIDEST) & ~is_tied
+        is_small = (size <= WIDEST) & ~is_tied
+        for inner, value in ((a, x), (b, y)) if side and np.any(y) and is_small.any() else ():
+            is_inside = is_small & (np.abs(value) < size)
             note_entries(TieType.TOLERANCE, is_inside, inner, 0.0, abs(value) / size, size, key=key)
 
 

@@ -1,17 +1,20 @@
 """Notes the ties of traced scalars, and the traced values that become text, on every level."""
 
 import math
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flattape.eager.values.callers import caller
 from flattape.errors import user_line
 from flattape.ops.op import Op, PlainReal
 from flattape.tape.recording import Recording
 from flattape.tape.ties import WIDEST, Ties, TieType
 
+# The files that lie between a site and a rule. This is asked too often for `callers.caller`.
+_PLUMBING = str(Path(__file__).parents[2] / "_")[:-1], "<flattape", np.seterr.__code__.co_filename
 FINE_DIGITS = 6  # rounding to so many places tidies a number, and is not meant as a step
 _TIES = {
     **dict.fromkeys(("sign", "heaviside", "copysign"), (TieType.EQUALITY, 0)),
@@ -24,7 +27,10 @@ Edge = tuple[TieType, Any, Any, int]  # the two sides of a margin, and the side 
 
 def site_of_caller(tie: TieType) -> int:
     """Return the key of the site that is running. It is odd, unlike an instruction's offset."""
-    return 16 * caller().f_lasti + 2 * tie + 1
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
+        frame = frame.f_back
+    return 16 * frame.f_lasti + 2 * tie + 1
 
 
 def edges_of(op: Op, operands: Sequence[Any]) -> list[Edge]:

@@ -52,7 +52,8 @@ def judge(ladder: Ladder) -> Mend | Finding:
         return Finding.CONFIRMED
     if ladder.limits(k) is None and ladder.limits(k := k - 1) is None:
         return Finding.UNSETTLED
-    is_open &= ~_are_approached(ladder, claim, k)
+    is_noisy = ladder.first.linear.recording.margins.holds_limits
+    is_open &= is_noisy | ~_are_approached(ladder, claim, k)
     if not is_open.any():
         return Finding.VALID
     k, errors = ladder.best_pair(k, is_open)
@@ -68,8 +69,9 @@ def judge(ladder: Ladder) -> Mend | Finding:
     if (is_vague & ~ladder.diverging()).any():
         return Finding.UNSETTLED
     if not (is_wrong := is_wrong & ~is_vague).any():
-        is_only_a_sum = len(jumps) > 1 and not is_vague.any()  # a kink may hide another's error
-        return Mend(fine, coarse, jumps) if is_only_a_sum else Finding.VALID
+        # In a sum of several results, one's kink may hide another's error.
+        may_differ = (is_noisy or len(jumps) > 1) and (errors <= _USELESS)[is_open].all()
+        return Mend(fine, coarse, jumps) if may_differ else Finding.VALID
     if _is_a_convention(ladder, claim, k, limits, is_wrong) or _is_a_feature(ladder, claim, k):
         return Finding.VALID
     return Mend(fine, coarse, jumps)

@@ -37,8 +37,7 @@ class Ladder:
     def _first_step(self) -> float:
         if {x.type for x in self.suspects} <= {TieType.KINK, TieType.CHOICE, TieType.BOUND}:
             return 1e-8
-        recording = self.first.linear.recording
-        least = 1e-4 if recording.margins.is_higher_order or recording.outer else 1e-5
+        least = 1e-4 if self.first.linear.recording.margins.is_higher_order else 1e-5
         # Stopping at a distance t spoils slopes by t / step, and a mean is off by step**2.
         return RATIO ** np.ceil(np.log10(np.clip(self.distance ** (1 / 3), least, 1e-2)) - 0.01)
 

@@ -47,13 +47,14 @@ class Limits(NamedTuple):
         return ~is_between & np.isfinite(self.mean) & (is_settled | np.isfinite(derivative))
 
     @np.errstate(all="ignore")
-    def to_replace(self, derivative: np.ndarray) -> np.ndarray:
+    def to_replace(self, derivative: np.ndarray, is_noisy: bool) -> np.ndarray:
         """Mark the entries of a derivative that must give way to the mean.
 
         The others keep their conventions, unless a kink might couple them to one that is replaced.
         """
         is_wrong, is_kinked = self.exclude(derivative), self.is_kinked()
+        is_noise = is_noisy & ~is_kinked & np.isfinite(self.mean)
         gaps = np.abs(derivative - np.array([self.low, self.high, self.mean])).min(axis=0)
         if (is_kinked & (is_wrong | (gaps > self.slack))).any() and is_wrong.any():
-            return is_wrong | (is_kinked & np.isfinite(self.mean))
-        return is_wrong
+            return is_wrong | is_noise | (is_kinked & np.isfinite(self.mean))
+        return is_wrong | is_noise

@@ -28,6 +28,8 @@ def mended(first: Linearization, mend: Mend) -> Linearization:
     recording = Recording(old.settings._replace(debug_nans=False))
     for level in (x.recording.outer for x in rule.tapes if x.recording.outer):
         recording.admit(level)
+    for level in recording.levels()[1:]:
+        level.margins.holds_limits = True
     n_inputs, n_outputs = first.inputs.size, first.outputs.size
     recording.add_inputs(old.storage.values[FIRST_INPUT:][:n_inputs])
     start = recording.add_inputs(first.outputs.pack(first.value, "The result", "itself")[1])
@@ -67,7 +69,8 @@ class _MendedRule(BlockRule):
         """Return the first run's derivative, and the mended one."""
         first = _swept(self._first, is_forward, seeds)
         fine, coarse = ([_swept(x, is_forward, seeds) for x in rung] for rung in self._rungs)
-        is_replaced = Limits.of(plain(fine), plain(coarse)).to_replace(plain(first))
+        is_noisy = self._first.recording.margins.holds_limits
+        is_replaced = Limits.of(plain(fine), plain(coarse)).to_replace(plain(first), is_noisy)
         with np.errstate(all="ignore"):
             return first, np.where(is_replaced, mean_limit(fine, coarse), first)
 

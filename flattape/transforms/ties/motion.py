@@ -32,8 +32,9 @@ def plain_words(level: Recording | None, words: np.ndarray) -> np.ndarray:
 
 def scales_of(point: np.ndarray) -> np.ndarray:
     """Return the size of each input, against which a move counts as small."""
-    sizes = np.where(np.isfinite(point), np.abs(point), 0.0)
-    largest = sizes.max(initial=0.0)
+    sizes = np.abs(point)
+    if not (largest := sizes.max(initial=0.0)) < np.inf:
+        return scales_of(np.where(sizes < np.inf, point, 0.0))
     return np.where(sizes > 0.0, sizes, largest if _SMALLEST_SCALE < largest < 1.0 else 1.0)
 
 

@@ -64,10 +64,12 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     If the verdict has a new tape, that one holds the first.
     """
     suspects = suspects_in(first) if first.inputs.size and first.outputs.size else []
+    if not suspects:
+        return Verdict(first, True)
     identity = identity_of(call.function)
     sites = frozenset((*x[:3], x.line) for x in suspects)
     signature = hash((identity, first.inputs.size, sites)) | 1
-    if not suspects or ties.is_harmless(signature):
+    if ties.is_harmless(signature):
         return Verdict(first, True)
     draws.pop(identity, None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None

@@ -40,7 +40,8 @@ def suspects_of(
     has_others = any(x.type in (TieType.KINK, TieType.CHOICE) for x in unweighed)
     if len(notes):
         is_suspect, distances = _weigh(notes, sides, margins, motion, counts, has_others)
-        found += _by_site(notes[is_suspect], distances[is_suspect], margins)
+        if is_suspect.any():
+            found += _by_site(notes[is_suspect], distances[is_suspect], margins)
         found += _unseen(notes, margins)
     return found if not len(notes) and _are_alone(unweighed, margins) else found + unweighed
 
@@ -96,15 +97,18 @@ def _weigh(
         speed = np.where(~is_sloped & (bend > floor), bend, speed)
     distances = np.where(is_hidden, notes[:, Column.MARGIN], notes[:, Column.MARGIN] / speed)
     is_near = (distances <= WIDEST) & (is_kink | (tie != TieType.KINK))
+    if not is_near.any():
+        return is_near, distances
     is_near &= ~_are_by_chance(notes, distances, is_near, margins)
     is_suspect = is_near & ~(is_kink | is_branch)
     is_suspect |= is_near & ~is_sloped & (is_branch | is_nested)
     if margins.is_higher_order or has_others:
         is_suspect |= is_near & (is_kink | has_others)
-    if np.count_nonzero(paired := is_near & is_sloped & (is_kink | is_branch)) > 1:
+    paired = is_near & is_sloped & (is_kink | is_branch)
+    inward = (np.sign(slope) * notes[:, Column.SIDE])[paired]
+    if len(inward) > 1 and (is_nested.any() or inward.min() != inward.max()):
         others = motion.along(1)
         ratios = (others[left] - others[right])[paired] / slope[paired]
-        inward = (np.sign(slope) * notes[:, Column.SIDE])[paired]
         is_suspect[paired] |= _are_at_odds(ratios, inward, bool(is_nested.any()))
     return is_suspect, distances
 
@@ -167,7 +171,7 @@ def _end_of_descent(sizes: Sequence[float]) -> float | None:
     """Return the least level to which sizes fall steadily from window to window, if they do."""
     ends = []
     for width in _WINDOWS:
-        peaks = [max(sizes[i : i + width]) for i in range(len(sizes) - width + 1)]
+        peaks = [*map(max, *(sizes[i:] for i in range(width)))]
         trios = zip(peaks, peaks[width:], peaks[2 * width :], strict=False)
         ends += [c for a, b, c in trios if a >= 3 * b >= 9 * c > 0 and np.inf > a >= 16 * c]
     return min(ends, default=None)
@@ -178,13 +182,14 @@ def _may_be_a_search(site: Site) -> bool:
     if len(site.log) < 3 * _WINDOWS[0] or site.line is None:
         return False
     is_late = len(site.log) >= LOGGED + _LATE_EVENTS
-    return is_late or _end_of_descent([abs(event[2]) for event in site.log]) is not None
+    return is_late or _end_of_descent([abs(a - b) for _, _, a, b in site.log]) is not None
 
 
 @np.errstate(all="ignore")
 def _as_search(key: int, site: Site, motion: Motion) -> list[Ties]:
     """Return a site as a search if the input would have to move ever less to change its outcome."""
-    left, right, gaps = np.array(site.log).T
+    left, right, a, b = np.array(site.log).T
+    gaps = a - b
     slope = motion.slopes[left.astype(np.int64)] - motion.slopes[right.astype(np.int64)]
     distances = np.abs(gaps) / np.where(np.isnan(slope), site.largest, np.abs(slope))
     end = _end_of_descent(distances[:LOGGED].tolist())
