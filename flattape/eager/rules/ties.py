@@ -79,16 +79,17 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
     recording, shape, count = innermost((a, b)), outcome.shape, outcome.size
     if recording is None or not count:
         return
-    if not shape_of(x) or not isinstance(a, Traced):
+    if not isinstance(a, Traced) or (shape_of(y) and not shape_of(x)):
         a, b, x, y, side = b, a, y, x, -side
     key = site_of_caller(TieType.BRANCH)
-    recording.margins[key].count += count
+    site = recording.margins[key]
+    site.count += count
     xs, ys = _flat(x, shape), _flat(y, shape if np.size(y) > 1 else ())
     is_run = type(a) is Array and a.start and a.shape == shape and recording.outer is None
     if type(a) is Array and is_run and not isinstance(b, Traced):
         pair = xs.item(count // 2), ys.item(len(ys) // 2)
-        recording.margins[key].add_to_log(a.start + count // 2, 0, *pair)
-    elif len(recording.margins[key].log) < LOGGED:
+        site.add_to_log(a.start + count // 2, 0, *pair)
+    elif count < site.count and len(site.log) < LOGGED:  # most sites run only once
         for level, nodes in _nodes_by_level((a, b), shape, np.array([count // 2])):
             pair = xs.item(count // 2), ys.item(len(ys) // 2)
             level.margins[key].add_to_log(nodes.item(0), nodes.item(1), *pair)
@@ -99,8 +100,8 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
         is_tied = (gap <= NEAR * size) & (size < math.inf)
         tie = TieType.BRANCH if side else TieType.EQUALITY
         note_entries(tie, is_tied, a, b, np.where(outcome, side, -side), gap, key=key)
-        is_small = (size <= WIDEST) & ~is_tied
-        for inner, value in ((a, x), (b, y)) if side and np.any(y) and is_small.any() else ():
+        is_small = (size <= WIDEST) & ~is_tied & (isinstance(b, Traced) or y != 0)
+        for inner, value in ((a, x), (b, y)) if side and is_small.any() else ():
             is_inside = is_small & (np.abs(value) < size)
             note_entries(TieType.TOLERANCE, is_inside, inner, 0.0, abs(value) / size, size, key=key)
 

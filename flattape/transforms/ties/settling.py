@@ -20,7 +20,7 @@ from flattape.transforms.ties.mended import mended
 from flattape.transforms.ties.motion import generic
 from flattape.transforms.ties.reruns import PERSISTENT, Call, Reruns, Run, suspects_in
 from flattape.transforms.ties.staircases import is_a_staircase
-from flattape.transforms.ties.state import State, draws, identity_of
+from flattape.transforms.ties.state import State, identity_of, is_drawing, learn
 
 AS_RUN = "For the derivative of the path taken, use config(probe=False)."
 _SAME = 1e-12  # two runs' results that differ by less, beside their size, repeat
@@ -44,11 +44,11 @@ def settled(
     if not current_settings().probe:
         return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     identity, before = identity_of(function), None
-    if (is_drawing := draws.get(identity)) is not False:
-        before = State((function, args, kwargs), with_objects=is_drawing is None)
+    if (draws := is_drawing.get(id(identity))) is not False:
+        before = State((function, args, kwargs), with_objects=draws is None)
     linear = linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
-    if is_drawing is None and before is not None:
-        draws[identity] = not before.draws.have_repeated()
+    if draws is None and before is not None:
+        learn(identity, before)
     if not linear.recording.has_ties():
         return linear
     try:
@@ -71,7 +71,7 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     signature = hash((identity, first.inputs.size, sites)) | 1
     if ties.is_harmless(signature):
         return Verdict(first, True)
-    draws.pop(identity, None)  # its next call may well be on the tie too
+    is_drawing.pop(id(identity), None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None
     try:
         mend, is_harmless = _probe(reruns, suspects, call.function)

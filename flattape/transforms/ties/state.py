@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from weakref import WeakKeyDictionary
 
 from flattape.introspect.changes import Snapshot
 from flattape.introspect.draws import Draws, generators_among
@@ -13,16 +12,27 @@ from flattape.introspect.search import nearby_state
 from flattape.transforms.core.user_code import Function, code_of
 
 _MOST_OBJECTS = 2000  # that are looked at before a call, which will probably have no tie
+_MOST_FUNCTIONS = 4096
 
 # Saving takes longer than a small gradient. So objects are saved only before a function's first
 # call, and one that follows a probe; and generators only if it is known here to draw.
-draws: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
+is_drawing: dict[int, bool] = {}  # by the id of its identity, since code is slow to hash
+_identities: dict[int, object] = {}  # which keeps those ids from being reused
+
+
+def learn(identity: object, before: "State") -> None:
+    """Remember whether a function's call has drawn random numbers since that state."""
+    if len(_identities) > _MOST_FUNCTIONS:
+        is_drawing.clear()
+        _identities.clear()
+    _identities[id(identity)] = identity
+    is_drawing[id(identity)] = not before.draws.have_repeated()
 
 
 def identity_of(function: Function) -> object:
     """Return what all the functions share that were made by the same line of the user's."""
     if type(function) is FunctionType:
-        inner = vars(function).get("__wrapped__")
+        inner = getattr(function, "__wrapped__", None)
         return function.__code__ if inner is None else identity_of(inner)
     if recipe := recipe_of(function):
         return identity_of(recipe.f)
