@@ -69,6 +69,11 @@ def holds_no_data(cls: type) -> bool:
     return package_of(cls) in _HOLD_NO_DATA
 
 
+def is_numba_object(item: object) -> bool:
+    """Say whether an object is one of Numba's: a typed container, a jitclass or a function."""
+    return package_of(type(item)) == "numba" and hasattr(type(item), "_numba_type_")
+
+
 def is_stable(module: str | None) -> bool:
     """Say whether a module's contents follow from the versions in the key of the disk cache."""
     package = package_of_module(module)

@@ -12,7 +12,14 @@ from flattape.introspect.changes import ArraySnapshot
 from flattape.introspect.objects import parts_of, same_parts
 from flattape.introspect.recipes import recipe_of
 from flattape.introspect.search import LEAVES, names_in, one_step_from
-from flattape.origins import Origin, may_keep_arrays, origin_of, origin_of_module, package_of
+from flattape.origins import (
+    Origin,
+    is_numba_object,
+    may_keep_arrays,
+    origin_of,
+    origin_of_module,
+    package_of,
+)
 
 _MOST_OBJECTS, _MOST_BYTES = 1_000, 1 << 28  # past which a new recording is likely to cost less
 # The objects of these packages hold none of a function's data, or else cannot change it.
@@ -101,6 +108,5 @@ def _is_hidden(item: Any) -> bool:
         names = names_in(item.__code__) if origin_of(item) is Origin.USER else ()
         return any(name in _UNSEEN or name.startswith("read_") for name in names)
     maker = getattr(cls.__new__, "__self__", object)  # the base that is written in C
-    is_numbas = package_of(cls) == "numba" and hasattr(cls, "_numba_type_")
     is_foreign = all(may_keep_arrays(origin_of_module(x.__module__)) for x in (cls, maker))
-    return (is_numbas or is_foreign) and not callable(item)
+    return (is_numba_object(item) or is_foreign) and not callable(item)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from flattape.introspect.objects import ObjectGraph
 from flattape_kernels.cpu.blocks import same_bytes
+from flattape_kernels.cpu.fingerprint import hash_of_bits
 
 LARGE_ABOVE = 10_000  # entries
 _SAMPLES = 256  # from the start of a large array, and about as many spread over it
 _IN_PLACE_ABOVE = 1 << 16  # bytes, from which a kernel that copies nothing compares faster
+_PIECE = 1 << 15  # entries that are copied at a time, where a hash cannot read them in place
 _UNSET = object()
 
 Key = TypeVar("Key", bound=Hashable)
@@ -25,7 +27,7 @@ class LargeArrays(Enum):
 
     WHOLE = auto()
     SAMPLED = auto()  # for a check that is repeated for each of many calls
-    IGNORED = auto()  # for a check that only backs up a comparison of results
+    HASHED = auto()  # for a check that may not take the memory of a copy
 
 
 def same_contents(array: np.ndarray, other: np.ndarray) -> bool:
@@ -46,6 +48,24 @@ def same_contents(array: np.ndarray, other: np.ndarray) -> bool:
 def _sampled_entries(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     size = math.prod(shape)
     return np.unravel_index(np.r_[:_SAMPLES, : size : size // (_SAMPLES + 1)], shape)
+
+
+def _checksum(array: np.ndarray) -> np.ndarray:
+    """Return a few numbers that change with an array's shape or with any of its entries."""
+    if array.dtype.names:  # the padding between fields is no content
+        return np.concatenate([_checksum(array[name]) for name in array.dtype.names])
+    if array.dtype.kind == "T":
+        return np.array([hash(tuple(array.flat))], np.int64).view(np.uint64)
+    sums = [*array.shape, array.flags.f_contiguous]
+    if array.flags.forc and array.flags.behaved and array.dtype == np.float64:
+        sums.append(hash_of_bits(array.ravel("K").view(np.uint64)))
+    else:
+        flags: Any = ["external_loop", "buffered", "refs_ok", "zerosize_ok"]
+        for piece in np.nditer(array, flags, buffersize=_PIECE):
+            bits = bytearray(np.asarray(piece).tobytes())
+            bits += bytes(-len(bits) % 8)
+            sums.append(hash_of_bits(np.frombuffer(bits, np.uint64)))
+    return np.array(sums, np.uint64)
 
 
 class ArraySnapshot(Generic[Key]):
@@ -75,8 +95,8 @@ class ArraySnapshot(Generic[Key]):
         array = np.asarray(array)  # a subclass may copy and compare in its own way
         if array.size <= LARGE_ABOVE or self._large is LargeArrays.WHOLE:
             return array
-        if self._large is LargeArrays.IGNORED:
-            return np.empty(0)
+        if self._large is LargeArrays.HASHED:
+            return _checksum(array)
         return array[_sampled_entries(array.shape)]
 
 

@@ -4,44 +4,47 @@ A new run would usually give another value, but not where the change only scales
 """
 
 import dis
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from flattape.introspect.changes import LARGE_ABOVE, ArraySnapshot, LargeArrays
+from flattape.eager.values.borrowed import root_of
+from flattape.introspect.changes import ArraySnapshot, LargeArrays
 from flattape.introspect.draws import generators_among
 from flattape.introspect.objects import named_parts
-from flattape.introspect.search import LEAVES, nearby_state
+from flattape.introspect.search import LEAVES, NUMBER_TYPES, nearby_state, one_step_from, reachable
+from flattape.native.calls.call import Dispatcher
 from flattape.native.calls.containers import readable_fields
-from flattape.origins import may_keep_arrays, origin_of_module, package_of
+from flattape.origins import is_numba_object, may_keep_arrays, origin_of_module, package_of
 
 # The id of a namespace or of another holder, then the names, keys and positions that lead on.
 _Path = tuple[object, ...]
 _WATCHED = {float, np.float64, np.ndarray}
 _SETTINGS = {int, bool, str}  # watched only in a class or a module
-_MOST_HOLDERS = 300
+_LONG = 300  # entries
 
 
 class Globals:
     """A record of what the user's functions near `root` read, and no copy of `root` would keep.
 
-    It has what each global refers to, and the floats and small arrays within reach of the globals,
+    It has what each global refers to, and the floats and arrays within reach of the globals,
     and of the classes, modules and Numba's objects among `objects`.
     """
 
     def __init__(self, root: object, objects: Collection[object] = ()) -> None:
         self._reads = nearby_state(root)
         self._assigned = set().union(*(_assigned_by(f.__code__) for f in self._reads.functions))
-        classes = dict.fromkeys(map(type, objects))
-        shared = {cls for cls in classes if issubclass(cls, type | ModuleType) or _is_numbas(cls)}
-        self._holders = [*classes, *(item for item in objects if type(item) in shared)]
+        examples = {type(item): item for item in objects}
+        shared = {cls for cls in examples if issubclass(cls, type | ModuleType)}
+        shared.update(cls for cls, item in examples.items() if is_numba_object(item))
+        self._holders = [*examples, *(item for item in objects if type(item) in shared)]
         self._seen, found = self._look()
         self.generators = generators_among([*self._reads.generators, *objects, *found])
         arrays = {key: value for key, value in self._seen.items() if type(value) is np.ndarray}
-        self._contents = ArraySnapshot(arrays, LargeArrays.IGNORED)
+        self._contents = ArraySnapshot(arrays, LargeArrays.HASHED)
 
     def end_first_run(self) -> None:
         """Forget what the function has changed itself, which the comparison of results covers."""
@@ -58,7 +61,7 @@ class Globals:
     def _is_as_it_was(self, key: _Path, new: Any) -> bool:
         old = self._seen[key]
         if type(old) is type(new) is np.ndarray:
-            return (old is new or old.size <= LARGE_ABOVE) and self._contents.matches(key, new)
+            return self._contents.matches(key, new)
         is_atom = type(old) is type(new) and type(old) in (float, int, str, bytes, np.float64)
         return old is new or (is_atom and old == new)
 
@@ -68,7 +71,7 @@ class Globals:
         holders = [*seen.items(), *(((id(item),), item) for item in self._holders)]
         found, visited = [item for _, item in holders], set[int]()
         for path, holder in holders:
-            if type(holder) in LEAVES or id(holder) in visited or len(visited) > _MOST_HOLDERS:
+            if type(holder) in LEAVES or id(holder) in visited:
                 continue
             visited.add(id(holder))
             is_shared = issubclass(type(holder), type | ModuleType)
@@ -98,10 +101,6 @@ def _start_of(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
-def _is_numbas(cls: type) -> bool:
-    return package_of(cls) == "numba" and hasattr(cls, "_numba_type_")
-
-
 def _parts_read(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
     """Return by name, key or position the parts that code with these names and strings may read."""
     cls = type(holder)
@@ -112,10 +111,16 @@ def _parts_read(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
         bases = [x for x in holder.__mro__ if may_keep_arrays(origin_of_module(x.__module__))]
         parts = {name: part for base in reversed(bases) for name, part in vars(base).items()}
     elif issubclass(cls, list | tuple | dict):
-        parts = named_parts(holder) if len(holder) <= LARGE_ABOVE else {}
-        return {key: x for key, x in parts.items() if type(key) is not str or key in mentioned}
-    elif _is_numbas(cls):
-        return _parts_of_numbas(holder)
+        return _entries_of(holder, mentioned)
+    elif cls is Dispatcher:
+        live = one_step_from(holder)
+        return {id(x): x for x in live if type(x) in (Dispatcher, np.ndarray)}
+    elif is_numba_object(holder):
+        if isinstance(holder, Mapping | Sequence):
+            return _entries_of(holder, set())
+        return {name: getattr(holder, name) for name in readable_fields(holder)}
+    elif package_of(cls) in ("scipy", "pandas"):  # their own code reads what it likes
+        return _arrays_by_id(reachable([holder]))
     elif issubclass(cls, np.ndarray):
         return {}
     elif named := named_parts(holder):
@@ -129,10 +134,19 @@ def _parts_read(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
     return {name: parts[name] for name in sorted(mentioned.intersection(parts))}
 
 
-def _parts_of_numbas(holder: Any) -> Mapping[Any, object]:
-    """Return the entries of a small typed list or dict, or a jitclass's numbers and arrays."""
-    if isinstance(holder, Mapping | Sequence):
-        if len(holder) > _MOST_HOLDERS:  # each entry costs a compiled call
-            return {}
-        return dict(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
-    return {name: getattr(holder, name) for name in readable_fields(holder)}
+def _entries_of(holder: Any, mentioned: set[str]) -> Mapping[Any, object]:
+    """Return a container's entries, and a long sequence of numbers as one array."""
+    if isinstance(holder, Mapping):
+        entries = dict(holder.items())
+        named = {key: x for key, x in entries.items() if type(key) is not str or key in mentioned}
+        return named or entries  # its keys must then be in variables
+    items = list(holder)
+    if len(items) > _LONG and NUMBER_TYPES.issuperset(map(type, items)):
+        return {None: np.array(items)}
+    return dict(enumerate(items))
+
+
+def _arrays_by_id(items: Iterable[object]) -> dict[int, np.ndarray]:
+    """Return the arrays that own the memory of those among `items`, whose views may not last."""
+    owners = [root_of(item)[0] for item in items if type(item) is np.ndarray]
+    return {id(owner): owner for owner in owners}

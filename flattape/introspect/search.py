@@ -251,17 +251,23 @@ class NearbyState(NamedTuple):
     functions: list[FunctionType]
 
 
+def _is_users_function(item: object) -> bool:
+    return type(item) is FunctionType and origin_of(item) is Origin.USER
+
+
 def nearby_state(root: Any) -> NearbyState:
     """Search a few hundred objects from `root` for the state that a call may read or write."""
     items, seen = [root], {id(root)}
     for item in items:
-        if type(item) in LEAVES or isinstance(item, Traced) or len(items) > _NEARBY:
+        if type(item) in LEAVES or isinstance(item, Traced):
+            continue
+        if len(items) > _NEARBY and not _is_users_function(item):  # data must not hide those
             continue
         for part in (item if type(item) in (list, tuple) else one_step_from(item))[:_NEARBY]:
             if id(part) not in seen and (type(part) in _GENERATORS or type(part) not in LEAVES):
                 seen.add(id(part))
                 items.append(part)
-    functions = [x for x in items if type(x) is FunctionType and origin_of(x) is Origin.USER]
+    functions = [x for x in items if _is_users_function(x)]
     uses = [(f.__globals__, _uses(f.__code__)) for f in functions]
     stored = {name for _, use in uses for name in use["STORE_GLOBAL"]}
     return NearbyState(

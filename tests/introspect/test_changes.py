@@ -31,7 +31,7 @@ def test_contents_are_bits_shape_and_dtype(size):
     [
         (LargeArrays.WHOLE, ["small", "one entry", "all entries"]),
         (LargeArrays.SAMPLED, ["small", "all entries"]),
-        (LargeArrays.IGNORED, ["small"]),
+        (LargeArrays.HASHED, ["small", "one entry", "all entries"]),
     ],
 )
 def test_what_each_policy_sees(large, seen):
@@ -67,7 +67,7 @@ def strings(size):
     return np.array([f"{i:40}" for i in range(size)], np.dtypes.StringDType())
 
 
-@pytest.mark.parametrize("large", [LargeArrays.WHOLE, LargeArrays.SAMPLED])
+@pytest.mark.parametrize("large", LargeArrays)
 @pytest.mark.parametrize("size", [6, 2 * LARGE_ABOVE])
 @pytest.mark.parametrize(
     ("make", "new"),

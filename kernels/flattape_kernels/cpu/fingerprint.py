@@ -1,4 +1,4 @@
-"""Hashes the derivatives that a tape holds, to tell whether two recordings did the same."""
+"""Hashes the derivatives that a tape holds, or an array's bits, to tell whether they changed."""
 
 import numpy as np
 
@@ -32,4 +32,14 @@ def hash_of_paths(
     result = np.uint64(0)
     for node in outputs:
         result = _mixed(result + labels[node])
+    return result
+
+
+@kernel
+def hash_of_bits(bits: np.ndarray) -> np.uint64:
+    """Hash an array of uint64, about as fast as memory is read. The order of its entries counts."""
+    result, place = np.uint64(0), np.uint64(0)
+    for i in range(len(bits)):
+        place += _ODD
+        result += _mixed(bits[i] ^ (bits[i] >> _HALF) ^ place)
     return result
