@@ -5,7 +5,13 @@ import sys
 import sysconfig
 from enum import Enum, auto
 from functools import lru_cache
-from types import FrameType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
 
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 # These parts of the standard library pass the user's values and functions along.
@@ -72,6 +78,15 @@ def holds_no_data(cls: type) -> bool:
 def is_numba_object(item: object) -> bool:
     """Say whether an object is one of Numba's: a typed container, a jitclass or a function."""
     return package_of(type(item)) == "numba" and hasattr(type(item), "_numba_type_")
+
+
+def is_written_in_c(cls: type) -> bool:
+    """Say whether a class has methods of its own that are compiled."""
+    return any(
+        (type(x) is BuiltinFunctionType and x.__self__ is cls)
+        or (type(x) in (MethodDescriptorType, WrapperDescriptorType) and x.__objclass__ is cls)
+        for x in vars(cls).values()
+    )
 
 
 def is_stable(module: str | None) -> bool:

@@ -70,7 +70,10 @@ class Sources:
         self._seen: dict[int, tuple[int, object]] = {}
         self._in_library = False
         self._overloads, extensions = _foreign_registrations()
-        self._visit((function, numba_types, extensions, config.BOUNDSCHECK, config.NRT_STATS))
+        self._is_shown = True
+        self._visit((function, numba_types))
+        self.has_hidden_code = not self._is_shown  # C, an intrinsic, or an overload of the user's
+        self._visit((extensions, config.BOUNDSCHECK, config.NRT_STATS))
         del self._seen, self._overloads
 
     def key(self, *details: object) -> str | None:
@@ -145,6 +148,8 @@ class Sources:
             self.dispatchers.add(value)
             self._visit((value.py_func, value.targetoptions))
         elif (parts := _parts_of_object(value)) is not None:
+            if isinstance(value, extending._Intrinsic):
+                self._is_shown &= is_stable(value._defn.__module__)
             self._visit(parts)
         elif hasattr(value, "__name__") and is_stable(getattr(value, "__module__", "numpy")):
             module = getattr(value, "__module__", "numpy")  # it is a ufunc or a built-in
@@ -155,6 +160,7 @@ class Sources:
 
     def _require(self, is_understood: bool) -> None:
         """Give up the fingerprint for what is not understood, except in an installed library."""
+        self._is_shown &= is_understood
         self.is_complete &= is_understood or self._in_library  # whose files have been noted
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -176,6 +182,7 @@ class Sources:
 
     def _visit_overloads(self, key: FunctionType | type) -> None:
         for template in self._overloads.get(key, ()):
+            self._is_shown &= is_stable(_definition_of(template).__module__)  # register_jitable
             self._visit((_definition_of(template), getattr(template, "_jit_options", None)))
             for compiled, _ in getattr(template, "_impl_cache", {}).values():
                 if isinstance(compiled, registry.CPUDispatcher):

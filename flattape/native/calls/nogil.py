@@ -8,6 +8,7 @@ from numba.core.codegen import CodeLibrary
 from numba.core.errors import NumbaError
 from numba.core.registry import CPUDispatcher
 
+from flattape.native.cache.sources import Sources
 from flattape.native.calls.call import is_compiled
 from flattape.native.twins.twin import plain_versions, twins_of
 from flattape.native.twins.wrappers import wrapper_of
@@ -16,6 +17,7 @@ _FUNCTIONS = re.compile(r"^define [^@\n]*@([^(]*)\(.*?^}$", re.M | re.S)
 _FOR_PYTHON = re.compile("cpython|cfunc|__excinfo")
 _EFFECT = re.compile(r'@"?(Py(?!_FatalError)|\w*random_state|numba_parallel_for|numba\.dynamic)')
 _verdicts: WeakKeyDictionary[CodeLibrary, bool] = WeakKeyDictionary()
+_hidden: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
 
 def is_self_contained(function: CPUDispatcher) -> bool:
@@ -32,6 +34,13 @@ def is_self_contained(function: CPUDispatcher) -> bool:
         if not _verdicts[library]:
             return False
     return True
+
+
+def has_hidden_code(function: Any) -> bool:
+    """Say whether one of Numba's functions can run code that its source does not show, as C."""
+    if function not in _hidden:
+        _hidden[function] = Sources(function, ()).has_hidden_code
+    return _hidden[function]
 
 
 def call_without_gil(function: Any, first: object, *args: object) -> Any:

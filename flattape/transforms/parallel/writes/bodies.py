@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import dis
 import linecache
 import sys
 from collections import defaultdict
@@ -9,11 +10,13 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from types import FunctionType
+from itertools import product
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flattape.native.cache.reads import with_nested
 from flattape.transforms.parallel.writes.referents import (
     Arguments,
     Existing,
@@ -27,14 +30,44 @@ if TYPE_CHECKING:
     from flattape.transforms.parallel.writes.calls import Calls
 
 Definition = ast.FunctionDef | ast.Lambda
+_PLACES = ast.Attribute, ast.Subscript
+_ALL_AXES = 100  # more than any array has
 
 
 def definitions_of(function: FunctionType) -> list[Definition]:
-    """Return a function's syntax tree: none without its source, several for lambdas of one line."""
+    """Return a function's syntax tree: several for lambdas of one line.
+
+    There is none without its source, or if the file has been edited since the function was made.
+    """
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     parameters = code.co_varnames[: code.co_argcount]
-    return _definitions_in(source).get((code.co_firstlineno, code.co_name, *parameters), [])
+    nodes = _definitions_in(source).get((code.co_firstlineno, code.co_name, *parameters), [])
+    return nodes if nodes and _is_shown(code, tuple(nodes)) else []
+
+
+@lru_cache(maxsize=1024)
+def _is_shown(code: CodeType, nodes: tuple[Definition, ...]) -> bool:
+    """Say whether the syntax has each of the code's names and stores, on the same line."""
+    shown: set[tuple[object, int]] = set()
+    for node in [x for root in nodes for x in ast.walk(root) if hasattr(x, "lineno")]:
+        words = [getattr(node, "id", None), getattr(node, "attr", None), type(node)]
+        words.append(type(getattr(node, "ctx", None)) if type(node) in _PLACES else None)
+        lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+        shown.update(product(words, lines))
+    for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
+        line, name = step.positions and step.positions.lineno, step.opname
+        if name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "STORE_GLOBAL"):
+            word = step.argval
+        elif name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"):
+            word = ast.Store
+        elif name == "BINARY_OP" and step.argrepr.endswith("="):
+            word = ast.AugAssign
+        else:
+            continue
+        if line and shown.isdisjoint([(word, line), (ast.Assert, line)]):  # pytest rewrites those
+            return False
+    return True
 
 
 @lru_cache(maxsize=64)
@@ -105,12 +138,15 @@ class Body(ast.NodeVisitor):
         entered = self._calls.special(managers, ("__enter__", "__exit__"), set())
         self._assign(node.optional_vars, managers | entered)
 
-    def visit_Global(self, node: ast.Global) -> None:
-        self._calls.write(existing(self.function.__globals__))
+    def visit_Global(self, node: ast.stmt) -> None:
+        self._calls.doubt_unless(False)
 
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> None:
-        if set(node.names) & set(self.function.__code__.co_freevars):
-            self._calls.write(existing(self.function))
+    visit_Nonlocal = visit_ClassDef = visit_AsyncFunctionDef = visit_Global
+
+    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar) -> None:
+        self._calls.doubt_unless(node.name is None)
+
+    visit_MatchStar = visit_MatchAs
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -122,17 +158,14 @@ class Body(ast.NodeVisitor):
         path = package.rsplit(".", node.level - 1)[:1] if node.level else []
         module = self._module(".".join(filter(None, [*path, node.module])))
         for alias in node.names:
-            found = self._calls.attribute(module, alias.name)
-            if not any(hasattr(x.item, alias.name) for x in module if type(x) is Existing):
-                self._calls.write(existing(self.function))  # a submodule that is not loaded yet
-            self.names[alias.asname or alias.name] = found
+            self.names[alias.asname or alias.name] = self._calls.attribute(module, alias.name)
 
     def _module(self, name: str) -> Referents:
-        if name not in sys.modules:  # so nothing is known of it yet
-            self._calls.write(existing(self.function))
+        self._calls.doubt_unless(name in sys.modules)
         return existing(sys.modules.get(name))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
+        self._calls.doubt_unless(not node.decorator_list)
         self.names[node.name] = {Nested(node, self)}
 
     def visit_Lambda(self, node: ast.Lambda) -> Referents:
@@ -161,8 +194,9 @@ class Body(ast.NodeVisitor):
             self._assign(target, set())
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        self.visit(node.value)
-        found = self.visit(node.target)
+        operands, found = self.visit(node.value), self.visit(node.target)
+        made = {x for x in found if type(x) is Made}
+        self._calls.store(made, None, self._calls.entries(operands) if made else set())
         self._calls.write_data({x for x in found if type(x) is Existing and x.ndim})
         self._assign(node.target, found)
 
@@ -204,7 +238,7 @@ class Body(ast.NodeVisitor):
         dropped = sum(map(self._axes_dropped_by, parts))
         for owner in owners:
             if type(owner) is Existing and isinstance(owner.item, np.ndarray):
-                is_copy = dropped > owner.item.ndim + 1
+                is_copy = dropped >= _ALL_AXES
                 found |= set() if is_copy else {replace(owner, ndim=max(owner.ndim - dropped, 0))}
             elif isinstance(node.slice, ast.Slice):
                 found |= self._calls.container(node, {None: self._calls.entries({owner})})
@@ -214,13 +248,13 @@ class Body(ast.NodeVisitor):
 
     def _axes_dropped_by(self, index: ast.expr) -> int:
         """Return 0 for a slice or a field, more than any array has for an index array, else 1."""
-        found = [x for x in self.visit(index) if type(x) is Existing]
-        if found and all(isinstance(x.item, np.ndarray) and x.ndim for x in found):
-            return 100
+        found = self.visit(index)
+        arrays = [x for x in found if type(x) is Existing and isinstance(x.item, np.ndarray)]
+        if found and sum(x.ndim > 0 for x in arrays) == len(found):
+            return _ALL_AXES
         is_other = isinstance(index, ast.Constant) and type(index.value) is not int
-        return not (
-            is_other or type(index) is ast.Slice or any(type(x.item) is slice for x in found)
-        )
+        is_other |= type(index) is ast.Slice or getattr(index, "attr", "") == "newaxis"
+        return not is_other and len(arrays) == len(found)
 
     def visit_Starred(self, node: ast.Starred) -> Referents:
         return self._calls.entries(self.visit(node.value))
@@ -255,6 +289,9 @@ class Body(ast.NodeVisitor):
         operands, name = self.generic_visit(node), type(node.op).__name__.lower()
         name = {"mult": "mul", "matmult": "matmul", "div": "truediv"}.get(name, name)
         found = self._calls.special(operands, (f"__{name}__", f"__r{name}__"), operands)
+        lists = {x for x in operands if isinstance(getattr(x, "item", None), list | tuple | dict)}
+        if lists:
+            found |= self._calls.container(node, {None: self._calls.entries(lists)})
         return found | {x for x in operands if type(x) is Made}
 
     def visit_Compare(self, node: ast.expr) -> Referents:

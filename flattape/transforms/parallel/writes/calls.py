@@ -16,12 +16,10 @@ from flattape.introspect.objects import attributes_of
 from flattape.introspect.recipes import recipe_of
 from flattape.native.calls.call import is_compiled, method_behind
 from flattape.native.calls.containers import readable_fields
+from flattape.native.calls.nogil import has_hidden_code
 from flattape.origins import (
     is_ours,
-    may_keep_arrays,
-    origin_of_module,
     package_of,
-    package_of_module,
 )
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.parallel.writes.bodies import (
@@ -30,9 +28,14 @@ from flattape.transforms.parallel.writes.bodies import (
     definitions_of,
     positional_names,
 )
+from flattape.transforms.parallel.writes.libraries import (
+    RESHAPING,
+    VIEWING,
+    library_function,
+    library_method,
+)
 from flattape.transforms.parallel.writes.referents import (
     COLLECTIONS,
-    SYNCHRONISED,
     Arguments,
     Bound,
     Existing,
@@ -41,43 +44,34 @@ from flattape.transforms.parallel.writes.referents import (
     Nested,
     Referent,
     Referents,
+    classes_of,
+    entries_among,
     existing,
     is_data,
+    is_known,
+    is_opaque,
+    is_readable,
     is_used_up,
-    some_of,
+    special_methods,
 )
 
-# The functions and methods of Python, NumPy, SciPy and pandas, by what they do to their operands.
-_VIEWS = """
-    T as_strided asanyarray asarray ascontiguousarray asfortranarray atleast_1d atleast_2d base
-    ctypes data diagonal expand_dims flat flip frombuffer imag mT memoryview moveaxis nditer ravel
-    real reshape split squeeze swapaxes to_numpy transpose view
-"""
-_CHANGES = """
-    __delitem__ __setitem__ appendleft at clear copyto delattr delitem discard fill fill_diagonal
-    fit heapify heappop heappush heappushpop heapreplace iadd imul insort integrate isub itruediv
-    place pop popitem popleft put putmask remove reverse rotate setattr setdefault setitem shuffle
-    step update
-"""
-_VIEWING, _CHANGING = frozenset(_VIEWS.split()), frozenset(_CHANGES.split())
-_APPENDING = "append", "add", "extend"
-_PICKING = "get", "pop", "next", "setdefault"
-_LISTING = "list", "tuple", "sorted", "reversed", "iter", "values", "dict", "copy"
-_PAIRING = "zip", "enumerate", "items"
 # Numba gives each thread its own, and their use from Python is refused.
 _GLOBAL_GENERATORS = [getattr(f, "__self__", f) for f in (np.random.normal, random.gauss)]
 _MOST_READ = 1000  # calls, after which the rest is taken to write
+ANYTHING = object()  # stands for whatever code may write to that cannot be followed
 
 
-def written_by(f: Function, shards: Iterable[object], params: Iterable[object]) -> list[object]:
-    """Return the existing objects that `f(shard, *params)` may write to, as far as sources show.
+def written_by(f: Function, *choices: Iterable[object]) -> list[object]:
+    """Return the existing objects that `f` may write to. `choices` has each argument's values.
 
-    Code that cannot be read is taken to write to all that it gets. A list that is only appended to
+    They include `ANYTHING` if some of its code cannot be followed. A list that is only appended to
     does not count.
     """
     calls = Calls()
-    given = Arguments([some_of(shards), *map(existing, params)], {}, set())
-    calls.call(existing(f), given, None)
+    try:
+        calls.follow(existing(f), Arguments([existing(*x) for x in choices], {}, set()))
+    except Exception:  # an object cannot be looked at, or the calls go too deep
+        return [ANYTHING]
     return calls.written()
 
 
@@ -86,13 +80,43 @@ class Calls:
 
     def __init__(self) -> None:
         self._written: Referents = set()
-        self._uses, self._appends = Counter[Referent](), Counter[Referent]()
+        self._uses, self.appends = Counter[Referent](), Counter[Referent]()
         self._made: dict[Hashable, Made] = {}
         self._results: dict[Hashable, Referents] = {}
         self.for_effect: set[ast.AST | None] = set()  # the calls whose result is dropped
 
+    def follow(self, callee: Referents, given: Arguments) -> None:
+        """Follow the outermost call, and what Python calls unasked on the objects that it meets."""
+        for _ in range(2):  # a container may have been read before it was filled
+            self._results.clear()
+            self.call(self.used(callee), given, None)
+            seen: Referents = set()
+            while new := {*self._uses, *self._made.values()} - seen:
+                seen |= new
+                for owner in new:
+                    self._follow_unasked(owner)
+            if not any(any(made.held.values()) for made in self._made.values()):
+                break
+
+    def _follow_unasked(self, owner: Referent) -> None:
+        """Follow an object's special methods. If those are in C, they may do anything."""
+        if type(owner) is Existing:
+            self.doubt_unless(not is_opaque(owner.item))
+            operands, methods = set[Referent](), special_methods(type(owner.item), False)
+        elif type(owner) is Made:
+            operands = set().union(*owner.held.values())
+            methods = special_methods(owner.cls, True)
+        else:
+            return
+        for method in methods:
+            self.call(existing(method), Arguments([{owner}], {}, operands), None)
+
+    def doubt_unless(self, is_followed: bool) -> None:
+        if not is_followed:
+            self.write(existing(ANYTHING))
+
     def written(self) -> list[object]:
-        read_back = {x for x, count in self._appends.items() if self._uses[x] != count}
+        read_back = {x for x, count in self.appends.items() if self._uses[x] != count}
         return [x.item for x in self._written | read_back if type(x) is Existing]
 
     def write(self, targets: Referents) -> None:
@@ -100,6 +124,11 @@ class Calls:
 
     def write_data(self, targets: Referents) -> None:
         self.write({x for x in targets if type(x) is Existing and is_data(x.item)})
+
+    def write_output(self, targets: Referents) -> None:
+        """Note a write to the arrays that are among `targets`, or in a tuple or list there."""
+        within = targets | self.entries({x for x in targets if type(x) is Made})
+        self.write_data({x for x in within if type(x) is Existing and x.ndim})
 
     def used(self, found: Referents) -> Referents:
         self._uses.update(found)
@@ -135,16 +164,18 @@ class Calls:
         if isinstance(item, dict):
             if isinstance(item, defaultdict):  # reading may add an entry, which all will share
                 return {owner}
-            return some_of(item.values()) if key is None else existing(item.get(key))
+            return entries_among(item.values()) if key is None else existing(item.get(key))
         if isinstance(item, list | tuple) and type(key) is int:
             return existing(*item[key : key + 1])
         if isinstance(item, (tuple, *COLLECTIONS)):
-            return some_of(item)
+            return entries_among(item)
         if is_used_up(item):
             self.write({owner})
         return {replace(owner, ndim=max(owner.ndim - 1, 0))} if is_data(item) else set()
 
     def attribute(self, owners: Referents, name: str) -> Referents:
+        if name == "__class__":
+            return classes_of(owners)
         found: Referents = set()
         for owner in owners:
             if type(owner) is Made:
@@ -156,15 +187,10 @@ class Calls:
 
     def _attribute_of(self, owner: Existing, name: str) -> Referents:
         item = owner.item
-        if isinstance(item, np.ndarray):
-            is_method = callable(getattr(type(item), name, None))
-            return (
-                {LibraryMethod(name, owner)}
-                if is_method
-                else {owner}
-                if name in _VIEWING
-                else set()
-            )
+        if type(item) is np.ndarray:
+            if callable(getattr(np.ndarray, name, None)):
+                return {LibraryMethod(name, owner)}
+            return {owner} if name in VIEWING or name in RESHAPING else set()
         if isinstance(item, type):
             found = inspect.getattr_static(item, name, None)
             is_bound = isinstance(found, staticmethod | classmethod)
@@ -172,6 +198,9 @@ class Calls:
         own = vars(item) if isinstance(item, ModuleType) else attributes_of(item)
         if name in own:
             return existing(own[name])
+        if isinstance(item, ModuleType):  # it may load its parts on demand
+            self.doubt_unless(is_known(item.__name__))
+            return existing(getattr(item, name, None) if is_known(item.__name__) else None)
         is_jitclass = package_of(type(item)) == "numba" and not callable(item)
         fields = getattr(getattr(item, "_numba_type_", None), "struct", ()) if is_jitclass else ()
         if name in fields and name not in readable_fields(item):
@@ -182,7 +211,7 @@ class Calls:
             compiled = method_behind(found, item) if type(found) is MethodType else None
             return {Bound(x, owner) for x in existing(compiled)} or existing(found)
         if not hasattr(type(item), name) and hasattr(type(item), "__getattr__"):
-            return self._entries_of(owner, None) | some_of(own.values())
+            return self._entries_of(owner, None) | entries_among(own.values())
         return self._of_class(owner, type(item), name)
 
     def _of_class(self, owner: Existing | Made, cls: type, name: str) -> Referents:
@@ -190,7 +219,7 @@ class Calls:
         found: Referents = set()
         for base in [base for base in cls.__mro__ if name in vars(base)]:
             member, on_owner = vars(base)[name], Arguments([{owner}], {}, set())
-            if not _is_readable(base.__module__):
+            if not is_readable(base.__module__):
                 is_part = inspect.isdatadescriptor(member)
                 found |= _some_part_of(owner) if is_part else {LibraryMethod(name, owner)}
             elif isinstance(member, property):
@@ -214,9 +243,10 @@ class Calls:
 
     def call(self, callees: Referents, given: Arguments, site: ast.AST | None) -> Referents:
         """Follow a call, and return what its result may refer to."""
-        self.write_data(given.named.get("out", set()) | given.named.get("output", set()))
+        self.write_output(given.named.get("out", set()) | given.named.get("output", set()))
         if not callees:  # a method of something new
-            return self._callbacks(given, site)
+            name = getattr(getattr(site, "func", None), "attr", "")
+            return library_method(self, name, None, given, site)
         return set().union(*[self._call(callee, given, site) for callee in callees])
 
     def _call(self, callee: Referent, given: Arguments, site: ast.AST | None) -> Referents:
@@ -225,7 +255,7 @@ class Calls:
         if isinstance(callee, Nested):
             return self._read(callee.node, callee.outer.function, given, callee.outer)
         if isinstance(callee, LibraryMethod):
-            return self._library_method(*callee, given, site)
+            return library_method(self, *callee, given, site)
         if isinstance(callee, Made):
             return self.call(self._of_class(callee, callee.cls, "__call__"), given, site)
         item = callee.item
@@ -235,7 +265,7 @@ class Calls:
             named = {name: existing(x) for name, x in item.keywords.items()} | given.named
             given = given.after(*map(existing, item.args))._replace(named=named)
             return self.call(existing(item.func), given, site)
-        if type(item) is MethodType and _is_readable(getattr(item, "__module__", None)):
+        if type(item) is MethodType and is_readable(getattr(item, "__module__", None)):
             return self.call(existing(item.__func__), given.after(existing(item.__self__)), site)
         owner = (
             getattr(item, "__self__", None)
@@ -243,23 +273,25 @@ class Calls:
             else None
         )
         if any(owner is generator for generator in _GLOBAL_GENERATORS):
-            return self._library(item.__name__, "numpy", given, site)
+            return library_method(self, item.__name__, None, given, site)
         if not isinstance(owner, ModuleType | None):
             methods = {
                 LibraryMethod(item.__name__, x) for x in existing(owner) if type(x) is Existing
             }
             return self.call(set(methods), given, site)
         if is_compiled(item):  # its globals are frozen, so only its arguments can be written to
+            self.doubt_unless(not has_hidden_code(item))
             return self._function(item.py_func, given, True) if given.all() else set()
-        if type(item) is FunctionType and _is_readable(item.__globals__.get("__name__")):
+        self.doubt_unless(not is_opaque(item))
+        if type(item) is FunctionType and is_readable(item.__globals__.get("__name__")):
             return self._function(item, given, False)
-        if isinstance(item, type) and _is_readable(item.__module__):
+        if isinstance(item, type) and is_readable(item.__module__):
             return self._constructed(item, given, site)
         method = inspect.getattr_static(type(item), "__call__", None)
         if (
             callable(item)
             and type(method) is not WrapperDescriptorType
-            and _is_readable(type(item).__module__)
+            and is_readable(type(item).__module__)
         ):
             return self.call(self.attribute({callee}, "__call__"), given, site)
         return self._other(callee, given, site)
@@ -268,7 +300,7 @@ class Calls:
         if not (nodes := definitions_of(function)):
             is_generated = function.__name__ in ("__init__", "__new__")
             self.write_data(given.all() if is_frozen else set())
-            self.write(set() if is_frozen or is_generated else existing(function))
+            self.doubt_unless(is_frozen or is_generated)
         return set().union(*[self._read(node, function, given, None) for node in nodes])
 
     def _read(
@@ -294,7 +326,7 @@ class Calls:
             names[rest.arg] = self.container((rest, frozenset(held[None])), held)
         key = node, outer or function, *map(frozenset, names.values())
         if len(self._results) > _MOST_READ:
-            self.write(existing(function))
+            self.doubt_unless(False)
             return set()
         if key not in self._results:
             self._results[key] = set()  # for a call of itself
@@ -312,104 +344,50 @@ class Calls:
         for name in ("__init__", "__post_init__"):
             for method in [x for x in self.attribute(made, name) if type(x) is Bound]:
                 self._call(method, given, site)
+        makers = [vars(base).get("__new__") for base in cls.__mro__ if is_readable(base.__module__)]
+        makers = [x.__func__ for x in makers if isinstance(x, staticmethod) and not fields]
+        if inspect.isfunction(type(cls).__call__) and is_readable(type(cls).__call__.__module__):
+            makers.append(type(cls).__call__)
+        for maker in existing(*makers):  # it may hand out an object that exists already
+            made = made | self._call(maker, given.after(existing(cls)), site)
         return made
 
     def _other(self, callee: Existing, given: Arguments, site: ast.AST | None) -> Referents:
         """Follow a call of a library's function, or of a wrapper that a library has made."""
-        item, module = callee.item, str(getattr(callee.item, "__module__", None))
-        name = str(getattr(item, "__name__", ""))
-        if hasattr(item, "nin"):  # a ufunc
-            self.write_data(set().union(*given.positional[item.nin :]))
-            return set()
+        item = callee.item
         own = attributes_of(item) if not isinstance(item, type) else {}
         inner = own.get("pyfunc", own.get("__wrapped__"))
-        if inner is not None and (is_ours(type(item).__module__) or _is_readable(module)):
+        is_wrapper = is_ours(type(item).__module__) or isinstance(item, np.vectorize)
+        is_wrapper |= is_readable(getattr(item, "__module__", None))
+        if inner is not None and is_wrapper and package_of(type(item)) != "numba":
             found = self.call(existing(inner), given, site)
             rules = [x for x in own.values() if type(x) is tuple]  # those of a custom_vjp
-            self._callbacks(given.after(self.entries(existing(*rules))), site)
+            self.callbacks(given.after(self.entries(existing(*rules))), site)
             return found | {callee} if hasattr(item, "cache_info") else found
         if not callable(item):
             return set()
-        return self._library(name, module, given, site)
+        self.callbacks(given.after(existing(*filter(_is_users_callable, own.values()))), site)
+        return library_function(self, item, given, site)
 
-    def _library_method(
-        self, name: str, owner: Existing | Made, given: Arguments, site: ast.AST | None
-    ) -> Referents:
-        if isinstance(owner, Made):
-            owner.held[None] |= given.all() if name in (*_APPENDING, "insert") else set()
-            return self._library(name, "builtins", given.after({owner}), site)
-        if isinstance(owner.item, COLLECTIONS) and name in _APPENDING:
-            self._appends[owner] += 1
-            return set()
-        if isinstance(owner.item, np.ufunc):
-            return self._library(name, "numpy", given, site)
-        if not is_data(owner.item) and not is_used_up(owner.item):
-            return self._callbacks(given, site)
-        return self._library(name, type(owner.item).__module__, given.after({owner}), site, True)
+    def callbacks(self, given: Arguments, site: ast.AST | None) -> Referents:
+        """Follow the functions among the arguments as if called with the others.
 
-    def _library(
-        self,
-        name: str,
-        module: str,
-        given: Arguments,
-        site: ast.AST | None,
-        is_method: bool = False,
-    ) -> Referents:
-        """Follow a call that is known only by its name. A method's object is its first argument."""
-        first, operands = given.at(0), given.all()
-        if name in ("print", "isinstance", "len", "id", "seed", "type"):
-            return set()
-        self.write({x for x in operands if type(x) is Existing and is_used_up(x.item)})
-        is_unknown = may_keep_arrays(origin_of_module(module)) or module == "ctypes"
-        if is_unknown or any(key.startswith("overwrite") for key in given.named):
-            within = operands | self.entries(operands)
-            self.write_data({x for x in within if type(x) is Existing and x.ndim})
-        elif name == "dot":
-            self.write_data(given.at(2))
-        elif (
-            name in _CHANGING
-            or (name in ("insert", "partition", "resize", "sort") and is_method)
-            or name.startswith("set_")
-            or (site in self.for_effect and "out" not in given.named)
-        ):
-            self.write(first) if name in ("setattr", "delattr") else self.write_data(first)
-        return self._callbacks(given, site) | self._result(name, given, site)
-
-    def _result(self, name: str, given: Arguments, site: ast.AST | None) -> Referents:
-        """Return those operands, or parts of them, that a library's function may hand back."""
-        first = given.at(0)
-        if name in _VIEWING:
-            wider = {replace(x, ndim=2) for x in first if type(x) is Existing and name == "reshape"}
-            return first | wider
-        if name in ("getattr", "vars"):
-            own = [attributes_of(x.item).values() for x in first if type(x) is Existing]
-            return set().union(first if name == "vars" else (), *map(some_of, own))
-        if name in _PICKING:
-            return self.entries(first)
-        if name in _LISTING:
-            lists = {x for x in first if not isinstance(getattr(x, "item", None), np.ndarray)}
-            held = self.entries(lists if name == "copy" else first).union(*given.named.values())
-            return self.container(site, {None: held}) if held else set()
-        if name in _PAIRING:
-            columns = enumerate(map(self.entries, given.positional), name != "zip")
-            return self.container(site, {None: self.container(site, dict(columns), tuple)})
-        return set()
-
-    def _callbacks(self, given: Arguments, site: ast.AST | None) -> Referents:
-        """Follow the functions among the arguments as if called with the others, and return them.
-
-        The result of `grad` or `partial` thus stands for the function within.
+        They are returned with their results, so that the result of `grad` or `partial` stands for
+        the function within.
         """
         operands = given.all()
         functions = {x for x in operands if self._is_function(x)}
-        if functions:
-            others = operands - functions
-            self.call(functions, Arguments([], {}, others | self.entries(others)), None)
-        return functions
+        if not functions:
+            return set()
+        others = operands - functions
+        found = self.call(functions, Arguments([], {}, others | self.entries(others)), None)
+        return functions | found | self.container(site, {None: found})
 
     def _is_function(self, referent: Referent) -> bool:
         if isinstance(referent, Existing):
-            return callable(referent.item) and not isinstance(referent.item, type)
+            item = referent.item
+            self.doubt_unless(item is not object)  # an array of objects may hold anything
+            return callable(item) and not (isinstance(item, type) and is_known(item.__module__))
         return not isinstance(referent, Made) or "__call__" in dir(referent.cls)
 
 
@@ -418,7 +396,5 @@ def _some_part_of(owner: Existing | Made) -> Referents:
     return {replace(owner, ndim=0)} if isinstance(owner, Existing) else set()
 
 
-def _is_readable(module: object) -> bool:
-    """Say whether a module's source is followed. NumPy's, say, goes by its functions' names."""
-    is_synchronised = package_of_module(module) in SYNCHRONISED
-    return may_keep_arrays(origin_of_module(str(module))) and not is_synchronised
+def _is_users_callable(item: object) -> bool:
+    return callable(item) and not is_known(getattr(item, "__module__", None) or "builtins")

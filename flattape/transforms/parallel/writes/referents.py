@@ -1,12 +1,14 @@
 """Defines what an expression may refer to. Numbers and new arrays are left out, as harmless."""
 
 import ast
+import dataclasses
+import re
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import islice
+from functools import lru_cache
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +16,15 @@ import numpy as np
 
 from flattape.introspect.draws import RandomGenerator
 from flattape.introspect.objects import BUFFERS
-from flattape.origins import holds_no_data, package_of
+from flattape.origins import (
+    OURS,
+    holds_no_data,
+    is_written_in_c,
+    may_keep_arrays,
+    origin_of_module,
+    package_of,
+    package_of_module,
+)
 from flattape.transforms.parallel.shard_call import Hole
 
 if TYPE_CHECKING:
@@ -25,7 +35,15 @@ COLLECTIONS = list, set, deque
 _HARMLESS = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype)
 _HARMLESS_TOO = Hole, threading.local
 SYNCHRONISED = ("tqdm", "distributed")  # packages whose objects are made for threads
-_MOST_ENTRIES, _MOST_ALIKE = 1000, 8  # of a container, which stand for the rest
+_STANDARD = """
+    abc bisect builtins cmath collections contextlib copy dataclasses datetime decimal enum
+    functools heapq itertools json logging math numbers operator pathlib posixpath queue random re
+    fractions statistics string thread threading time types typing warnings
+"""
+_KNOWN = {"numpy", "scipy", "pandas", "numba", "optree", *OURS, *SYNCHRONISED, *_STANDARD.split()}
+# Special methods that are followed where they are called, or that only serve to print or pickle.
+_NAMED = re.compile(r"__(call|(post_)?init|enter|exit|next|repr|str|[gs]etstate|reduce|annot).*")
+_CHANGES = re.compile(r"__(set|del|i(add|sub|mul|matmul|\w+div|pow|mod|and|x?or)_).*")
 
 
 @dataclass(frozen=True)
@@ -96,14 +114,63 @@ def existing(*items: object) -> Referents:
     }
 
 
-def some_of(items: Iterable[object]) -> Referents:
-    """Return the referents for a container's functions, and for a few others of each type."""
-    found, counts = set[Referent](), Counter[type]()
-    for item in list(islice(items, _MOST_ENTRIES)):
-        counts[type(item)] += 1
-        if counts[type(item)] <= _MOST_ALIKE or type(item) is FunctionType:
-            found |= existing(item)
-    return found
+def entries_among(items: Collection[object]) -> Referents:
+    """Return the referents for a container's entries, quickly if those are only numbers."""
+    is_harmless = all(issubclass(cls, _HARMLESS) for cls in set(map(type, items)))
+    return set() if is_harmless else existing(*items)
+
+
+def classes_of(owners: Referents) -> Referents:
+    classes = [type(x.item) for x in owners if type(x) is Existing]
+    return existing(*classes, *[x.cls for x in owners if type(x) is Made])
+
+
+def is_known(module: object) -> bool:
+    """Say whether a module's functions go by their names, and keep no state between calls."""
+    return package_of_module(module).strip("_") in _KNOWN
+
+
+def is_readable(module: object) -> bool:
+    """Say whether a module's source is followed."""
+    is_synchronised = package_of_module(module) in SYNCHRONISED
+    return may_keep_arrays(origin_of_module(str(module))) and not is_synchronised
+
+
+def is_opaque(item: object) -> bool:
+    """Say whether any use of an object or a class may run C code that is not known."""
+    if isinstance(item, np.ndarray) and item.dtype == object:
+        return True
+    if callable(item) and is_known(getattr(item, "__module__", None)):  # as one of Cython's
+        return False
+    return _has_unknown_c(item if isinstance(item, type) else type(item))
+
+
+@lru_cache(maxsize=1024)
+def _has_unknown_c(cls: type) -> bool:
+    if is_known(cls.__module__):
+        return cls.__name__ == "LowLevelCallable"
+    return any(is_written_in_c(base) for base in cls.__mro__ if not is_known(base.__module__))
+
+
+@lru_cache(maxsize=1024)
+def special_methods(cls: type, is_new: bool) -> list[FunctionType]:
+    """Return the readable methods that Python or a library may call on an object, unnamed.
+
+    Those that change it come only for an object that `is_new`: a store to another counts anyway.
+    """
+    found = []
+    for base in [base for base in cls.__mro__ if is_readable(base.__module__)]:
+        for name, member in vars(base).items():
+            if isinstance(member, property) and is_new:
+                found.append(member.fset)
+            elif name.endswith("__") and not _NAMED.fullmatch(name):
+                found.append(member if is_new or not _CHANGES.fullmatch(name) else None)
+    is_generated = dataclasses.is_dataclass(cls)  # those of its methods that have no file
+    return [
+        x
+        for x in found
+        if type(x) is FunctionType and not (is_generated and x.__code__.co_filename[0] == "<")
+    ]
 
 
 def is_data(item: object) -> bool:
