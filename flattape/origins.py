@@ -10,6 +10,7 @@ from types import (
     FrameType,
     FunctionType,
     MethodDescriptorType,
+    MethodWrapperType,
     WrapperDescriptorType,
 )
 
@@ -30,6 +31,7 @@ _STANDARD_AND_PURE = {
     *("abc", "builtins", "cmath", "collections", "enum", "functools", "heapq", "itertools"),
     *("math", "numbers", "operator", "random", "string", "textwrap", "typing", "warnings"),
 }
+_COMPILED_FUNCTIONS = "cython_function_or_method", "fused_cython_function", "nb_func"
 
 
 class Origin(Enum):
@@ -87,6 +89,24 @@ def is_written_in_c(cls: type) -> bool:
         or (type(x) in (MethodDescriptorType, WrapperDescriptorType) and x.__objclass__ is cls)
         for x in vars(cls).values()
     )
+
+
+def is_extension(item: object) -> bool:
+    """Say whether a function, class or object is compiled, and not Python's, NumPy's or SciPy's."""
+    cls = type(item)
+    if cls in (BuiltinFunctionType, MethodWrapperType) or cls.__name__ in _COMPILED_FUNCTIONS:
+        if type(module := getattr(item, "__module__", None)) is str:
+            return may_keep_arrays(origin_of_module(module))
+        item = getattr(item, "__self__", None)
+    return _has_compiled_base(item if isinstance(item, type) else type(item))
+
+
+@lru_cache(maxsize=1024)
+def _has_compiled_base(cls: type) -> bool:
+    if not may_keep_arrays(origin_of_module(cls.__module__)):
+        return cls.__name__ == "fortran"  # f2py's claim to be built in
+    bases = [base for base in cls.__mro__ if may_keep_arrays(origin_of_module(base.__module__))]
+    return any(map(is_written_in_c, bases))
 
 
 def is_stable(module: str | None) -> bool:

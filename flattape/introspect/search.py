@@ -11,7 +11,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, GeneratorType, GetSetDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    GetSetDescriptorType,
+    ModuleType,
+)
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,7 +34,15 @@ from flattape.native.cache.reads import with_nested
 from flattape.native.cache.sources import LARGEST_FROZEN
 from flattape.native.calls import containers
 from flattape.native.calls.call import Dispatcher
-from flattape.origins import Origin, is_ours, may_keep_arrays, origin_of, origin_of_module
+from flattape.native.calls.nogil import has_hidden_code
+from flattape.origins import (
+    Origin,
+    is_extension,
+    is_ours,
+    may_keep_arrays,
+    origin_of,
+    origin_of_module,
+)
 from flattape.tape.recording import Recording, refused, running
 
 if TYPE_CHECKING:
@@ -310,6 +326,14 @@ def is_closed_off(function: Any) -> bool:
     return is_bare and not may_keep_arrays(origin_of(function))
 
 
+def may_keep_pointers(item: Any) -> bool:
+    """Say whether using an object may run C code that has kept a pointer to one of the user's."""
+    if type(item) is Dispatcher:
+        return has_hidden_code(item)
+    owner = item.__self__ if type(item) is BuiltinFunctionType else item
+    return is_raw(type(owner)) or is_extension(item)
+
+
 def meets_traced(function: object, args: tuple[object, ...]) -> bool | None:
     """Say whether a library's function can meet a traced value in this call.
 
@@ -322,7 +346,11 @@ def meets_traced(function: object, args: tuple[object, ...]) -> bool | None:
         if item is _TOO_FAR:
             return None
         cls = type(item)
-        if cls is Var or cls is Array or (loans and (is_raw(cls) or _leads_to_handles(item))):
+        if (
+            cls is Var
+            or cls is Array
+            or (loans and (may_keep_pointers(item) or _leads_to_handles(item)))
+        ):
             return True
     return False
 

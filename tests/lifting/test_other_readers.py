@@ -2,10 +2,16 @@
 
 import ctypes
 import ctypes.util
+import importlib
+import itertools
 import queue
+import shutil
+import subprocess
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import cffi
@@ -14,6 +20,8 @@ import numpy as np
 import pytest
 
 import flattape as ft
+from flattape.transforms.parallel.shard_call import call_of
+from flattape.transforms.parallel.turns import must_take_turns
 from tests.support.checks import close
 
 X = np.array([0.7, -1.3, 2.1])
@@ -131,6 +139,70 @@ def test_a_pointer_that_c_code_keeps():
     check_refused(numba.njit(lambda n: first(n) > 0), lambda: where, a)
 
 
+def test_a_pointer_that_compiled_code_keeps_or_copies_through():
+    a, out = np.zeros(3), np.zeros(3)
+    where = ~address(a)  # which no search can know for an address
+    source = ctypes.CFUNCTYPE(POINTER, ctypes.c_int64)(numba.cfunc("i8(i8)")(lambda n: ~n).address)
+    check_refused(numba.njit(lambda _: source(where)[0] > 0), int, a)
+
+    @numba.njit
+    def fetch(target):
+        target[0] = source(where)[0]
+
+    check_refused(lambda _: fetch(out) or out[0] > 0, int, a)
+    close(ft.grad(branching)(X, np.zeros(3), lambda _: fetch(out) or out[0] > 0, int), [2, 0, 0])
+
+    @numba.cfunc("void(CPointer(float64))")
+    def copy(target):
+        target[0] = source(where)[0]
+
+    check_refused(lambda f: f(out.ctypes.data_as(POINTER)) or out[0] > 0, lambda: copy.ctypes, a)
+    cell = ctypes.c_double()
+    check_refused(lambda f: f(ctypes.byref(cell)) or cell.value > 0, lambda: copy.ctypes, a)
+
+
+EXTENSION = """
+#include <Python.h>
+static double *kept;
+static PyObject *keep(PyObject *self, PyObject *n) { kept = PyLong_AsVoidPtr(n); Py_RETURN_NONE; }
+static PyObject *positive(PyObject *self, PyObject *_) { return PyBool_FromLong(*kept > 0); }
+static PyObject *first(PyObject *self, void *_) { return PyFloat_FromDouble(*kept); }
+static PyMethodDef methods[] = {{"keep", keep, METH_O}, {"positive", positive, METH_NOARGS}, {0}};
+static PyGetSetDef fields[] = {{"first", first}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_methods, methods}, {Py_tp_getset, fields}, {Py_mp_subscript, positive}, {0}};
+static PyType_Spec spec = {"keeper.Keeper", sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT, slots};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "keeper", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_keeper(void) {
+    PyObject *made = PyModule_Create(&module);
+    PyModule_AddObject(made, "Keeper", PyType_FromSpec(&spec));
+    return made;
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_pointer_that_an_extension_module_keeps(tmp_path, monkeypatch):
+    headers = sysconfig.get_path("include")
+    if not shutil.which("cc") or not Path(headers, "Python.h").exists():
+        pytest.skip("There is no C compiler, or no Python.h.")
+    command = ["cc", "-shared", "-fPIC", f"-I{headers}", "-xc", "-", "-o", tmp_path / "keeper.so"]
+    subprocess.run(command, input=EXTENSION, text=True, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    keeper, a, other = importlib.import_module("keeper"), np.zeros(3), np.ones(3)
+    for read in (
+        lambda _: keeper.positive(),
+        lambda held: held.positive(),
+        lambda held: held.first > 0,
+        lambda held: held[0],
+    ):
+        keeper.keep(address(a))
+        check_refused(read, keeper.Keeper, a)
+        keeper.keep(address(other))
+        close(ft.grad(branching)(X, a, read, keeper.Keeper), [2, 0, 0])
+        assert must_take_turns(call_of(read, ()), [keeper.Keeper(), keeper.Keeper()])
+
+
 @pytest.mark.slow
 def test_a_tensor_with_the_arrays_memory():
     torch, a = pytest.importorskip("torch"), np.zeros(3)
@@ -203,6 +275,39 @@ def test_a_thread_that_the_function_starts_before_the_store(by_pool):
             ready.set()
             for thread in threads:
                 thread.join()
+
+
+def test_a_thread_that_can_also_reach_a_transform():
+    a = np.zeros(3)
+    with serving(lambda _: ft.grad(np.sin)(0.0) and a[0] > 0) as ask:
+        check_refused(ask, list, a)
+
+
+def test_a_thread_that_runs_only_a_librarys_code():
+    a, questions, answers = np.zeros(3), queue.SimpleQueue(), queue.SimpleQueue()
+    signs = map(np.greater, map(a.item, iter(questions.get, None)), itertools.repeat(0))
+    thread = threading.Thread(target=list, args=(map(answers.put, signs),))
+    thread.start()
+    try:
+        check_refused(lambda _: questions.put(0) or answers.get(timeout=60), list, a)
+    finally:
+        questions.put(None)
+        thread.join()
+
+
+def test_the_main_thread_while_another_takes_the_derivative():
+    a, questions, answers = np.zeros(3), queue.Queue(), queue.Queue()
+
+    def ask(_):
+        questions.put(0)
+        return answers.get(timeout=60)
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(ft.grad(branching), X, a, ask, list)
+        future.add_done_callback(questions.put)
+        while questions.get(timeout=60) is not future:
+            answers.put(a[0] > 0)
+        assert isinstance(future.exception(), ft.LostDerivativeError)
 
 
 def test_a_job_that_has_finished_is_no_obstacle():

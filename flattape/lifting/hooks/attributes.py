@@ -16,7 +16,8 @@ from flattape.introspect.search import check_nothing_hidden
 from flattape.lifting.bytecode.tables import PASSIVE, Types, attribute_site, hook, learned
 from flattape.lifting.hooks.calls import always, call, lookup, python_method
 from flattape.lifting.hooks.items import set_item
-from flattape.origins import Origin, origin_of_module
+from flattape.lifting.hooks.kept_pointers import call_watched
+from flattape.origins import Origin, is_extension, origin_of_module
 
 Getter = Callable[[Any, str], Any]  # a `__getattribute__`
 Setter = Callable[[Any, str, object], None]  # a `__setattr__`
@@ -44,6 +45,12 @@ def runs_code(found: object, method: str) -> bool:
     return cls not in _INERT and cls.__name__ not in _BINDERS and lookup(cls, method) is not None
 
 
+def _is_computed_in_c(found: Any) -> bool:
+    """Say whether a class's attribute is a property of an extension module."""
+    is_property = type(found) is types.GetSetDescriptorType and found.__name__[:2] != "__"
+    return is_property and is_extension(found.__objclass__)
+
+
 def _learn_if_inert(site: Types, cls: type, method: str, overrides: tuple[str, ...]) -> bool:
     """Add `cls` to `site` if using the attribute on it runs no code. Say whether it was added."""
     is_ours = origin_of_module(cls.__module__) is Origin.OURS
@@ -52,6 +59,7 @@ def _learn_if_inert(site: Types, cls: type, method: str, overrides: tuple[str, .
         or (method == "__get__" and issubclass(cls, type))
         or cls in weakref.ProxyTypes
         or is_raw(cls)
+        or _is_computed_in_c(lookup(cls, site.name))
         or runs_code(lookup(cls, site.name), method)
         or any(python_method(cls, name) for name in overrides)
     ):
@@ -96,6 +104,8 @@ def get_without_override(owner: Any, name: str, plain: Getter = object.__getattr
     if loans and is_raw(type(owner)):
         check_nothing_hidden(f"Reading .{name} of a C value", owner)
     found = lookup(type(owner), name)
+    if loans and _is_computed_in_c(found):
+        return call_watched(found.__get__, owner)
     if runs_code(found, "__get__"):
         takes_precedence = lookup(type(found), "__set__") or lookup(type(found), "__delete__")
         if takes_precedence or name not in _own_attributes(owner, plain):

@@ -20,6 +20,7 @@ from flattape.introspect.search import (
     are_plain_data,
     check_nothing_hidden,
     is_long,
+    may_keep_pointers,
     safe_code,
 )
 from flattape.lifting.bytecode.tables import Arguments, Callee
@@ -40,7 +41,7 @@ def handle_checked(function: Callee, args: Arguments) -> Callee:
     ):
         return partial(_call_handle_checked, function)
     if loans:
-        if _takes_addresses(function):
+        if _takes_addresses(function) or may_keep_pointers(function):
             return partial(_call_handle_checked, function)
         if not _is_closed(function):
             check_nothing_hidden(function, function)
@@ -130,7 +131,8 @@ def _call_handle_checked(function: Callee, /, *args: object, **kwargs: object) -
     run = function
     if loans and _takes_addresses(function):
         check_nothing_hidden(function, list(map(ctypes.c_void_p, _integers_in(args))))
-        run = partial(call_watched, function) if _is_of_c_library(function) else function
+    if loans and may_keep_pointers(function):
+        run = partial(call_watched, function)
     try:
         return plain_views(run(*args, **kwargs))
     except Exception as error:

@@ -18,6 +18,7 @@ from flattape.introspect.search import check_nothing_hidden, safe_code
 from flattape.lifting.bytecode.tables import ITERABLE, PASSIVE, hook
 from flattape.lifting.hooks.calls import call, lookup, python_method
 from flattape.lifting.hooks.foreign import operand
+from flattape.lifting.hooks.kept_pointers import call_watched
 from flattape.lifting.hooks.views import (
     carries_traced,
     entry_of,
@@ -26,6 +27,7 @@ from flattape.lifting.hooks.views import (
     traced_view,
     traced_views,
 )
+from flattape.origins import is_extension
 
 # These never look inside their items.
 CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict)
@@ -61,7 +63,10 @@ def get_item(container: Any, key: object) -> object:
         return container[key] if method is None else call(method, key)
     if issubclass(cls, (*CONTAINERS, type)):
         return container[key]
-    return plain_views(operand(container, f"Indexing a {cls.__name__}")[key])
+    container = operand(container, f"Indexing a {cls.__name__}")
+    if loans and is_extension(container) and hasattr(cls, "__getitem__"):
+        return call_watched(container.__getitem__, key)
+    return plain_views(container[key])
 
 
 @hook

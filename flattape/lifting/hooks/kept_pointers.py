@@ -1,17 +1,23 @@
 """Notices that C code has read a handle through a pointer that it kept, which no search can see.
 
 A handle is a signalling NaN, so any arithmetic or comparison on it sets the processor's flag for
-invalid operations.
+invalid operations. A copy does not, so the call's arguments and result are searched too.
 """
 
 import ctypes
 import math
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from typing import Any
 
-from flattape.eager.values.borrowed import loans
+import numpy as np
+
+from flattape.eager.values.addresses import is_raw
+from flattape.eager.values.borrowed import borrower, loans
 from flattape.errors import LostDerivativeError, describe, qualified_name_of
-from flattape.introspect.search import hides_handles
+from flattape.introspect.search import hides_handles, is_long
 from flattape.lifting.bytecode.tables import Callee
 from flattape.tape.recording import refused, running
 from flattape.tape.words import TAG_MASK, tags_in_use, to_bits
@@ -29,14 +35,41 @@ def _flags() -> tuple[Callee, Callee, int]:
     return clear, test, test(-1)
 
 
+def _count_handles(items: Iterable[Any]) -> int:
+    """Count the handles in the floats, arrays and C buffers among `items`, or in short lists."""
+    count, tags = 0, list(tags_in_use)
+    for item in items:
+        if type(item) in (float, np.float64):
+            count += to_bits(item) & TAG_MASK in tags
+        elif type(item) in (tuple, list) and not is_long(item):
+            count += _count_handles(x for x in item if type(x) not in (tuple, list))
+        elif type(item) is np.ndarray:
+            if item.dtype == np.float64 and not borrower(item):
+                bits = item[np.isnan(item)].view(np.int64)
+                count += np.count_nonzero(np.isin(bits & TAG_MASK, tags)) if bits.size else 0
+        elif is_raw(type(item)):
+            count += _count_handles(_memory_behind(item))
+    return count
+
+
+def _memory_behind(item: Any) -> list[object]:
+    """Return the array that an object of ctypes lies in or was made from, if there is one."""
+    item = getattr(item, "_obj", item)  # the result of `byref`
+    if (array := getattr(item, "_arr", None)) is not None:
+        return [array]
+    with suppress(TypeError, ValueError):
+        return [np.frombuffer(item)]
+    return []
+
+
 def call_watched(function: Callee, /, *args: object, **kwargs: object) -> object:
-    """Call a function of a C library, and raise if it may have used or returned a handle."""
+    """Call C code, and raise if it may have used a handle, or has copied or returned one."""
     clear, test, invalid = _flags()
+    given = *args, *kwargs.values()
+    before = _count_handles(given)  # an array from np.empty may have old ones
     clear(invalid)
     result = function(*args, **kwargs)
-    is_suspect = test(invalid) or (
-        type(result) is float and to_bits(result) & TAG_MASK in tags_in_use
-    )
+    is_suspect = test(invalid) or _count_handles([result]) or _count_handles(given) > before
     if is_suspect and running.get() and hides_handles([x.array() for x in loans.copy().values()]):
         cause = (
             f"{qualified_name_of(function)} met a NaN, and may have read it through a pointer that "

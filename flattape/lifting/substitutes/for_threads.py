@@ -1,13 +1,14 @@
 """Keeps borrowed arrays from other threads, whose code is not lifted and would read NaNs in them.
 
 The other threads' work is searched when an array is borrowed, and again whenever lifted code
-starts, signals or waits for a thread. Work that can reach a transform is left out: it takes
-derivatives itself, and lifted code raises if it touches another thread's loan.
+starts, signals or waits for a thread. The main thread, which hands out everyone's data, and work
+that can reach a transform count only when lifted code waits, and could hear what they have read.
 """
 
 import sys
 import threading
 from functools import partial
+from itertools import product
 from traceback import walk_stack
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, NoReturn
@@ -34,6 +35,16 @@ __tracebackhide__ = True
 # What lifted code has set going, and which may have no frame yet.
 _started: WeakSet[threading.Thread] = WeakSet()
 _submitted: "dict[Future[object], object]" = {}  # each with its function and arguments
+_HANDED = 30  # objects of a library's job: further on, a notebook's threads reach every variable
+_RUNNING = {("threading", "run"), ("concurrent.futures.thread", "run")}
+_JOINING = {
+    ("threading", "join"),
+    *product(["concurrent.futures._base"], ["result", "exception", "wait", "as_completed"]),
+    ("multiprocessing.pool", "wait"),
+}
+# The ways to wait for an answer. A barrier is left out: threads meet there between gradients.
+_WAITING = {"Queue.get", "SimpleQueue.get", "Thread.join", "Future.result", "Semaphore.acquire"}
+_WAITING |= {"Event.wait", "Condition.wait", "Condition.wait_for", "Queue.join", "wait"}
 
 
 class _LastSearch(threading.local):
@@ -47,26 +58,35 @@ _last = _LastSearch()
 
 
 def _held_by(top: FrameType) -> list[object]:
-    """Return the variables of the user's code on a stack, unless flattape is at work there."""
+    """Return the variables on a stack, unless it waits for other threads or runs a transform.
+
+    Lifted code raises if it touches another thread's loan.
+    """
     found: list[object] = []
     for frame, _ in walk_stack(top):
         if is_ours(module := module_of_frame(frame)):
             return []
         if origin_of_module(module) is Origin.USER:
             found += [*frame.f_locals.values(), *globals_read(frame.f_code, frame.f_globals)]
+        elif (module, frame.f_code.co_name) in _JOINING and not found:
+            return []
+        elif (module, frame.f_code.co_name) in _RUNNING:  # its job may be all a library's code
+            job = frame.f_locals.get("self")
+            given = [getattr(job, name, None) for name in ("_args", "_kwargs", "args", "kwargs")]
+            found += filter(is_plain_array, reachable(given, _HANDED))
     return found
 
 
-def _other_work() -> list[object]:
-    """Return what each thread and waiting job holds. The main thread hands out everyone's data."""
+def _other_work(with_main: bool = False) -> list[object]:
+    """Return what each thread and waiting job holds."""
     if threading.active_count() == 1:
         return []
-    skipped = threading.get_ident(), threading.main_thread().ident
+    skipped = threading.get_ident(), None if with_main else threading.main_thread().ident
     frames = sys._current_frames()
     for ident in skipped:
         frames.pop(ident, None)  # type: ignore[arg-type]  # this frame would make a cycle
     work: list[object] = [held for held in map(_held_by, frames.values()) if held]
-    work += [x for x in threading.enumerate() if x in _started and x.ident not in skipped]
+    work += [x for x in threading.enumerate() if x in _started and x.ident != skipped[0]]
     return work + [job for future, job in _submitted.copy().items() if not future.done()]
 
 
@@ -75,13 +95,13 @@ def _is_transform(item: object) -> bool:
     return str(owner.__module__).startswith("flattape.transforms")
 
 
-def _arrays_within(work: list[object]) -> list[np.ndarray]:
+def _arrays_within(work: list[object], with_transforms: bool = False) -> list[np.ndarray]:
     """Return the arrays that own the memory within reach of this work."""
     found: list[np.ndarray] = []
     for job in work:
         arrays = []
         for item in reachable([job]):
-            if _is_transform(item):
+            if _is_transform(item) and not with_transforms:
                 break
             if is_plain_array(item):
                 arrays.append(root_of(item)[0])
@@ -110,11 +130,12 @@ def _fail() -> NoReturn:
     raise refused(LostDerivativeError(describe(cause, fix)))
 
 
-def _meet_other_threads() -> bool:
+def _meet_other_threads(name: str) -> bool:
     """Raise if other threads can reach handles now, and say whether they run the user's code."""
     _last.serial = None  # they may be given more
-    work = _other_work() if loans and running.get() else []
-    if any(map(holds_handles, _arrays_within(work))):
+    is_waiting = name in _WAITING
+    work = _other_work(is_waiting) if loans and running.get() else []
+    if any(map(holds_handles, _arrays_within(work, is_waiting))):
         _fail()
     return bool(work)
 
@@ -137,21 +158,21 @@ _HANDING_OUT: dict[str, Callee] = {"Thread.start": _start, "ThreadPoolExecutor.s
 
 def _for_threading(function: FunctionType, args: Arguments) -> Callee | None:
     if function.__name__ not in _QUESTIONS:
-        _meet_other_threads()
+        _meet_other_threads(function.__qualname__)
     substitute = _HANDING_OUT.get(function.__qualname__)
     return substitute and partial(substitute, function)
 
 
 def _for_queue(function: FunctionType, args: Arguments) -> Callee | None:
     """Treat a queue as any other container, but check new items if another thread may take them."""
-    if _meet_other_threads():
+    if _meet_other_threads(function.__qualname__):
         check_nothing_hidden(function, args[1:])
     return for_holder_in_python(function, args)
 
 
 def for_simple_queue(method: Callee, args: Arguments) -> Callee:
     """Choose for a method of a `SimpleQueue`, which never looks inside its items."""
-    if _meet_other_threads():
+    if _meet_other_threads(method.__qualname__):
         check_nothing_hidden(method, args)
     return method
 

@@ -4,6 +4,7 @@ import ast
 import builtins
 import dis
 import linecache
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -58,7 +59,7 @@ def _is_shown(code: CodeType, nodes: tuple[Definition, ...]) -> bool:
     for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
         line, name = step.positions and step.positions.lineno, step.opname
         if name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "STORE_GLOBAL"):
-            word = step.argval
+            word = re.sub(r"^_[^_].*?(__.*[^_])$", r"\1", step.argval)  # as before name mangling
         elif name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"):
             word = ast.Store
         elif name == "BINARY_OP" and step.argrepr.endswith("="):
