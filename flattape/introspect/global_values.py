@@ -38,7 +38,7 @@ class Globals:
         self._reads = nearby_state(root)
         self._assigned = set().union(*(_assigned_by(f.__code__) for f in self._reads.functions))
         examples = {type(item): item for item in objects}
-        shared = {cls for cls in examples if issubclass(cls, type | ModuleType)}
+        shared: set[type] = {cls for cls in examples if issubclass(cls, type | ModuleType)}
         shared.update(cls for cls, item in examples.items() if is_numba_object(item))
         self._holders = [*examples, *(item for item in objects if type(item) in shared)]
         self._seen, found = self._look()

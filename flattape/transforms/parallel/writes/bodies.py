@@ -59,7 +59,9 @@ def _is_shown(code: CodeType, nodes: tuple[Definition, ...]) -> bool:
     for step in [step for part in with_nested(code) for step in dis.get_instructions(part)]:
         line, name = step.positions and step.positions.lineno, step.opname
         if name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "STORE_GLOBAL"):
-            word = re.sub(r"^_[^_].*?(__.*[^_])$", r"\1", step.argval)  # as before name mangling
+            word: object = re.sub(
+                r"^_[^_].*?(__.*[^_])$", r"\1", step.argval
+            )  # as before name mangling
         elif name in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"):
             word = ast.Store
         elif name == "BINARY_OP" and step.argrepr.endswith("="):
@@ -196,7 +198,7 @@ class Body(ast.NodeVisitor):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         operands, found = self.visit(node.value), self.visit(node.target)
-        made = {x for x in found if type(x) is Made}
+        made: Referents = {x for x in found if type(x) is Made}
         self._calls.store(made, None, self._calls.entries(operands) if made else set())
         self._calls.write_data({x for x in found if type(x) is Existing and x.ndim})
         self._assign(node.target, found)

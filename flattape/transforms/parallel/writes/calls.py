@@ -102,7 +102,8 @@ class Calls:
         """Follow an object's special methods. If those are in C, they may do anything."""
         if type(owner) is Existing:
             self.doubt_unless(not is_opaque(owner.item))
-            operands, methods = set[Referent](), special_methods(type(owner.item), False)
+            cls: type = type(owner.item)
+            operands, methods = set[Referent](), special_methods(cls, False)
         elif type(owner) is Made:
             operands = set().union(*owner.held.values())
             methods = special_methods(owner.cls, True)

@@ -7,6 +7,7 @@ import ast
 import inspect
 import re
 import sys
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -78,8 +79,10 @@ def library_function(
     """Follow a call of a function or a class, and return what its result may refer to."""
     name, package = str(getattr(function, "__name__", "")), package_of(function)
     if isinstance(function, np.ufunc):
-        owners = np, np._core.umath, sys.modules.get("scipy.special._ufuncs")
-        calls.doubt_unless(any(getattr(owner, name, None) is function for owner in owners))
+        owners = np, np.strings, sys.modules.get("scipy.special")
+        calls.doubt_unless(
+            any(x is function for owner in owners if owner for x in vars(owner).values())
+        )
     elif package_of(type(function)) == "numba" and not isinstance(function, type):
         calls.doubt_unless(not has_hidden_code(function))
     else:
@@ -169,15 +172,15 @@ def _result(
     if name in _PICKING or (name in ("max", "min") and len(given.positional) == 1 and passes_on):
         return calls.entries(first) | (given.at(2) | given.at(1) if passes_on else set())
     if name in _PAIRING:
-        columns = enumerate(map(calls.entries, given.positional), name != "zip")
-        rest = {None: calls.entries(given.anywhere)}
-        return calls.container(site, {None: calls.container(site, dict(columns) | rest, tuple)})
+        columns: dict[Hashable, Referents] = {None: calls.entries(given.anywhere)}
+        columns.update(enumerate(map(calls.entries, given.positional), name != "zip"))
+        return calls.container(site, {None: calls.container(site, columns, tuple)})
     if name == "copy":  # of an array, it is new
         first = {x for x in first if not isinstance(getattr(x, "item", None), np.ndarray)}
         if not passes_on:
             return set()
         shallow = {replace(x, ndim=0) for x in first if type(x) is Existing and _has_fields(x.item)}
-        made = {x for x in first if type(x) is Made}
+        made: Referents = {x for x in first if type(x) is Made}
         return shallow | made | calls.container(site, {None: calls.entries(first)})
     if name in _LISTING:
         return calls.container(site, {None: calls.entries(first).union(*given.named.values())})
