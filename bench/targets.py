@@ -11,7 +11,17 @@ from pathlib import Path
 from measure import print_table
 
 HERE = Path(__file__).resolve().parent
-SCRIPTS = ["peers", "higher_orders", "parallel", "scaling", "replay", "gpu", "compiled", "run"]
+SCRIPTS = [
+    "peers",
+    "higher_orders",
+    "parallel",
+    "scaling",
+    "ties",
+    "replay",
+    "gpu",
+    "compiled",
+    "run",
+]
 
 
 def targets_of(name, arguments, log):
