@@ -30,7 +30,10 @@ def check_path(recording: Recording, spans: Sequence[range], output: int) -> Non
         # A norm at 0 has no slope under its root, and is a true kink.
         motion = Motion(recording, inputs, recording.n_nodes - 1)
         is_kept &= ~is_bound | ((motion.slopes[left] != 0) & motion.behind_poles()[output])
-    for suspect in suspects_of(recording, inputs, lambda x: adjoints[x] != 0, notes[is_kept]):
+    kept = adjoints.copy()
+    suspects = suspects_of(recording, inputs, np.array([output]), notes[is_kept])
+    adjoints[:] = kept
+    for suspect in suspects:
         if suspect.type is not TieType.TEXT:
             cause = "An input lies on the edge of a branch, where the path taken may mislead."
             fix = f"Use a transform such as grad, which can run the code again nearby.\n{AS_RUN}"

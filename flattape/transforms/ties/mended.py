@@ -1,15 +1,14 @@
 """Makes a tape of one block, whose derivatives are the first run's, mended by those of probes."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from flattape.eager.blocks.block_step import BlockRule, BlockWithRule, Derivatives, Seeds
-from flattape.eager.values.array import wrap
-from flattape.eager.values.operands import innermost, plain, words_of
+from flattape.eager.values.operands import plain
 from flattape.eager.values.stand_in import RealArray
 from flattape.tape.patterns import pattern_of
 from flattape.tape.recording import Recording
@@ -17,16 +16,17 @@ from flattape.tape.segments.blocks import Block, Place
 from flattape.tape.segments.segment import Link
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
-from flattape.transforms.sweep import directions, sweeps
+from flattape.transforms.sweep import sweeps
 from flattape.transforms.ties.judging import Mend
 from flattape.transforms.ties.limits import Limits, mean_limit
+from flattape.transforms.ties.reruns import Run
 
 
-def mended(first: Linearization, mend: Mend) -> Linearization:
+def mended(run: Run, mend: Mend) -> Linearization:
     """Return the call with a new tape, which owns the first one and those of the probes."""
-    rule, old = _MendedRule(first, mend), first.recording
+    rule, first, old = _MendedRule(run, mend), run.linear, run.linear.recording
     recording = Recording(old.settings._replace(debug_nans=False))
-    for level in (x.recording.outer for x in rule.tapes if x.recording.outer):
+    for level in filter(None, [x.linear.recording.outer for x in rule.runs]):
         recording.admit(level)
     for level in recording.levels()[1:]:
         level.margins.holds_limits = True
@@ -39,18 +39,9 @@ def mended(first: Linearization, mend: Mend) -> Linearization:
     return first._replace(recording=recording, nodes=np.arange(start, start + n_outputs))
 
 
-def _release(tapes: Sequence[Linearization]) -> None:
-    for linear in tapes:
-        linear.recording.release()
-
-
-def _swept(linear: Linearization, is_forward: bool, seeds: RealArray) -> RealArray:
-    """Sweep one tape. Plain seeds may have a last axis of directions."""
-    if seeds.ndim > 1:
-        return np.concatenate(directions.carried(linear, is_forward, [seeds]))
-    level = sweeps.level_for(linear.recording, innermost([seeds]))
-    sweep: Callable[..., np.ndarray] = sweeps.push_forward if is_forward else sweeps.pull_back
-    return wrap(level, sweep(linear, level, np.array(words_of(seeds))).copy())
+def _release(runs: Sequence[Run]) -> None:
+    for run in runs:
+        run.release()
 
 
 class _MendedRule(BlockRule):
@@ -58,18 +49,20 @@ class _MendedRule(BlockRule):
 
     takes_directions = True
 
-    def __init__(self, first: Linearization, mend: Mend) -> None:
+    def __init__(self, first: Run, mend: Mend) -> None:
         self._first, self._jumps = first, mend.jumps
-        self._rungs = [[run.linear for run in runs] for runs in (mend.fine, mend.coarse)]
-        self.tapes = [first, *self._rungs[0], *self._rungs[1]]
-        self.has_cheap_forward = all(sweeps.has_cheap_forward(x.recording) for x in self.tapes)
-        weakref.finalize(self, _release, self.tapes)
+        self._rungs = mend.fine, mend.coarse
+        self.runs = [first, *mend.fine, *mend.coarse]
+        self.has_cheap_forward = all(
+            x.is_one_row or sweeps.has_cheap_forward(x.linear.recording) for x in self.runs
+        )
+        weakref.finalize(self, _release, self.runs)
 
     def _combined(self, is_forward: bool, seeds: RealArray) -> tuple[RealArray, RealArray]:
         """Return the first run's derivative, and the mended one."""
-        first = _swept(self._first, is_forward, seeds)
-        fine, coarse = ([_swept(x, is_forward, seeds) for x in rung] for rung in self._rungs)
-        is_noisy = self._first.recording.margins.holds_limits
+        first = self._first.swept(is_forward, seeds)
+        fine, coarse = ([x.swept(is_forward, seeds) for x in rung] for rung in self._rungs)
+        is_noisy = self._first.linear.recording.margins.holds_limits
         is_replaced = Limits.of(plain(fine), plain(coarse)).to_replace(plain(first), is_noisy)
         with np.errstate(all="ignore"):
             return first, np.where(is_replaced, mean_limit(fine, coarse), first)
@@ -82,17 +75,17 @@ class _MendedRule(BlockRule):
         jumps = self._marks(cotangent)
         found = self._combined(False, np.where(jumps, 0.0, cotangent))[1]
         if jumps.any():
-            found = found + _swept(self._first, False, np.where(jumps, cotangent, 0.0))
+            found = found + self._first.swept(False, np.where(jumps, cotangent, 0.0))
         return [found]
 
     def result_tangents(self, recording: Recording, block: Block, seeds: Seeds) -> Derivatives:
         tangent: Any = seeds[0]
         return [np.where(self._marks(tangent), *self._combined(True, tangent))]
 
-    def links(self, recording: Recording, block: Block) -> list[Link]:
-        count = self._first.inputs.size
-        patterns = [
-            pattern_of(x.recording, count, np.asarray(x.nodes, np.int64)) for x in self.tapes
-        ]
+    def links(self, recording: Recording, block: Block) -> list[Link] | None:
+        if self._first.is_one_row:
+            return None
+        count, tapes = self._first.linear.inputs.size, [x.linear for x in self.runs]
+        patterns = [pattern_of(x.recording, count, np.asarray(x.nodes, np.int64)) for x in tapes]
         rows, columns = reduce(lambda a, b: a + b, patterns).nonzero()
         return [Link(block.start + rows[:, None], FIRST_INPUT + columns[:, None])]

@@ -7,6 +7,8 @@ import numpy as np
 
 from flattape.tape.recording import Recording
 from flattape.tape.segments.table import expanded_edges
+from flattape.transforms.core.results import ONE_NUMBER, Linearization
+from flattape.transforms.sweep.sweeps import all_adjoints
 from flattape_kernels.cpu import sweeps
 from flattape_kernels.cpu.ties import forward_bends
 
@@ -38,6 +40,14 @@ def scales_of(point: np.ndarray) -> np.ndarray:
     return np.where(sizes > 0.0, sizes, largest if _SMALLEST_SCALE < largest < 1.0 else 1.0)
 
 
+def feeding(recording: Recording, targets: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    """Mark the `nodes` in which any of the `targets` may have a slope. This spoils the adjoints."""
+    if recording.outer or not all(x.is_transparent for x in recording.segments.blocks()):
+        return np.ones(len(nodes), bool)
+    linear = Linearization(recording, ONE_NUMBER, ONE_NUMBER, targets, None, None)
+    return all_adjoints(linear, None, generic(len(targets), 3))[nodes] != 0.0
+
+
 class Motion:
     """The slopes of a tape's nodes up to `last`. They are NaN behind a block that hides them."""
 
@@ -55,7 +65,7 @@ class Motion:
     def along(self, seed: int) -> np.ndarray:
         """Return each node's slope along the direction with this seed."""
         tangents = np.zeros(self._recording.n_nodes)
-        for first, last in self._stretches(tangents, 1):
+        for first, last in self._stretches(tangents):
             own = slice(*np.searchsorted(self._inputs, [first, last + 1]))
             start = first
             for node_range, numbers in self._runs_of_inputs(own, seed):
@@ -66,26 +76,17 @@ class Motion:
 
     def bends(self) -> np.ndarray:
         """Return how much each node moves in a way that its slope does not show."""
-        return np.abs(self._spread(self._values, self.slopes, np.zeros(self._recording.n_nodes), 1))
-
-    def behind(self, nodes: np.ndarray) -> np.ndarray:
-        """Mark these nodes, and all that have a slope in them."""
-        bends = np.zeros(self._recording.n_nodes)
-        bends[nodes] = generic(len(nodes), 2)
-        ones, zeros = np.ones(len(bends)), np.zeros(len(bends))
-        return self._spread(ones, zeros, bends, int(nodes.min())) != 0.0
+        return np.abs(self._spread(self._values, self.slopes, np.zeros(self._recording.n_nodes)))
 
     def behind_poles(self) -> np.ndarray:
         """Mark the nodes that have an infinite partial, and all that have a path from them."""
         first_edge, _, partial = self._edges
         bends, zeros = np.zeros(self._recording.n_nodes), np.zeros(self._recording.n_nodes)
         bends[np.searchsorted(first_edge, np.flatnonzero(np.isinf(partial)), "right") - 1] = 1.0
-        return self._spread(zeros, zeros, bends, 1) != 0.0
+        return self._spread(zeros, zeros, bends) != 0.0
 
-    def _spread(
-        self, values: np.ndarray, tangents: np.ndarray, bends: np.ndarray, start: int
-    ) -> np.ndarray:
-        for first, last in self._stretches(bends, start):
+    def _spread(self, values: np.ndarray, tangents: np.ndarray, bends: np.ndarray) -> np.ndarray:
+        for first, last in self._stretches(bends):
             forward_bends(*self._edges, values, tangents, bends, first, last)
         return bends
 
@@ -100,9 +101,9 @@ class Motion:
         bounds = zip([0, *cuts], [*cuts, len(nodes)], strict=True)
         return [(slice(nodes[i], nodes[j - 1] + 1), numbers[i:j]) for i, j in bounds]
 
-    def _stretches(self, per_node: np.ndarray, first: int) -> Iterator[tuple[int, int]]:
+    def _stretches(self, per_node: np.ndarray) -> Iterator[tuple[int, int]]:
         """Yield the first and last nodes of the flat stretches, and sweep the blocks between."""
-        recording = self._recording
+        recording, first = self._recording, 1
         for block in recording.segments.blocks():
             if first <= block.start <= self._last:
                 yield first, block.start - 1

@@ -1,16 +1,19 @@
 """Records a call again at nearby points, as probes that leave no trace."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flattape.config import config
+from flattape.eager.rules.elementwise import TRACED_ROWS
 from flattape.eager.values.array import wrap
 from flattape.eager.values.layout import in_order_of
-from flattape.eager.values.operands import words_of
+from flattape.eager.values.operands import innermost, plain, words_of
+from flattape.eager.values.stand_in import RealArray
 from flattape.errors import TapeMemoryError
 from flattape.native.calls.typed_trees import has_typed, typed_like, untyped
 from flattape.tape.interrupts import raise_interrupt_behind
@@ -23,8 +26,8 @@ from flattape.transforms.core.linearize import Purpose, linearize
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.sweep import directions, sweeps
-from flattape.transforms.ties.motion import generic, plain_words, scales_of
-from flattape.transforms.ties.state import State, wound_back
+from flattape.transforms.ties.motion import plain_words, scales_of
+from flattape.transforms.ties.state import State
 from flattape.transforms.ties.weighing import suspects_of
 
 PERSISTENT = (TieType.SEARCH, TieType.TEXT)  # these follow the input wherever it goes
@@ -43,14 +46,8 @@ class Call(NamedTuple):
 def suspects_in(linear: Linearization) -> list[Ties]:
     """Return the ties of a recorded call that need a probe."""
     recording = linear.recording
-
-    def counts(nodes: np.ndarray) -> np.ndarray:
-        blocks = recording.segments.blocks()
-        if recording.outer or not all(x.is_transparent for x in blocks):
-            return np.ones(len(nodes), bool)
-        return sweeps.all_adjoints(linear, None, generic(len(linear.nodes), 3))[nodes] != 0.0
-
-    return suspects_of(recording, directions.input_nodes(linear), counts, recording.margins.table())
+    inputs, outputs = directions.input_nodes(linear), np.asarray(linear.nodes)
+    return suspects_of(recording, inputs, outputs, recording.margins.table())
 
 
 def fingerprint_of(suspects: Sequence[Ties]) -> list[tuple[int, TieType, int]]:
@@ -59,28 +56,60 @@ def fingerprint_of(suspects: Sequence[Ties]) -> list[tuple[int, TieType, int]]:
 
 
 class Run:
-    """One recorded call, at an offset from the user's point."""
+    """One recorded call. If it has one plain result, its gradient can stand for its tape."""
 
-    def __init__(self, linear: Linearization, offset: np.ndarray | float = 0.0) -> None:
-        self.linear, self.offset = linear, offset
+    def __init__(self, linear: Linearization) -> None:
+        self.linear = linear
         level, words = linear.outputs.pack(linear.value, "The result", "itself")
         self.values = plain_words(level, words)
+        self.is_one_row = len(words) == 1 and linear.recording.outer is None
+        self._has_tape = True
 
     @cached_property
     def suspects(self) -> list[Ties]:
-        return suspects_in(self.linear)
+        """The ties that need a probe; once the tape is gone, only those that never had nodes."""
+        if self._has_tape:
+            return suspects_in(self.linear)
+        return list(self.linear.recording.margins.unweighed)
+
+    @cached_property
+    def row(self) -> np.ndarray:
+        return sweeps.pull_back(self.linear, None, np.ones(1)).copy()
+
+    def shrink(self) -> None:
+        """Give up the tape if the gradient can stand for it, so that another probe reuses it."""
+        if self.is_one_row and self._has_tape:
+            self.linear.recording.has_ties()
+            self.row  # noqa: B018 (it is cached)
+            self.release()
+
+    def release(self) -> None:
+        if self._has_tape:
+            self._has_tape = False
+            self.linear.recording.release()
+
+    def swept(self, is_forward: bool, seeds: RealArray) -> RealArray:
+        """Return the tangents or the cotangents. Plain seeds may have a last axis of directions."""
+        if self.is_one_row:
+            row = self.row.reshape(-1, *[1] * (seeds.ndim - 1))
+            with np.errstate(all="ignore"):
+                terms = TRACED_ROWS["chain"](row, seeds)
+                return np.sum(terms, axis=0, keepdims=True) if is_forward else terms
+        if seeds.ndim > 1:
+            return np.concatenate(directions.carried(self.linear, is_forward, [seeds]))
+        level = sweeps.level_for(self.linear.recording, innermost([seeds]))
+        sweep = sweeps.push_forward if is_forward else sweeps.pull_back
+        return wrap(level, sweep(self.linear, level, np.array(words_of(seeds))).copy())
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         """Return the plain gradient of the results' sum with these weights."""
-        outer = self.linear.recording.outer
-        return plain_words(outer, sweeps.pull_back(self.linear, outer, weights)).copy()
+        return plain(self.swept(False, weights))
 
     def slopes(self, direction: np.ndarray) -> np.ndarray:
         """Return the plain slope of each result."""
         if len(self.values) == 1:
             return np.array([self.gradient(np.ones(1)) @ direction])
-        outer = self.linear.recording.outer
-        return plain_words(outer, sweeps.push_forward(self.linear, outer, direction))
+        return plain(self.swept(True, direction))
 
 
 class Reruns:
@@ -100,15 +129,17 @@ class Reruns:
         """Give up the probes' tapes."""
         for run in self._made:
             if run not in but:
-                run.linear.recording.release()
+                run.release()
         self._made = [run for run in self._made if run in but]
 
     def at(self, offset: np.ndarray | float, alters_text: bool = False) -> Run | None:
         """Record the call at an offset. Return None if it fails or leaves the domain."""
+        for older in self._made[-3:-2]:
+            older.shrink()
         around, call = running.get(), self._call
         refusals = [(level, level.refusal) for level in (around.levels() if around else ())]
         with (
-            wound_back(self._before, self._after),
+            self._wound_back(),
             warnings.catch_warnings(action="ignore"),
             np.errstate(all="ignore"),
             config(debug_nans=False),
@@ -128,8 +159,25 @@ class Reruns:
         if linear.outputs != self.first.linear.outputs:
             linear.recording.release()
             return None
-        self._made.append(run := Run(linear, offset))
+        self._made.append(run := Run(linear))
         return None if (np.isnan(run.values) & ~np.isnan(self.first.values)).any() else run
+
+    @contextmanager
+    def _wound_back(self) -> Iterator[None]:
+        """Start a `with` statement from the state before the call, as far as that is known."""
+        try:
+            if self._before:
+                self._before.restore()
+            yield
+        finally:
+            if self.changed != []:
+                self.restore()
+
+    def restore(self) -> None:
+        """Leave all as the first call left it."""
+        if self._before:
+            self._before.restore()  # it may know objects that the call has dropped
+        self._after.restore()
 
     def _moved(self, offset: np.ndarray | float) -> tuple[object, ...]:
         """Return the arguments, with new inputs that lie at an offset from the first run's."""

@@ -77,8 +77,9 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
         mend, is_harmless = _probe(reruns, suspects, call.function)
         if is_harmless:
             ties.remember_as_harmless(signature)
-        return Verdict(mended(first, mend) if mend else first, is_harmless)
+        return Verdict(mended(reruns.first, mend) if mend else first, is_harmless)
     finally:
+        reruns.restore()
         reruns.release(but=[*mend.fine, *mend.coarse] if mend else [])
 
 

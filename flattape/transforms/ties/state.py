@@ -1,8 +1,6 @@
 """Lets a function run again as it first did, and then leaves all as that one call had left it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FunctionType
 
 from flattape.introspect.changes import Snapshot
@@ -61,16 +59,3 @@ class State:
         if self._objects:
             self._objects.undo()
         self.draws.rewind()
-
-
-@contextmanager
-def wound_back(before: State | None, after: State) -> Iterator[None]:
-    """Start a `with` statement from the state `before`, if that is known, and end it as `after`."""
-    try:
-        if before:
-            before.restore()
-        yield
-    finally:
-        if before:
-            before.restore()  # it may know objects that the call has dropped
-        after.restore()

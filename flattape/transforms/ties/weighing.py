@@ -6,14 +6,14 @@ or between two margins that are one but for their signs.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from flattape.tape.margins import DEEP, MOST_NOTES, Column, Margins, Site
 from flattape.tape.recording import Recording
 from flattape.tape.ties import LOGGED, WIDEST, Ties, TieType
-from flattape.transforms.ties.motion import Motion
+from flattape.transforms.ties.motion import Motion, feeding
 
 _STILL = 1e-13  # a slope that rounding alone can leave, beside the input
 _CANCELLED = 1e-9  # and beside the slopes of the margin's two sides
@@ -23,27 +23,30 @@ _LATE_EVENTS = 6
 
 
 def suspects_of(
-    recording: Recording,
-    inputs: np.ndarray,
-    counts: Callable[[np.ndarray], np.ndarray],
-    notes: np.ndarray,
+    recording: Recording, inputs: np.ndarray, outputs: np.ndarray, notes: np.ndarray
 ) -> list[Ties]:
-    """Return the ties that need a probe. `counts` marks the nodes that the result may need."""
+    """Return the ties that need a probe, among the `notes` and those that have no nodes."""
     margins, unweighed = recording.margins, list(recording.margins.unweighed)
     searches = {key: site for key, site in margins.items() if _may_be_a_search(site)}
-    if not (len(notes) or searches):
-        return [] if _are_alone(unweighed, margins) else unweighed
-    sides = notes[:, [Column.LEFT, Column.RIGHT]].astype(np.int64)
-    logged = [max(event[:2]) for site in searches.values() for event in site.log]
-    motion = Motion(recording, inputs, max([int(sides.max(initial=0)), *logged]))
-    found = [x for key, site in searches.items() for x in _as_search(key, site, motion)]
+    found = [] if not len(notes) and _are_alone(unweighed, margins) else unweighed
     has_others = any(x.type in (TieType.KINK, TieType.CHOICE) for x in unweighed)
+    is_nested = False
+    if (is_kink := notes[:, Column.TYPE] == TieType.KINK).any():
+        matters, is_nested = _kinks_that_matter(recording, outputs, notes)
+        # Kinks that do not feed each other give the mean of the two sides, as probes would.
+        are_even = is_kink.all() and not (is_nested or has_others or margins.is_higher_order)
+        notes = notes[:0] if are_even else notes[matters | ~is_kink]
+    if not (len(notes) or searches):
+        return found
+    logged = [max(event[:2]) for site in searches.values() for event in site.log]
+    last = max([int(notes[:, Column.LEFT : Column.RIGHT + 1].max(initial=0)), *logged])
+    motion = Motion(recording, inputs, last)
+    found += [x for key, site in searches.items() for x in _as_search(key, site, motion)]
     if len(notes):
-        is_suspect, distances = _weigh(notes, sides, margins, motion, counts, has_others)
+        is_suspect, distances = _weigh(notes, margins, motion, is_nested, has_others)
         if is_suspect.any():
             found += _by_site(notes[is_suspect], distances[is_suspect], margins)
-        found += _unseen(notes, margins)
-    return found if not len(notes) and _are_alone(unweighed, margins) else found + unweighed
+    return found + _unseen(notes, margins)
 
 
 def _are_alone(unweighed: Sequence[Ties], margins: Margins) -> bool:
@@ -69,22 +72,15 @@ def _unseen(notes: np.ndarray, margins: Margins) -> list[Ties]:
 
 @np.errstate(all="ignore")
 def _weigh(
-    notes: np.ndarray,
-    sides: np.ndarray,
-    margins: Margins,
-    motion: Motion,
-    counts: Callable[[np.ndarray], np.ndarray],
-    has_others: bool,
+    notes: np.ndarray, margins: Margins, motion: Motion, is_nested: bool, has_others: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return which notes are suspects, and how far the input must move to leave each."""
-    tie, (left, right) = notes[:, Column.TYPE], sides.T
+    """Return which notes are suspects, and how far the input must move to leave each.
+
+    `has_others` says that there are kinks without nodes too, with which any of these may cancel.
+    """
+    tie = notes[:, Column.TYPE]
+    left, right = notes[:, Column.LEFT].astype(int), notes[:, Column.RIGHT].astype(int)
     is_kink, is_branch = tie == TieType.KINK, tie == TieType.BRANCH
-    is_nested = np.zeros(len(notes), bool)
-    if is_kink.any() and not margins.is_higher_order:
-        is_kink, is_nested = _nested_kinks(notes, sides, is_kink, motion, counts)
-        # Kinks that do not feed each other give the mean of the two sides, as probes would.
-        if not (is_nested.any() or has_others or (tie != TieType.KINK).any()):
-            return is_nested, notes[:, Column.MARGIN]
     slopes, floor = motion.slopes, _STILL * min(1.0, motion.scales.max(initial=0.0))
     slope = slopes[left] - slopes[right]
     noise = floor + _CANCELLED * (np.abs(slopes[left]) + np.abs(slopes[right]))
@@ -96,7 +92,7 @@ def _weigh(
         is_hidden |= ~is_sloped & np.isnan(bend)
         speed = np.where(~is_sloped & (bend > floor), bend, speed)
     distances = np.where(is_hidden, notes[:, Column.MARGIN], notes[:, Column.MARGIN] / speed)
-    is_near = (distances <= WIDEST) & (is_kink | (tie != TieType.KINK))
+    is_near = distances <= WIDEST
     if not is_near.any():
         return is_near, distances
     is_near &= ~_are_by_chance(notes, distances, is_near, margins)
@@ -106,29 +102,27 @@ def _weigh(
         is_suspect |= is_near & (is_kink | has_others)
     paired = is_near & is_sloped & (is_kink | is_branch)
     inward = (np.sign(slope) * notes[:, Column.SIDE])[paired]
-    if len(inward) > 1 and (is_nested.any() or inward.min() != inward.max()):
+    if len(inward) > 1 and (is_nested or inward.min() != inward.max()):
         others = motion.along(1)
         ratios = (others[left] - others[right])[paired] / slope[paired]
-        is_suspect[paired] |= _are_at_odds(ratios, inward, bool(is_nested.any()))
+        is_suspect[paired] |= _are_at_odds(ratios, inward, is_nested)
     return is_suspect, distances
 
 
-def _nested_kinks(
-    notes: np.ndarray,
-    sides: np.ndarray,
-    is_kink: np.ndarray,
-    motion: Motion,
-    counts: Callable[[np.ndarray], np.ndarray],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the kinks that matter, and those among them whose margin comes from another's result."""
-    results, is_nested = notes[:, Column.RESULT].astype(np.int64), np.zeros(len(notes), bool)
-    is_kink = is_kink & (results > 0)
+def _kinks_that_matter(
+    recording: Recording, outputs: np.ndarray, notes: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Mark the kinks that the outputs may need, and say whether any kink feeds one of those."""
+    is_kink, results = notes[:, Column.TYPE] == TieType.KINK, notes[:, Column.RESULT].astype(int)
+    if recording.margins.is_higher_order:
+        return is_kink, False
+    is_kink &= results > 0
+    sides = notes[:, Column.LEFT : Column.RIGHT + 1]
     if not is_kink.any() or results[is_kink].min() > sides[is_kink].max():
-        return is_kink, is_nested
-    matters = is_kink & counts(results)
-    if matters.any():
-        is_nested = matters & motion.behind(results[is_kink])[sides].any(axis=1)
-    return matters, is_nested
+        return is_kink, False
+    matters = is_kink & feeding(recording, outputs, results)
+    targets = sides[matters].astype(int).ravel()
+    return matters, bool(len(targets) and feeding(recording, targets, results[is_kink]).any())
 
 
 def _are_by_chance(
