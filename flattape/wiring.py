@@ -68,10 +68,11 @@ from flattape.eager.values.var import usual_operands
 from flattape.lifting.bytecode import jit_rewrite
 from flattape.lifting.hooks.calls import BY_TYPE, callee
 from flattape.lifting.substitutes.for_threads import check_new_loan
-from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_plain_sweep
+from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_margins, provide_plain_sweep
 from flattape.native.calls import intercept
 from flattape.native.calls.call import first_class_twin
-from flattape.native.llvm import machine
+from flattape.native.llvm import faults, machine
+from flattape.native.llvm.markers import MARGINS
 from flattape.native.runtime.draw_slopes import SLOPE, provide_slope
 from flattape.native.runtime.requests import Request, handlers
 from flattape.replay.rules import opaque
@@ -79,6 +80,7 @@ from flattape.replay.rules.dispatch import dispatch
 from flattape.replay.symbols import symbol
 from flattape.replay.symbols.scalar import Scalar
 from flattape.replay.symbols.tensor import Tensor
+from flattape.tape.compiled_ties import line_named
 from flattape.transforms.checkpoints.api import record_loop
 from flattape.transforms.core import linearize
 from flattape.transforms.derivatives import vjp
@@ -92,10 +94,12 @@ handlers[Request.SWEEP] = sweep_from_python
 handlers[Request.TWIN] = first_class_twin
 handlers[Request.LOOP] = record_loop
 machine.providers[PLAIN_SWEEP] = provide_plain_sweep
+machine.providers[MARGINS] = provide_margins
 machine.providers[SLOPE] = provide_slope
 
 intercept.call_compiled.connect(call_compiled)
 symbol.dispatch.connect(dispatch)
+line_named.connect(faults.meanings.get)
 opaque.vjp.connect(vjp)
 linearize.pass_on_ties.connect(pass_on_ties)
 check_other_threads.connect(check_new_loan)

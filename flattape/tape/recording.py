@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 STAGE_NODES = 1024  # scalar nodes that wait in a Python list before a flush
 STAGE_WIDTH = 5  # value, operand, partial, operand or 0, partial
-_SEGMENTS = int(Field.SEGMENTS)
+_SEGMENTS, _NOTICED, _SIGNATURE = int(Field.SEGMENTS), int(Field.NOTICED), int(Field.SIGNATURE)
 
 
 # The recording of the innermost transform whose function is running in this thread.
@@ -97,7 +97,10 @@ class Recording:
         self.settings = settings
         if begun is None:
             self.lease = Lease(settings.index_bytes)
-            self.lease.storage.header[_SEGMENTS] = 0
+            header = self.lease.storage.header
+            header[_SEGMENTS] = 0
+            if header[_NOTICED]:
+                header[_NOTICED] = header[_SIGNATURE] = 0
             self.serial, self.tag = words.take_tag()
         else:
             (self.lease, self.tag), self.serial = begun, words.next_serial()

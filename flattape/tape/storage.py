@@ -14,6 +14,7 @@ INITIAL_CAPACITY = 4096
 _INITIAL_SEGMENTS = 64
 GROWTH = 1.5
 _MEMSET_FROM = 8192  # floats; NumPy fills bytes with memset, which is faster for many
+TIES_LENGTH = 14_000
 POOL_SIZE = 4  # enough for nested derivatives; more would only hoard memory
 
 
@@ -35,13 +36,23 @@ class Field(IntEnum):
     SEGMENT_LIMIT = 12
     STACK_FLOOR = 13  # the lowest address that a recursion may reach
     LEDGER = 14  # the address of the list of what compiled code has allocated
-    FAULT = 15  # why compiled code gave up, or 0
-    LINE = 16  # the user's line that last began something which may be refused
-    WRITTEN = 17  # a bit for each argument that the call may have written to
-    MAY_REPEAT = 18  # 1 if compiled code may write repeats in place of edges
+    TIES = 15  # the address of the table of ties, which `compiled_ties` lays out
+    NOTICED = 16  # 0 until this recording has begun to use that table
+    SIGNATURE = 17  # a hash of the ties in it, or 0 if there are none
+    FAULT = 18  # why compiled code gave up, or 0
+    LINE = 19  # the user's line that last began something which may be refused
+    WRITTEN = 20  # a bit for each argument that the call may have written to
+    MAY_REPEAT = 21  # 1 if compiled code may write repeats in place of edges
 
 
-_ADDRESSES = (Field.VALUES, Field.FIRST_EDGE, Field.EXPR_INDEX, Field.PARTIAL, Field.SEGMENT_ROWS)
+_ADDRESSES = (
+    Field.VALUES,
+    Field.FIRST_EDGE,
+    Field.EXPR_INDEX,
+    Field.PARTIAL,
+    Field.SEGMENT_ROWS,
+    Field.TIES,
+)
 _SEGMENTS, _SEGMENT_LIMIT = int(Field.SEGMENTS), int(Field.SEGMENT_LIMIT)
 
 
@@ -56,6 +67,7 @@ class Storage:
         self.partial = np.empty(INITIAL_CAPACITY)
         self.adjoints = np.empty(0)
         self.segment_rows = np.empty(WIDTH * _INITIAL_SEGMENTS, np.int64)
+        self.ties = np.zeros(TIES_LENGTH, np.int64)
         self._header_array = np.zeros(len(Field), np.int64) if header is None else header
         self.header = self._header_array.data
         self.header_address: int = self._header_array.ctypes.data

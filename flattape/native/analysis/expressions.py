@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numba.core.controlflow import CFGraph
 
 from flattape.native.llvm.ir import Function, Instruction
-from flattape.native.llvm.markers import OUTER, RULES
+from flattape.native.llvm.markers import KEEP, OUTER, RULES
 from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 from flattape.ops.op import Op
 from flattape.ops.table import BY_LLVM
@@ -16,7 +16,7 @@ _MOVES = {"load", "bitcast", "extractvalue", "extractelement", "freeze"}
 _CHOICES = {"phi", "select"}
 _READS = {"fcmp", "fptosi", "fptoui", "fptrunc"}  # `markers.hide` has put REFUSE before fptrunc
 _READING_CALLS = (
-    *(COMPARE, DETACH, OUTER, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
+    *(COMPARE, DETACH, OUTER, KEEP, "llvm.is.fpclass", "llvm.fpto", "llvm.lrint", "llvm.llrint"),
     "numba_poisson_ptrs",  # draws a whole number
     *("PyFloat_FromDouble", "PyComplex_FromDoubles"),  # for print; objmode has a handle check first
 )
@@ -68,12 +68,13 @@ class Expressions:
             if i.result and i.type == "double" and (i.opcode in _MOVES or i.callee in twinned)
         }
         self.graph = graph_of(function)
-        self.active = self._spread_activity(instructions) & self._useful(instructions)
+        self.reached = self._spread_activity(instructions)  # also those that are only compared
+        self.active = self.reached & self._useful(instructions)
         # For each root, its steps from the root down: a step comes before its operands.
         self.trees = self._grow_trees(function)
         self.optional = self._only_selected(function)
 
-    def _derivative_inputs(self, instruction: Instruction) -> list[str] | None:
+    def derivative_inputs(self, instruction: Instruction) -> list[str] | None:
         """Return the operands that pass a derivative to a step or a choice, and otherwise None."""
         if instruction.result in self.steps:
             return self.steps[instruction.result].differentiable_operands()
@@ -83,7 +84,7 @@ class Expressions:
         """Return the words, and all the values that a derivative can reach from them."""
         dependents = defaultdict(list)
         for instruction in instructions:
-            for name in self._derivative_inputs(instruction) or ():
+            for name in self.derivative_inputs(instruction) or ():
                 dependents[name].append(str(instruction.result))
         active, pending = set(self.words), list(self.words)
         while pending:
@@ -96,7 +97,7 @@ class Expressions:
     def _useful(self, instructions: list[Instruction]) -> set[str]:
         """Return the words, and all the values whose derivative can reach memory or a call."""
         inputs: dict[str | None, list[str] | None]
-        inputs = {i.result: self._derivative_inputs(i) for i in instructions if i.result}
+        inputs = {i.result: self.derivative_inputs(i) for i in instructions if i.result}
         ends = [i for i in instructions if inputs.get(i.result) is None and not reads_values(i)]
         useful, pending = set(self.words), [name for i in ends for name in i.uses()]
         while pending:

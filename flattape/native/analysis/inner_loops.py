@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from flattape.native.analysis.expressions import Expressions
 from flattape.native.llvm.ir import BasicBlock, Function, Instruction
+from flattape.native.llvm.markers import KEEP, NOTICE
 from flattape.ops.llvm_printer import COMPARE, DETACH
 
 _EFFECTS = {"store", "alloca", "fence", "atomicrmw", "cmpxchg", "invoke", "ret", "va_arg"}
 _PURE_CALLS = (
+    *(KEEP, NOTICE),  # a tie that is reported twice only costs a probe
     *(COMPARE, DETACH, "llvm.is.fpclass", "llvm.fpto", "llvm.assume", "llvm.expect", "llvm.abs."),
     *("llvm.smin.", "llvm.smax.", "llvm.umin.", "llvm.umax.", "llvm.usub.sat", "llvm.fsh"),
 )

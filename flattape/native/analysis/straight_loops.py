@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from flattape.native.analysis.expressions import Expressions, is_choice
 from flattape.native.analysis.inner_loops import Loop
+from flattape.native.analysis.tie_tests import TieTests
 from flattape.native.llvm.ir import Instruction
+from flattape.native.llvm.markers import KEEP
 from flattape.ops.llvm_printer import ARITHMETIC, COMPARE, DETACH, RULE
 
 # These are rounded alike in vectors, and cheap.
@@ -39,8 +41,10 @@ class StraightLoop:
     added up one vector element after another.
     """
 
-    def __init__(self, loop: Loop, expressions: Expressions, carried: Sequence[str] = ()) -> None:
-        self._expressions, self.carried = expressions, set(carried)
+    def __init__(
+        self, loop: Loop, expressions: Expressions, ties: TieTests, carried: Sequence[str] = ()
+    ) -> None:
+        self._expressions, self.carried, self.ties = expressions, set(carried), ties
         self.header, self.latch = loop.basic_blocks[0].label, loop.basic_blocks[-1].label
         self.labels, self.defined = {x.label for x in loop.basic_blocks}, loop.instructions()
         body = [i for x in loop.basic_blocks for i in x.instructions if i.callee != "llvm.assume"]
@@ -123,7 +127,7 @@ class StraightLoop:
             case "load" | "store":
                 return i.text.startswith(f"{i.opcode} double") and bool(address_of(i))
             case "call":
-                is_marker = (i.callee or "").startswith((COMPARE, DETACH, RULE))
+                is_marker = (i.callee or "").startswith((COMPARE, DETACH, RULE, KEEP))
                 return is_marker or i.callee in VECTOR_CALLS
             case "sitofp" | "uitofp":
                 return i.type == "double" and not any({x.result for x in self.wide} & {*i.uses()})

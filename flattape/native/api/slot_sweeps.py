@@ -16,7 +16,8 @@ from flattape.native.cache.sources import Sources
 from flattape.native.llvm import emitting, faults, machine
 from flattape.native.llvm.convention import call_twin
 from flattape.native.llvm.emitting import DOUBLE, INTEGER
-from flattape.native.runtime import requests, slots
+from flattape.native.llvm.markers import MARGINS
+from flattape.native.runtime import margins, requests, slots
 from flattape.native.runtime.slots import Header
 from flattape.native.twins import entry_points
 from flattape.tape.storage import Field
@@ -64,6 +65,18 @@ def provide_plain_sweep() -> None:
     sources = Sources(plain_sweep.reverse_with_repeats, ())
     code = entry_points.code_for(_SIGNATURE, _emit_plain, sources, PLAIN_SWEEP, for_python=False)
     machine.add_symbol(PLAIN_SWEEP, machine.load(code))
+
+
+@cache
+def provide_margins() -> None:
+    """Define the symbol of `margins.notice`, which all twins share."""
+    signature = types.none(*[types.int64] * 4, *[types.float64] * 2)
+
+    def emit(context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
+        return _call(context, builder, margins.notice, *zip(signature.args, args, strict=True))
+
+    code = entry_points.code_for(signature, emit, Sources(None, ()), MARGINS, for_python=False)
+    machine.add_symbol(MARGINS, machine.load(code))
 
 
 def slope(

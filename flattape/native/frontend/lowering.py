@@ -22,7 +22,7 @@ from flattape.native.runtime.word_locations import holds_doubles
 from flattape.origins import is_ours, is_stable
 
 _FOREIGN = types.ExternalFunctionPointer | types.ExternalFunction | types.FunctionType
-_COMPUTING = {"fadd", "fsub", "fmul", "fdiv", "frem", "call"}
+_COMPUTING = {"fadd", "fsub", "fmul", "fdiv", "frem", "fcmp", "call"}
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
 
 

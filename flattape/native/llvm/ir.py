@@ -43,6 +43,7 @@ class Instruction:
     # Of arithmetic, conversions, calls (the arguments), phi and select (the choices):
     operands: list[str] = field(default_factory=list)
     callee: str | None = None  # without "@"; None if the call is indirect
+    label: str = ""  # of a marker at which ties count: see `sites`
     condition: str = ""  # of a select
     sources: list[str] = field(default_factory=list)  # of a phi: the basic blocks
 
@@ -287,6 +288,8 @@ def parse_instruction(line: str) -> Instruction:
             return parsed
         parsed.type = _return_type(rest[: callee.start()])
         parsed.callee = callee[1][1:].strip('"') if callee[1][0] == "@" else None
+        if parsed.callee and parsed.callee.startswith("ft."):
+            parsed.callee, _, parsed.label = parsed.callee.partition("-")
         parsed.operands = [x.rpartition(" ")[2] for x in _enclosed(rest, callee.end() - 1)]
     elif opcode == "phi":
         parsed.type, rest = _take_type(rest)

@@ -9,6 +9,7 @@ A plain `bitcast` of a double moves a word. The user's own casts, which read bit
 
 import re
 from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -29,6 +30,9 @@ SHARE = "ft.share"  # (): Python is about to get objects, which it may keep
 STATEMENT = "ft.statement"  # (line): becomes a LINE for `debug_nans`, and is otherwise dropped
 CHECK = "ft.check"  # (name, out, x, y, z): see `rewrite.nan_checks`, which defines the next two
 INSPECT, NOTE = "ft.inspect", "ft.note"
+KEEP = "ft.keep"  # (x): the level outside must see the step that gives x, though nothing reads it
+NOTICE = "ft.notice"  # (header, site, line, detail, two doubles' bits): see `runtime.margins`
+MARGINS = "flattape_margins"  # the symbol of the function that is behind `NOTICE`
 # These are defined in `runtime.requests`.
 GROW, REQUEST, FINISH = "ft.grow", "ft.request", "ft.finish"
 FIND_FLOOR = "ft.find_floor"
@@ -44,17 +48,19 @@ SWEPT_CHAIN = replace(
 )
 RULES = ChainMap(BY_NAME, {op.name: op for op in (WITH_SLOPE, SWEPT_CHAIN)})
 
-_POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
+POWER = "ft.pow"  # LLVM would turn x**0.5 into abs(sqrt(x)), which has no slope at 0
 
 # The markers that return nothing and must stay in order, with their parameters.
 _MARKS = {REFUSE: "i64, double", REJECT: "i64", LINE: "i64", CHECK: "i64" + ", double" * 4}
+_MARKS |= {KEEP: "double", NOTICE: "ptr" + ", i64" * 5}
 _PURE = "memory(none) nounwind willreturn speculatable nosync nofree"
 _ORDERED = "memory(inaccessiblemem: readwrite) nounwind willreturn"
 _MARKER = rf"{re.escape(COMPARE)}\w+|{re.escape(RULE)}\w+|" + "|".join(
-    map(re.escape, [DETACH, OUTER, _POWER, *_MARKS])
+    map(re.escape, [DETACH, OUTER, POWER, *_MARKS])
 )
-_MARKER_USE = re.compile(rf"@({_MARKER})\(")
-_MARKER_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_MARKER})\(.*$", re.M)
+_MARKER_USE = re.compile(rf"@((?:{_MARKER})(?:-\d+-\d+)?)\(")
+_LABEL = re.compile(r"(@ft\.[\w.]+)-\d+-\d+\(")
+_MARKER_DECLARATION = re.compile(rf"^declare [^@\n]*@(?:{_MARKER})[-\d]*\(.*$", re.M)
 _INDIRECT_CALL = re.compile(rf'call i32 \(\.\.\.\) @"?{INDIRECT}"?\((.*), ptr[^,]* (%[\w.]+)\)')
 _STATEMENT = re.compile(rf"  call void @{re.escape(STATEMENT)}\((.*)\)\n")
 _FAST_MATH = re.compile(rf'("[^"]*")| (?:{ir.FAST_MATH})(?= )')
@@ -79,14 +85,25 @@ done:
 }
 """
 
+# The caller keeps all its registers, so a test for ties costs its loop no spills.
+_REPORT = f"""
+declare i32 @{MARGINS}(ptr, ptr, ptr, i64, i64, i64, double, double)
+define internal preserve_allcc void @ft.report({_MARKS[NOTICE]}) cold noinline nounwind {{
+  %none = alloca ptr
+  %a = bitcast i64 %4 to double
+  %b = bitcast i64 %5 to double
+  call i32 @{MARGINS}(ptr %none, ptr %none, ptr %0, i64 %1, i64 %2, i64 %3, double %a, double %b)
+  ret void
+}}"""
 
-def hide(text: str, keeps_lines: bool) -> str:
+
+def hide(text: str, keeps_lines: bool, label: Callable[[str], str]) -> str:
     """Make unoptimised IR safe to optimise, and to search for handles.
 
     Comparisons become markers, fast-math flags go, casts that would drop a derivative refuse an
     active value, and fresh memory is cleared. `keeps_lines` keeps every line for `debug_nans`.
+    `label` gets the text while it has all the markers and all the lines.
     """
-    text = _STATEMENT.sub(rf"  call void @{LINE}(\1)\n" if keeps_lines else "", text)
     reasons = {
         "fptrunc": faults.lost(
             "Narrowing a traced value to float32 would drop its derivative.", "Keep it in float64."
@@ -95,6 +112,7 @@ def hide(text: str, keeps_lines: bool) -> str:
     }
     text = _FAST_MATH.sub(lambda match: match[1] or "", text)
     text = _COMPARISON.sub(rf"= call i1 @{COMPARE}\1(double \2, double \3)", text)
+    text = _STATEMENT.sub(rf"  call void @{LINE}(\1)\n" if keeps_lines else "", label(text))
     text = _DROPS_DERIVATIVE.sub(
         lambda m: f"  call void @{REFUSE}(i64 {reasons[m[1]]}, double {m[2]})\n{m[0]}", text
     )
@@ -104,12 +122,19 @@ def hide(text: str, keeps_lines: bool) -> str:
 def reveal(text: str) -> str:
     """Define the markers, for inlining, once no rewrite needs them any more."""
     text = _INDIRECT_CALL.sub(r"call i32 \2(\1)", _MARKER_DECLARATION.sub("", text))
+    text = _LABEL.sub(r"\1(", text)
     for name in sorted(set(_MARKER_USE.findall(text))):
         result, parameters = _signature(name)
         if name.startswith(COMPARE):
             body = f"%c = fcmp {name.removeprefix(COMPARE)} double %0, %1\nret i1 %c"
-        elif name == _POWER:
+        elif name == POWER:
             body = "%p = call double @llvm.pow.f64(double %0, double %1)\nret double %p"
+        elif name == NOTICE:
+            arguments = ", ".join(f"{x} %{i}" for i, x in enumerate(parameters.split(", ")))
+            text, body = (
+                text + _REPORT,
+                f"call preserve_allcc void @ft.report({arguments})\nret void",
+            )
         else:
             body = "ret void" if name in _MARKS else "ret double %0"
         text += f"\ndefine internal {result} @{name}({parameters}) alwaysinline {{\n{body}\n}}"
@@ -118,11 +143,12 @@ def reveal(text: str) -> str:
 
 def declared(text: str) -> str:
     """Declare the markers, with what the optimiser may assume of them."""
-    text = text.replace("call double @llvm.pow.f64(", f"call double @{_POWER}(")
+    text = text.replace("call double @llvm.pow.f64(", f"call double @{POWER}(")
     text = _declare_externals(_MARKER_DECLARATION.sub("", text))
     for name in sorted(set(_MARKER_USE.findall(text))):
-        result, parameters = _signature(name)
-        text += f"\ndeclare {result} @{name}({parameters}) {_ORDERED if name in _MARKS else _PURE}"
+        result, parameters = _signature(name.partition("-")[0])
+        promises = "nounwind" if name == NOTICE else _ORDERED if name in _MARKS else _PURE
+        text += f"\ndeclare {result} @{name}({parameters}) {promises}"
     return text
 
 
@@ -157,8 +183,8 @@ def _signature(name: str) -> tuple[str, str]:
     """Return a marker's result type and parameter list, as IR."""
     if name in _MARKS:
         return "void", _MARKS[name]
-    if name == _POWER or name.startswith(COMPARE):
-        return "double" if name == _POWER else "i1", "double, double"
+    if name == POWER or name.startswith(COMPARE):
+        return "double" if name == POWER else "i1", "double, double"
     operands = RULES[name.removeprefix(RULE)].operands if name.startswith(RULE) else ()
     return "double", ", ".join(["double"] * (1 + len(operands)))
 

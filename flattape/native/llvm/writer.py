@@ -21,7 +21,7 @@ _CACHED = (*_ARRAYS, *_CURSORS)
 
 
 def _type_of(field: Field) -> str:
-    return "ptr" if field in (*_ARRAYS, Field.SEGMENT_ROWS) else "i64"
+    return "ptr" if field in (*_ARRAYS, Field.SEGMENT_ROWS, Field.TIES) else "i64"
 
 
 def type_of(llvm_type: str, width: int) -> str:

@@ -9,6 +9,7 @@ from itertools import count
 
 from flattape.native.analysis.expressions import Expressions, is_choice, reads_values
 from flattape.native.analysis.refcounts import is_counting, only_borrows
+from flattape.native.analysis.tie_tests import TieTests
 from flattape.native.llvm import faults
 from flattape.native.llvm.ir import (
     Function,
@@ -42,6 +43,7 @@ from flattape.native.rewrite import allocations, nodes, stack_checks
 from flattape.native.rewrite.loops.pure_loops import VECTOR, pure_loops
 from flattape.native.rewrite.loops.register_slopes import QuickLoop
 from flattape.native.rewrite.loops.repeats import Repeats, linear_loops
+from flattape.native.rewrite.noticing import Noticing, Sites
 from flattape.native.rewrite.pieces import PIECE
 from flattape.native.runtime import ledgers
 from flattape.ops.llvm_printer import ARITHMETIC
@@ -73,7 +75,7 @@ def rewrite(
         pending += new
     recursive &= reached
     is_vast = is_last and sum(name.startswith(PIECE) for name in reached) > _MOST_OPTIMISED
-    make_room = "ft.make_room" + suffix
+    make_room, sites = "ft.make_room" + suffix, Sites(module)
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if recursive:
         parts.append(stack_checks.cold_function())
@@ -87,7 +89,7 @@ def rewrite(
         parts.append(function.source)
         if name in reached:
             out = TwinWriter(index_bytes, make_room)
-            body = (cls or Body)(function, twinned, suffix, out, is_last, name == entry)
+            body = (cls or Body)(function, twinned, suffix, out, sites, is_last, name == entry)
             parts += body.texts(recursive, is_vast)
     return "\n".join(dict.fromkeys(parts)), entry + suffix
 
@@ -113,6 +115,7 @@ class Body:
         twinned: set[str],
         suffix: str,
         out: TwinWriter,
+        sites: Sites,
         is_last: bool,
         is_entry: bool,
     ) -> None:
@@ -125,6 +128,8 @@ class Body:
         self._borrows = only_borrows(function, self._expressions)
         self._quick_loops: dict[str, QuickLoop] = {}  # by the basic block before each
         self._repeats: dict[str, Repeats] = {}  # by their tree's root
+        self._sites, self._ties = sites, TieTests(function, self._expressions, sites.divides)
+        self._noticing = Noticing(function.name, self._ties, sites, out)
         self._find_loops()
 
     def _find_loops(self) -> None:
@@ -134,10 +139,13 @@ class Body:
             # A further rewrite could not take vectors apart.
             width = min((1, VECTOR) if is_last else (1,), key=loop.products)
             if loop.is_worthwhile(width):
-                quick = QuickLoop(loop, out, self._value, self._node, width, is_last)
+                names = self._value, self._node, self._taint
+                quick = QuickLoop(loop, out, *names, self._noticing, width, is_last)
                 self._quick_loops[loop.entrance] = quick
         linear = linear_loops(function, self._expressions) if is_last else ()
-        self._repeats = {x.root: Repeats(out, x, loop, self._expressions) for x, loop in linear}
+        self._repeats = {
+            x.root: Repeats(out, x, loop, self._expressions, self._ties) for x, loop in linear
+        }
 
     def texts(self, recursive: set[str], is_vast: bool) -> list[str]:
         """Return the twin's definition, followed by those of the helpers that it calls.
@@ -154,6 +162,9 @@ class Body:
             loop.allocate()
         for repeats in self._repeats.values():
             repeats.allocate()
+        self._noticing.allocate()
+        if self._is_entry:
+            self._sites.open_bounds(out)
         if recursive and self._is_entry:
             stack_checks.forget_floor(out)
         if function.name in recursive:
@@ -175,6 +186,7 @@ class Body:
                     self._instruction(instruction)
             for repeats in (x for x in self._repeats.values() if x.entrance == basic_block.label):
                 repeats.begin(self._node)
+            self._noticing.leave(basic_block.label)
             quick = self._quick_loops.get(basic_block.label)
             out.do(f"br label {quick.entry if quick else end_of(basic_block.label)}")
             out.begin(end_of(basic_block.label))
@@ -197,6 +209,10 @@ class Body:
 
     def _node(self, name: str) -> str:
         return f"{name}.node" if name in self._expressions.active else "0"
+
+    def _taint(self, name: str) -> str:
+        """Return an integer that is 0 if a value is passive, for the tests for ties."""
+        return f"{name}.taint" if name in self._ties.tainted else self._node(name)
 
     def _word(self, name: str) -> str:
         """Return a value as memory or a callee must get it, emitting its handle if it has one."""
@@ -227,6 +243,7 @@ class Body:
         elif name in self._expressions.steps or reads_values(instruction):
             self._emit(instruction, instruction.substituted(self._value))
             self._differentiate(name or "")
+            self._notice(instruction)
         elif is_choice(instruction):
             self._select(instruction)
         elif instruction.callee in self._twinned:
@@ -247,6 +264,9 @@ class Body:
                 out.publish()
             self._emit(instruction, text)
             self._open(name)
+
+    def _notice(self, instruction: Instruction) -> None:
+        self._noticing.emit(instruction, self._value, self._taint)
 
     def _differentiate(self, name: str) -> None:
         if name in self._expressions.trees and name not in self._expressions.optional:
@@ -277,10 +297,14 @@ class Body:
         if name in self._expressions.active:
             choices = ", ".join(f"i64 {self._node(x)}" for x in select.operands)
             out.do(f"{self._node(name)} = select {select.condition}, {choices}")
+        elif name in self._ties.tainted:
+            choices = ", ".join(f"i64 {self._taint(x)}" for x in select.operands)
+            out.do(f"{self._taint(name)} = select {select.condition}, {choices}")
 
     def _phi(self, phi: Instruction) -> None:
+        node = self._taint if phi.result in self._ties.tainted else self._node
         arrivals = [
-            Arrival(end_of(source), self._value(x), self._node(x))
+            Arrival(end_of(source), self._value(x), node(x))
             for x, source in zip(phi.operands, phi.sources, strict=True)
         ]
         for loop in self._quick_loops.values():
@@ -289,9 +313,9 @@ class Body:
             arrivals += repeats.arrivals(phi)
         values_in = ", ".join(f"[{x.value}, {x.basic_block}]" for x in arrivals)
         self._emit(phi, f"phi {phi.type} {values_in}")
-        if phi.result in self._expressions.active:
+        if phi.result in self._expressions.active or phi.result in self._ties.tainted:
             nodes_in = ", ".join(f"[{x.node}, {x.basic_block}]" for x in arrivals)
-            self._out.do(f"{self._node(phi.result)} = phi i64 {nodes_in}")
+            self._out.do(f"{node(phi.result)} = phi i64 {nodes_in}")
 
     def _check(self, call: Instruction) -> None:
         """Emit a check for NaNs, or pass it on: only the outermost tape holds plain numbers."""

@@ -9,7 +9,7 @@ import ast
 
 from flattape.native.analysis.expressions import Step
 from flattape.native.llvm.ir import Instruction, Module, constant
-from flattape.native.llvm.markers import REQUEST, SWEPT_CHAIN
+from flattape.native.llvm.markers import KEEP, REQUEST, SWEPT_CHAIN
 from flattape.native.llvm.writer import end_of
 from flattape.native.rewrite.nodes import is_ordinary
 from flattape.native.rewrite.rewrite import Body, rewrite
@@ -32,6 +32,13 @@ class _TangentBody(Body):
 
     def _find_loops(self) -> None:
         """Treat no loop specially, since this twin has no edges to spare."""
+        self._ties.tainted.clear()
+
+    def _notice(self, instruction: Instruction) -> None:
+        """Leave ties to the level outside, which has the same inputs."""
+        is_step = instruction.type == "double"
+        if is_step and instruction.label and instruction.result in self._ties.by_result:
+            self._out.do(f"call void @{KEEP}(double {instruction.result})")
 
     def _tangent(self, name: str) -> str:
         return f"{name}.tangent" if name in self._expressions.active else "0.0"

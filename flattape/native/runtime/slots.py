@@ -78,6 +78,7 @@ def acquire(builder: IRBuilder, owner: Value, may_repeat: bool) -> Header:
     header[Field.NODES] = 1
     header[Field.EDGES] = header[Field.FAULT] = header[Field.LINE] = header[ADOPTED] = 0
     header[Field.SEGMENTS], header[Field.MAY_REPEAT] = 0, int(may_repeat)
+    header[Field.NOTICED] = header[Field.SIGNATURE] = 0
     n_open = builder.load_atomic(emitting.external_integer(builder, _OPEN_CONFIGS), "monotonic", 8)
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, n_open)):
         # Python then works out the limits, and may sweep on a GPU.

@@ -26,6 +26,7 @@ from flattape.native.llvm import (
     ir,
     machine,
     markers,
+    sites,
 )
 from flattape.native.llvm.convention import forwarder
 from flattape.native.llvm.notes import RANDOM, Notes
@@ -100,7 +101,7 @@ def _linked(library: target.Library, root: str, checks_nans: bool) -> str:
         module.link_in(other._get_module_for_linking(), preserve=True)
         library.notes.update(other.notes)
     module.link_in(llvm.parse_assembly(_runtime_text()))
-    text = machine.without_environments(markers.hide(str(module), checks_nans))
+    text = machine.without_environments(markers.hide(str(module), checks_nans, sites.labelled))
     return (
         import_module("flattape.native.rewrite.nan_checks").with_checks(text)
         if checks_nans

@@ -15,6 +15,7 @@ from flattape.native.llvm.writer import Arrival, TwinWriter, end_of, type_of
 from flattape.native.rewrite import nodes
 from flattape.native.rewrite.loops.pure_loops import PureLoop
 from flattape.native.rewrite.loops.wide_sums import WideSum
+from flattape.native.rewrite.noticing import Noticing
 from flattape.ops.llvm_printer import literal
 from flattape.tape.storage import Field
 
@@ -32,7 +33,7 @@ class Slopes(NamedTuple):
 class QuickLoop:
     """Writes one pure loop's quick copy, and collects its `arrivals` at the phis after the loop.
 
-    `value` and `node` give the twin's own names for what was defined before the loop.
+    `value`, `node` and `taint` give the twin's own names for what was defined before the loop.
     """
 
     def __init__(
@@ -41,10 +42,13 @@ class QuickLoop:
         out: TwinWriter,
         value: Callable[[str], str],
         node: Callable[[str], str],
+        taint: Callable[[str], str],
+        noticing: Noticing,
         width: int,
         is_last: bool,
     ) -> None:
         self._loop, self._out, self._outer_value, self._outer_node = loop, out, value, node
+        self._outer_taint, self._noticing = taint, noticing
         self._width, self._is_last = width, is_last
         self._type = type_of("double", width)
         self._labels = {basic_block.label for basic_block in loop.basic_blocks}
@@ -74,7 +78,7 @@ class QuickLoop:
             )
         out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), self._give_up, rarely=False)
         self._start, self._limit = out.get(Field.EDGES), out.read_header(Field.EDGE_LIMIT)
-        wide = WideSum.of(loop, out) if self._is_last else None
+        wide = WideSum.of(loop, out, self._noticing.ties) if self._is_last else None
         starts = self._begin_wide(wide) if wide else {}
         out.go_on(end_of(self.entry))
         out.do(f"br label {self._own(loop.basic_blocks[0].label)}")
@@ -140,6 +144,16 @@ class QuickLoop:
             return self._outer_node(name)
         return f"{self._own(name)}.node" if self._has_node(name) else "0"
 
+    def _taint(self, name: str) -> str:
+        """Return an integer that is 0 if a value is passive. A running sum counts as active."""
+        if name not in self._loop.defined:
+            return self._outer_taint(name)
+        if name in self._noticing.tainted:
+            return f"{self._own(name)}.taint"
+        if name in self._loop.sum:
+            return "1"
+        return self._slopes[name].mask if name in self._slopes else self._node(name)
+
     def _word(self, name: str) -> str:
         expressions = self._loop.expressions
         if name in expressions.words or name not in expressions.active:
@@ -176,6 +190,7 @@ class QuickLoop:
                 self._begin_seed(name)
         elif name in loop.expressions.words:
             out.leave_if(out.is_handle(self._own(name)), self._give_up)
+        self._noticing.emit(instruction, self._value, self._taint)
 
     def _begin_seed(self, seed: str) -> None:
         """Give a seed the slope 1 in its own direction, and its bit if it is active."""
@@ -213,6 +228,8 @@ class QuickLoop:
             return chosen(self._type, lambda x: self._of(x).chunks.get(index, "zeroinitializer"))
 
         chosen(choice.type, self._value, self._own(name))
+        if name in self._noticing.tainted:
+            chosen("i64", self._taint, self._taint(name))
         if name in loop.streamed:
             chosen("i64", self._node, self._node(name))
         elif name in loop.directions:
@@ -326,9 +343,9 @@ class QuickLoop:
             out.leave_if(out.printer.compare("uno", spoilt, spoilt), self._give_up)
         made = {name: self._close(name, value(name), slopes[name]) for name in names}
         for phi, name in values.items():
-            self.arrivals[phi].append(
-                Arrival(out.basic_block, value(name), made.get(name) or self._node(name))
-            )
+            is_tainted = phi in self._noticing.tainted
+            node = self._taint(name) if is_tainted else made.get(name) or self._node(name)
+            self.arrivals[phi].append(Arrival(out.basic_block, value(name), node))
 
     def _by_direction(self, name: str) -> dict[int, str]:
         chunks, width = self._slopes[name].chunks, self._width

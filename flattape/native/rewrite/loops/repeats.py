@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from flattape.native.analysis.expressions import Expressions
 from flattape.native.analysis.inner_loops import Loop, innermost_loops, is_pure
 from flattape.native.analysis.straight_loops import StraightLoop
+from flattape.native.analysis.tie_tests import TieTests
 from flattape.native.llvm.ir import Function, Instruction
 from flattape.native.llvm.writer import Arrival, TwinWriter
 from flattape.native.rewrite.loops.vector_body import DOUBLES, INTEGERS, WIDTH, VectorBody
@@ -27,12 +28,14 @@ class Repeats:
     That code keeps each leaf's *lag*: how far behind the last node the leaf's own node lay.
     """
 
-    def __init__(self, out: TwinWriter, tree: Tree, loop: Loop, expressions: Expressions) -> None:
+    def __init__(
+        self, out: TwinWriter, tree: Tree, loop: Loop, expressions: Expressions, ties: TieTests
+    ) -> None:
         self._out, self.root, self.entrance = out, tree.root, loop.entrance
         defined = loop.instructions().keys()
         self._lags = {x: f"{tree.root}.lag{i}" for i, x in enumerate(tree.leaves) if x in defined}
         self._unchanging = [leaf for leaf in tree.leaves if leaf not in defined]
-        self._straight = StraightLoop(loop, expressions)
+        self._straight = StraightLoop(loop, expressions, ties)
         self.header, self._is_warm = self._straight.header, f"{tree.root}.has_repeated"
         self._onward, self._handles = f"{self.header}.onward", f"{tree.root}.handles"
         self._stop = f"{tree.root}.stop"  # the address of the open segment's stop, or null

@@ -131,6 +131,9 @@ class VectorBody:
                 self.leave_if(leaves, self._fallback)
             elif i.result and name not in self._loop.carried:
                 self._values[name] = self._widened(i.substituted(self.value))
+                for test in self._loop.ties.by_result.get(name, ()):  # the scalar loop reports it
+                    names = {key: self.value(x) for key, x in test.names.items()}
+                    self.leave_if(self.printer.expression(test.test, names), self._fallback)
 
     def add_up(self, phi: Instruction, total: str) -> str:
         """Emit the carried sum after these iterations, rounded as the plain loop rounds it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flattape.native.analysis.straight_loops import StraightLoop
+from flattape.native.analysis.tie_tests import TieTests
 from flattape.native.llvm.writer import TwinWriter
 from flattape.native.rewrite import nodes
 from flattape.native.rewrite.loops.pure_loops import PureLoop
@@ -31,10 +32,12 @@ class Progress(NamedTuple):
 class WideSum:
     """Writes the loop that adds `WIDTH` terms at a time to the phi `total`."""
 
-    def __init__(self, loop: PureLoop, out: TwinWriter, tree: nodes.Tree, total: str) -> None:
+    def __init__(
+        self, loop: PureLoop, out: TwinWriter, ties: TieTests, tree: nodes.Tree, total: str
+    ) -> None:
         self._loop, self._out, self._tree, self.total = loop, out, tree, total
         carried = [total, *(x for x in tree.steps if total in tree.leaves_below[x])]
-        self._straight = StraightLoop(loop.loop, loop.expressions, carried)
+        self._straight = StraightLoop(loop.loop, loop.expressions, ties, carried)
         self._seeds = [x for x in tree.leaves if x in loop.seeds]
         self._streamed = [x for x in loop.defined if x in loop.streamed and x in tree.leaves]
         # The way out at the loop's end, if all that it needs is the sum.
@@ -43,12 +46,12 @@ class WideSum:
         self.end = ends[0] if ends and needed <= {tree.root} else None
 
     @classmethod
-    def of(cls, loop: PureLoop, out: TwinWriter) -> "WideSum | None":
+    def of(cls, loop: PureLoop, out: TwinWriter, ties: TieTests) -> "WideSum | None":
         """Return the writer for a loop, or None unless it is one running sum that fits vectors."""
         if len(loop.trees) != 1 or len(loop.sum) != 2 or loop.defined.keys() & {*loop.seeds}:
             return None
         (tree,) = loop.trees.values()
-        found = cls(loop, out, tree, *loop.sum - {tree.root})
+        found = cls(loop, out, ties, tree, *loop.sum - {tree.root})
         return found if found._straight.is_fit else None
 
     def write(

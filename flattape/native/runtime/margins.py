@@ -1,0 +1,160 @@
+"""Decides, in machine code, which of the events that a twin reports are ties, and counts them.
+
+A *margin* is the difference of a comparison's operands. A site's first margins are all logged.
+After those it reports only small ones, each of which starts a short log afresh.
+"""
+
+from math import inf
+
+from numba import njit
+from numba.core.types import CPointer
+
+from flattape.tape.compiled_ties import EPOCH, FIRST_ROW, ROWS, WIDTH, Column
+from flattape.tape.storage import Field
+from flattape.tape.ties import LOGGED, NEAR, WIDEST, TieType
+from flattape_kernels.cpu.pointers import floats, integers
+
+# An event's `detail` is its `TieType`, these flags, and its bound's position times `BOUND_AT`.
+FIRST_ACTIVE, SECOND_ACTIVE, IS_LOGGED, MAY_SEARCH, BOUND_AT = (8 << i for i in range(5))
+
+_TIES, _SIGNATURE, _NOTICED = int(Field.TIES), int(Field.SIGNATURE), int(Field.NOTICED)
+_EPOCH, _SITE, _LINE, _EVENTS, _LENGTH, _LEFT, _ROUNDS, _SETTLED, _NUMBERS = range(9)
+_LARGEST, _SIZE, _TOLERANCE, _DISTANCES, _MARGINS = map(int, list(Column)[9:])
+_CHOICE, _BRANCH = int(TieType.CHOICE), int(TieType.BRANCH)
+_WITHIN, _SEARCH = int(TieType.TOLERANCE), int(TieType.SEARCH)
+_RELOGGED, _MOST_ROUNDS = 16, 12
+_SMALL = 1e-4  # beside a site's largest margin: what starts its log afresh the first time
+
+_compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@_compiled
+def _row_of(header: CPointer, site: int, line: int) -> int:
+    """Return the address of a site's row, starting one if need be. In a full table, sites share."""
+    table = integers(header[_TIES])
+    if not header[_NOTICED]:
+        header[_NOTICED] = 1
+        table[EPOCH] += 1
+    address = 0
+    for step in range(8):
+        address = header[_TIES] + 8 * (FIRST_ROW + ((site + step) & (ROWS - 1)) * WIDTH)
+        row = integers(address)
+        if row[_EPOCH] != table[EPOCH]:
+            for column in range(_MARGINS):
+                row[column] = 0
+            row[_EPOCH], row[_SITE], row[_LINE], row[_LEFT] = table[EPOCH], site, line, LOGGED
+        if row[_SITE] == site:
+            break
+    return address
+
+
+@_compiled
+def _count(header: CPointer, address: int, tie_type: int, distance: float) -> None:
+    """Add a tie to a row and to the signature, which does not tell two kinks from many."""
+    row, numbers = integers(address), floats(address)
+    row[_NUMBERS + tie_type] += 1
+    if distance > numbers[_DISTANCES + tie_type]:
+        numbers[_DISTANCES + tie_type] = distance
+    if tie_type > _CHOICE or row[_NUMBERS + tie_type] <= 2:
+        header[_SIGNATURE] += row[_SITE] * (2 * tie_type * (row[_SITE] >> 20) + 1) | 1
+
+
+@_compiled
+def _widest(log: CPointer, start: int, stop: int, side: float) -> float:
+    """Return the size of the widest of these margins on one side, or on either if `side` is 0."""
+    widest = 0.0
+    for i in range(start, stop):
+        size = log[i] * side if side else abs(log[i])
+        widest = size if size > widest else widest
+    return widest
+
+
+@_compiled
+def _closes_in(log: CPointer, stop: int, largest: float, is_late: bool) -> bool:
+    """Say whether the log ends in margins of both signs that shrink in order, or are all small."""
+    for width in (3, 8, 20):
+        start = stop - 3 * width
+        if start >= 0:
+            first = _widest(log, start, start + width, 0.0)
+            second = _widest(log, start + width, stop - width, 0.0)
+            third = _widest(log, stop - width, stop, 0.0)
+            shrinks = first >= 3 * second >= 9 * third > 0 and first >= 16 * third
+            # A short search in a table must not borrow its start from the end of the one before.
+            if shrinks and (start < 2 or abs(log[start]) > 2 * third):
+                return _widest(log, start, stop, 1.0) > 0 < _widest(log, start, stop, -1.0)
+    if not is_late or stop != _RELOGGED:
+        return False
+    above, below = _widest(log, stop // 2, stop, 1.0), _widest(log, stop // 2, stop, -1.0)
+    return 0 < above < _SMALL * largest > below > 0
+
+
+@_compiled
+def _is_early_exit(address: int, size: float, tolerance: float) -> bool:
+    """Say whether a value of this size has come within a tolerance without converging there."""
+    row, numbers = integers(address), floats(address)
+    if row[_EVENTS] <= 2 or (row[_LEFT] > 0 and row[_SETTLED] == row[_EVENTS] - 1):
+        return True
+    if not (row[_LEFT] and row[_LENGTH]):  # the event before was not looked at
+        return size <= 1e-3 * tolerance and not row[_SETTLED]
+    before = abs(numbers[_MARGINS + row[_LENGTH] - 1])
+    return before > 1e4 * tolerance and before > 0.03 * numbers[_LARGEST]
+
+
+@_compiled
+def notice(header_address: int, site: int, line: int, detail: int, a: float, b: float) -> None:
+    """Take in one event: a tie, or else a logged comparison of `a` with `b`."""
+    header = integers(header_address)
+    address = _row_of(header, site, line)
+    row, numbers, margin = integers(address), floats(address), abs(a - b)
+    lesser, greater = (abs(a), abs(b)) if abs(a) < abs(b) else (abs(b), abs(a))
+    is_tie = margin <= NEAR * greater < inf
+    if is_tie:
+        _count(header, address, detail & (FIRST_ACTIVE - 1), margin / greater if margin else 0.0)
+    if not detail & IS_LOGGED:
+        return
+
+    row[_EVENTS] += 1
+    is_active = detail & (FIRST_ACTIVE if abs(a) < abs(b) else SECOND_ACTIVE)
+    is_fixed = not detail & (SECOND_ACTIVE if abs(a) < abs(b) else FIRST_ACTIVE)
+    is_within = is_active and 0 < greater <= WIDEST and (is_fixed or lesser < 0.1 * greater)
+    fixed = (
+        0.0
+        if detail & FIRST_ACTIVE and detail & SECOND_ACTIVE
+        else abs(b if detail & FIRST_ACTIVE else a)
+    )
+    if is_within or numbers[_TOLERANCE] < fixed <= WIDEST:
+        numbers[_TOLERANCE] = greater if is_within else fixed
+    if is_within:
+        if _is_early_exit(address, lesser, greater):
+            _count(header, address, _WITHIN, greater)
+        row[_SETTLED] = row[_EVENTS]
+
+    if not (row[_LEFT] or is_tie or is_within) and margin <= _SMALL * numbers[_LARGEST]:
+        if row[_ROUNDS] < _MOST_ROUNDS:
+            row[_LEFT], row[_LENGTH] = _RELOGGED, 0
+        row[_ROUNDS] += 1
+    if row[_LEFT]:
+        row[_LEFT] -= 1
+        if margin < inf and row[_LENGTH] < LOGGED:
+            largest = numbers[_LARGEST] = (
+                margin if margin > numbers[_LARGEST] else numbers[_LARGEST]
+            )
+            numbers[_SIZE] = lesser if lesser > numbers[_SIZE] else numbers[_SIZE]
+            numbers[_MARGINS + row[_LENGTH]] = a - b
+            row[_LENGTH] += 1
+            if detail & MAY_SEARCH and 0 < margin < 1e-2 * largest:
+                log = floats(address + 8 * _MARGINS)
+                if row[_NUMBERS + _SEARCH]:
+                    if margin < numbers[_DISTANCES + _SEARCH] * largest:
+                        numbers[_DISTANCES + _SEARCH] = margin / largest
+                elif _closes_in(log, row[_LENGTH], largest, row[_ROUNDS] > 0):
+                    _count(header, address, _SEARCH, margin / largest)
+    watches = row[_NUMBERS + _WITHIN] < LOGGED
+    if is_within and watches and not row[_LEFT]:  # a warm start would follow straight on
+        row[_LEFT], row[_LENGTH] = 1, 0
+    if not row[_LEFT]:
+        bound = _SMALL * numbers[_LARGEST] * 0.1 ** row[_ROUNDS] + NEAR * numbers[_SIZE]
+        bound = bound * (row[_ROUNDS] < 100 * _MOST_ROUNDS) + numbers[_TOLERANCE] * watches * 2
+    else:
+        bound = inf
+    floats(header[_TIES])[detail // BOUND_AT] = bound
