@@ -19,7 +19,7 @@ def test_random_programs_agree():
 
 def test_comparisons_that_the_optimiser_can_see_are_caught(monkeypatch, tmp_path):
     monkeypatch.setenv("FLATTAPE_CACHE_DIR", str(tmp_path))  # no later run may load these twins
-    monkeypatch.setattr(markers, "hide", lambda text, _: markers._STATEMENT.sub("", text))
+    monkeypatch.setattr(markers, "hide", lambda text, *_: markers._STATEMENT.sub("", text))
     sources = (fuzzing.generate(seed, size=1, library=False) for seed in count())
     suspects = islice((source for source in sources if "if t == 1.0" in source), 5)
     faults = (fuzzing.check(source, fuzzing.inputs(0), Counter()) for source in suspects)
