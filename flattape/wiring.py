@@ -85,6 +85,7 @@ from flattape.transforms.checkpoints.api import record_loop
 from flattape.transforms.core import linearize
 from flattape.transforms.derivatives import vjp
 from flattape.transforms.gradient import sweep_from_python
+from flattape.transforms.ties.for_compiled import probe_from_python
 from flattape.transforms.ties.settling import pass_on_ties
 from flattape.transforms.transformed import Transformed
 
@@ -93,6 +94,7 @@ handlers[Request.BLOCK] = record_block
 handlers[Request.SWEEP] = sweep_from_python
 handlers[Request.TWIN] = first_class_twin
 handlers[Request.LOOP] = record_loop
+handlers[Request.PROBE] = probe_from_python
 machine.providers[PLAIN_SWEEP] = provide_plain_sweep
 machine.providers[MARGINS] = provide_margins
 machine.providers[SLOPE] = provide_slope

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flattape.eager.values import borrowed
-from flattape.eager.values.array import Array
+from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.callers import called_by_lifted_code
 from flattape.eager.values.dispatch import rule
-from flattape.eager.values.operands import deliver, innermost, traced_within, words_of
+from flattape.eager.values.operands import as_values, deliver, innermost, traced_within, words_of
 from flattape.eager.values.stand_in import Real
 from flattape.eager.values.traced import NUMBA_UFUNC
 from flattape.eager.values.var import Var, scalar_from_word
@@ -168,3 +168,10 @@ def _arrays_in(items: Iterable[object]) -> Iterator[np.ndarray]:
             type(item) is list and item and type(item[0]) is np.ndarray
         ):
             yield from _arrays_in(item)
+
+
+def leaf_of_twin(recording: Recording, leaf: object) -> object:
+    """Return a number or an array that a running twin has given to Python, traced if need be."""
+    if type(leaf) is np.ndarray and leaf.dtype == np.float64:
+        return Array(recording, leaf) if leaf.flags.writeable else as_values(recording, leaf)
+    return wrap(recording, leaf) if type(leaf) is float else leaf

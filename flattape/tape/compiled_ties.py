@@ -29,9 +29,11 @@ class Column(IntEnum):
     LEFT = 5  # how many more will be looked at, whatever their margins
     ROUNDS = 6  # how often a small margin has started the log afresh
     SETTLED = 7  # the last event that lay within a tolerance
-    NUMBERS = 8  # for each `TieType`
+    CONVERGED = 8  # 1 if one has come there by an orderly descent
+    NUMBERS = 9  # for each `TieType`
     LARGEST = NUMBERS + len(TieType)  # margin
-    SIZE = LARGEST + 1  # the largest that both operands have had
+    LAST = LARGEST + 1  # margin that was looked at
+    SIZE = LAST + 1  # the largest that both operands have had
     TOLERANCE = SIZE + 1
     DISTANCES = TOLERANCE + 1  # for each `TieType`
     MARGINS = DISTANCES + len(TieType)  # the log, with signs

@@ -26,6 +26,7 @@ from flattape.errors import (
 )
 from flattape.ops.op import Op
 from flattape.tape import words
+from flattape.tape.compiled_ties import compiled_ties
 from flattape.tape.margins import Margins
 from flattape.tape.memory import available_bytes
 from flattape.tape.segments.blocks import Constants
@@ -158,6 +159,12 @@ class Recording:
 
     def has_ties(self) -> bool:
         """Say whether anything has been noticed that might be a tie."""
+        header = self.storage.header
+        if header[_SIGNATURE]:  # move the ties of twins to the margins
+            for ties in compiled_ties(self.storage):
+                self.margins.add_unweighed(ties)
+            self.margins.is_higher_order |= header[_NOTICED] > 1
+            header[_NOTICED] = header[_SIGNATURE] = 0
         return bool(self.margins) and self.margins.has_notes()
 
     def refuse(self, error: FlattapeError) -> FlattapeError:

@@ -37,7 +37,7 @@ class Field(IntEnum):
     STACK_FLOOR = 13  # the lowest address that a recursion may reach
     LEDGER = 14  # the address of the list of what compiled code has allocated
     TIES = 15  # the address of the table of ties, which `compiled_ties` lays out
-    NOTICED = 16  # 0 until this recording has begun to use that table
+    NOTICED = 16  # 0 until this recording uses that table; above 1 if a derivative has
     SIGNATURE = 17  # a hash of the ties in it, or 0 if there are none
     FAULT = 18  # why compiled code gave up, or 0
     LINE = 19  # the user's line that last began something which may be refused

@@ -8,14 +8,13 @@ import pytest
 from numba import njit
 
 import flattape as ft
-from flattape.tape.compiled_ties import compiled_ties
 from flattape.transforms.core.argnums import FIRST
-from flattape.transforms.core.linearize import linearize
+from flattape.transforms.core.linearize import Purpose, linearize
 
 
 def ties_of(f, *args):
-    with linearize(f, args, FIRST) as linear:
-        return compiled_ties(linear.recording.storage)
+    with linearize(f, args, FIRST, purpose=Purpose.TRANSFORM) as linear:
+        return linear.recording.margins.unweighed if linear.recording.has_ties() else []
 
 
 def noticed(f, *args):
@@ -33,7 +32,7 @@ def steps(x, which):
     if which == 1:
         return max(a, b) + math.floor(a)
     if which == 2:
-        return math.sqrt(a) + math.hypot(a, b) + a**1.5 + a**2.0
+        return math.sqrt(a) + math.hypot(a, b) + a**0.7 + a**2.0
     if which == 3:
         return b if 2.0 * a < b else a * a
     return np.sign(a) * b if a != b else a + math.acos(a + 1.0)
@@ -119,6 +118,22 @@ def test_only_a_warm_start_is_within_a_tolerance():
 
 
 @njit
+def guarded(x):
+    total = 0.0
+    for value in x:
+        total += 1.0 if abs(value) < 1e-8 else math.expm1(value) / value
+    return total
+
+
+@pytest.mark.parametrize("position", [9, 500])
+def test_a_datum_within_a_tolerance_is_noticed(position):
+    x = np.random.default_rng(1).normal(size=1000)
+    assert noticed(guarded, x) == {}
+    x[position] = 3e-9
+    assert noticed(guarded, x) == {"TOLERANCE": 1}
+
+
+@njit
 def bisection(p, tolerance):
     low, high = 0.0, 1.0
     while high - low > tolerance:
@@ -158,8 +173,7 @@ def test_each_level_notices_its_own_ties():
     inner = []
 
     def slope(x):
-        with linearize(steps, (x, 0), FIRST) as linear:
-            inner.extend(compiled_ties(linear.recording.storage))
+        inner.extend(ties_of(steps, x, 0))
         return x[0]
 
     with ft.config(probe=False):

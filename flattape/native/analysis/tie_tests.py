@@ -14,7 +14,8 @@ from flattape.tape.ties import NEAR, TieType
 
 _EQUAL, _ZERO, _WHOLE = "x - y == 0", "x == 0", "x - out == 0"  # infinities are not tied
 _NEARLY_EQUAL = f"absolute(x - y) <= {NEAR} * absolute(x)"
-_ROOT = "x == 0 and (y != rint(y) or y < 0)"
+_ROOT = "x == 0 and (y < 1 and y != 0)"
+_FRACTIONAL = parse("x == 0 and (y != rint(y) or y < 0)")  # some higher derivative is infinite
 # For each test of a row: the type of tie, the operands of which one must be active, and the rows.
 _STEPS = {
     name: (tie_type, parse(test), operands)
@@ -50,11 +51,12 @@ class TieTests:
     """Holds a function's tests by the results of their instructions, and the *tainted* values.
 
     These have no node when a test needs to know whether they are active, so they carry a *taint*:
-    an integer that is 0 if they are passive. Divisions are tested only if `divides`.
+    an integer that is 0 if they are passive. If the function `is_derivative` of another, its
+    divisions may be those of partials, which divide by 0 freely.
     """
 
-    def __init__(self, function: Function, expressions: Expressions, divides: bool) -> None:
-        self._expressions, self._divides = expressions, divides
+    def __init__(self, function: Function, expressions: Expressions, is_derivative: bool) -> None:
+        self._expressions, self._is_derivative = expressions, is_derivative
         self._users = defaultdict(list)
         for instruction in function.instructions():
             for name in instruction.uses():
@@ -90,10 +92,13 @@ class TieTests:
         name, names = step.op.name, dict(zip(step.op.operands, step.operands, strict=True))
         # Instructions and intrinsics have no label, but no partial rounds down or up.
         counts = (
-            instruction.label or name in ("floor", "ceil") or (self._divides and name == "divide")
+            instruction.label
+            or name in ("floor", "ceil")
+            or (name == "divide" and not self._is_derivative)
         )
         if counts and name in _STEPS:
             tie_type, test, operands = _STEPS[name]
+            test = _FRACTIONAL if "power" in name and self._is_derivative else test
             found.append(
                 TieTest(tie_type, test, names | {"out": result}, [names[x] for x in operands])
             )

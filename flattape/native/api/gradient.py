@@ -13,6 +13,7 @@ from numba.core.base import BaseContext
 
 from flattape.errors import ArgumentError
 from flattape.native.api import slot_sweeps
+from flattape.native.api.hand_over import HandOver
 from flattape.native.llvm import emitting, faults, markers
 from flattape.native.llvm.convention import call_twin, release_arguments
 from flattape.native.llvm.emitting import DOUBLE, INTEGER, VOID
@@ -140,6 +141,7 @@ def emit_gradient(
     # Python's call gets arrays of its own, and a nested twin shares the outermost ledger.
     private = arguments if callee == TWIN else [arguments[i] for i in spec.positions]
     ledger = None if is_nested else Ledger(context, builder, header, arguments, private)
+    hand_over = None if spec.is_slope else HandOver(context, builder, header, twin)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
 
     for numba_type, value in zip(exposed_types + held_types, exposed_values + held, strict=True):
@@ -162,8 +164,8 @@ def emit_gradient(
     word = cgutils.alloca_once_value(
         builder, context.cast(builder, number, number_type, types.float64)
     )
-    bits = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
-    bits, node = restoring.open_bits(builder, header, bits)
+    word = builder.load(builder.bitcast(word, INTEGER.as_pointer()))
+    bits, node = restoring.open_bits(builder, header, word)
     is_stray = builder.icmp_unsigned("==", builder.and_(bits, INTEGER(TAG_MASK)), header[Field.TAG])
     with cgutils.if_unlikely(builder, is_stray):
         header[Field.FAULT], header[Field.LINE] = _STRAY, 0
@@ -171,12 +173,14 @@ def emit_gradient(
     if spec.has_tangents:
         parts = [builder.load(builder.gep(header.array(Field.PARTIAL, DOUBLE), [node])), value]
         chosen.free(gradients=True)
-    elif spec.is_slope:
+    elif not hand_over:  # the gradient of a slope probes for it
         parts = [slot_sweeps.slope(context, builder, header, node, chosen.end, direction), value]
         leave_on_fault()
         chosen.free(gradients=True)
     else:
-        slot_sweeps.reverse(context, builder, header, node, chosen.end)
+        is_mended = hand_over.has_mended(words, word, chosen.end, spec.has_aux, spec.positions)
+        with builder.if_then(builder.not_(is_mended)):
+            slot_sweeps.reverse(context, builder, header, node, chosen.end)
         leave_on_fault()
         gradients = chosen.gradients(header.array(Field.VALUES, DOUBLE))
         parts = spec.arranged(value, aux, gradients, list)

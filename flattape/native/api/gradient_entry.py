@@ -121,6 +121,7 @@ def _entry_point(twin: Twin, spec: GradientSpec) -> EntryPoint:
         twin.entry_points[spec] = make_entry_point(
             signature, emit, twin.sources, spec, twin.address
         )
+        twin.identity()  # an entry point from the disk cache has it too
     return twin.entry_points[spec]
 
 

@@ -29,12 +29,16 @@ def _hashed(text: str) -> int:
 
 
 class Sites:
-    """Numbers the sites of one module, and gives each labelled comparison a bound."""
+    """Numbers the sites of one module, and gives each labelled comparison a bound.
 
-    def __init__(self, module: Module) -> None:
+    `salt` tells its function from all others, and is the same for each of that function's twins.
+    """
+
+    def __init__(self, module: Module, salt: str | None) -> None:
         text = "".join(function.source for function in module.functions.values())
-        self.divides = f"@{GROW}(" not in text  # an earlier rewrite's partials divide by 0 freely
-        self._salt, labels = _hashed(text), dict.fromkeys(_LABEL.findall(text))
+        self.is_derivative = f"@{GROW}(" in text  # an earlier rewrite has written some of it
+        self._salt, labels = _hashed(salt or text), dict.fromkeys(_LABEL.findall(text))
+        self.functions = {name: i for i, name in enumerate(module.functions)}  # names may vary
         self._count = min(len(labels), BOUNDS)
         self._first = self._salt % (BOUNDS + 1 - self._count)  # twins seldom share a bound
         self.bounds = {label: self._first + i % BOUNDS for i, label in enumerate(labels)}
@@ -103,7 +107,7 @@ class Noticing:
             bound = out.load_at(out.read_header(Field.TIES), str(position), "i64")
             is_close = out.value(f"icmp ule i64 {bits(margin)}, {bound}")
         else:
-            site = sites.number(f"{self._function} {instruction.result}")
+            site = sites.number(f"{sites.functions[self._function]} {instruction.result}")
             is_close = out.printer.expression(
                 test.test, {k: plain(x) for k, x in test.names.items()}
             )
@@ -117,7 +121,7 @@ class Noticing:
                 out.value(f"load i1, ptr {instruction.result}.reported"), done, rarely=False
             )
             out.do(f"store i1 true, ptr {instruction.result}.reported")
-        details = str(detail)
+        details = str(detail + margins.IN_DERIVATIVE * sites.is_derivative)
         for own, flag in zip(taints, (margins.FIRST_ACTIVE, margins.SECOND_ACTIVE), strict=False):
             chosen = out.value(f"select i1 {out.value(f'icmp ne i64 {own}, 0')}, i64 {flag}, i64 0")
             details = out.value(f"or i64 {details}, {chosen}")

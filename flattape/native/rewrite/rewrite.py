@@ -55,11 +55,17 @@ _rewrites = count()  # twins of several rewrites can meet in one module
 
 
 def rewrite(
-    module: Module, entry: str, index_bytes: int, is_last: bool, cls: "type[Body] | None" = None
+    module: Module,
+    entry: str,
+    index_bytes: int,
+    salt: str | None,
+    is_last: bool,
+    cls: "type[Body] | None" = None,
 ) -> tuple[str, str]:
     """Return the module's text with twins of `entry` and its callees, and the entry twin's name.
 
-    `is_last` says that no rewrite for an outer level follows. `cls` writes each twin, if given.
+    `salt` is for `Sites`. `is_last` says that no rewrite for an outer level follows. `cls` writes
+    each twin, if given.
     """
     callees = {
         name: {i.callee for i in function.instructions() if i.callee}
@@ -75,7 +81,7 @@ def rewrite(
         pending += new
     recursive &= reached
     is_vast = is_last and sum(name.startswith(PIECE) for name in reached) > _MOST_OPTIMISED
-    make_room, sites = "ft.make_room" + suffix, Sites(module)
+    make_room, sites = "ft.make_room" + suffix, Sites(module, salt)
     parts = [module.preamble, make_room_function(make_room, index_bytes)]
     if recursive:
         parts.append(stack_checks.cold_function())
@@ -128,7 +134,7 @@ class Body:
         self._borrows = only_borrows(function, self._expressions)
         self._quick_loops: dict[str, QuickLoop] = {}  # by the basic block before each
         self._repeats: dict[str, Repeats] = {}  # by their tree's root
-        self._sites, self._ties = sites, TieTests(function, self._expressions, sites.divides)
+        self._sites, self._ties = sites, TieTests(function, self._expressions, sites.is_derivative)
         self._noticing = Noticing(function.name, self._ties, sites, out)
         self._find_loops()
 

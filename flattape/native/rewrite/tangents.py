@@ -24,7 +24,7 @@ def with_tangents(module: Module, entry: str, index_bytes: int) -> tuple[str, st
     """Return the text and name of a twin with tangents, or None if the code needs a real tape."""
     if any(i.callee == REQUEST for x in module.functions.values() for i in x.instructions()):
         return None
-    return rewrite(module, entry, index_bytes, is_last=False, cls=_TangentBody)
+    return rewrite(module, entry, index_bytes, None, is_last=False, cls=_TangentBody)
 
 
 class _TangentBody(Body):

@@ -15,14 +15,17 @@ from flattape.tape.ties import LOGGED, NEAR, WIDEST, TieType
 from flattape_kernels.cpu.pointers import floats, integers
 
 # An event's `detail` is its `TieType`, these flags, and its bound's position times `BOUND_AT`.
-FIRST_ACTIVE, SECOND_ACTIVE, IS_LOGGED, MAY_SEARCH, BOUND_AT = (8 << i for i in range(5))
+FIRST_ACTIVE, SECOND_ACTIVE, IS_LOGGED, MAY_SEARCH, IN_DERIVATIVE, BOUND_AT = (
+    8 << i for i in range(6)
+)
 
 _TIES, _SIGNATURE, _NOTICED = int(Field.TIES), int(Field.SIGNATURE), int(Field.NOTICED)
-_EPOCH, _SITE, _LINE, _EVENTS, _LENGTH, _LEFT, _ROUNDS, _SETTLED, _NUMBERS = range(9)
-_LARGEST, _SIZE, _TOLERANCE, _DISTANCES, _MARGINS = map(int, list(Column)[9:])
+_EPOCH, _SITE, _LINE, _EVENTS, _LENGTH, _LEFT, _ROUNDS, _SETTLED, _CONVERGED, _NUMBERS = range(10)
+_LARGEST, _LAST, _SIZE, _TOLERANCE, _DISTANCES, _MARGINS = map(int, list(Column)[10:])
 _CHOICE, _BRANCH = int(TieType.CHOICE), int(TieType.BRANCH)
 _WITHIN, _SEARCH = int(TieType.TOLERANCE), int(TieType.SEARCH)
-_RELOGGED, _MOST_ROUNDS = 16, 12
+_STEADY = 24  # margins, after which a log that shows no descent ends
+_RELOGGED, _MOST_ROUNDS = 16, 12  # the length of each later log, and their number
 _SMALL = 1e-4  # beside a site's largest margin: what starts its log afresh the first time
 
 _compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -89,15 +92,55 @@ def _closes_in(log: CPointer, stop: int, largest: float, is_late: bool) -> bool:
 
 
 @_compiled
-def _is_early_exit(address: int, size: float, tolerance: float) -> bool:
-    """Say whether a value of this size has come within a tolerance without converging there."""
+def _is_early_exit(address: int, tolerance: float) -> bool:
+    """Say whether a value has come within a tolerance without an orderly descent."""
     row, numbers = integers(address), floats(address)
-    if row[_EVENTS] <= 2 or (row[_LEFT] > 0 and row[_SETTLED] == row[_EVENTS] - 1):
+    before, largest = numbers[_LAST], numbers[_LARGEST]
+    if row[_EVENTS] <= 2 or (row[_LEFT] and row[_SETTLED] == row[_EVENTS] - 1):
         return True
-    if not (row[_LEFT] and row[_LENGTH]):  # the event before was not looked at
-        return size <= 1e-3 * tolerance and not row[_SETTLED]
-    before = abs(numbers[_MARGINS + row[_LENGTH] - 1])
-    return before > 1e4 * tolerance and before > 0.03 * numbers[_LARGEST]
+    if not row[_LEFT] and row[_CONVERGED]:  # the descent went unseen
+        return False
+    is_quadratic = before <= 1e-2 * largest and before * before <= 1e3 * tolerance * largest
+    return not (is_quadratic or before <= 10 * tolerance)
+
+
+@_compiled
+def _watch_tolerance(
+    header: CPointer, address: int, value: float, other: float, is_fixed: bool
+) -> bool:
+    """Take in the sizes of an active value and of what it is compared with.
+
+    Say whether that is a tolerance, and the value lies within it.
+    """
+    row, numbers = integers(address), floats(address)
+    is_within = value < (other if is_fixed else 0.1 * other)
+    if not (0 < other <= WIDEST and (is_within or is_fixed)):
+        return False
+    numbers[_TOLERANCE] = other
+    if is_within:
+        if _is_early_exit(address, other):
+            _count(header, address, _WITHIN, other)
+        else:
+            row[_CONVERGED] = 1
+        row[_SETTLED] = row[_EVENTS]
+    return is_within
+
+
+@_compiled
+def _log(header: CPointer, address: int, margin: float, may_search: bool) -> None:
+    """Add a finite margin to a site's log, and count a search if that shows one."""
+    row, numbers, log = integers(address), floats(address), floats(address + 8 * _MARGINS)
+    size, length = abs(margin), row[_LENGTH] + 1
+    log[length - 1], row[_LENGTH] = margin, length
+    largest = numbers[_LARGEST] = size if size > numbers[_LARGEST] else numbers[_LARGEST]
+    if may_search and 0 < size < 1e-2 * largest:
+        if not row[_NUMBERS + _SEARCH]:
+            if _closes_in(log, length, largest, row[_ROUNDS] > 0):
+                _count(header, address, _SEARCH, size / largest)
+        elif size < numbers[_DISTANCES + _SEARCH] * largest:
+            numbers[_DISTANCES + _SEARCH] = size / largest
+    if length == _STEADY and _widest(log, length - 8, length, 0.0) > 0.3 * largest:
+        row[_LEFT] = 0
 
 
 @_compiled
@@ -105,6 +148,7 @@ def notice(header_address: int, site: int, line: int, detail: int, a: float, b: 
     """Take in one event: a tie, or else a logged comparison of `a` with `b`."""
     header = integers(header_address)
     address = _row_of(header, site, line)
+    header[_NOTICED] |= detail & IN_DERIVATIVE
     row, numbers, margin = integers(address), floats(address), abs(a - b)
     lesser, greater = (abs(a), abs(b)) if abs(a) < abs(b) else (abs(b), abs(a))
     is_tie = margin <= NEAR * greater < inf
@@ -112,49 +156,27 @@ def notice(header_address: int, site: int, line: int, detail: int, a: float, b: 
         _count(header, address, detail & (FIRST_ACTIVE - 1), margin / greater if margin else 0.0)
     if not detail & IS_LOGGED:
         return
-
     row[_EVENTS] += 1
-    is_active = detail & (FIRST_ACTIVE if abs(a) < abs(b) else SECOND_ACTIVE)
-    is_fixed = not detail & (SECOND_ACTIVE if abs(a) < abs(b) else FIRST_ACTIVE)
-    is_within = is_active and 0 < greater <= WIDEST and (is_fixed or lesser < 0.1 * greater)
-    fixed = (
-        0.0
-        if detail & FIRST_ACTIVE and detail & SECOND_ACTIVE
-        else abs(b if detail & FIRST_ACTIVE else a)
-    )
-    if is_within or numbers[_TOLERANCE] < fixed <= WIDEST:
-        numbers[_TOLERANCE] = greater if is_within else fixed
-    if is_within:
-        if _is_early_exit(address, lesser, greater):
-            _count(header, address, _WITHIN, greater)
-        row[_SETTLED] = row[_EVENTS]
-
+    is_fixed = not (detail & FIRST_ACTIVE and detail & SECOND_ACTIVE)
+    is_second = detail & SECOND_ACTIVE if is_fixed else abs(b) < abs(a)
+    value, other = (abs(b), abs(a)) if is_second else (abs(a), abs(b))
+    is_within = _watch_tolerance(header, address, value, other, is_fixed)
     if not (row[_LEFT] or is_tie or is_within) and margin <= _SMALL * numbers[_LARGEST]:
-        if row[_ROUNDS] < _MOST_ROUNDS:
-            row[_LEFT], row[_LENGTH] = _RELOGGED, 0
         row[_ROUNDS] += 1
+        if row[_ROUNDS] <= _MOST_ROUNDS:
+            row[_LEFT], row[_LENGTH] = _RELOGGED, 0
     if row[_LEFT]:
         row[_LEFT] -= 1
-        if margin < inf and row[_LENGTH] < LOGGED:
-            largest = numbers[_LARGEST] = (
-                margin if margin > numbers[_LARGEST] else numbers[_LARGEST]
-            )
+        if margin < inf:
             numbers[_SIZE] = lesser if lesser > numbers[_SIZE] else numbers[_SIZE]
-            numbers[_MARGINS + row[_LENGTH]] = a - b
-            row[_LENGTH] += 1
-            if detail & MAY_SEARCH and 0 < margin < 1e-2 * largest:
-                log = floats(address + 8 * _MARGINS)
-                if row[_NUMBERS + _SEARCH]:
-                    if margin < numbers[_DISTANCES + _SEARCH] * largest:
-                        numbers[_DISTANCES + _SEARCH] = margin / largest
-                elif _closes_in(log, row[_LENGTH], largest, row[_ROUNDS] > 0):
-                    _count(header, address, _SEARCH, margin / largest)
-    watches = row[_NUMBERS + _WITHIN] < LOGGED
+            _log(header, address, a - b, detail & MAY_SEARCH != 0)
+    numbers[_LAST], watches, bound = margin, row[_NUMBERS + _WITHIN] < LOGGED, inf
     if is_within and watches and not row[_LEFT]:  # a warm start would follow straight on
         row[_LEFT], row[_LENGTH] = 1, 0
     if not row[_LEFT]:
-        bound = _SMALL * numbers[_LARGEST] * 0.1 ** row[_ROUNDS] + NEAR * numbers[_SIZE]
-        bound = bound * (row[_ROUNDS] < 100 * _MOST_ROUNDS) + numbers[_TOLERANCE] * watches * 2
-    else:
-        bound = inf
+        bound = 11 * numbers[_TOLERANCE] if watches else 0.0
+        if row[_ROUNDS] < _MOST_ROUNDS:
+            bound += _SMALL * numbers[_LARGEST] / (1 << 3 * row[_ROUNDS])
+        if row[_ROUNDS] < 100 * _MOST_ROUNDS:  # or the tail of a decay would all be reported
+            bound += NEAR * numbers[_SIZE]
     floats(header[_TIES])[detail // BOUND_AT] = bound

@@ -35,6 +35,7 @@ class Request(IntEnum):
     SWEEP = 1  # sweep a compiled gradient's tape, if it has blocks
     TWIN = 2  # find the twin of a first-class function
     LOOP = 3  # record a checkpointed loop
+    PROBE = 4  # judge the ties of a compiled gradient, and mend it if need be
 
 
 # Each takes the levels and the question's integers, and returns the reply, which is not negative.

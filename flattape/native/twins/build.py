@@ -82,7 +82,7 @@ def build_ir(
         if level == 0:
             written = _written_arguments(functions.functions[entry], numba_types)
         functions = pieces.split(functions)
-        rewritten = partial(rewrite.rewrite, functions, entry, width)
+        rewritten = partial(rewrite.rewrite, functions, entry, width, sources.key(level))
         forwards = cache(partial(tangents.with_tangents, functions, entry, width))
         text, entry = rewritten(level == len(widths) - 1)
         notes.inner_twins.clear()

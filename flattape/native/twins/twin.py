@@ -1,9 +1,11 @@
 """Keeps each function's recording twins, which come from the disk cache or are newly compiled."""
 
+from collections import defaultdict
 from collections.abc import ValuesView
 from importlib import import_module
+from itertools import count
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ReferenceType, WeakKeyDictionary, ref
 
 from numba.core import registry, types
 from numba.core.compiler import CompileResult
@@ -12,7 +14,7 @@ from numba.core.errors import ForceLiteralArg, NumbaError
 from numba.core.registry import CPUDispatcher
 from numba.core.typing import Signature
 
-from flattape.errors import NoRuleError, describe
+from flattape.errors import NoRuleError, TieError, describe
 from flattape.native import versions
 from flattape.native.cache import disk
 from flattape.native.cache.sources import Sources
@@ -23,6 +25,14 @@ from flattape.native.runtime import word_locations
 if TYPE_CHECKING:
     from flattape.native.twins.build import TwinIr
     from flattape.native.twins.entry_points import EntryPoint, EntryPoints
+
+_IDENTITY = "the twin of "
+_uncached = count()
+# By a twin's identity: its functions with their types, and the cached twins that take its gradient.
+_origins: dict[int, list[tuple[ReferenceType[CPUDispatcher], tuple[types.Type, ...]]]] = (
+    defaultdict(list)
+)
+_takers: dict[int, list[ReferenceType["Twin"]]] = defaultdict(list)
 
 
 class Twin:
@@ -51,7 +61,7 @@ class Twin:
         self.sources = Sources(function, numba_types)
         self.is_audited = False  # see `globals_audit`
         self.entry_points: dict[object, EntryPoint] = {}  # by their purpose
-        self._address = 0
+        self._address = self._identity = 0
         self._ir: TwinIr | None = None
         if not self._load():
             self.return_type, self.written = self.ir.return_type, self.ir.written
@@ -99,6 +109,15 @@ class Twin:
             self._address, self._ir = machine.load(code), None
         return self._address
 
+    def identity(self) -> int:
+        """Return a number for `origin_of`, which is the same in any process if it may be cached."""
+        if not self._identity:
+            is_covered = self._ir is None or self.sources.covers(self._ir.notes.compiled)
+            key = (is_covered and self.sources.key()) or next(_uncached)
+            self._identity = faults.code(f"{_IDENTITY}{key}")
+            _origins[self._identity].append((self.function, self.numba_types))
+        return self._identity
+
     def _load(self) -> bool:
         """Load the twin from the disk cache, and say whether that worked."""
         found = disk.read(self.sources.key(self._index_bytes), self.sources.classes)
@@ -106,6 +125,9 @@ class Twin:
             return False
         code, self.return_type, self.written, self.effects, meanings = found
         faults.meanings.update(meanings)
+        for number, meaning in meanings.items():
+            if isinstance(meaning, str) and meaning.startswith(_IDENTITY):
+                _takers[number].append(ref(self))
         try:
             self._address = machine.load(code)
         except LookupError:
@@ -198,6 +220,18 @@ def twins_of(function: CPUDispatcher) -> Twins:
         renewed.inherit(twins)
     _twins[function], twins.overloads = renewed, None
     return renewed
+
+
+def origin_of(identity: int) -> tuple[CPUDispatcher, tuple[types.Type, ...]]:
+    """Return the function and the argument types of the twin with this identity."""
+    for taker in [None, *_takers[identity]]:
+        if taker and (twin := taker()) and twin.function():
+            _ = twin.ir  # it came from the disk, so the gradients in it have not been typed yet
+        for weak, numba_types in reversed(_origins[identity]):
+            if function := weak():
+                return function, numba_types
+    cause = "A compiled gradient met a tie, and its function is gone or has changed."
+    raise TieError(describe(cause, "Keep a reference to the @njit function."))
 
 
 def forget(function: CPUDispatcher) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import optree
 
+from flattape.eager.compiled import leaf_of_twin
 from flattape.eager.values.announcements import announcing
-from flattape.eager.values.array import Array, wrap
-from flattape.eager.values.operands import as_values, words_of
+from flattape.eager.values.operands import words_of
 from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
 from flattape.lifting.hooks.calls import call_lifted
@@ -79,15 +79,11 @@ def _loop(
 
 def record_loop(levels: list[Recording], question: Sequence[int]) -> int:
     """Answer a twin's request to record a `checkpointed_loop`, and give it the final state."""
-
-    def as_traced(word: object) -> object:
-        if type(word) is np.ndarray and word.dtype == np.float64:
-            return Array(levels[0], word) if word.flags.writeable else as_values(levels[0], word)
-        return wrap(levels[0], word) if type(word) is float else word
-
     with np.errstate(all="ignore"):  # compiled code never warns
         call = compiled_loop.calls[question[0]]
-        n, step, state, *args = call.arguments(question[1], as_traced)
+        n, step, state, *args = call.arguments(
+            question[1], functools.partial(leaf_of_twin, levels[0])
+        )
         result = checkpointed_loop(step, state, n, *args)
         call.give(question[2], list(map(words_of, optree.tree_leaves(result, none_is_leaf=True))))
     return 0

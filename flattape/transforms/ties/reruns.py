@@ -42,7 +42,8 @@ class Call(NamedTuple):
 
 def suspects_in(linear: Linearization) -> list[Ties]:
     """Return the ties of a recorded call that need a probe."""
-    recording = linear.recording
+    if not (recording := linear.recording).has_ties():
+        return []
 
     def counts(nodes: np.ndarray) -> np.ndarray:
         blocks = recording.segments.blocks()

@@ -1,0 +1,91 @@
+"""Has a compiled gradient ask Python to probe, when its twin has noticed ties that may mislead."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from llvmlite.ir import IRBuilder, Value
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.registry import CPUDispatcher
+
+from flattape.native.api.carrying import Call, data_in
+from flattape.native.llvm import emitting, faults, machine, markers
+from flattape.native.llvm.emitting import INTEGER, VOID
+from flattape.native.llvm.notes import RANDOM
+from flattape.native.runtime import random_states, requests
+from flattape.native.runtime.slots import Header
+from flattape.native.twins.twin import Twin, origin_of
+from flattape.tape import ties
+from flattape.tape.storage import Field
+
+_HARMLESS = "flattape_harmless"
+machine.add_symbol(_HARMLESS, ties.harmless.ctypes.data)
+
+
+class Question(NamedTuple):
+    """What a request to probe says first. The positions of the inputs follow."""
+
+    signature: int  # of the ties, and the number of inputs
+    twin: int  # its `identity`
+    has_aux: int
+    result: int  # the bits of its word
+    end: int  # the node after the last input
+    arguments: int  # their address
+    draws: int  # the address of Numba's generators as they were before the call, or 0
+
+    def call(self, change: Callable[[object], object]) -> tuple[CPUDispatcher, tuple[Any, ...]]:
+        """Return the function and the twin's arguments, with `change` of each leaf."""
+        function, numba_types = origin_of(self.twin)
+        return function, _carrier(numba_types).arguments(self.arguments, change)
+
+
+@lru_cache(maxsize=64)
+def _carrier(numba_types: tuple[types.Type, ...]) -> Call:
+    return Call(types.Tuple(numba_types), types.Tuple(()))
+
+
+class HandOver:
+    """Emits the request of one gradient. Create it before the call of the twin."""
+
+    def __init__(
+        self, context: BaseContext, builder: IRBuilder, header: Header, twin: Twin
+    ) -> None:
+        self._context, self._builder, self._header, self._twin = context, builder, header, twin
+        self._draws = random_states.emit_copy(builder) if RANDOM in twin.effects else INTEGER(0)
+
+    def has_mended(
+        self,
+        words: Sequence[Value],
+        result: Value,
+        end: Value,
+        has_aux: bool,
+        positions: Sequence[int],
+    ) -> Value:
+        """Emit the request, and return whether Python has failed or has given the gradient.
+
+        That gradient then lies in place of the inputs' values.
+        """
+        context, builder, header = self._context, self._builder, self._header
+        reply = cgutils.alloca_once_value(builder, INTEGER(0))
+        with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[Field.SIGNATURE])):
+            signature = builder.add(header[Field.SIGNATURE], end)
+            position = builder.and_(signature, INTEGER(len(ties.harmless) - 1))
+            known = builder.load(
+                builder.gep(emitting.external_integer(builder, _HARMLESS), [position])
+            )
+            with builder.if_then(builder.icmp_signed("!=", known, signature)):
+                typed = zip(self._twin.numba_types, words, strict=True)
+                leaves = [leaf for pair in typed for leaf in data_in(builder, *pair)]
+                sent = context.make_tuple(builder, _carrier(self._twin.numba_types).sent, leaves)
+                address = builder.ptrtoint(cgutils.alloca_once_value(builder, sent), INTEGER)
+                question = Question(
+                    signature, self._twin.identity(), has_aux, result, end, address, self._draws
+                )
+                if context.target_name == emitting.TARGET:
+                    emitting.call(builder, markers.SHARE, VOID)
+                request = requests.Request.PROBE, [*question, *positions], header.pointer
+                builder.store(requests.ask(builder, *request), reply)
+                with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
+                    header[Field.FAULT] = faults.FAILED
+        return cgutils.is_not_null(builder, builder.load(reply))
