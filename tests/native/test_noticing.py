@@ -76,6 +76,19 @@ def test_loops_notice_active_ties_and_no_passive_ones():
     assert noticed(sums, x, data) == {"KINK": 1, "EQUALITY": 1}
 
 
+def test_slopes_in_registers_survive_a_report():
+    def filtered(p, data):
+        a, b, c, d, level = p[0], p[1], p[2], p[3], 0.0
+        for value in data:
+            level = a * level + b * value + c * level * value + d
+            if level > 0.4:
+                level *= 0.5
+        return level
+
+    args = np.array([0.9, 0.2, 0.1, 0.05]), np.sin(np.arange(20.0))
+    np.testing.assert_allclose(ft.grad(njit(filtered))(*args), ft.grad(filtered)(*args), 1e-12)
+
+
 @njit
 def largest(x):
     found = x[0]

@@ -85,10 +85,10 @@ done:
 }
 """
 
-# The caller keeps all its registers, so a test for ties costs its loop no spills.
+# The caller keeps its integer registers. `preserve_allcc` would lose the upper halves of vectors.
 _REPORT = f"""
 declare i32 @{MARGINS}(ptr, ptr, ptr, i64, i64, i64, double, double)
-define internal preserve_allcc void @ft.report({_MARKS[NOTICE]}) cold noinline nounwind {{
+define internal preserve_mostcc void @ft.report({_MARKS[NOTICE]}) cold noinline nounwind {{
   %none = alloca ptr
   %a = bitcast i64 %4 to double
   %b = bitcast i64 %5 to double
@@ -133,7 +133,7 @@ def reveal(text: str) -> str:
             arguments = ", ".join(f"{x} %{i}" for i, x in enumerate(parameters.split(", ")))
             text, body = (
                 text + _REPORT,
-                f"call preserve_allcc void @ft.report({arguments})\nret void",
+                f"call preserve_mostcc void @ft.report({arguments})\nret void",
             )
         else:
             body = "ret void" if name in _MARKS else "ret double %0"
