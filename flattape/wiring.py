@@ -68,7 +68,8 @@ from flattape.eager.values.var import usual_operands
 from flattape.lifting.bytecode import jit_rewrite
 from flattape.lifting.hooks.calls import BY_TYPE, callee
 from flattape.lifting.substitutes.for_threads import check_new_loan
-from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_margins, provide_plain_sweep
+from flattape.native.api.hand_over import provide_margins
+from flattape.native.api.slot_sweeps import PLAIN_SWEEP, provide_plain_sweep
 from flattape.native.calls import intercept
 from flattape.native.calls.call import first_class_twin
 from flattape.native.llvm import faults, machine

@@ -85,8 +85,8 @@ class TieTests:
         """Return the tests of a step, or of a cast to an integer."""
         result, found = str(instruction.result), []
         if instruction.opcode in ("fptosi", "fptoui") and " double " in instruction.text:
-            x = instruction.operands
-            return [TieTest(TieType.CHOICE, parse("x == rint(x)"), {"x": x[0]}, x)]
+            (x,) = instruction.operands
+            return [TieTest(TieType.CHOICE, parse("x == rint(x)"), {"x": x}, [x])]
         if not (step := self._expressions.steps.get(result)):
             return []
         name, names = step.op.name, dict(zip(step.op.operands, step.operands, strict=True))

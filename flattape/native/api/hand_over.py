@@ -1,7 +1,7 @@
 """Has a compiled gradient ask Python to probe, when its twin has noticed ties that may mislead."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from llvmlite.ir import IRBuilder, Value
@@ -10,11 +10,14 @@ from numba.core.base import BaseContext
 from numba.core.registry import CPUDispatcher
 
 from flattape.native.api.carrying import Call, data_in
+from flattape.native.cache.sources import Sources
 from flattape.native.llvm import emitting, faults, machine, markers
+from flattape.native.llvm.convention import call_kernel
 from flattape.native.llvm.emitting import INTEGER, VOID
 from flattape.native.llvm.notes import RANDOM
 from flattape.native.runtime import random_states, requests
 from flattape.native.runtime.slots import Header
+from flattape.native.twins import entry_points
 from flattape.native.twins.twin import Twin, origin_of
 from flattape.tape import ties
 from flattape.tape.storage import Field
@@ -89,3 +92,21 @@ class HandOver:
                 with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
                     header[Field.FAULT] = faults.FAILED
         return cgutils.is_not_null(builder, builder.load(reply))
+
+
+@cache
+def provide_margins() -> None:
+    """Define the symbol of `margins.notice`, which all twins share."""
+    from flattape.native.runtime import margins  # not needed before then
+
+    signature = types.none(*[types.int64] * 4, *[types.float64] * 2)
+
+    def emit(context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
+        return call_kernel(
+            context, builder, margins.notice, *zip(signature.args, args, strict=True)
+        )
+
+    code = entry_points.code_for(
+        signature, emit, Sources(None, ()), markers.MARGINS, for_python=False
+    )
+    machine.add_symbol(markers.MARGINS, machine.load(code))

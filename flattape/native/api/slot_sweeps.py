@@ -10,20 +10,17 @@ from functools import cache
 from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
-from numba.core.registry import CPUDispatcher
 
 from flattape.native.cache.sources import Sources
 from flattape.native.llvm import emitting, faults, machine
-from flattape.native.llvm.convention import call_twin
+from flattape.native.llvm.convention import Typed, call_kernel, call_twin
 from flattape.native.llvm.emitting import DOUBLE, INTEGER
-from flattape.native.llvm.markers import MARGINS
-from flattape.native.runtime import margins, requests, slots
+from flattape.native.runtime import requests, slots
 from flattape.native.runtime.slots import Header
 from flattape.native.twins import entry_points
 from flattape.tape.storage import Field
 from flattape_kernels.cpu import plain_sweep, segments, sweeps
 
-Typed = tuple[types.Type, Value]  # a Numba type and a value of it
 PLAIN_SWEEP, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
 
 
@@ -40,7 +37,7 @@ def reverse(
                 context, builder, types.uint64, header[Field.VALUES], header[Field.NODES]
             )
             rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
-            _call(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+            call_kernel(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
         else:
             provide_plain_sweep()
             address = builder.ptrtoint(header.pointer, INTEGER)
@@ -53,7 +50,7 @@ def _emit_plain(context: BaseContext, builder: IRBuilder, args: Sequence[Value])
     arrays = _arrays(context, builder, header)
     length = builder.mul(header[Field.SEGMENTS], INTEGER(segments.WIDTH))
     rows = _array_at(context, builder, types.int64, header[Field.SEGMENT_ROWS], length)
-    return _call(context, builder, plain_sweep.reverse_with_repeats, *arrays, rows, *span)
+    return call_kernel(context, builder, plain_sweep.reverse_with_repeats, *arrays, rows, *span)
 
 
 @cache
@@ -67,18 +64,6 @@ def provide_plain_sweep() -> None:
     machine.add_symbol(PLAIN_SWEEP, machine.load(code))
 
 
-@cache
-def provide_margins() -> None:
-    """Define the symbol of `margins.notice`, which all twins share."""
-    signature = types.none(*[types.int64] * 4, *[types.float64] * 2)
-
-    def emit(context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
-        return _call(context, builder, margins.notice, *zip(signature.args, args, strict=True))
-
-    code = entry_points.code_for(signature, emit, Sources(None, ()), MARGINS, for_python=False)
-    machine.add_symbol(MARGINS, machine.load(code))
-
-
 def slope(
     context: BaseContext,
     builder: IRBuilder,
@@ -90,7 +75,7 @@ def slope(
     """Emit the sweep that gives the output's slope along `direction`, and return that slope."""
     is_swept = types.boolean, _swept_by_python(builder, header, node, end)
     rest = direction, (types.int64, node), is_swept
-    return _call(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
+    return call_kernel(context, builder, sweeps.slope, *_arrays(context, builder, header), *rest)
 
 
 def seed_tangents(
@@ -119,15 +104,6 @@ def _swept_by_python(builder: IRBuilder, header: Header, node: Value, end: Value
         with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
             header[Field.FAULT] = faults.FAILED
     return cgutils.is_not_null(builder, builder.load(reply))
-
-
-def _call(
-    context: BaseContext, builder: IRBuilder, kernel: CPUDispatcher, *arguments: Typed
-) -> Value:
-    numba_types, values = zip(*arguments, strict=True)
-    numba_type = context.typing_context.resolve_value_type(kernel)
-    signature = numba_type.get_call_type(context.typing_context, numba_types, {})
-    return context.get_function(numba_type, signature)(builder, values)
 
 
 def _arrays(context: BaseContext, builder: IRBuilder, header: Header) -> list[Typed]:

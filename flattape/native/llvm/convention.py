@@ -11,12 +11,14 @@ from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, imputils, types
 from numba.core.base import BaseContext
 from numba.core.callconv import Status
+from numba.core.registry import CPUDispatcher
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from flattape.native.llvm import emitting
 
 Emit = Callable[[BaseContext, IRBuilder, Sequence[Value]], Value]  # writes a body, given arguments
+Typed = tuple[types.Type, Value]  # a Numba type and a value of it
 Lowering = Callable[[BaseContext, IRBuilder, Signature, Sequence[Value]], Value]  # emits one call
 TypedLowering = tuple[Signature, Lowering]  # what the definition of an `@intrinsic` returns
 
@@ -63,6 +65,16 @@ def call_twin(
         return builder.call(builder.bitcast(address, llvm_type.as_pointer()), arguments)
 
     return call_with(context, builder, signature, values, call)
+
+
+def call_kernel(
+    context: BaseContext, builder: IRBuilder, kernel: CPUDispatcher, *arguments: Typed
+) -> Value:
+    """Emit a call of one of flattape's own `@njit` functions, and return its result."""
+    numba_types, values = zip(*arguments, strict=True)
+    numba_type = context.typing_context.resolve_value_type(kernel)
+    signature = numba_type.get_call_type(context.typing_context, numba_types, {})
+    return context.get_function(numba_type, signature)(builder, values)
 
 
 def forwarder(callee: object, count: int) -> FunctionType:

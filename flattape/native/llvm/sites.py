@@ -35,6 +35,7 @@ def labelled(text: str) -> str:
     sources = {match[1]: match[0] for match in _DEFINITION.finditer(text)}
     pending = [x for x in sources if not (x.startswith((_NUMBAS, _GENERATED)) or _SILENT.match(x))]
     lines, numbers, done = dict.fromkeys(pending, "0"), count(1), dict[str, str]()
+    line = "0"  # the last that was marked in the function at hand
 
     def label(match: re.Match[str]) -> str:
         nonlocal line

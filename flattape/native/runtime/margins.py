@@ -53,12 +53,13 @@ def _row_of(header: CPointer, site: int, line: int) -> int:
 
 @_compiled
 def _count(header: CPointer, address: int, tie_type: int, distance: float) -> None:
-    """Add a tie to a row and to the signature, which does not tell two kinks from many."""
+    """Add a tie to a row and to the signature, which tells large numbers apart only roughly."""
     row, numbers = integers(address), floats(address)
     row[_NUMBERS + tie_type] += 1
     if distance > numbers[_DISTANCES + tie_type]:
         numbers[_DISTANCES + tie_type] = distance
-    if tie_type > _CHOICE or row[_NUMBERS + tie_type] <= 2:
+    number = row[_NUMBERS + tie_type]
+    if number <= 2 or (tie_type > _CHOICE and (number <= 8 or not number & (number - 1))):
         header[_SIGNATURE] += row[_SITE] * (2 * tie_type * (row[_SITE] >> 20) + 1) | 1
 
 

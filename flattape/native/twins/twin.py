@@ -113,7 +113,7 @@ class Twin:
         """Return a number for `origin_of`, which is the same in any process if it may be cached."""
         if not self._identity:
             is_covered = self._ir is None or self.sources.covers(self._ir.notes.compiled)
-            key = (is_covered and self.sources.key()) or next(_uncached)
+            key = (is_covered and self.sources.key()) or str(next(_uncached))
             self._identity = faults.code(f"{_IDENTITY}{key}")
             _origins[self._identity].append((self.function, self.numba_types))
         return self._identity

@@ -81,7 +81,7 @@ def _are_confirmed(ladder: Ladder, claim: np.ndarray, k: int) -> np.ndarray:
     """Mark the entries of the first gradient that are one side's, or the mean of both."""
     sides = ladder.gradients(ladder.rung(k))
     gaps = np.abs(claim - np.array([*sides, np.mean(sides, axis=0)])).min(axis=0)
-    is_equal = gaps <= _EQUAL * (np.abs(claim) + 1e-5 * ladder.sizes(sides))
+    is_equal = gaps <= _EQUAL * (np.abs(claim) + 1e-3 * ladder.sizes(sides))
     return is_equal & np.isfinite(claim)
 
 

@@ -115,6 +115,19 @@ class Ladder:
             k += _LEAP if self.step(k + _LEAP + 1) <= _WIDEST else 1
         return min(left, key=left.__getitem__, default=None)
 
+    def keeps_its_ties(self) -> bool:
+        """Say whether ties without nodes are about as many at each step, as rounding makes them."""
+        near = [k for k in self._rungs if self.step(k) < 2e-2]
+        counts = [
+            {x[:2]: x.number for x in run.suspects} for k in near for run in self.rung(k).values()
+        ]
+        unweighed = self.first.linear.recording.margins.unweighed
+        return any(self.step(k) > 5e-6 and self.rung(k) for k in near) and all(
+            x in unweighed and 2 * own.get(x[:2], 0) > x.number
+            for x in self.suspects
+            for own in counts
+        )
+
     def sizes(self, gradients: Sequence[np.ndarray], with_value: bool = False) -> np.ndarray:
         """Return the size of each entry of a gradient, beside which its error counts."""
         own, scales = np.nan_to_num(np.abs(gradients), posinf=0.0).max(axis=0), self.reruns.scales

@@ -66,12 +66,9 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     suspects = suspects_in(first) if first.inputs.size and first.outputs.size else []
     if not suspects:
         return Verdict(first, True)
-    identity = identity_of(call.function)
-    sites = frozenset((*x[:3], x.line) for x in suspects)
-    signature = hash((identity, first.inputs.size, sites)) | 1
-    if ties.is_harmless(signature):
+    if ties.is_harmless(signature := _signature(call.function, first, suspects)):
         return Verdict(first, True)
-    is_drawing.pop(id(identity), None)  # its next call may well be on the tie too
+    is_drawing.pop(id(identity_of(call.function)), None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None
     try:
         mend, is_harmless = _probe(reruns, suspects, call.function)
@@ -90,6 +87,11 @@ def pass_on_ties(linear: Linearization) -> None:
                 level.margins.add_unweighed(suspect)
 
 
+def _signature(function: Function, linear: Linearization, suspects: Sequence[Ties]) -> int:
+    sites = frozenset((*x[:3], x.line) for x in suspects)
+    return hash((identity_of(function), linear.inputs.size, sites)) | 1
+
+
 def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Mend | None, bool]:
     """Return the probes that mend the derivative if any must, and whether the ties are harmless."""
     first, may_forget = reruns.first, True
@@ -101,9 +103,12 @@ def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Me
         if is_a_staircase(reruns, persistent):
             _refuse_staircase(persistent)
         suspects, may_forget = [x for x in suspects if x.type is not TieType.SEARCH], False
-    if not suspects:
+    if not suspects or ties.is_harmless(rest := _signature(function, first.linear, suspects)):
         return None, may_forget
-    found = judge(Ladder(reruns, first, suspects))
+    found = judge(ladder := Ladder(reruns, first, suspects))
+    if found in (Finding.CONFIRMED, Finding.VALID) and ladder.keeps_its_ties():
+        ties.remember_as_harmless(rest)
+        return None, may_forget
     if found in (Finding.STUCK, Finding.CONFIRMED):
         return None, may_forget and found is Finding.STUCK
     is_repeatable = type(found) is Mend and not reruns.changed  # two steps have agreed
