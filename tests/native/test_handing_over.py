@@ -7,7 +7,8 @@ import textwrap
 
 import numpy as np
 import pytest
-from numba import njit, prange
+from numba import float64, int64, njit, prange, typed
+from numba.experimental import jitclass
 from numpy.testing import assert_allclose
 
 import flattape as ft
@@ -117,6 +118,39 @@ def test_probes_see_the_same_draws_and_leave_no_trace():
 
 
 @pytest.mark.slow
+def test_probes_leave_typed_containers_as_one_call_does():
+    @jitclass([("calls", int64), ("totals", float64[:])])
+    class Counter:
+        def __init__(self):
+            self.calls, self.totals = 0, np.zeros(1)
+
+    @njit
+    def logging(x, log, counter):
+        log.append(len(log))
+        counter.calls += 1
+        counter.totals[0] += 1.0
+        return exprel(x)
+
+    log, counter = typed.List([0]), Counter()
+    assert_allclose(ft.grad(logging)(0.0, log, counter), 0.5, rtol=1e-7)
+    assert (list(log), counter.calls, counter.totals[0]) == ([0, 1], 1, 1.0)
+
+
+@pytest.mark.slow
+def test_ties_that_follow_the_input_are_probed_once(requests_made):
+    @njit
+    def drained(x):
+        level = 0.0
+        for inflow in x:
+            level = max(level + inflow - min(5.0, level + inflow), 0.0)
+        return level + x[0] * x[1]
+
+    for x in np.random.default_rng(0).uniform(size=(3, 9)):
+        assert_allclose(ft.grad(drained)(x), [x[1], x[0], *[0.0] * 7])
+    assert len(requests_made) == 1
+
+
+@pytest.mark.slow
 def test_products_with_the_hessian():
     v = np.array([1.0, -2.0])
     product = ft.hvp(logistic)(np.zeros(2), v, FEATURES, LABELS)
@@ -126,8 +160,7 @@ def test_products_with_the_hessian():
 
 
 @pytest.mark.slow
-def test_an_inner_gradient_is_mended_also_in_a_twin_from_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLATTAPE_CACHE_DIR", str(tmp_path / "cache"))
+def test_an_inner_gradient_is_mended_also_in_a_twin_from_the_disk(tmp_path):
     script = """
         import math, flattape as ft
         from numba import njit

@@ -9,6 +9,7 @@ from flattape.introspect.changes import Snapshot
 from flattape.introspect.draws import Draws, generators_among
 from flattape.introspect.recipes import recipe_of
 from flattape.introspect.search import nearby_state
+from flattape.native.calls.saved_contents import restorers
 from flattape.transforms.core.user_code import Function, code_of
 
 _MOST_OBJECTS = 2000  # that are looked at before a call, which will probably have no tie
@@ -50,6 +51,7 @@ class State:
             roots, names = [call, *map(vars, reads.functions)], reads.names + reads.stored
             self._objects = Snapshot(roots, names, math.inf if is_whole else _MOST_OBJECTS)
             found += self._objects.objects
+        self._restorers = list(restorers(found)) if is_whole else []
         self.draws = Draws(generators_among(found))
 
     def changed(self) -> list[object]:
@@ -60,6 +62,8 @@ class State:
     def restore(self) -> None:
         if self._objects:
             self._objects.undo()
+        for restore in self._restorers:
+            restore()
         self.draws.rewind()
 
 
