@@ -26,6 +26,7 @@ from flattape.errors import (
 )
 from flattape.ops.op import Op
 from flattape.tape import words
+from flattape.tape.compiled_ties import compiled_ties
 from flattape.tape.margins import Margins
 from flattape.tape.memory import available_bytes
 from flattape.tape.segments.blocks import Constants
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 
 STAGE_NODES = 1024  # scalar nodes that wait in a Python list before a flush
 STAGE_WIDTH = 5  # value, operand, partial, operand or 0, partial
-_SEGMENTS = int(Field.SEGMENTS)
+_SEGMENTS, _NOTICED, _SIGNATURE = int(Field.SEGMENTS), int(Field.NOTICED), int(Field.SIGNATURE)
 
 
 # The recording of the innermost transform whose function is running in this thread.
@@ -97,7 +98,10 @@ class Recording:
         self.settings = settings
         if begun is None:
             self.lease = Lease(settings.index_bytes)
-            self.lease.storage.header[_SEGMENTS] = 0
+            header = self.lease.storage.header
+            header[_SEGMENTS] = 0
+            if header[_NOTICED]:
+                header[_NOTICED] = header[_SIGNATURE] = 0
             self.serial, self.tag = words.take_tag()
         else:
             (self.lease, self.tag), self.serial = begun, words.next_serial()
@@ -155,6 +159,12 @@ class Recording:
 
     def has_ties(self) -> bool:
         """Say whether anything has been noticed that might be a tie."""
+        header = self.storage.header
+        if header[_SIGNATURE]:  # move the ties of twins to the margins
+            for ties in compiled_ties(self.storage):
+                self.margins.add_unweighed(ties)
+            self.margins.is_higher_order |= header[_NOTICED] > 1
+            header[_NOTICED] = header[_SIGNATURE] = 0
         return bool(self.margins) and self.margins.has_notes()
 
     def refuse(self, error: FlattapeError) -> FlattapeError:

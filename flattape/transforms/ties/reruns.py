@@ -45,7 +45,8 @@ class Call(NamedTuple):
 
 def suspects_in(linear: Linearization) -> list[Ties]:
     """Return the ties of a recorded call that need a probe."""
-    recording = linear.recording
+    if not (recording := linear.recording).has_ties():
+        return []
     inputs, outputs = directions.input_nodes(linear), np.asarray(linear.nodes)
     return suspects_of(recording, inputs, outputs, recording.margins.table())
 
