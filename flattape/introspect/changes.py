@@ -1,7 +1,7 @@
 """Notices what a call has changed in the user's arrays, objects and globals, and undoes it."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -85,11 +85,12 @@ class ArraySnapshot(Generic[Key]):
         """Say whether `array` holds what the array of that key did."""
         return same_contents(self._compared_part(array), self._before[key])
 
-    def undo(self) -> None:
+    def undo(self, but: Container[Key] = ()) -> None:
         """Put the old contents back. The snapshot must have kept its arrays whole."""
         assert self._large is LargeArrays.WHOLE
         for key in self.changed():
-            self.arrays[key][...] = self._before[key]
+            if key not in but:
+                self.arrays[key][...] = self._before[key]
 
     def _compared_part(self, array: np.ndarray) -> np.ndarray:
         array = np.asarray(array)  # a subclass may copy and compare in its own way
@@ -137,10 +138,10 @@ class Snapshot:
             if space.get(name, _UNSET) is not old
         ]
 
-    def undo(self) -> None:
-        """Put the objects, arrays and globals back as they were."""
-        self._graph.undo(self._graph.changed())
-        self.contents.undo()
+    def undo(self, but: Container[int] = ()) -> None:
+        """Put the objects, arrays and globals back as they were, `but` for some by their ids."""
+        self._graph.undo(key for key in self._graph.changed() if key not in but)
+        self.contents.undo(but)
         for space, name, old in self._globals:
             if old is _UNSET:
                 space.pop(name, None)

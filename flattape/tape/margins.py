@@ -68,6 +68,7 @@ class Margins(dict[int, Site]):
     unweighed: Sequence[Ties] = ()  # those whose margins have no nodes on this tape
     is_higher_order = False  # whether a derivative was recorded
     holds_limits = False  # whether that came from probes, whose own slopes may be mere noise
+    widest_tolerance = 0.0
     alters_text = False  # in a probe that asks whether any text is read again
 
     def __missing__(self, key: int) -> Site:
@@ -81,8 +82,11 @@ class Margins(dict[int, Site]):
         if abs(a - b) <= NEAR * size < math.inf:
             tie = TieType.BRANCH if side else TieType.EQUALITY
             self.note(key, tie, left, right, abs(a - b), side)
-        elif side and size <= WIDEST and (inside := left if abs(a) < abs(b) else right):
-            self.note(key, TieType.TOLERANCE, inside, 0, size, min(abs(a), abs(b)) / size)
+        elif side and size < 1.0 and (inside := left if abs(a) < abs(b) else right):
+            share = min(abs(a), abs(b)) / size
+            if size <= WIDEST or share <= DEEP:  # in large units a tolerance is large too
+                self.widest_tolerance = max(self.widest_tolerance, size)
+                self.note(key, TieType.TOLERANCE, inside, 0, size, share)
 
     def note(
         self,
@@ -106,6 +110,8 @@ class Margins(dict[int, Site]):
             if not isinstance(self.array_notes, list):
                 self.array_notes = []
             self.array_notes.append(notes[:count])
+            if notes[0, Column.TYPE] == TieType.TOLERANCE:
+                self.widest_tolerance = max(self.widest_tolerance, notes[:, Column.MARGIN].max())
 
     def add_unweighed(self, ties: Ties) -> None:
         """Add ties that have no nodes, to any of the same site and type."""
@@ -113,6 +119,8 @@ class Margins(dict[int, Site]):
         merged = ties._replace(number=ties.number + sum(x.number for x in same))
         self.unweighed = [*(x for x in self.unweighed if x not in same), merged]
         self[ties.site].line = ties.line
+        if ties.type is TieType.TOLERANCE:
+            self.widest_tolerance = max(self.widest_tolerance, ties.distance)
 
     def has_notes(self) -> bool:
         return any(map(_LINE, self.values())) or bool(self.unweighed)

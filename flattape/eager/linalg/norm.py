@@ -44,12 +44,15 @@ def _euclidean(x: Real, value: Any) -> Any:
             slopes = rows / (length.reshape(-1, 1) if shape_of(value) else length)
         else:
             largest = np.abs(plain(rows)).max(axis=1, keepdims=True)
-            entries = np.reshape(x, (count, -1))
-            note_entries(TieType.BOUND, np.broadcast_to(largest == 0, entries.shape), entries)
             scaled = rows / np.where(largest == 0, 1.0, largest)
             squares = np.sum(scaled * scaled, axis=1, keepdims=True)
             slopes = scaled / np.sqrt(np.where(largest == 0, np.inf, squares))
-    return append_as(recording, length, operand.nodes().reshape(count, -1), slopes)
+    result = append_as(recording, length, operand.nodes().reshape(count, -1), slopes)
+    if not is_safe if count == 1 else not is_safe.all():
+        is_zero = np.broadcast_to(np.reshape(value, (-1, 1)) == 0, rows.shape)
+        entries, lengths = np.reshape(x, rows.shape), np.reshape(result, (-1, 1))
+        note_entries(TieType.KINK, is_zero, entries, result=lengths)
+    return result
 
 
 def _of_vectors(rows: RealArray, ord: float) -> Real:

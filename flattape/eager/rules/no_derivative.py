@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from flattape.eager.rules.refusals import REFUSED
-from flattape.eager.rules.ties import SIDES, note_closeness, note_comparison, note_order, note_zeros
+from flattape.eager.rules.ties import (
+    SIDES,
+    log_signs,
+    note_closeness,
+    note_comparison,
+    note_entries,
+    note_order,
+    note_zeros,
+)
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
     as_real,
@@ -96,6 +104,10 @@ _NOTICING: dict[Callable[..., object], Callable[..., None]] = {
     **dict.fromkeys(
         (np.all, np.any, np.argwhere, np.count_nonzero, np.flatnonzero, np.nonzero, np.logical_not),
         lambda result, a, *_, **__: note_zeros(a),
+    ),
+    np.signbit: lambda result, a, *_, **__: log_signs(a),
+    np.isin: lambda result, a, *_, invert=False, **__: note_entries(
+        TieType.EQUALITY, np.asarray(result != invert), a
     ),
     np.argmax: partial(_if_ordered, 1, None),
     np.argmin: partial(_if_ordered, -1, None),

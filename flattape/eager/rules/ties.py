@@ -6,12 +6,13 @@ The values are searched first. Nodes are looked up only for the entries that tie
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from flattape.eager.values.array import Array
-from flattape.eager.values.noticing import edges_of, inward, site_of_caller
+from flattape.eager.values.noticing import SIGN_OPERANDS, edges_of, inward, log_sign, site_of_caller
 from flattape.eager.values.operands import dense, innermost, plain, shape_of, words_of
 from flattape.eager.values.stand_in import Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
@@ -21,6 +22,7 @@ from flattape.tape.recording import Recording
 from flattape.tape.ties import LOGGED, NEAR, WIDEST, TieType
 from flattape_kernels.cpu.ties import has_close_pair
 
+_SAMPLES = 8  # entries, from which one is logged
 # The sign of `a - b` for which each comparison is true.
 SIDES = {np.less: -1, np.less_equal: -1, np.greater: 1, np.greater_equal: 1}
 SIDES |= {np.equal: 0, np.not_equal: 0}
@@ -85,14 +87,8 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
     site = recording.margins[key]
     site.count += count
     xs, ys = _flat(x, shape), _flat(y, shape if np.size(y) > 1 else ())
-    is_run = type(a) is Array and a.start and a.shape == shape and recording.outer is None
-    if type(a) is Array and is_run and not isinstance(b, Traced):
-        pair = xs.item(count // 2), ys.item(len(ys) // 2)
-        site.add_to_log(a.start + count // 2, 0, *pair)
-    elif count < site.count and len(site.log) < LOGGED:  # most sites run only once
-        for level, nodes in _nodes_by_level((a, b), shape, np.array([count // 2])):
-            pair = xs.item(count // 2), ys.item(len(ys) // 2)
-            level.margins[key].add_to_log(nodes.item(0), nodes.item(1), *pair)
+    if count < site.count:  # most sites run only once
+        _log(key, a, b, shape, xs, ys)
     if not has_close_pair(xs, ys, NEAR, WIDEST):
         return
     with np.errstate(all="ignore"):
@@ -104,6 +100,29 @@ def note_comparison(side: int, a: Real, b: Real, x: Any, y: Any, outcome: np.nda
         for inner, value in ((a, x), (b, y)) if side and is_small.any() else ():
             is_inside = is_small & (np.abs(value) < size)
             note_entries(TieType.TOLERANCE, is_inside, inner, 0.0, abs(value) / size, size, key=key)
+
+
+def _log(key: int, a: Real, b: Real, shape: Shape, xs: np.ndarray, ys: np.ndarray) -> None:
+    """Log one of the closer entries of a comparison. The closest would be so by chance."""
+    recording, stride = innermost((a, b)), -(-len(xs) // _SAMPLES)
+    if recording is None or len(recording.margins[key].log) >= LOGGED:
+        return
+    pairs = list(zip(xs[::stride].tolist(), cycle(ys[::stride].tolist())))
+    order = sorted(range(len(pairs)), key=lambda i: abs(pairs[i][0] - pairs[i][1]))
+    chosen = order[len(order) // 4]
+    for level, nodes in _nodes_by_level((a, b), shape, np.array([chosen * stride])):
+        level.margins[key].add_to_log(nodes.item(0), nodes.item(1), *pairs[chosen])
+
+
+def log_signs(a: Real) -> None:
+    """Log an operand whose signs are asked for, as a comparison with 0."""
+    if type(a) is not Array:
+        log_sign(a)
+    elif a.size:
+        site = a.recording.margins[key := site_of_caller(TieType.SEARCH)]
+        site.count += a.size
+        if a.size < site.count:
+            _log(key, a, 0.0, a.shape, np.ravel(_values(a)), np.zeros(1))
 
 
 def _flat(values: PlainReal, shape: Shape) -> np.ndarray:
@@ -141,6 +160,8 @@ def _values(operand: Real) -> PlainReal:
 
 def note_row_entries(op: Op, operands: Sequence[Real], result: Real) -> None:
     """Note the entries of an elementwise operation for which its row's `ties_if` holds."""
+    if op.name in SIGN_OPERANDS:
+        log_signs(operands[SIGN_OPERANDS[op.name]])
     out = _values(result) if "out" in str(op.ties_if) else None
     is_tied = tie_test(op)(*map(_values, operands), out=out)
     if np.count_nonzero(is_tied):
@@ -171,6 +192,7 @@ def note_order(tie: TieType, a: Traced, axis: int | None = -1, only: int | None 
         best = np.argmax(only * rows, axis=-1, keepdims=True)
         is_tied = rows == np.take_along_axis(rows, best, -1)
         np.put_along_axis(is_tied, best, False, -1)
+        _log_lead(a, np.ravel(only * values))
     else:
         ordered = np.sort(rows, axis=-1)
         is_tied = ordered[..., 1:] == ordered[..., :-1]
@@ -182,6 +204,16 @@ def note_order(tie: TieType, a: Traced, axis: int | None = -1, only: int | None 
     else:
         traced = np.take_along_axis(traced, np.argsort(rows, axis=-1, kind="stable"), -1)
         note_neighbours(tie, traced)
+
+
+def _log_lead(a: Traced, values: np.ndarray) -> None:
+    """Log the two largest values as a comparison, since grids that zoom in make a search."""
+    site = a.recording.margins[site_of_caller(TieType.SEARCH)]
+    site.count += 1
+    if type(a) is Array and site.count > 1 and len(site.log) < LOGGED:
+        best = np.argpartition(values, -2)[-2:]
+        nodes = _nodes_by_level([a], a.shape, best)[0][1][0]
+        site.add_to_log(nodes.item(0), nodes.item(1), values.item(best[0]), values.item(best[1]))
 
 
 def note_neighbours(tie: TieType, ordered: RealArray) -> None:

@@ -18,10 +18,11 @@ _PLUMBING = str(Path(__file__).parents[2] / "_")[:-1], "<flattape", np.seterr.__
 FINE_DIGITS = 6  # rounding to so many places tidies a number, and is not meant as a step
 _TIES = {
     **dict.fromkeys(("sign", "heaviside", "copysign"), (TieType.EQUALITY, 0)),
-    **dict.fromkeys(("hypot", "arctan2"), (TieType.BOUND, 0)),
+    "arctan2": (TieType.BOUND, 0),
     "floor": (TieType.BRANCH, 1),
     "ceil": (TieType.BRANCH, -1),
 }
+SIGN_OPERANDS = {"sign": 0, "heaviside": 0, "copysign": 1}  # by the row's name
 Edge = tuple[TieType, Any, Any, int]  # the two sides of a margin, and the side that was taken
 
 
@@ -57,6 +58,14 @@ def note_row(op: Op, operands: Sequence[Any], result: object) -> None:
     """Note that a row of the op table was applied to numbers for which its `ties_if` holds."""
     for edge in edges_of(op, operands):
         note_scalars(*edge, result)
+
+
+def log_sign(x: Any) -> None:
+    """Log a traced number whose sign is asked for, as a comparison with 0."""
+    if hasattr(x, "primal"):
+        site = x.recording.margins[site_of_caller(TieType.SEARCH)]
+        site.count += 1
+        site.add_to_log(x.node, 0, float(x.plain()), 0.0)
 
 
 def inward(value: PlainReal) -> Any:

@@ -161,7 +161,9 @@ class Traced(StandIn):
             return self.copy(order) if copy or not self._is_in_order(order) else self
         if target.kind == "O":
             return np.fromiter(np.ravel(self), object, self.size).reshape(self.shape)
-        if target.kind not in "biu" and self.is_active():
+        if target.kind == "b":
+            return self != 0.0
+        if target.kind not in "iu" and self.is_active():
             self.lose(f"A traced value cannot be stored as {target}.", "Keep it in float64.")
         return np.asarray(self.plain()).astype(target, order)[() if self.ndim == 0 else ...]
 

@@ -16,7 +16,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import dispatch
-from flattape.eager.values.noticing import FINE_DIGITS, for_text, note_bounds, note_row
+from flattape.eager.values.noticing import (
+    FINE_DIGITS,
+    SIGN_OPERANDS,
+    for_text,
+    log_sign,
+    note_bounds,
+    note_row,
+    note_scalars,
+)
 from flattape.eager.values.stand_in import Index, Order, Real, RealScalar
 from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.native.calls.intercept import TYPEOF, class_for_numba
@@ -24,6 +32,7 @@ from flattape.ops.op import Op, is_trivial
 from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
 from flattape.ops.table import BY_NAME
 from flattape.tape.recording import STAGE_WIDTH, Recording
+from flattape.tape.ties import TieType
 from flattape.tape.words import from_bits, to_bits
 
 
@@ -68,7 +77,9 @@ class Var(Traced):
     base = None
 
     def is_integer(self) -> bool:
-        return self.plain().is_integer()
+        if is_whole := self.plain().is_integer():
+            note_scalars(TieType.EQUALITY, self, 0.0, 0)
+        return is_whole
 
     def __floor__(self) -> int:
         return self._whole(BY_NAME["floor"], math.floor(self.plain()))
@@ -196,6 +207,8 @@ def _branch(op: Op, value: str, owners: dict[str, str], given: str) -> str:
     trees = dict(zip(op.operands, op.trees, strict=True))
     edges = {name: tree for name in owners if (tree := trees[name]) is not None}
     lines = [f"out = {value}"]
+    if op.name == "divide" and "y" in owners:  # the user's code may catch the error
+        lines.insert(0, f"if not y: note_scalars(BOUND, {owners['y']}, 0.0, 1)")
     if not edges:
         lines += ["recording.check_live()", _noticing(op, given, "out"), "return out"]
     partials = [float_source(tree) for tree in edges.values()]
@@ -218,7 +231,9 @@ def _branch(op: Op, value: str, owners: dict[str, str], given: str) -> str:
 
 
 def _noticing(op: Op, given: str, result: str) -> str:
-    return f"if {op.ties_if}: note_row(op, ({given},), {result})" if op.ties_if else ""
+    lines = [f"log_sign(({given},)[{SIGN_OPERANDS[op.name]}])"] if op.name in SIGN_OPERANDS else []
+    lines += [f"({op.ties_if}) and note_row(op, ({given},), {result})"] if op.ties_if else []
+    return "; ".join(lines)
 
 
 def not_real(var: Var) -> NoReturn:
@@ -253,7 +268,8 @@ def _print_method(
         FLOAT_NAMES, __name__=__name__, Var=Var, float64=np.float64, numpy=op.numpy
     )
     names.update(op=op, general=general, careful=careful, not_real=not_real)
-    names.update(note_row=note_row, note_bounds=note_bounds)
+    names.update(note_scalars=note_scalars, BOUND=TieType.BOUND)
+    names.update(note_row=note_row, note_bounds=note_bounds, log_sign=log_sign)
     source = _METHOD.format(
         parameter=", other" * binary,
         mine=mine,

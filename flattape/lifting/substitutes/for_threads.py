@@ -90,6 +90,11 @@ def _other_work(with_main: bool = False) -> list[object]:
     return work + [job for future, job in _submitted.copy().items() if not future.done()]
 
 
+def within_other_threads() -> set[int]:
+    """Return the ids of the objects that the other threads' work can reach, a short way."""
+    return {id(item) for job in _other_work() for item in reachable([job], _HANDED)}
+
+
 def _is_transform(item: object) -> bool:
     owner = item if type(item) in (FunctionType, type) else type(item)
     return str(owner.__module__).startswith("flattape.transforms")

@@ -13,11 +13,11 @@ from flattape.native.calls.call import is_compiled
 from flattape.native.twins.wrappers import wrapper_of
 from flattape.transforms.core.argnums import FIRST
 from flattape.transforms.core.leaves import flatten
-from flattape.transforms.core.linearize import linearize
 from flattape.transforms.derivatives import value_and_grad
 from flattape.transforms.jacobians import dense_matrix
 from flattape.transforms.solvers.system import Equations, Evaluator, System
 from flattape.transforms.sweep import sweeps
+from flattape.transforms.ties.settling import settled
 
 _MOST_ROWS = 24  # so many compiled gradients cost about as much as one recording from Python
 
@@ -40,7 +40,7 @@ def with_sensitivities(equations: Equations, size: int, directions: np.ndarray) 
             if compiled and innermost([unknowns, t]) is None:
                 value, jacobian = compiled(y, t)
                 return np.concatenate([value, product(seeds, jacobian.T).reshape(-1)])
-            with linearize(slope_in, (np.concatenate([y, values]), t), FIRST) as linear:
+            with settled(slope_in, (np.concatenate([y, values]), t), FIRST) as linear:
                 recording = linear.recording
                 if len(seeds) < size and sweeps.has_cheap_forward(recording):
                     level = sweeps.level_for(recording, innermost([seeds]))

@@ -34,7 +34,9 @@ def check_path(recording: Recording, spans: Sequence[range], output: int) -> Non
     suspects = suspects_of(recording, inputs, np.array([output]), notes[is_kept])
     adjoints[:] = kept
     for suspect in suspects:
-        if suspect.type is not TieType.TEXT:
+        # After a search, a Newton step gives each input a slope.
+        is_polished = suspect.type is TieType.SEARCH and kept[inputs].all()
+        if suspect.type is not TieType.TEXT and not is_polished:
             cause = "An input lies on the edge of a branch, where the path taken may mislead."
             fix = f"Use a transform such as grad, which can run the code again nearby.\n{AS_RUN}"
             raise TieError(describe(cause, fix, suspect.line))

@@ -30,26 +30,34 @@ class Mend(NamedTuple):
 class Finding(Enum):
     """What the probes have shown, if it is not a `Mend`."""
 
-    STUCK = auto()  # no step leaves the ties and stays in the domain
+    STUCK = auto()  # no step leaves the ties
+    CORNERED = auto()  # or stays in the domain
+    ERRATIC = auto()  # the function depends on state that cannot be wound back
     CONFIRMED = auto()  # the first derivative is a side's, or their mean
     VALID = auto()  # it is allowed, provided that the function can be repeated
     UNSETTLED = auto()  # it is not confirmed, and the probes agree on no other
 
 
 @np.errstate(all="ignore")
-def judge(ladder: Ladder) -> Mend | Finding:
-    """Probe as far as it takes to tell what the derivative is."""
+def judge(ladder: Ladder, trusts_state: bool = False) -> Mend | Finding:
+    """Probe as far as it takes to tell what the derivative is.
+
+    It `trusts_state` if the first run is known to have begun in the state that probes begin in.
+    """
     if not ladder.weights.any():
         return Finding.CONFIRMED
     if (entry := ladder.entry_rung()) is None:
-        is_cornered = any(x.type is TieType.BOUND for x in ladder.suspects)
-        return Finding.UNSETTLED if is_cornered else Finding.STUCK
+        is_on_bound = any(x.type is TieType.BOUND for x in ladder.suspects)
+        return Finding.UNSETTLED if is_on_bound else Finding.CORNERED
     if (k := ladder.rung_off_ties(entry)) is None:
         return Finding.STUCK
     (claim,) = ladder.gradients([ladder.first])
-    is_open = ~_are_confirmed(ladder, claim, k)
+    k = ladder.rung_within_reach(k)
+    is_open = ~_are_confirmed(ladder, claim, k) & (ladder.direction != 0)
     if not is_open.any():
         return Finding.CONFIRMED
+    if _is_erratic(ladder, k, trusts_state):
+        return Finding.ERRATIC
     if ladder.limits(k) is None and ladder.limits(k := k - 1) is None:
         return Finding.UNSETTLED
     is_noisy = ladder.first.linear.recording.margins.holds_limits
@@ -65,7 +73,11 @@ def judge(ladder: Ladder) -> Mend | Finding:
     is_vague = is_open & ~(errors <= max(_ACCEPTED, 3 * ladder.distance**0.5))
     is_vague &= (is_wrong | ~(errors <= _USELESS)) & np.isfinite(claim)
     if jumps.all():
-        return Finding.VALID
+        # The step may be in other inputs than the shortcut.
+        if ladder.is_partial or is_wrong.all() or not is_wrong.any():
+            return Finding.VALID
+        apart = judge(Ladder(ladder.reruns, ladder.first, ladder.suspects, is_wrong), True)
+        return apart if type(apart) is Mend else Finding.VALID
     if (is_vague & ~ladder.diverging()).any():
         return Finding.UNSETTLED
     if not (is_wrong := is_wrong & ~is_vague).any():
@@ -75,6 +87,15 @@ def judge(ladder: Ladder) -> Mend | Finding:
     if _is_a_convention(ladder, claim, k, limits, is_wrong) or _is_a_feature(ladder, claim, k):
         return Finding.VALID
     return Mend(fine, coarse, jumps)
+
+
+def _is_erratic(ladder: Ladder, k: int, trusts_state: bool) -> bool:
+    """Say whether a probe depends on the runs before it, if there is any sign that it may."""
+    limits, run = ladder.limits(k), next(iter(ladder.rung(k).values()))
+    is_rough = limits is None or (limits.error > 1e-3 * ladder.sizes([limits.size])).any()
+    if ladder.reruns.changes_state and not trusts_state:
+        return not ladder.reruns.follows_from_state(run)
+    return bool(is_rough) and not run.is_repeated_by(ladder.reruns.at(run.offset))
 
 
 def _are_confirmed(ladder: Ladder, claim: np.ndarray, k: int) -> np.ndarray:

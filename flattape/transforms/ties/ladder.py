@@ -13,8 +13,10 @@ from flattape.transforms.ties.limits import RATIO, Limits, mean_limit
 from flattape.transforms.ties.motion import generic
 from flattape.transforms.ties.reruns import Reruns, Run, fingerprint_of
 
-_NARROWEST, _WIDEST = 5e-14, 0.11  # steps, beside the input
+_NARROWEST, _WIDEST = 5e-15, 0.11  # steps, beside the input
+_NARROWEST_FROM_ZERO = 1e-27  # a zero shows nothing of its units
 _SETTLED = 2e-7  # an error, beside the derivative, at which no other step is tried
+_BENT = 0.01
 _LEAP = 3  # rungs, when a step has not left the tie or has left the domain
 _MOST_TRIES = 64  # runs, to find the way into the domain from several bounds
 
@@ -25,12 +27,17 @@ class Ladder:
     Its gradients are those of a fixed weighted sum of the results.
     """
 
-    def __init__(self, reruns: Reruns, first: Run, suspects: Sequence[Ties]) -> None:
+    def __init__(
+        self, reruns: Reruns, first: Run, suspects: Sequence[Ties], moves: np.ndarray | bool = True
+    ) -> None:
+        """Move only the inputs that `moves` marks."""
         self.reruns, self.first, self.suspects = reruns, first, suspects
         self.distance = max(x.distance for x in suspects)
-        self.direction = generic(len(reruns.point), 0) * reruns.scales
+        self.direction = generic(len(reruns.point), 0) * reruns.scales * moves
+        self.is_partial = moves is not True
         self.weights = generic(len(first.values), 3) * np.isfinite(first.values)
         self._start = self._first_step()
+        self._narrowest, self._widest = _NARROWEST, _WIDEST
         self._rungs: dict[float, dict[int, Run]] = {}
         self._gradients: dict[Run, np.ndarray] = {}
 
@@ -57,7 +64,7 @@ class Ladder:
         return {sign: run for sign, run in runs.items() if run is not None}
 
     def rung(self, k: float) -> dict[int, Run]:
-        if k not in self._rungs and _NARROWEST <= self.step(k) <= _WIDEST:
+        if k not in self._rungs and self._narrowest <= self.step(k) <= self._widest:
             signs = next((list(x) for x in self._rungs.values() if x), (1, -1))
             self._rungs[k] = self.sides(self.step(k) * self.direction, signs)
         return self._rungs.get(k, {})
@@ -76,7 +83,7 @@ class Ladder:
         """Return a rung that is in the domain, or None if there is none."""
         for signs in self._ways_in():
             self.direction, self._rungs = np.abs(self.direction) * signs, {}
-            for k in range(0, -3 * _LEAP, -_LEAP):
+            for k in range(0, -4 * _LEAP, -_LEAP):
                 if self.rung(k):
                     return k
         return None
@@ -115,6 +122,43 @@ class Ladder:
             k += _LEAP if self.step(k + _LEAP + 1) <= _WIDEST else 1
         return min(left, key=left.__getitem__, default=None)
 
+    def rung_within_reach(self, k: int) -> int:
+        """Return a lower rung if `k` has overshot a smooth stretch, and made it a jump."""
+        if not (runs := self.rung(k)):
+            return k
+        sign = max(runs, key=lambda sign: self._bend(runs[sign]))
+        ties, last = fingerprint_of(runs[sign].suspects), self._bend(runs[sign])
+        for j in range(k - _LEAP, k - 8 * _LEAP, -_LEAP) if last > _BENT else ():
+            step = sign * self.step(j)
+            run = (
+                self.reruns.at(step * self.direction) if abs(step) > _NARROWEST_FROM_ZERO else None
+            )
+            if run is None or len(fingerprint_of(run.suspects)) > len(ties):
+                break
+            bend, rise = (
+                self._bend(run),
+                self.weights @ np.nan_to_num(run.values - self.first.values),
+            )
+            if bend <= _BENT and rise:
+                self._narrowest, self._widest = self.step(j - 2.5), self.step(j + 2.5)
+                return j
+            if abs(bend / last - 1) < 0.1 or not rise:  # a power of the step has no scale
+                break
+            last = bend
+        return k
+
+    def _bend(self, run: Run) -> float:
+        """Return the share of a run's slope by which that misses the first run's value."""
+        rise = self.weights @ np.nan_to_num(run.values - self.first.values, posinf=0.0, neginf=0.0)
+        terms = np.nan_to_num(self.gradients([run])[0] * run.offset)
+        noise = 1e-14 * self.weights @ np.nan_to_num(np.abs(run.values), posinf=0.0)
+        return float(max(abs(rise - terms.sum()) - noise, 0.0) / (np.abs(terms).sum() + 1e-300))
+
+    def searches(self) -> list[Ties]:
+        """Return the searches that the first probes have made."""
+        runs = [run for rung in self._rungs.values() for run in rung.values()][:2]
+        return [x for run in runs for x in run.suspects if x.type is TieType.SEARCH]
+
     def keeps_its_ties(self) -> bool:
         """Say whether ties without nodes are about as many at each step, as rounding makes them."""
         near = [k for k in self._rungs if self.step(k) < 2e-2]
@@ -137,6 +181,8 @@ class Ladder:
     def best_pair(self, k: int, is_open: np.ndarray) -> tuple[int, np.ndarray]:
         """Return the finer of the two rungs that agree best on some entries, and their errors."""
         errors: dict[int, np.ndarray] = {}
+        if self.step(k) > self.distance:  # steps that are back within a tolerance would agree
+            self._narrowest = max(self._narrowest, min(10 * self.distance, self.step(k)))
 
         def relative(j: int) -> float:
             claim, *sides = self.gradients([self.first, *self.pair(j)[0]])

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from flattape.tape.margins import Margins
 from flattape.tape.recording import Recording
 from flattape.tape.segments.table import expanded_edges
 from flattape.transforms.core.results import ONE_NUMBER, Linearization
@@ -12,7 +13,7 @@ from flattape.transforms.sweep.sweeps import all_adjoints
 from flattape_kernels.cpu import sweeps
 from flattape_kernels.cpu.ties import forward_bends
 
-_SMALLEST_SCALE = 1e-10  # an input below this says nothing about the scale of the zeros beside it
+_ROUNDED_ZERO = 1e-12
 
 
 @lru_cache(maxsize=8)
@@ -32,12 +33,13 @@ def plain_words(level: Recording | None, words: np.ndarray) -> np.ndarray:
     return words
 
 
-def scales_of(point: np.ndarray) -> np.ndarray:
-    """Return the size of each input, against which a move counts as small."""
-    sizes = np.abs(point)
-    if not (largest := sizes.max(initial=0.0)) < np.inf:
-        return scales_of(np.where(sizes < np.inf, point, 0.0))
-    return np.where(sizes > 0.0, sizes, largest if _SMALLEST_SCALE < largest < 1.0 else 1.0)
+def scales_of(point: np.ndarray, margins: Margins) -> np.ndarray:
+    """Return the size of each input, against which a move counts as small. That of a zero is 1.
+
+    What rounding leaves of a zero counts as one too, if it lies far within a tolerance.
+    """
+    sizes, zero = np.abs(point), min(_ROUNDED_ZERO, 1e-4 * margins.widest_tolerance)
+    return np.where((sizes > zero) & (sizes < np.inf), sizes, 1.0)
 
 
 def feeding(recording: Recording, targets: np.ndarray, nodes: np.ndarray) -> np.ndarray:
@@ -56,7 +58,8 @@ class Motion:
         first_edge, expr_index, partial = expanded_edges(recording)
         self._edges = first_edge, expr_index, plain_words(recording.outer, partial)
         self._values = plain_words(recording.outer, recording.storage.values[: last + 1])
-        self.scales = scales_of(plain_words(recording.outer, recording.storage.values[inputs]))
+        point = plain_words(recording.outer, recording.storage.values[inputs])
+        self.scales = scales_of(point, recording.margins)
 
     @cached_property
     def slopes(self) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Records a call again at nearby points, as probes that leave no trace."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,10 +26,12 @@ from flattape.transforms.core.linearize import Purpose, linearize
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.core.user_code import Function
 from flattape.transforms.sweep import directions, sweeps
-from flattape.transforms.ties.motion import plain_words, scales_of
+from flattape.transforms.ties.constants import holding
+from flattape.transforms.ties.motion import generic, plain_words, scales_of
 from flattape.transforms.ties.state import State
 from flattape.transforms.ties.weighing import suspects_of
 
+_SAME = 1e-12  # runs that differ by less, beside their size, repeat
 PERSISTENT = (TieType.SEARCH, TieType.TEXT)  # these follow the input wherever it goes
 
 
@@ -59,8 +61,8 @@ def fingerprint_of(suspects: Sequence[Ties]) -> list[tuple[int, TieType, int]]:
 class Run:
     """One recorded call. If it has one plain result, its gradient can stand for its tape."""
 
-    def __init__(self, linear: Linearization) -> None:
-        self.linear = linear
+    def __init__(self, linear: Linearization, offset: np.ndarray | float = 0.0) -> None:
+        self.linear, self.offset = linear, offset
         level, words = linear.outputs.pack(linear.value, "The result", "itself")
         self.values = plain_words(level, words)
         self.is_one_row = len(words) == 1 and linear.recording.outer is None
@@ -106,6 +108,18 @@ class Run:
         """Return the plain gradient of the results' sum with these weights."""
         return plain(self.swept(False, weights))
 
+    def is_repeated_by(self, again: "Run | None") -> bool:
+        """Say whether another run has the same results and the same gradient."""
+        if again is None:
+            return False
+        weights = generic(len(self.values), 3)
+        pairs = (self.values, again.values), (self.gradient(weights), again.gradient(weights))
+        sizes = [np.abs(a[np.isfinite(a)]).max(initial=0.0) for a, _ in pairs]
+        return all(
+            np.allclose(a, b, _SAME, _SAME * size, equal_nan=True)
+            for (a, b), size in zip(pairs, sizes, strict=True)
+        )
+
     def slopes(self, direction: np.ndarray) -> np.ndarray:
         """Return the plain slope of each result."""
         if len(self.values) == 1:
@@ -121,10 +135,11 @@ class Reruns:
         recording = first.recording
         self._words = recording.storage.values[FIRST_INPUT:][: first.inputs.size].copy()
         self.point = plain_words(recording.outer, self._words)
-        self.scales = scales_of(self.point)
-        self._after = State((call.function, call.args, call.kwargs), True, is_whole=True)
+        self.scales = scales_of(self.point, recording.margins)
+        self.after = State((call.function, call.args, call.kwargs or None), True, is_whole=True)
         self._made: list[Run] = []
-        self.changed: list[object] | None = None  # by the first probe that ran to its end
+        self.changes_state: bool | None = None  # whether a probe ends otherwise than the call did
+        self.constants: list[object] | None = None  # if probes are `holding` those
 
     def release(self, but: Sequence[Run] = ()) -> None:
         """Give up the probes' tapes."""
@@ -135,50 +150,54 @@ class Reruns:
 
     def at(self, offset: np.ndarray | float, alters_text: bool = False) -> Run | None:
         """Record the call at an offset. Return None if it fails or leaves the domain."""
+        try:
+            return self._record(offset, alters_text)
+        finally:
+            if self.changes_state is not False:
+                self.restore()
+
+    def follows_from_state(self, run: Run) -> bool:
+        """Say whether a run comes out the same again, even after one that was not undone."""
+        self._record(run.offset, False)
+        return run.is_repeated_by(self.at(run.offset))
+
+    def _record(self, offset: np.ndarray | float, alters_text: bool) -> Run | None:
         for older in self._made[-3:-2]:
             older.shrink()
-        around, call = running.get(), self._call
+        around, call = running.get(), self._call._replace(args=self._moved(offset))
         refusals = [(level, level.refusal) for level in (around.levels() if around else ())]
+        purpose = Purpose.ALTERED_TEXT if alters_text else Purpose.TRANSFORM
+        if self._before:
+            self._before.restore()
         with (
-            self._wound_back(),
             warnings.catch_warnings(action="ignore"),
             np.errstate(all="ignore"),
             config(debug_nans=False),
+            nullcontext() if self.constants is None else holding(self.constants),
         ):
             try:
-                purpose = Purpose.ALTERED_TEXT if alters_text else Purpose.TRANSFORM
-                linear = linearize(*call._replace(args=self._moved(offset)), purpose)
+                linear = linearize(*call, purpose)
             except TapeMemoryError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise_interrupt_behind(error)
                 for level, refusal in refusals:
                     level.refusal = refusal
+                self.restore()
                 return None
-            if self.changed is None:
-                self.changed = self._after.changed()
+        if self.changes_state is None:
+            self.changes_state = self.after.has_changed()
         if linear.outputs != self.first.linear.outputs:
             linear.recording.release()
             return None
-        self._made.append(run := Run(linear))
+        self._made.append(run := Run(linear, offset))
         return None if (np.isnan(run.values) & ~np.isnan(self.first.values)).any() else run
-
-    @contextmanager
-    def _wound_back(self) -> Iterator[None]:
-        """Start a `with` statement from the state before the call, as far as that is known."""
-        try:
-            if self._before:
-                self._before.restore()
-            yield
-        finally:
-            if self.changed != []:
-                self.restore()
 
     def restore(self) -> None:
         """Leave all as the first call left it."""
         if self._before:
             self._before.restore()  # it may know objects that the call has dropped
-        self._after.restore()
+        self.after.restore()
 
     def _moved(self, offset: np.ndarray | float) -> tuple[object, ...]:
         """Return the arguments, with new inputs that lie at an offset from the first run's."""

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-
 from flattape.config import current_settings
 from flattape.errors import ON_PURPOSE, NotRepeatableError, TieError, describe, name_of
 from flattape.tape import ties
@@ -17,13 +15,12 @@ from flattape.transforms.core.user_code import Function
 from flattape.transforms.ties.judging import Finding, Mend, judge
 from flattape.transforms.ties.ladder import Ladder
 from flattape.transforms.ties.mended import mended
-from flattape.transforms.ties.motion import generic
 from flattape.transforms.ties.reruns import PERSISTENT, Call, Reruns, Run, suspects_in
 from flattape.transforms.ties.staircases import is_a_staircase
-from flattape.transforms.ties.state import State, identity_of, is_drawing, learn
+from flattape.transforms.ties.state import Saved, State, identity_of, learn, to_save
 
+_NOTHING = Saved.NOTHING
 AS_RUN = "For the derivative of the path taken, use config(probe=False)."
-_SAME = 1e-12  # two runs' results that differ by less, beside their size, repeat
 
 
 class Verdict(NamedTuple):
@@ -44,10 +41,10 @@ def settled(
     if not current_settings().probe:
         return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     identity, before = identity_of(function), None
-    if (draws := is_drawing.get(id(identity))) is not False:
-        before = State((function, args, kwargs), with_objects=draws is None)
+    if (saved := to_save.get(id(identity))) is not _NOTHING:
+        before = State((function, args, kwargs or None), saved is not Saved.GENERATORS)
     linear = linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
-    if draws is None and before is not None:
+    if saved is None and before is not None:
         learn(identity, before)
     if not linear.recording.has_ties():
         return linear
@@ -68,7 +65,7 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
         return Verdict(first, True)
     if ties.is_harmless(signature := _signature(call.function, first, suspects)):
         return Verdict(first, True)
-    is_drawing.pop(id(identity_of(call.function)), None)  # its next call may well be on the tie too
+    to_save.pop(id(identity_of(call.function)), None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None
     try:
         mend, is_harmless = _probe(reruns, suspects, call.function)
@@ -97,47 +94,52 @@ def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Me
     """Return the probes that mend the derivative if any must, and whether the ties are harmless."""
     first, may_forget = reruns.first, True
     if any(x.type is TieType.TEXT for x in suspects):
-        if _repeats(first, reruns.at(0.0, alters_text=True)) or not _repeats(first, reruns.at(0.0)):
+        is_unread = first.is_repeated_by(reruns.at(0.0, alters_text=True))
+        # The unaltered run comes last, so that files end with the true numbers.
+        if not first.is_repeated_by(reruns.at(0.0)) or is_unread:
             suspects = [x for x in suspects if x.type is not TieType.TEXT]
-        may_forget = dict not in map(type, reruns.changed or ())  # it may be a cache
+        may_forget = not reruns.after.may_hold_a_cache()
     if persistent := [x for x in suspects if x.type in PERSISTENT]:
-        if is_a_staircase(reruns, persistent):
-            _refuse_staircase(persistent)
+        _check_no_staircase(reruns, persistent)
         suspects, may_forget = [x for x in suspects if x.type is not TieType.SEARCH], False
     if not suspects or ties.is_harmless(rest := _signature(function, first.linear, suspects)):
         return None, may_forget
     found = judge(ladder := Ladder(reruns, first, suspects))
-    if found in (Finding.CONFIRMED, Finding.VALID) and ladder.keeps_its_ties():
+    if not persistent and (searches := ladder.searches()):  # the tie has cut one short
+        _check_no_staircase(reruns, searches)
+    if found is Finding.STUCK or (
+        found in (Finding.CONFIRMED, Finding.VALID) and ladder.keeps_its_ties()
+    ):
         ties.remember_as_harmless(rest)
         return None, may_forget
-    if found in (Finding.STUCK, Finding.CONFIRMED):
-        return None, may_forget and found is Finding.STUCK
-    is_repeatable = type(found) is Mend and not reruns.changed  # two steps have agreed
-    if not is_repeatable and not _repeats(first, again := reruns.at(0.0)):
+    if found in (Finding.CONFIRMED, Finding.CORNERED) or type(found) is Mend:
+        return found if type(found) is Mend else None, False
+    again = reruns.at(0.0)
+    if found is Finding.ERRATIC or not first.is_repeated_by(again):
         if not _stands_again(reruns, again):
             _refuse_unrepeatable(function, suspects)
-        return None, False
-    if found is Finding.UNSETTLED:
+    elif found is Finding.UNSETTLED:
         cause = "The input lies on the edge of a branch, and the derivatives nearby have no limit."
         fix = f"Move off that point, or give this step a rule with custom_vjp.\n{AS_RUN}"
         raise refused(TieError(describe(cause, fix, suspects[0].line)))
-    return found if type(found) is Mend else None, False
+    return None, False
 
 
-def _repeats(first: Run, again: Run | None) -> bool:
-    """Say whether two runs at one point have the same results and the same gradient."""
-    if again is None:
-        return False
-    weights = generic(len(first.values), 3)
-    pairs = (first.values, again.values), (first.gradient(weights), again.gradient(weights))
-    return all(np.allclose(a, b, _SAME, 0.0, equal_nan=True) for a, b in pairs)
+def _check_no_staircase(reruns: Reruns, suspects: Sequence[Ties]) -> None:
+    if is_a_staircase(reruns, suspects):
+        reruns.constants = []
+        reruns.at(0.0)
+        if not reruns.constants or is_a_staircase(reruns, suspects):
+            _refuse_staircase(suspects)
+        reruns.constants = None
 
 
 def _stands_again(reruns: Reruns, again: Run | None) -> bool:
     """Say whether a run from a later state can be repeated, has ties too, and needs no mending."""
-    if again is None or not again.suspects or not _repeats(again, reruns.at(0.0)):
+    if again is None or not again.suspects or not again.is_repeated_by(reruns.at(0.0)):
         return False
-    return judge(Ladder(reruns, again, again.suspects)) in (Finding.CONFIRMED, Finding.VALID)
+    found = judge(Ladder(reruns, again, again.suspects), trusts_state=True)
+    return found in (Finding.STUCK, Finding.CONFIRMED, Finding.VALID)
 
 
 def _refuse_staircase(suspects: Sequence[Ties]) -> NoReturn:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import threading
 import tracemalloc
 import types
 import warnings
@@ -129,10 +130,62 @@ def test_probes_see_the_same_draws(source):
     assert found == pytest.approx([(c := draw(rng)) * special.expit(c * w) for w in points])
 
 
+def test_a_solver_that_keeps_its_last_solution():
+    class Solver:
+        x = 0.2
+
+        def __call__(self, p):
+            self.x = ft.stop_gradient(root := fixed_point(p, self.x))
+            return root
+
+    gradient = ft.grad(Solver())
+    assert [gradient(0.9) for _ in range(3)] == pytest.approx([0.4887132] * 3, rel=1e-5)
+
+
+def test_classes_sets_and_other_threads_lose_nothing():
+    class Model:
+        calls = 0
+
+    seen, log, turn, done = set(), [], threading.Semaphore(0), threading.Semaphore(0)
+
+    def f(w):
+        Model.calls += 1
+        seen.add(len(seen))
+        turn.release()
+        done.acquire()
+        return softplus(w) + 0 * len(log)
+
+    def write():
+        while turn.acquire() and not ended:
+            log.append(next(counter))
+            done.release()
+
+    ended = False
+    counter, thread = itertools.count(), threading.Thread(target=write, daemon=True)
+    thread.start()
+    assert ft.grad(f)(0.0) == pytest.approx(0.5)
+    ended = True
+    turn.release()
+    thread.join()
+    assert (Model.calls, seen, log) == (1, {0}, list(range(next(counter))))
+
+
+def test_state_that_was_not_saved_is_refused_if_it_matters():
+    state = np.ones(20_000)
+
+    def f(w):
+        state[:] += 1
+        return state[0] * w if w else 0.0
+
+    with pytest.raises(ft.NotRepeatableError):
+        ft.grad(f)(0.0)
+    assert state[0] == 2
+
+
 def test_a_function_that_cannot_be_repeated_is_refused():
     counter = itertools.count(1)
     with pytest.raises(ft.NotRepeatableError, match="probe=False"):
-        ft.grad(lambda w: softplus(w * next(counter)))(0.0)
+        ft.grad(lambda w: w * next(counter) if w else 0.0 * next(counter))(0.0)
 
 
 def test_what_a_probe_raises_or_warns_is_not_the_users():

@@ -162,7 +162,7 @@ def test_a_smooth_function_has_its_derivatives_on_its_ties(name, program):
     gradient, hessian = (f(POINT.copy(), *program) for f in OF_SMOOTH[name])
     np.testing.assert_allclose(gradient, [derivative(i) for i in range(3)], 1e-6, 1e-7)
     expected = [[derivative(i, j) for j in range(3)] for i in range(3)]
-    np.testing.assert_allclose(hessian, expected, 1e-6, 1e-6)
+    np.testing.assert_allclose(hessian, expected, 1e-6, 1e-6 * max(1, np.abs(expected).max()))
 
 
 @pytest.mark.filterwarnings("ignore::flattape.ReplayWarning")

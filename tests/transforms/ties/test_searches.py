@@ -21,6 +21,22 @@ def cube_root(p, tolerance, polishes=False):
     return middle - (middle**3 - p) / (3 * middle**2) if polishes else middle
 
 
+def by_signs(p):
+    low, high = 0.0, 4.0
+    while abs((middle := (low + high) / 2) ** 3 - p) > 1e-10:
+        is_below = np.sign(middle**3 - p) == np.sign(low**3 - p)
+        low, high = (middle, high) if is_below else (low, middle)
+    return middle
+
+
+def by_grids(p):
+    x, width = 2.0, 2.0
+    for _ in range(12):
+        grid = np.linspace(x - width, x + width, 21)
+        x, width = grid[np.argmin(abs(grid**3 - p))], width / 10
+    return x
+
+
 def cube_roots(p):
     low, high = 0 * p, 0 * p + 4
     for _ in range(40):
@@ -39,6 +55,22 @@ def test_a_bisection_is_refused_at_its_comparison_unless_newton_ends_it(p, toler
     assert slope == pytest.approx(p ** (-2 / 3) / 3, rel=2 * tolerance)
 
 
+def test_a_slope_that_is_stopped_on_purpose_is_not_missed():
+    assert ft.grad(lambda p: p * ft.stop_gradient(cube_root(p, 1e-12)))(5.0) == pytest.approx(
+        5 ** (1 / 3)
+    )
+    assert ft.grad(lambda p: p + ft.stop_gradient(np.round(p, 8) - p))(0.1234) == 1
+
+
+def test_a_tape_takes_a_bisection_only_with_a_newton_step():
+    with ft.Tape() as t:
+        p = t.var(5.0)
+        with pytest.raises(ft.TieError):
+            t.backward(0 * p + cube_root(p, 1e-12))
+        t.backward(cube_root(p, 1e-12, True))
+        assert t.adjoint(p) == pytest.approx(5 ** (-2 / 3) / 3)
+
+
 def test_wide_stairs_are_true_steps():
     assert ft.grad(cube_root)(5.0, 0.1) == 0
     assert ft.grad(lambda x: x + round(x, 2) + float(f"{x:.1f}"))(0.312) == 1
@@ -50,6 +82,10 @@ def test_wide_stairs_are_true_steps():
         lambda p: cube_roots(p * np.arange(1.0, 4.0)),
         lambda p: optimize.golden(lambda x: np.exp(x) - p * x),
         lambda p: optimize.fmin(lambda x: (x[0] - p) ** 2, [1.0], disp=0)[0],
+        lambda p: cube_roots(p * np.array([1.0, 100.0, 2.0])),
+        by_signs,
+        lambda p: by_signs(p + (8.0 - 2.537)),
+        by_grids,
         lambda p: 1e3 * p + cube_root(p, 1e-12),
         lambda p: p * json.loads(json.dumps(p)),
         lambda p: float("%.6f" % p),  # noqa: UP031
@@ -87,4 +123,4 @@ def test_text_that_is_only_shown_is_probed_once(capsys):
 
     assert [ft.grad(h)(x) for h in (f, g) for x in (1.0, 2.0, 3.0)] == [2, 4, 6] * 2
     shown = capsys.readouterr().out.splitlines()
-    assert shown == ["1.0", "2.0", "3.0", "at 1.00", "at 1.00", "at 2.00", "at 3.00"]
+    assert shown == ["1.0", "2.0", "3.0", "at 1.00", "at 1.00", "at 1.00", "at 2.00", "at 3.00"]

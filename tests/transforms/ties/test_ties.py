@@ -19,6 +19,17 @@ def softplus(x):
     return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
 
 
+def exprel(x):
+    return math.expm1(x) / x if x else 1.0
+
+
+def caught(x):
+    try:
+        return math.expm1(x) / x
+    except ZeroDivisionError:
+        return 1.0
+
+
 def log_mean(is_close):
     return lambda x: x[0] if is_close(x[0], x[1]) else (x[0] - x[1]) / np.log(x[0] / x[1])
 
@@ -70,6 +81,15 @@ SLOPES = {
         4,
         0.25,
     ),
+    "a fast rate": (lambda r: exprel(3e7 * r) / 3e7, 0.0, 0.5),
+    "a date": (lambda t: exprel(t - 2451545.0), 2451545.0, 0.5),
+    "a large feature": (lambda w: softplus(1e9 * w) / 1e9, 0.0, 0.5),
+    "rounding noise": (lambda x: 1.0 if abs(x) < 1e-8 else math.expm1(x) / x, 1e-17, 0.5),
+    "beside a step": (lambda x: exprel(x[0]) + np.sign(x[1]), np.zeros(2), [0.5, 0]),
+    "a caught error": (caught, 0.0, 0.5),
+    "astype": (lambda w: 3 * w[w.astype(bool)].sum(), np.arange(2.0), [3, 3]),
+    "isin": (lambda w: 3 * w[~np.isin(w, [0])].sum(), np.arange(2.0), [3, 3]),
+    "is_integer": (lambda n: 9.0 if n.is_integer() else n * n, 3.0, 6),
     "an inner gradient": (lambda a: ft.grad(lambda w: softplus(a * w))(0.0), 3.0, 0.5),
     "a checkpoint": (ft.checkpoint(softplus), 0.0, 0.5),
     "a loop": (
@@ -118,6 +138,10 @@ def test_where_there_is_no_derivative_the_convention_stays(f, x, transform):
     with ft.config(probe=False):
         as_run = transform(f)(x)
     np.testing.assert_array_equal(transform(f)(x), as_run)
+
+
+def test_a_loose_early_exit_is_as_good_as_its_tolerance_allows():
+    assert ft.grad(fixed_point)(0.9, ROOT, 1e-4) == pytest.approx(0.48871323, rel=0.02)
 
 
 def test_a_true_kink_does_not_hide_a_shortcut():
