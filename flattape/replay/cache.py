@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from flattape.config import current_settings
 from flattape.device import Device, device_named, is_device_error
 from flattape.eager.values.operands import holds_traced
@@ -44,6 +46,13 @@ class Path(NamedTuple):
         return self.captured.build(values)
 
 
+class Tie(Exception):
+    """Hands a call to the plain function, because a derivative in it may lie on a tie."""
+
+    def __init__(self, program: Program, tie_sum: float) -> None:
+        self.program, self.tie_sum = program, tie_sum
+
+
 class Note(NamedTuple):
     """Says why a function was traced again or is not replayed, and at which of its lines."""
 
@@ -70,7 +79,7 @@ class PlanCache:
         self._restlessness = self._pause = self._next_pause = 0
 
     def call(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
-        """Return the result and the path that gave it; `NO_RESULT` asks for the plain call."""
+        """Return the result and its path. `NO_RESULT` or a `Tie` asks for the plain call."""
         paths = self.paths
         found = self._replay(paths, args, kwargs)
         if found is None:
@@ -93,7 +102,17 @@ class PlanCache:
         return device_named(name) if name else current_settings().device
 
     def _run(self, path: Path, inputs: list[Input]) -> Sequence[Output] | None:
-        return path.program(inputs, self.device_for(path), path.captured.takes_device_arrays)
+        """Return the result's outputs, or None if a guard fails; or raise a `Tie`."""
+        program, count = path.program.as_block_for(inputs), len(path.captured.forms)
+        outputs = program(inputs, self.device_for(path), path.captured.takes_device_arrays)
+        if outputs is None or len(outputs) == count:
+            return outputs
+        is_clear = (
+            len(outputs) == count + 1 and type(outputs[-1]) is np.ndarray and not outputs[-1][0]
+        )
+        if not is_clear and (tie_sum := program.tie_sums(outputs[count:]).item()):
+            raise Tie(program, tie_sum)
+        return outputs[:count]
 
     def _replay(
         self, paths: Iterable[Path], args: Args, kwargs: Kwargs
@@ -108,6 +127,8 @@ class PlanCache:
                     outputs = reach.run_or_undo(partial(self._run, path, inputs))
                 else:
                     outputs = self._run(path, inputs)
+            except Tie as tie:
+                return tie, path
             except (Exception, Unreplayable) as error:
                 raise_interrupt_behind(error)
                 if is_device_error(error):
@@ -131,22 +152,29 @@ class PlanCache:
 
     def _first_run(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
         """Trace the function, run the new plan and keep it. Return what `call` should."""
+        declined: tuple[object, Path | None] = NO_RESULT, None
 
         def run(path: Path, tracing: Tracing) -> "tuple[Path, Sequence[Output]] | None":
+            nonlocal declined
             captured = path.captured
             if holds_traced(captured.inputs) and (captured.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
                 return None
-            outputs = self._run(path, captured.inputs)
-            if outputs is None:
-                raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
+            try:
+                outputs = self._run(path, captured.inputs)
+                if outputs is None:
+                    raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
+            except Tie as tie:
+                declined, outputs = (tie.with_traceback(None), path), None
             tracing.check_callbacks()
             self.keep(path, args, kwargs)
+            if outputs is None:
+                return None
             self.warn()
             return path, outputs
 
         found = self.attempt(args, kwargs, run)
-        return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
+        return (found[0].result(found[1]), found[0]) if found else declined
 
     def attempt(
         self, args: Args, kwargs: Kwargs, use: Callable[[Path, Tracing], _Result | None]

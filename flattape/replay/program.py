@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flattape.device import Device, DeviceArray, is_on_device
+from flattape.config import current_settings
+from flattape.device import Device, DeviceArray, cuda_device, is_on_device
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.values.operands import holds_traced, plain, shape_of
 from flattape.eager.values.stand_in import RealArray
 from flattape.replay.graph import passes
 from flattape.replay.graph.graph import Graph, Input, Output
+from flattape.replay.graph.tie_sites import find_sites
+from flattape.replay.graph.tie_tests import with_tie_sum
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
 from flattape.replay.plans.cuda.plan import DevicePlan
 from flattape.replay.plans.plan import Plan
@@ -34,6 +37,7 @@ class Program:
         self.graph, self.sizes, self.compiler = graph, sizes, compiler
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
+        self.harmless: set[float] = set()  # tie sums for which the plain call has had no suspect
         self._plan: Plan | None = None
         self._derived: dict[Hashable, Any] = {}
 
@@ -63,7 +67,7 @@ class Program:
             + self.graph.edges.nbytes
             + (self._plan.nbytes if self._plan else 0)
         )
-        return own + sum(program.nbytes for program in list(self._derived.values()))
+        return own + sum(x.nbytes for x in list(self._derived.values()) if x is not self)
 
     def __call__(
         self, inputs: Sequence[Any], device: Device | None = None, keep_on_device: bool = False
@@ -104,6 +108,32 @@ class Program:
             sizes += [size] * (seed is None)
         graph = self.compiler.differentiated(self.graph, {i: sizes[i] for i in wanted}, numbers)
         return Program(graph, sizes, self.compiler)
+
+    def with_tie_sum(self, wanted: Sequence[int], is_lone_slope: bool) -> "Program":
+        """Return the program with a tie sum for its derivatives in the `wanted` inputs.
+
+        That is a further output, unless nothing can tie. `find_sites` explains `is_lone_slope`.
+        """
+        graph = self.graph
+        sites = find_sites(graph, list(wanted), is_lone_slope)
+        if sites and not is_lone_slope:  # the rows of an inner Jacobian repeat their sites
+            graph = self.compiler.simplified(graph)
+            sites = find_sites(graph, list(wanted), is_lone_slope)
+        return Program(with_tie_sum(graph, sites), self.sizes, self.compiler) if sites else self
+
+    def as_block_for(self, inputs: Sequence[Input]) -> "Program":
+        """Return the program with a tie sum for those of its inputs that are traced, if any are."""
+        wanted = tags_in_use and tuple(i for i, x in enumerate(inputs) if holds_traced(x))
+        if not (wanted and current_settings().probe):
+            return self
+        return self._cached(("ties", wanted), partial(self.with_tie_sum, wanted, False))
+
+    def tie_sums(self, outputs: Sequence[Output]) -> np.ndarray:
+        """Add up the outputs that are tie sums, and return 0 wherever no plain call is needed."""
+        total = sum(cuda_device().download(x) if is_on_device(x) else plain(x) for x in outputs)
+        if not (np.any(total) and current_settings().probe):
+            return np.zeros(np.size(total))
+        return np.array([0.0 if x in self.harmless else x for x in np.ravel(total).tolist()])
 
     def keeping(self, outputs: Sequence[int]) -> "Program":
         """Return the program with only the outputs at these positions."""

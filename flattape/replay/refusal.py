@@ -33,11 +33,17 @@ def _is_traced(frame: FrameType) -> bool:
     return type(frame.f_globals) is not dict and frame.f_globals.get("__name__") not in _STANDARD
 
 
-def traced_line() -> Line | None:
-    """Return the line of the user's traced code that is running."""
+def traced_frame() -> FrameType | None:
+    """Return the frame of the user's traced code that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not _is_traced(frame):
         frame = frame.f_back
+    return frame
+
+
+def traced_line() -> Line | None:
+    """Return the line of the user's traced code that is running."""
+    frame = traced_frame()
     return frame and (frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
 
 

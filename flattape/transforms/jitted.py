@@ -13,7 +13,7 @@ from flattape.introspect.recipes import Recipe, recipe_of, recipes
 from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.native.calls import call as native
-from flattape.replay.cache import NO_RESULT, PlanCache
+from flattape.replay.cache import NO_RESULT, PlanCache, Tie
 from flattape.replay.capture.tracing import Enter
 from flattape.replay.plans.compiler import BATCHING, Options
 from flattape.tape.recording import running
@@ -97,6 +97,12 @@ class Replayed(MadeByRecipe):
             self._warn_of_cpu()
         return result
 
+    def at_tie(self, tie: Tie, function: Function, /, *args: object, **kwargs: object) -> Any:
+        """Make the plain call, which mends what the tie has spoilt, or finds it harmless."""
+        result = on_host(function, args, kwargs)[0]
+        self.cache.warn()
+        return result
+
     def _wants_gpu(self) -> bool:
         names = [self.options.device, *(path.captured.device for path in self.cache.paths)]
         return "cuda" in names or (names[0] is None and current_settings().device is not None)
@@ -133,6 +139,8 @@ class Jitted(Replayed):
                 return self.afresh(self.function, *args, **kwargs)
             return call_lifted(self.function, *args, **kwargs)
         result = self.cache.call(args, kwargs)[0]
+        if type(result) is Tie:
+            return self.at_tie(result, self.function, *args, **kwargs)
         return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result
 
 

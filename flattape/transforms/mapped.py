@@ -1,6 +1,6 @@
 """Defines `vmap`. One lane is traced, and its plan runs on many; those that fail it regroup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
 from flattape.lifting.bytecode.tables import live_tracer, tracer
 from flattape.lifting.hooks.calls import call, call_lifted
-from flattape.replay.cache import MOST_PLANS, Path, PlanCache
+from flattape.replay.cache import MOST_PLANS, Path, PlanCache, Tie
 from flattape.replay.capture.tracing import Tracing
 from flattape.replay.plans.compiler import Options
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
@@ -31,6 +31,7 @@ _MOST_ASKS, _MOST_MISFITS = 32, 8
 
 # What a `PlanCache` gets for one lane: its leaves, then `shared` and `layout`; and no keywords.
 _LaneCall = tuple[tuple[object, ...], dict[str, object]]
+_Ties = dict[int, Tie]  # by lane
 
 
 def vmap(f: Function, in_axes: object = 0, out_axes: object = 0) -> Function:
@@ -110,19 +111,26 @@ class Mapped(Replayed):
         """
         cache, pending, groups = self.cache, np.arange(given.count), []
         misfits: list[int] = []  # a GPU can round a lane out of the path that its own trace took
+        tied: list[tuple[Callable[[np.ndarray], tuple[np.ndarray, _Ties]], _Ties]] = []
 
         def example(lane: int | None = None) -> _LaneCall:
             leaves = [_lane_of(array, lane or 0, lane is not None) for array in given.mapped]
             return (tuple(leaves), given.shared, given.layout), {}
 
+        def run(path: Path, inputs: list[Any], lanes: np.ndarray) -> tuple[np.ndarray, _Ties]:
+            device = cuda_device() if stays else cache.device_for(path)
+            is_done, result, ties = run_lanes(path, given, inputs, lanes, device, stays)
+            if is_done.any():
+                groups.append((lanes[is_done], result))
+            return lanes[~is_done], ties
+
         def take(path: Path, inputs: list[Any]) -> bool:
             nonlocal pending
-            device = cuda_device() if stays else cache.device_for(path)
-            is_done, result = run_lanes(path, given, inputs, pending, device, stays)
-            if is_done.any():
-                groups.append((pending[is_done], result))
-                pending = pending[~is_done]
-            return bool(is_done.any())
+            count, (pending, ties) = len(pending), run(path, inputs, pending)
+            if ties:
+                tied.append((partial(run, path, inputs), ties))
+                pending = np.setdiff1d(pending, list(ties))
+            return len(pending) < count
 
         def take_new(lane: int, path: Path, tracing: Tracing) -> bool | None:
             lane_call, runs = example(), not (path.captured.obstacle or path.program.has_calls)
@@ -131,7 +139,7 @@ class Mapped(Replayed):
                     raise Unreplayable(OUT_OF_DOMAIN, may_pass=True)
                 misfits.append(lane)
                 return True
-            cache.keep(path, *lane_call, is_retrace=len(groups) == 1)
+            cache.keep(path, *lane_call, is_retrace=max(len(groups), len(tied)) == 1)
             return runs or None
 
         can_trace = can_replay() and all(map(_fits_a_plan, given.mapped))
@@ -142,19 +150,37 @@ class Mapped(Replayed):
                     cache.note_replay(path)
         except Unreplayable:  # there is no plan of this width, or no derivative of it
             can_trace = False
-        while len(pending) and can_trace and len(groups) < MOST_PLANS:
+        while len(pending) and can_trace and max(len(groups), len(tied)) < MOST_PLANS:
             few = min(_FEW_LANES, given.count // _FEW_LANES)
-            if sum(len(lanes) < few for lanes, _ in groups) >= _MOST_RARE_PATHS:
+            sizes = [len(lanes) for lanes, _ in groups], [len(ties) for _, ties in tied]
+            if max(sum(size < few for size in some) for some in sizes) >= _MOST_RARE_PATHS:
                 break
             others = [x for x in pending[: len(misfits) + 1].tolist() if x not in misfits]
             if not others:
                 break
             with cache.lock:
                 can_trace = bool(cache.attempt(*example(others[0]), partial(take_new, others[0])))
+        for again, ties in tied:
+            harmless = self._at_ties(ties, given, groups)
+            pending = np.union1d(pending, again(harmless)[0]) if len(harmless) else pending
         if len(pending):
             groups.append((pending, self.afresh(self._one_by_one, pending.tolist(), *given)))
         cache.warn()
         return groups
+
+    def _at_ties(
+        self, ties: _Ties, given: Arguments, groups: list[tuple[np.ndarray, object]]
+    ) -> np.ndarray:
+        """Add plain calls for tied lanes to `groups`, and return those that prove to need none."""
+        harmless = []
+        for lane, tie in ties.items():
+            if tie.tie_sum in tie.program.harmless:
+                harmless.append(lane)
+            else:
+                groups.append(
+                    (np.array([lane]), self.at_tie(tie, self._one_by_one, [lane], *given))
+                )
+        return np.array(harmless, int)
 
 
 def _fits_a_plan(array: Any) -> bool:

@@ -45,7 +45,7 @@ class CapturedCall(NamedTuple):
     graph: Graph
     reads: Reads
     inputs: list[Input]  # of this call
-    forms: list[Form]  # of the graph's outputs after the guard sum
+    forms: list[Form]  # of the graph's outputs after the guard sum; any more is its tie sum
     build: Builder  # makes the function's result from those outputs
     decisions: list[Decision]
     reach: Reach
@@ -91,7 +91,8 @@ class Tracing:
         if len(set(memories)) < len(memories):
             raise Unreplayable("It stores views of one array.", line=changes[-1].line)
         symbols = returned.symbols + written.symbols
-        graph = self.trace.whole([run_of(self.trace, symbol) for symbol in symbols])
+        ties = [(self.trace.tie_sum, 1)] if self.trace.tie_sum else []
+        graph = self.trace.whole([*(run_of(self.trace, symbol) for symbol in symbols), *ties])
 
         def commit(values: Sequence[object]) -> None:
             new = written.build(values[len(values) - len(written.symbols) :])

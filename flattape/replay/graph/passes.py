@@ -24,7 +24,9 @@ def compacted(own: Graph) -> Graph:
 
 def constant_folding(graph: Graph) -> Graph:
     graph, store = graph.copy(), graph.store
+    is_marked = (graph.nodes[:, g.P0] > 0) & (graph.nodes[:, g.CODE] >= g.COPY)
     store.append(passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size]))
+    graph.nodes[is_marked & (graph.nodes[:, g.CODE] == g.VIEW), g.P0 :] = 0  # a mark is no stride
     return compacted(graph)
 
 

@@ -10,6 +10,7 @@ from flattape.replay.graph import batching, passes
 from flattape.replay.graph.columns import by_columns
 from flattape.replay.graph.graph import Graph
 from flattape.replay.graph.op_codes import NAMES, recipes
+from flattape.replay.graph.tie_sites import without_marks
 from flattape.replay.plans.plan import Plan
 from flattape.replay.refusal import Unreplayable
 from flattape_kernels.cpu.replay import adjoint
@@ -51,6 +52,7 @@ class Compiler:
 
     def plan(self, graph: Graph, make: "Callable[..., Plan | DevicePlan]" = Plan) -> Any:
         """Return what `make` gives for the prepared graph, and for whether it `fuses`."""
+        graph = without_marks(graph)
         if self.optimize:
             graph = passes.no_steering(graph)
         # What would not batch forwards will not backwards, and the passes would cost the most.

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from flattape.eager.values.dispatch import RULES as EAGER_RULES
 from flattape.eager.values.stand_in import Shape
+from flattape.replay.graph.tie_sites import Mark
 from flattape.replay.symbols.forms import FLOAT64
 from flattape.replay.symbols.operands import RuleResult, as_tensor, result_at, symbols_in
 from flattape.replay.symbols.symbol import Function, rule
@@ -71,7 +72,8 @@ def _composed(function: Function, most: int, /, *args: object, **kwargs: object)
         return NotImplemented
     if type(args[function is np.einsum]) is not Tensor or any(x.dtype != FLOAT64 for x in symbols):
         return NotImplemented
-    return EAGER_RULES[function](*args, **kwargs)
+    with symbols[0].owner.marking(Mark.CHOICE):  # only `clip` compares
+        return EAGER_RULES[function](*args, **kwargs)
 
 
 for _function, _most in {

@@ -15,6 +15,7 @@ from scipy import special
 
 from flattape.eager.values.stand_in import Axis, Real, RealArray
 from flattape.replay.graph.op_codes import Code
+from flattape.replay.graph.tie_sites import Mark
 from flattape.replay.rules.ufuncs import BOOL, INT64, require_none, truth
 from flattape.replay.symbols.forms import FLOAT64
 from flattape.replay.symbols.operands import (
@@ -110,7 +111,8 @@ def _all(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
 def _max(a: Tensor, axes: Axes, keepdims: bool) -> Symbol:
     """Trace the maximum, with one unit of slope shared among tied entries."""
     peak = _reduced(g.PEAK, a, axes, True)
-    is_tied = (a == peak) | np.isnan(a)
+    marked = Mark.PEAK, a.size // peak.size, 0, 0
+    is_tied = elementwise(g.EQUAL, BOOL, a, peak, p=marked) | np.isnan(a)
     shared = total(np.where(is_tied, a, 0.0), axes, True) / total(is_tied, axes, True)
     return _squeezed(elementwise(g.ATTACH, FLOAT64, peak, shared), axes, keepdims)
 
@@ -131,7 +133,7 @@ def _below_peak(a: Tensor, axes: Axes) -> tuple[RealArray, Tensor, Tensor, Tenso
     """
     level = _reduced(g.PEAK, a, axes, True)
     a.owner.require_zero((level - level).run(), level.size)
-    is_peak = a == level
+    is_peak = elementwise(g.EQUAL, BOOL, a, level)
     count = _reduced(g.SUM, is_peak, axes, True)
     is_sole = is_peak & (count == 1.0)
     peak = elementwise(g.ATTACH, FLOAT64, level, total(np.where(is_sole, a, 0.0), axes, True))
@@ -167,8 +169,9 @@ def _norm(
         return NotImplemented
     squares = np.sum(np.square(x), axis, keepdims=keepdims)
     # The tape keeps the slopes right where the squares overflow or underflow.
-    is_lost = (squares < _TINY) & (np.sum(abs(x), axis, keepdims=keepdims) > 0.0)
-    require_none(is_lost | (squares == np.inf))
+    with x.owner.marking(Mark.NONE):
+        is_lost = (squares < _TINY) & (np.sum(abs(x), axis, keepdims=keepdims) > 0.0)
+        require_none(is_lost | (squares == np.inf))
     return _root(squares)
 
 
@@ -218,7 +221,11 @@ def _sort(a: Any, axis: int | None = -1, **options: Any) -> RealArray | NotImple
     a = as_tensor(a)
     if axis is None or not a.size or not a.is_in_c_order():
         return NotImplemented
-    return np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
+    result = np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
+    if a.shape[axis] == 1:
+        return result
+    marked = Mark.SORTED, math.prod(a.shape[axis:][1:]), 0, 0
+    return elementwise(g.ATTACH, a.dtype, result, result, p=marked)
 
 
 def _along_first_axis(

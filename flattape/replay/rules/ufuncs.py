@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from flattape.ops.table import OPS
 from flattape.replay.graph.op_codes import CODES, Code
+from flattape.replay.graph.tie_sites import Mark
 from flattape.replay.symbols.forms import EXACT, FLOAT64
 from flattape.replay.symbols.operands import (
     Operand,
@@ -97,14 +98,19 @@ def _comparison(
     operands = as_operand(x), as_operand(y)
     if options or loop_types(ufunc, operands)[0] in (np.float32, np.float16):
         return NotImplemented
-    return in_layout_of(operands, elementwise(code, BOOL, *operands[:: -1 if is_swapped else 1]))
+    return in_layout_of(operands, compared(code, *operands[:: -1 if is_swapped else 1]))
+
+
+def compared(code: Code, x: Operand, y: Operand) -> Any:
+    """Add a comparison that is marked as the user's, so that a derivative tests it for ties."""
+    return elementwise(code, BOOL, x, y, p=current_trace().marked())
 
 
 def truth(value: ArrayLike) -> Operand:
     """Convert a value to truths, as `value != 0` does."""
     value = as_operand(value)
     is_truth = value.__class__ is bool or getattr(value, "dtype", None) == BOOL
-    return value if is_truth else elementwise(g.NOT_EQUAL, BOOL, value, 0)
+    return value if is_truth else compared(g.NOT_EQUAL, value, 0)
 
 
 def _logical(ufunc: np.ufunc, x: ArrayLike, y: ArrayLike, **options: object) -> RuleResult:
@@ -138,11 +144,16 @@ def _of_one(formula: Callable[[Any], object]) -> Function:
     return lambda x, **options: NotImplemented if options else formula(as_operand(x))
 
 
+def _without_ties(formula: Callable[[Any], object], x: Operand) -> object:
+    with current_trace().marking(Mark.NONE):
+        return formula(x)
+
+
 rule(np.logical_not)(_of_one(lambda x: np.equal(x, 0)))
 rule(np.invert)(_of_one(lambda x: np.equal(x, 0) if x.dtype == BOOL else NotImplemented))
-rule(np.isnan)(_of_one(lambda x: np.not_equal(x, x)))
-rule(np.isinf)(_of_one(lambda x: np.equal(np.absolute(x), np.inf)))
-rule(np.isfinite)(_of_one(lambda x: np.less(np.absolute(x), np.inf)))
+rule(np.isnan)(_of_one(partial(_without_ties, lambda x: np.not_equal(x, x))))
+rule(np.isinf)(_of_one(partial(_without_ties, lambda x: np.equal(np.absolute(x), np.inf))))
+rule(np.isfinite)(_of_one(partial(_without_ties, lambda x: np.less(np.absolute(x), np.inf))))
 
 
 @rule(np.where)

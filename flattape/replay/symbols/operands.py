@@ -1,7 +1,7 @@
 """Converts operands and builds results, as all the rules for symbols do."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import NotImplementedType
 from typing import Any
 
@@ -126,7 +126,9 @@ def concrete(value: Any) -> Any:
     return type(value)(map(concrete, value)) if type(value) in (list, tuple) else value
 
 
-def elementwise(code: Code, dtype: np.dtype, *operands: Operand) -> Any:
+def elementwise(
+    code: Code, dtype: np.dtype, *operands: Operand, p: Sequence[int] = (0,) * 4
+) -> Any:
     """Add one elementwise node on operands that are broadcast together, and return its symbol."""
     trace = current_trace()
     shapes = {x.shape for x in operands if type(x) is Tensor}
@@ -137,4 +139,4 @@ def elementwise(code: Code, dtype: np.dtype, *operands: Operand) -> Any:
     edges: list[int] = []
     for operand in operands:
         edges += broadcast(trace, operand, shape, size), size
-    return result_at(trace, trace.add(code, size, edges), dtype, shape)
+    return result_at(trace, trace.add(code, size, edges, p), dtype, shape)

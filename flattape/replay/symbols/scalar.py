@@ -53,6 +53,9 @@ class Scalar(Symbol):
         trace.decisions.append((traced_line(), value))
         if value != value:
             trace.require_zero(trace.scalar(_EQUAL, self.word, self.word))
+        elif issubclass(self.cls, float):  # it loses its derivative, as if by `==`
+            edges = self.word, 1, trace.number(float(value)), 1
+            trace.require_zero(trace.add(_NOT_EQUAL, 1, edges, trace.marked()))
         else:
             trace.require_zero(trace.scalar(_NOT_EQUAL, self.word, trace.number(float(value))))
         return value

@@ -135,7 +135,7 @@ class Tensor(Symbol):
             trace.decisions.append((traced_line(), hash(values.tobytes())))
             expected = trace.store.append(values)
             edges = trace.view(self.words()), size, expected, size
-            trace.require_zero(trace.add(g.NOT_EQUAL, size, edges), size)
+            trace.require_zero(trace.add(g.NOT_EQUAL, size, edges, trace.marked()), size)
         return values
 
     def viewing(self, words: np.ndarray | np.integer | int) -> Any:

@@ -1,7 +1,8 @@
 """Defines `Trace`, a graph while it grows, whose values are only computed when Python asks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from flattape.lifting.bytecode.tables import with_tracer
 from flattape.replay.graph import batching, passes
 from flattape.replay.graph.graph import Graph, Number, PlainValue, Run, Store
 from flattape.replay.graph.op_codes import LOOPS, Code
+from flattape.replay.graph.tie_sites import Mark
 from flattape.replay.plans.compiler import Compiler
 from flattape.replay.plans.steps import python_steps, run_steps
-from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
+from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable, traced_frame
 from flattape.tape.memory import available_bytes
 from flattape_kernels.cpu.replay import graph as g
 from flattape_kernels.cpu.replay import layout, machine
@@ -36,6 +38,9 @@ class Trace:
         self.next_word, self.flush_at = NODE, _STAGE_NODES * NODE
         self.numbers: dict[Number, int] = {1.0: 1}  # pooled numbers' words
         self.guard_sum = 0  # the word of the sum of all that must be 0 for the trace to hold
+        self.tie_sum = 0  # the word of the sum of its derivatives' tie sums
+        self.n_open = self.n_derivatives = 0  # the derivatives that it is within, and has begun
+        self._mark, self._sites = Mark.BRANCH, dict[object, int]()
         self.decisions: list[Decision] = []
         self.asks_left = math.inf  # how often Python may still have pending nodes run
         self.first_writable = 0  # the serial number of the oldest array that may be written to
@@ -149,6 +154,27 @@ class Trace:
         if size > 1:
             word = self.add(g.SUM, 1, (word, size, self.filled(0, size), size))
         self.guard_sum = self.scalar(_ADD, self.guard_sum, word)
+
+    def add_ties(self, word: int) -> None:
+        """Add a derivative's tie sum to that of the trace."""
+        self.tie_sum = self.scalar(_ADD, self.tie_sum, word)
+
+    def marked(self) -> Sequence[int]:
+        """Return the parameters of a comparison that is being made: its mark and its site."""
+        if not self._mark:
+            return (0,) * 4
+        frame = traced_frame()
+        place = frame and (id(frame.f_code), frame.f_lasti)
+        return int(self._mark), self._sites.setdefault(place, len(self._sites)), 0, 0
+
+    @contextmanager
+    def marking(self, mark: Mark) -> Iterator[None]:
+        """Give this mark to the comparisons that a rule makes for itself."""
+        before, self._mark = self._mark, mark
+        try:
+            yield
+        finally:
+            self._mark = before
 
     def _flush(self) -> None:
         """Move the staged nodes into the tables."""

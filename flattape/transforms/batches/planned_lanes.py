@@ -10,7 +10,7 @@ from flattape import threads
 from flattape.device import Device
 from flattape.eager.values.operands import holds_traced, plain
 from flattape.eager.values.stand_in import RealArray
-from flattape.replay.cache import Path
+from flattape.replay.cache import Path, Tie
 from flattape.replay.program import Program
 from flattape.transforms.batches import axes
 from flattape.transforms.batches.axes import Arguments, MappedArray
@@ -28,27 +28,30 @@ def run_lanes(
     lanes: np.ndarray,
     device: Device | None,
     stays: bool,
-) -> tuple[np.ndarray, object]:
-    """Run a path on `lanes`; return a mask of those that pass its guards, and their results.
+) -> tuple[np.ndarray, object, dict[int, Tie]]:
+    """Run a path on `lanes`; return a mask of those that it serves, their results, and any ties.
 
     The mapped inputs come first among `inputs`. With `stays`, results are left on the device.
     """
     guard_sums: np.ndarray | None
+    program = path.program.as_block_for([*given.mapped, *inputs[len(given.mapped) :]])
     if device is None or holds_traced([*given.mapped, *inputs]):
-        guard_sums, outputs = _in_copies(path.program, given.mapped, inputs, lanes, device)
+        guard_sums, outputs = _in_copies(program, given.mapped, inputs, lanes, device)
     else:
         mapped = [x if len(lanes) == given.count else x[lanes] for x in given.mapped]
-        guard_sums, outputs = path.program.plan_on(device, len(mapped)).run_lanes(
-            mapped, inputs, stays
-        )
+        guard_sums, outputs = program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
     is_done = np.ones(len(lanes), bool) if guard_sums is None else guard_sums[: len(lanes)] == 0
-    n_done, done = (
-        int(is_done.sum()),
-        slice(None) if guard_sums is None else np.flatnonzero(is_done),
-    )
+    count, ties = len(path.captured.forms), {}
+    if len(outputs) > count:
+        tie_sums = program.tie_sums(outputs[count:])
+        tied = np.flatnonzero(is_done & (tie_sums[: len(lanes)] != 0))
+        ties = {lanes.item(i): Tie(program, tie_sums.item(i)) for i in tied.tolist()}
+        is_done[tied] = False
+    n_done = int(is_done.sum())
+    done = slice(None) if guard_sums is None and not ties else np.flatnonzero(is_done)
     values = [
         output[done].reshape(n_done, *form.shape).astype(form.dtype, copy=False)
-        for output, form in zip(outputs, path.captured.forms, strict=True)
+        for output, form in zip(outputs[:count], path.captured.forms, strict=True)
     ]
 
     def with_lanes(leaf: object) -> object:
@@ -57,7 +60,7 @@ def run_lanes(
         axes.check_numeric(leaf)
         return np.full(n_done, leaf)
 
-    return is_done, optree.tree_map(with_lanes, path.captured.build(values))
+    return is_done, optree.tree_map(with_lanes, path.captured.build(values)), ties
 
 
 def _in_copies(

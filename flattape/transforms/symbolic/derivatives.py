@@ -39,7 +39,7 @@ def _real_form(leaf: object, keeps_numpy: bool = False) -> Form:
 class _Call:
     """A call of `f` within a trace, cut out as a program.
 
-    The program's outputs are the leaves of the result, and then the symbols in `aux`.
+    The program's outputs are the leaves of the result, the symbols in `aux`, and any tie sums.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class _Call:
         kwargs: Mapping[str, object],
         argnums: Argnums,
         has_aux: bool,
+        order: int = 1,
     ) -> None:
         positions = argnums.positions(len(args))
         given: Any = [args[i] for i in positions]
@@ -59,8 +60,12 @@ class _Call:
         )
         tree = self.inputs.unflatten(section.arguments)
         moving = dict(zip(positions, [tree] if argnums.is_single else tree, strict=True))
+        self.trace = trace = section.trace
+        trace.n_open, trace.n_derivatives = trace.n_open + 1, trace.n_derivatives + 1
+        number = trace.n_derivatives
         aux: Any
         result, aux = call(f, *[moving.get(i, x) for i, x in enumerate(args)], **kwargs), None
+        trace.n_open -= 1
         if has_aux:
             if not isinstance(result, tuple | list):
                 raise TypeError("has_aux needs a pair")
@@ -71,12 +76,13 @@ class _Call:
         if any(form_of(x) is None and not isinstance(x, str) for x in self._aux):
             raise TypeError("aux holds an object")
         symbols = [leaf for leaf in self._aux if isinstance(leaf, Tensor | Scalar)]
-        self.program = section.end([*map(as_operand, results), *symbols])
-        self.n_outputs = len(results) + len(symbols)
-        self.trace = section.trace
+        program = section.end([*map(as_operand, results), *symbols])
+        is_lone_slope = order == 1 and not trace.n_open and trace.n_derivatives == number
+        self.program = section.with_tie_sum(program, is_lone_slope)
+        self.n_outputs = len(self.program.output_sizes)
 
     def seeds(self, seed: int | None) -> list[int | None]:
-        """Return `seed` for each leaf of the result, and no seed for those of `aux`."""
+        """Return `seed` for each leaf of the result, and no seed for the other outputs."""
         return [seed] * len(self.forms) + [UNSEEDED] * (self.n_outputs - len(self.forms))
 
     def with_gradient(self) -> Program:
@@ -174,9 +180,9 @@ def gradient(
 
 def hessian_product(f: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     x, v, *rest = args
-    inner = _Call(f, (x, *rest), kwargs, FIRST, False)
+    inner = _Call(f, (x, *rest), kwargs, FIRST, False, order=2)
     own = inner.section.own
-    program = inner.with_gradient().with_adjoints(own, [UNSEEDED] + [None] * len(own))
+    program = inner.with_gradient().with_adjoints(own, inner.seeds(UNSEEDED) + [None] * len(own))
     return inner.like_inputs(inner.section.put(program, [inner.tangent_words(v)])[0])
 
 

@@ -111,4 +111,8 @@ def _path(f: Function, given: Arguments, lane: int) -> tuple[Any, Tensor | None]
         return from_words(trace, entries, form.dtype)
 
     guard_sums = from_words(trace, words[:, 0].copy(), FLOAT64) if has_guards else None
+    if words.shape[1] > 1 + len(leaves):
+        tie_sums: Any = from_words(trace, words[:, -1].copy(), FLOAT64)
+        on_path = tie_sums if guard_sums is None else np.where(guard_sums == 0, tie_sums, 0.0)
+        trace.add_ties(run_of(trace, np.sum(on_path))[0])
     return structure.unflatten(map(stacked, words.T[1:], leaves)), guard_sums

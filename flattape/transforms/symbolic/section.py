@@ -31,13 +31,14 @@ class Section:
                 argument.memory.is_frozen = True  # a write would have to reach the caller
             self.arguments.append(argument)
         self._start = trace.next_word
+        self._tie_sum, trace.tie_sum = trace.tie_sum, 0
         # Nor may the originals be written to, which the arguments would not see.
         self._frozen = [x.memory for x in values if type(x) is Tensor]
         for memory in self._frozen:
             memory.n_sections += 1
 
     def end(self, results: Sequence[Operand]) -> Program:
-        """End the section, and return it as a program that computes `results`.
+        """End the section, and return it as a program that computes `results`, and any tie sum.
 
         `feeds` are then the words of the program's inputs, and `own` the arguments' numbers.
         """
@@ -45,9 +46,18 @@ class Section:
         for memory in self._frozen:
             memory.n_sections -= 1
         outputs = [run_of(trace, result) for result in results]
+        self._n_results = len(outputs)
+        outputs += [(trace.tie_sum, 1)] if trace.tie_sum else []
+        trace.tie_sum = self._tie_sum
         graph, self.feeds = trace.carve(self._start, outputs, self._words)
         self.own = np.searchsorted(self.feeds, self._words).tolist()
         return Program(graph, graph.nodes[1 : 1 + len(self.feeds), g.SIZE].tolist(), trace.compiler)
+
+    def with_tie_sum(self, program: Program, is_lone_slope: bool) -> Program:
+        """Return the section's program with the tests for a derivative in the arguments."""
+        program = program.with_tie_sum(self.own, is_lone_slope)
+        self._tie_outputs = range(self._n_results, len(program.output_sizes))
+        return program
 
     def put(
         self,
@@ -57,11 +67,13 @@ class Section:
     ) -> np.ndarray:
         """Add `program` to the trace, once for each row of words for its further inputs.
 
-        If it `takes_over` the guards, nothing needs the section's own nodes any more.
+        If it `takes_over` the guards and tie sums, nothing needs the section's own nodes any more.
         """
         more = np.array(more, np.int64)
         feeds = np.hstack([np.broadcast_to(self.feeds, (len(more), len(self.feeds))), more])
         outputs = self.trace.inline(program.graph, feeds)
         if takes_over:
             self.trace.guard_sum = int(outputs[0, 0])
+            for position in self._tie_outputs:
+                self.trace.add_ties(int(outputs[0, 1 + position]))
         return outputs[:, 1:]

@@ -12,8 +12,10 @@ from flattape.lifting.bytecode.tables import live_tracer
 from flattape.lifting.hooks.calls import BY_CALLABLE, call, python_method
 from flattape.lifting.hooks.items import iterable
 from flattape.replay.capture.substitutes.table import substitutes
+from flattape.replay.graph.tie_sites import Mark
 from flattape.replay.outside.outside import Write
 from flattape.replay.refusal import Unreplayable, traced_line
+from flattape.replay.rules.ufuncs import compared
 from flattape.replay.symbols.forms import FLOAT64
 from flattape.replay.symbols.operands import Operand, elementwise
 from flattape.replay.symbols.scalar import Scalar
@@ -101,9 +103,11 @@ def _extremum(function: Function, /, *args: Any, **kwargs: object) -> object:
 
     def better(best: Operand, item: Operand) -> Operand:
         pair = (item, best) if function is min else (best, item)
-        return elementwise(g.SELECT, FLOAT64, elementwise(g.LESS, FLOAT64, *pair), item, best)
+        return elementwise(g.SELECT, FLOAT64, compared(g.LESS, *pair), item, best)
 
-    return functools.reduce(better, items).as_class(np.float64 if np.float64 in classes else float)
+    with live_tracer.get().trace.marking(Mark.CHOICE):
+        result = functools.reduce(better, items)
+    return result.as_class(np.float64 if np.float64 in classes else float)
 
 
 _function: Function
