@@ -56,6 +56,7 @@ import flattape.replay.rules.moves
 import flattape.replay.rules.products
 import flattape.replay.rules.reductions
 import flattape.replay.rules.ufuncs
+import flattape.replay.rules.watched
 import flattape.stats.compiled
 import flattape.transforms.symbolic.table
 from flattape.eager.compiled import call_compiled

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from flattape.config import current_settings
 from flattape.device import Device, device_named, is_device_error
 from flattape.eager.values.operands import holds_traced
@@ -16,6 +14,7 @@ from flattape.errors import Line, ReplayWarning, describe
 from flattape.replay.capture.tracing import CapturedCall, Enter, Tracing
 from flattape.replay.graph.graph import Input, Output
 from flattape.replay.plans.compiler import Compiler, Options
+from flattape.replay.plans.tied_calls import Tie, run_unless_tied
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable, traced_line_in
 from flattape.replay.symbols.symbol import Args, Function, Kwargs
@@ -44,13 +43,6 @@ class Path(NamedTuple):
         if self.captured.commit is not None:
             self.captured.commit(values)
         return self.captured.build(values)
-
-
-class Tie(Exception):
-    """Hands a call to the plain function, because a derivative in it may lie on a tie."""
-
-    def __init__(self, program: Program, tie_sum: float) -> None:
-        self.program, self.tie_sum = program, tie_sum
 
 
 class Note(NamedTuple):
@@ -103,16 +95,11 @@ class PlanCache:
 
     def _run(self, path: Path, inputs: list[Input]) -> Sequence[Output] | None:
         """Return the result's outputs, or None if a guard fails; or raise a `Tie`."""
-        program, count = path.program.as_block_for(inputs), len(path.captured.forms)
-        outputs = program(inputs, self.device_for(path), path.captured.takes_device_arrays)
-        if outputs is None or len(outputs) == count:
-            return outputs
-        is_clear = (
-            len(outputs) == count + 1 and type(outputs[-1]) is np.ndarray and not outputs[-1][0]
-        )
-        if not is_clear and (tie_sum := program.tie_sums(outputs[count:]).item()):
-            raise Tie(program, tie_sum)
-        return outputs[:count]
+        program, device = path.program.as_block_for(inputs), self.device_for(path)
+        count, stays = len(path.captured.forms), path.captured.takes_device_arrays
+        if not program.has_calls and len(program.output_sizes) == count:
+            return program(inputs, device, stays)
+        return run_unless_tied(program, count, inputs, device, stays)
 
     def _replay(
         self, paths: Iterable[Path], args: Args, kwargs: Kwargs

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flattape.config import current_settings
-from flattape.device import Device, DeviceArray, cuda_device, is_on_device
+from flattape.device import Device, DeviceArray, is_on_device
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.block_step import Derivatives
 from flattape.eager.values.operands import holds_traced, plain, shape_of
 from flattape.eager.values.stand_in import RealArray
 from flattape.replay.graph import passes
 from flattape.replay.graph.graph import Graph, Input, Output
+from flattape.replay.graph.nudges import nudged
 from flattape.replay.graph.tie_sites import find_sites
 from flattape.replay.graph.tie_tests import with_tie_sum
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
@@ -37,7 +38,9 @@ class Program:
         self.graph, self.sizes, self.compiler = graph, sizes, compiler
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
-        self.harmless: set[float] = set()  # tie sums for which the plain call has had no suspect
+        self.harmless: set[Hashable] = (
+            set()
+        )  # signatures of ties for which the plain call has had no suspect
         self._plan: Plan | None = None
         self._derived: dict[Hashable, Any] = {}
 
@@ -126,14 +129,38 @@ class Program:
         wanted = tags_in_use and tuple(i for i, x in enumerate(inputs) if holds_traced(x))
         if not (wanted and current_settings().probe):
             return self
-        return self._cached(("ties", wanted), partial(self.with_tie_sum, wanted, False))
 
-    def tie_sums(self, outputs: Sequence[Output]) -> np.ndarray:
-        """Add up the outputs that are tie sums, and return 0 wherever no plain call is needed."""
-        total = sum(cuda_device().download(x) if is_on_device(x) else plain(x) for x in outputs)
-        if not (np.any(total) and current_settings().probe):
-            return np.zeros(np.size(total))
-        return np.array([0.0 if x in self.harmless else x for x in np.ravel(total).tolist()])
+        def make() -> Program:
+            tested = self.with_tie_sum(wanted, False)
+            if tested is self:
+                return self
+            trace, words = self._new_trace(self.sizes)
+            for i in wanted:
+                words[i] = trace.nudgeable(words[i], self.sizes[i])
+            trace.guard_sum, *found = trace.inline(tested.graph, np.array([words]))[0].tolist()
+            outputs = list(zip(found, tested.output_sizes, strict=True))
+            return Program(trace.whole(outputs), self.sizes, self.compiler)
+
+        return self._cached(("ties", wanted), make)
+
+    def nudged(self, first: int) -> "Program | None":
+        """Return a program for the tie sums nearby, which are the outputs from `first` on.
+
+        There is none if it would have to call the user's code once more.
+        """
+
+        def make() -> Program:
+            kept = self.keeping(range(first, len(self.output_sizes)))
+            return Program(nudged(kept.graph), self.sizes, self.compiler)
+
+        program = self._cached("nudged", make)
+        is_pure = not program.has_calls or all(x.is_pure for x in program.graph.calls().values())
+        return program if is_pure else None
+
+    def _new_trace(self, sizes: list[int]) -> tuple[Trace, list[int]]:
+        """Begin a trace that shares this program's store. Return it, and its inputs' words."""
+        trace = Trace(self.compiler, self.graph.store)
+        return trace, [trace.add(g.INPUT, size, (), (i, 0, 0, 0)) for i, size in enumerate(sizes)]
 
     def keeping(self, outputs: Sequence[int]) -> "Program":
         """Return the program with only the outputs at these positions."""
@@ -155,9 +182,8 @@ class Program:
         """
 
         def make() -> Program:
-            trace = Trace(self.compiler, self.graph.store)
             sizes = [size * width if i < mapped else size for i, size in enumerate(self.sizes)]
-            words = [trace.add(g.INPUT, size, (), (i, 0, 0, 0)) for i, size in enumerate(sizes)]
+            trace, words = self._new_trace(sizes)
             strides = np.array(self.sizes) * (np.arange(len(sizes)) < mapped)
             graph = self.compiler.simplified(self.graph)
             found = trace.inline(graph, words + strides * np.arange(width)[:, None])

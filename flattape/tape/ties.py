@@ -3,6 +3,7 @@
 A tie is an input on the edge of a branch, where the path taken may not give the derivative.
 """
 
+from contextvars import ContextVar
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -37,6 +38,9 @@ class Ties(NamedTuple):
     distance: float  # a guess of how far the input must move to leave them, beside its size
     line: Line | None
 
+
+# If there is a list, each call with ties adds its number of notes; or None unless it is harmless.
+verdicts: ContextVar[list[int | None] | None] = ContextVar("verdicts", default=None)
 
 # Each signature lies at its own value modulo the length. Compiled code reads this too.
 harmless = np.zeros(4096, np.int64)

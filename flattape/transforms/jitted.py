@@ -13,9 +13,10 @@ from flattape.introspect.recipes import Recipe, recipe_of, recipes
 from flattape.lifting.bytecode.tables import tracer
 from flattape.lifting.hooks.calls import call, call_lifted
 from flattape.native.calls import call as native
-from flattape.replay.cache import NO_RESULT, PlanCache, Tie
+from flattape.replay.cache import NO_RESULT, PlanCache
 from flattape.replay.capture.tracing import Enter
 from flattape.replay.plans.compiler import BATCHING, Options
+from flattape.replay.plans.tied_calls import Tie
 from flattape.tape.recording import running
 from flattape.transforms.batches.host_copies import on_host
 from flattape.transforms.core.user_code import Function, check_callable, code_of
@@ -99,7 +100,8 @@ class Replayed(MadeByRecipe):
 
     def at_tie(self, tie: Tie, function: Function, /, *args: object, **kwargs: object) -> Any:
         """Make the plain call, which mends what the tie has spoilt, or finds it harmless."""
-        result = on_host(function, args, kwargs)[0]
+        with tie.learning():
+            result = on_host(function, args, kwargs)[0]
         self.cache.warn()
         return result
 

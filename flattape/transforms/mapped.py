@@ -13,9 +13,10 @@ from flattape.errors import ArgumentError, describe
 from flattape.introspect.recipes import Recipe, recipes
 from flattape.lifting.bytecode.tables import live_tracer, tracer
 from flattape.lifting.hooks.calls import call, call_lifted
-from flattape.replay.cache import MOST_PLANS, Path, PlanCache, Tie
+from flattape.replay.cache import MOST_PLANS, Path, PlanCache
 from flattape.replay.capture.tracing import Tracing
 from flattape.replay.plans.compiler import Options
+from flattape.replay.plans.tied_calls import Tie
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable
 from flattape.replay.symbols.forms import NUMBERS, form_of, is_exact
 from flattape.transforms.batches import axes
@@ -174,7 +175,7 @@ class Mapped(Replayed):
         """Add plain calls for tied lanes to `groups`, and return those that prove to need none."""
         harmless = []
         for lane, tie in ties.items():
-            if tie.tie_sum in tie.program.harmless:
+            if tie.is_harmless():
                 harmless.append(lane)
             else:
                 groups.append(

@@ -24,7 +24,10 @@ class Mark(IntEnum):
     BRANCH = 1  # a comparison whose outcome the user's code gets
     CHOICE = 2  # one by which `max`, `min` or `clip` takes a side
     PEAK = 3  # one of entries with their maximum; P1 is the number of entries for each maximum
-    SORTED = 4  # the result of a sort; P1 is the distance between neighbours
+    ORDER = 4  # one of neighbours in a sort
+    SCALED = 5  # this and all later marks are on copies, which only `nudges` changes
+    SHIFTED = 6
+    LASTING = 7  # the part of a tie sum that a nudge would not end
 
 
 def _codes(names: str) -> list[int]:
@@ -102,7 +105,7 @@ def find_sites(graph: Graph, wanted: list[int], is_lone_slope: bool) -> Sites | 
     codes, marks = graph.nodes[:, g.CODE], marks_of(graph.nodes)
     on_slopes = _has_code(codes, _ON_SLOPES)
     on_slopes[_always_finite(graph, on_slopes, is_lone_slope)] = False
-    is_site = _has_code(codes, _ANYWHERE) | (marks > 0)
+    is_site = _has_code(codes, _ANYWHERE) | ((marks > 0) & (marks < Mark.SCALED))
     if not (is_site.any() or on_slopes.any()):
         return None
     smooth = _smooth_edges(graph)

@@ -23,11 +23,13 @@ from flattape.replay.graph.tie_sites import (
     operand_words,
     uniform_operands,
 )
+from flattape.tape.margins import DEEP
 from flattape.tape.ties import LOGGED, NEAR, WIDEST
 from flattape_kernels.cpu.replay import graph as g
+from flattape_kernels.cpu.replay.layout import mark_dependents
 
 _HEAVIEST = 1 << 24  # sums of weighted counts stay exact
-_SURPRISE = 30  # times as many entries within a tolerance as chance would put there
+_SURPRISE = 30.0  # times as many entries within a tolerance as chance would put there
 _WINDOW, _MOST_SAMPLED = 3, 32  # comparisons whose largest margin is taken; entries of an array
 _SIZES = (g.ABSOLUTE, g.SQRT, g.SQUARE)  # what an array's error is measured with
 _Operand = Run | float
@@ -59,9 +61,16 @@ class _Tests:
                 n_kinks.append(count if len(group) > 1 else self._op(g.LESS, 0.0, count))
             else:
                 others.append(count)
+        lasting = []
         for site in self._inequalities():
-            others += [*self._early_exits(site), *self._searches(site)]
+            lasting += self._searches(site)
+            for n_deep, n_others in self._early_exits(site):
+                others.append(n_deep)
+                lasting.append(n_others)
         total = self._weighted(others)
+        if lasting:
+            part = self._add(g.ATTACH, 1, [self._weighted(lasting)] * 2, Mark.LASTING)
+            total = self._op(g.ADD, total, part)
         if kinks:  # one alone keeps its convention
             are_several = self._op(g.LESS, 1.0 - sites.n_opaque, self._sum(self._joined(n_kinks)))
             total = self._op(g.ADD, total, self._op(g.MULTIPLY, are_several, self._weighted(kinks)))
@@ -80,25 +89,23 @@ class _Tests:
         """Return the nodes of each of the user's inequalities, in the order in which they ran."""
         nodes, which = self._old.nodes, self._sites.nodes
         rows = nodes[which]
-        which = which[(marks_of(rows) > 0) & (rows[:, g.CODE] <= g.LESS_EQUAL)]
+        which = which[(marks_of(rows) == Mark.BRANCH) & (rows[:, g.CODE] <= g.LESS_EQUAL)]
         which = which[nodes[which, g.CODE] >= g.LESS]
-        return _by_key(which, nodes[which][:, [g.P1, g.P0, g.SIZE]])
+        return _by_key(which, nodes[which][:, [g.P1, g.SIZE]])
 
     # The tests
 
     def _ties(self, group: np.ndarray) -> Run:
         """Return a number for each entry of these like nodes, which is not 0 if it is tied."""
-        code, size, _, n_operands, mark, distance = self._old.nodes[group[0], : g.P2].tolist()
+        code, size, _, n_operands, mark, row = self._old.nodes[group[0], : g.P2].tolist()
         op, x = self._op, self._operand(group, 0)
         y = self._operand(group, 1) if n_operands > 1 else 0.0
         out = op(g.STOP, self._gathered(group << g.SHIFT) if size == 1 else _whole(group, size))
         if mark == Mark.PEAK:
-            return op(g.SUBTRACT, self._sum(out), float(out[1] // distance))
-        if mark == Mark.SORTED:
-            return op(g.EQUAL, (out[0], size - distance), (out[0] + distance, size - distance))
+            return op(g.SUBTRACT, self._sum(out), float(out[1] // row))
         if mark == Mark.BRANCH:
             return self._near(x, y)
-        if mark == Mark.CHOICE or code in EXTREMA or code == g.ABSOLUTE:
+        if mark or code in EXTREMA or code == g.ABSOLUTE:
             return op(g.EQUAL, x, y)
         if code in STEPS:
             ratio = op(g.DIVIDE, x, y) if n_operands > 1 else x
@@ -134,88 +141,98 @@ class _Tests:
         for side in range(2):
             sources = operand_words(self._old, site, side) >> g.SHIFT
             is_filled = (nodes[sources, g.CODE] == g.VIEW) & (nodes[sources, g.P0] == 0)
+            is_filled &= nodes[sources, g.COUNT] == 1
             is_one = nodes[site[0], g.SIZE] == 1 or is_filled.all()
             if is_one and not self._sites.is_active[sources].any():
                 return side
         return None
 
-    def _early_exits(self, site: np.ndarray) -> Iterator[Run]:
-        """Yield counts of the values that lie within a tolerance, and have not closed in on it."""
-        op, nodes, side = self._op, self._old.nodes, self._tolerance_side(site)
-        size = nodes.item(site[0], g.SIZE)
-        if nodes[site[0], g.P0] != Mark.BRANCH:
-            return
-        if side is None:  # a relative tolerance
+    def _early_exits(self, site: np.ndarray) -> Iterator[tuple[Run, Run]]:
+        """Yield counts of the values that lie within a tolerance, and have not closed in on it.
+
+        The first of each pair counts those that are as good as 0, and the second any others.
+        """
+        op, side = self._op, self._tolerance_side(site)
+        size = self._old.nodes.item(site[0], g.SIZE)
+        if side is not None:
+            known = abs(uniform_operands(self._old, site, side))
+            if ((known == 0) | (known > WIDEST)).all():
+                return
+        elif size > 1:  # a relative tolerance, if a side is a size
             sources = [word >> g.SHIFT for word, _ in self._old.operands(site[0])]
-            if size == 1 or np.isin(nodes[sources, g.CODE], _SIZES).any():
-                x, y = (op(g.ABSOLUTE, self._operand(site[:1], i)) for i in range(2))
-                yield self._sum(op(g.LESS_EQUAL, op(g.MAXIMUM, x, y), WIDEST))
-            return
-        known = abs(uniform_operands(self._old, site, side))
-        if ((known == 0) | (known > WIDEST)).all():
-            return
+            if not np.isin(self._old.nodes[sources, g.CODE], _SIZES).any():
+                return
+        first: _Operand = np.inf
         before: _Operand = np.inf
         for group in [site] if size == 1 else site[:, None]:
-            value = op(g.ABSOLUTE, self._operand(group, 1 - side))
-            width = op(g.ABSOLUTE, self._tolerances(group, side))
+            x, y = (op(g.ABSOLUTE, self._operand(group, i), size=len(group)) for i in range(2))
+            larger = op(g.MAXIMUM, x, y)
+            value, width = (op(g.MINIMUM, x, y), larger) if side is None else ((y, x), (x, y))[side]
             width = op(g.SELECT, op(g.LESS_EQUAL, width, WIDEST), width, 0.0)
-            reach = op(g.MULTIPLY, op(g.SQRT, width), 10.0)  # of a last step of Newton's
             if size == 1:
-                words = np.append(self._number(np.inf), value[0] + np.arange(len(site) - 1))
-                before = self._gathered(words)
-            is_sudden = op(g.LESS, reach, before, size=value[1])
+                words = np.append(self._number(np.inf), larger[0] + np.arange(len(site) - 1))
+                first, before = (larger[0], 1), self._gathered(words)
+            # One step of Newton's squares an error.
+            reach = op(
+                g.MINIMUM, op(g.MULTIPLY, op(g.SQRT, width), 10.0), op(g.DIVIDE, first, 30.0)
+            )
+            is_sudden = op(g.LESS, reach, before)
             if size == 1:  # the test before may have ended another loop
-                is_sudden = op(g.ADD, is_sudden, op(g.LESS_EQUAL, before, width))
-            count = self._sum(op(g.MULTIPLY, op(g.LESS, value, width), is_sudden))
-            if size > 1:
-                chance = op(g.MULTIPLY, width, float(_SURPRISE * size))
-                n_zeros = self._sum(op(g.MULTIPLY, op(g.EQUAL, value, 0.0), is_sudden))
-                n_zeros = op(g.MULTIPLY, n_zeros, op(g.LESS, 0.0, width))
-                count = op(g.SELECT, op(g.LESS, chance, count), count, n_zeros)
-            yield count
-            before = value
+                is_sudden = op(g.MAXIMUM, is_sudden, op(g.LESS_EQUAL, before, width))
+            elif group[0] != site[0]:  # an entry may wait for the others
+                is_sudden = op(g.MULTIPLY, is_sudden, op(g.LESS, width, before))
+            width = op(g.MULTIPLY, width, is_sudden)
+            n_deep = self._sum(op(g.LESS, value, op(g.MULTIPLY, width, DEEP)))
+            n_others = op(g.SUBTRACT, self._sum(op(g.LESS, value, width)), n_deep)
+            chance = op(g.MULTIPLY, self._sum(width), _SURPRISE)
+            yield n_deep, op(g.SELECT, op(g.LESS, chance, n_others), n_others, 0.0)
+            first, before = larger if group[0] == site[0] else first, larger
 
-    def _tolerances(self, group: np.ndarray, side: int) -> Run:
-        """Return the one float that is each node's operand, or that its view repeats."""
-        words = operand_words(self._old, group, side)
-        if self._old.nodes[group[0], g.SIZE] > 1:
-            words = operand_words(self._old, words >> g.SHIFT, 0)
-        return self._gathered(words)
+    def _may_steer(self, site: np.ndarray) -> bool:
+        """Say whether a site's outcomes may go to and fro, and choose what it compares next."""
+        graph = self._old
+        guards = site + 1  # where Python has learnt them at once
+        if (graph.nodes[guards, g.CODE] == g.NOT_EQUAL).all():
+            known = uniform_operands(graph, guards, 1)
+            if (operand_words(graph, guards, 0) == site << g.SHIFT).all() and known.min() >= 0:
+                return np.count_nonzero(np.diff(known)) >= 2
+        follows = np.zeros(len(graph.nodes), bool)
+        follows[site[0]] = True
+        mark_dependents(graph.nodes, graph.edges, follows)
+        return bool(follows[site[1:]].any() or follows[graph.outputs()[0][0] >> g.SHIFT])
 
     def _searches(self, site: np.ndarray) -> Iterator[Run]:
         """Yield whether the first margins at a site shrink steadily, while the outcome varies."""
         op, n_windows = self._op, min(len(site), LOGGED) // _WINDOW
-        side = self._tolerance_side(site) if n_windows >= 3 else None
-        known = np.nan if side is None else abs(uniform_operands(self._old, site[:1], side)[0])
-        if n_windows < 3 or 0 < known <= WIDEST:
+        site, size = site[: _WINDOW * n_windows], self._old.nodes.item(site[0], g.SIZE)
+        if n_windows < 3 or not self._may_steer(site):
             return
-        size = self._old.nodes.item(site[0], g.SIZE)
-        entries = np.linspace(0, size - 1, min(size, 4 + size // 16, _MOST_SAMPLED)).astype(int)
-        site = site[: _WINDOW * n_windows].reshape(n_windows, _WINDOW).T.ravel()
+        entries = np.linspace(0, size - 1, min(size, _MOST_SAMPLED)).astype(int)
+        site = site.reshape(n_windows, _WINDOW).T.ravel()
         sources = *(operand_words(self._old, site, i) for i in range(2)), site << g.SHIFT
         x, y, outcomes = (
             op(g.STOP, self._gathered(_entries(self._old, words, entries).ravel()))
             for words in sources
         )
 
-        def slices(run: Run, step: int, length: int) -> list[Run]:
-            return [(run[0] + i * step, length) for i in range(3)]
+        def shifted(run: Run, step: int) -> list[Run]:
+            """Return three slices of a run, which start `step` windows apart."""
+            step *= len(entries)
+            return [(run[0] + i * step, run[1] - 2 * step) for i in range(3)]
 
-        def combined(code: Code, runs: list[Run]) -> Run:
-            return op(code, op(code, runs[0], runs[1]), runs[2])
+        def combined(code: Code, run: Run, step: int) -> Run:
+            a, b, c = shifted(run, step)
+            return op(code, op(code, a, b), c)
 
-        windows, triples = (
-            [n_windows * len(entries)] * 2,
-            len(entries) * np.array([1, n_windows - 2]),
-        )
-        largest = combined(g.MAXIMUM, slices(op(g.ABSOLUTE, op(g.SUBTRACT, x, y)), *windows))
-        a, b, c = slices(largest, *triples.tolist())
-        n_true = combined(g.ADD, slices(outcomes, *windows))
-        n_true = combined(g.ADD, slices(n_true, *triples.tolist()))
-        pairs = (b, 3.0, a), (c, 3.0, b), (c, 16.0, a)
-        descends = [op(g.LESS, op(g.MULTIPLY, low, factor), high) for low, factor, high in pairs]
-        varies = op(g.MULTIPLY, n_true, op(g.SUBTRACT, 3.0 * _WINDOW, n_true))
-        yield op(g.LESS, 0.0, self._sum(op(g.MULTIPLY, combined(g.MULTIPLY, descends), varies)))
+        largest = combined(g.MAXIMUM, op(g.ABSOLUTE, op(g.SUBTRACT, x, y)), n_windows)
+        n_true, width = combined(g.ADD, outcomes, n_windows), 1
+        while 3 * width <= n_windows:  # slow searches show in wider windows
+            (a, b, c), n_true = shifted(largest, width), combined(g.ADD, n_true, width)
+            least = op(g.MAXIMUM, op(g.MULTIPLY, b, 2.0), op(g.MULTIPLY, c, 12.0))
+            descends = op(g.MULTIPLY, op(g.LESS, least, a), op(g.LESS, op(g.ADD, c, c), b))
+            varies = op(g.MULTIPLY, n_true, op(g.SUBTRACT, 3.0 * _WINDOW * width, n_true))
+            yield op(g.LESS, 0.0, self._sum(op(g.MULTIPLY, descends, varies)))
+            largest, width = combined(g.MAXIMUM, largest, width), 3 * width
 
     # Adding nodes
 
@@ -244,7 +261,7 @@ class _Tests:
         if len(words) == 1:
             return words.item(), 1
         rows = np.stack([words, np.ones_like(words)], axis=1)
-        return self._add(g.VIEW, len(words), rows, step=1)
+        return self._add(g.VIEW, len(words), rows, 1)
 
     def _sum(self, terms: Run) -> Run:
         return terms if terms[1] == 1 else self._add(g.SUM, 1, [terms, self._filled(0, terms[1])])
@@ -265,10 +282,8 @@ class _Tests:
             self._numbers[value] = self._old.store.append(np.float64(value))
         return self._numbers[value]
 
-    def _add(
-        self, code: Code, size: int, operands: Sequence[Run] | np.ndarray, step: int = 0
-    ) -> Run:
-        self._nodes.append((code, size, self._n_edges, len(operands), step, 0, 0, 0))
+    def _add(self, code: Code, size: int, operands: Sequence[Run] | np.ndarray, p0: int = 0) -> Run:
+        self._nodes.append((code, size, self._n_edges, len(operands), p0, 0, 0, 0))
         self._edges.append(np.asarray(operands, np.int64))
         self._n_edges += len(operands)
         return len(self._old.nodes) + len(self._nodes) - 2 << g.SHIFT, size

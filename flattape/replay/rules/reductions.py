@@ -221,11 +221,7 @@ def _sort(a: Any, axis: int | None = -1, **options: Any) -> RealArray | NotImple
     a = as_tensor(a)
     if axis is None or not a.size or not a.is_in_c_order():
         return NotImplemented
-    result = np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
-    if a.shape[axis] == 1:
-        return result
-    marked = Mark.SORTED, math.prod(a.shape[axis:][1:]), 0, 0
-    return elementwise(g.ATTACH, a.dtype, result, result, p=marked)
+    return np.take_along_axis(a, np.argsort(a, axis, **options), axis).copy()
 
 
 def _along_first_axis(

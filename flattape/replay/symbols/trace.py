@@ -159,6 +159,16 @@ class Trace:
         """Add a derivative's tie sum to that of the trace."""
         self.tie_sum = self.scalar(_ADD, self.tie_sum, word)
 
+    def watch(self, word: int) -> None:
+        """Keep a comparison that nothing reads for the tests of ties. No plan computes it."""
+        self.guard_sum = self.scalar(int(g.ATTACH), self.guard_sum, word)
+
+    def nudgeable(self, word: int, size: int) -> int:
+        """Add a copy of a differentiated value, with the marks by which a nudge will move it."""
+        for mark in (Mark.SCALED, Mark.SHIFTED):
+            word = self.add(g.ATTACH, size, (word, size, word, size), (mark, 0, 0, 0))
+        return word
+
     def marked(self) -> Sequence[int]:
         """Return the parameters of a comparison that is being made: its mark and its site."""
         if not self._mark:

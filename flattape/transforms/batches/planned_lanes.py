@@ -7,10 +7,12 @@ import numpy as np
 import optree
 
 from flattape import threads
+from flattape.config import current_settings
 from flattape.device import Device
 from flattape.eager.values.operands import holds_traced, plain
 from flattape.eager.values.stand_in import RealArray
-from flattape.replay.cache import Path, Tie
+from flattape.replay.cache import Path
+from flattape.replay.plans.tied_calls import Tie, tie_sums
 from flattape.replay.program import Program
 from flattape.transforms.batches import axes
 from flattape.transforms.batches.axes import Arguments, MappedArray
@@ -33,20 +35,23 @@ def run_lanes(
 
     The mapped inputs come first among `inputs`. With `stays`, results are left on the device.
     """
-    guard_sums: np.ndarray | None
     program = path.program.as_block_for([*given.mapped, *inputs[len(given.mapped) :]])
-    if device is None or holds_traced([*given.mapped, *inputs]):
-        guard_sums, outputs = _in_copies(program, given.mapped, inputs, lanes, device)
-    else:
-        mapped = [x if len(lanes) == given.count else x[lanes] for x in given.mapped]
-        guard_sums, outputs = program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
+    guard_sums, outputs = _run(program, given.mapped, inputs, lanes, device, stays)
     is_done = np.ones(len(lanes), bool) if guard_sums is None else guard_sums[: len(lanes)] == 0
     count, ties = len(path.captured.forms), {}
-    if len(outputs) > count:
-        tie_sums = program.tie_sums(outputs[count:])
-        tied = np.flatnonzero(is_done & (tie_sums[: len(lanes)] != 0))
-        ties = {lanes.item(i): Tie(program, tie_sums.item(i)) for i in tied.tolist()}
-        is_done[tied] = False
+    if len(outputs) > count and current_settings().probe:
+        sums = tie_sums(outputs[count:])[: len(lanes)]
+        if len(tied := np.flatnonzero(is_done & (sums != 0))):
+            nearby, values = program.nudged(count), plain([given.mapped, inputs])
+            assert nearby  # lanes have no opaque steps
+            failed, staying = _run(nearby, *values, lanes[tied], device, False)
+            holds = np.array(True) if failed is None else failed[: len(tied)] == 0
+            moving = sums[tied] - np.where(holds, tie_sums(staying)[: len(tied)], 0.0)
+            for signature in np.unique(moving[moving != 0]).tolist():
+                if not (tie := Tie(program, signature)).is_harmless():
+                    own = tied[np.isclose(moving, signature, 0.0, 0.0, equal_nan=True)]
+                    ties |= dict.fromkeys(lanes[own].tolist(), tie)
+                    is_done[own] = False
     n_done = int(is_done.sum())
     done = slice(None) if guard_sums is None and not ties else np.flatnonzero(is_done)
     values = [
@@ -61,6 +66,21 @@ def run_lanes(
         return np.full(n_done, leaf)
 
     return is_done, optree.tree_map(with_lanes, path.captured.build(values)), ties
+
+
+def _run(
+    program: Program,
+    mapped: Sequence[MappedArray],
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+    stays: bool,
+) -> tuple[np.ndarray | None, list[Any]]:
+    """Return the lanes' guard sums, or None if all are 0, and their outputs."""
+    if device is None or holds_traced([*mapped, *inputs]):
+        return _in_copies(program, mapped, inputs, lanes, device)
+    mapped = [x if len(lanes) == len(x) else x[lanes] for x in mapped]
+    return program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
 
 
 def _in_copies(

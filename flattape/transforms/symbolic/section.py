@@ -55,9 +55,11 @@ class Section:
 
     def with_tie_sum(self, program: Program, is_lone_slope: bool) -> Program:
         """Return the section's program with the tests for a derivative in the arguments."""
-        program = program.with_tie_sum(self.own, is_lone_slope)
-        self._tie_outputs = range(self._n_results, len(program.output_sizes))
-        return program
+        tested = program.with_tie_sum(self.own, is_lone_slope)
+        self._tie_outputs = range(self._n_results, len(tested.output_sizes))
+        for i in self.own if tested is not program else ():
+            self.feeds[i] = self.trace.nudgeable(self.feeds.item(i), program.sizes[i])
+        return tested
 
     def put(
         self,

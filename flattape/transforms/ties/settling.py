@@ -63,6 +63,18 @@ def settle(first: Linearization, call: Call, before: State | None) -> Verdict:
 
     If the verdict has a new tape, that one holds the first.
     """
+    seen, count = ties.verdicts.get(), None
+    try:
+        verdict, margins = _settle(first, call, before), first.recording.margins
+        if verdict.is_harmless:
+            count = sum(x.n_notes for x in margins.values()) + len(margins.unweighed)
+        return verdict
+    finally:
+        if seen is not None and count != 0:
+            seen.append(count)
+
+
+def _settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     suspects = suspects_in(first) if first.inputs.size and first.outputs.size else []
     if not suspects:
         return Verdict(first, True)
