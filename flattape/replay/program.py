@@ -38,9 +38,7 @@ class Program:
         self.graph, self.sizes, self.compiler = graph, sizes, compiler
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
-        self.harmless: set[Hashable] = (
-            set()
-        )  # signatures of ties for which the plain call has had no suspect
+        self.harmless: set[Hashable] = set()  # signatures of ties that need no plain call
         self._plan: Plan | None = None
         self._derived: dict[Hashable, Any] = {}
 

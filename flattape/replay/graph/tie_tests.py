@@ -30,7 +30,9 @@ from flattape_kernels.cpu.replay.layout import mark_dependents
 
 _HEAVIEST = 1 << 24  # sums of weighted counts stay exact
 _SURPRISE = 30.0  # times as many entries within a tolerance as chance would put there
-_WINDOW, _MOST_SAMPLED = 3, 32  # comparisons whose largest margin is taken; entries of an array
+_WINDOW, _MOST_SAMPLED = 3, 16  # comparisons whose largest margin is taken; entries of an array
+_WIDENINGS = (1, 0), (3, 1), (7, 2)  # for slower searches: windows joined, from three so far apart
+_TINY = 1e-300
 _SIZES = (g.ABSOLUTE, g.SQRT, g.SQUARE)  # what an array's error is measured with
 _Operand = Run | float
 
@@ -64,8 +66,8 @@ class _Tests:
         lasting = []
         for site in self._inequalities():
             lasting += self._searches(site)
-            for n_deep, n_others in self._early_exits(site):
-                others.append(n_deep)
+            for n_zeros, n_others in self._early_exits(site):
+                others.append(n_zeros)
                 lasting.append(n_others)
         total = self._weighted(others)
         if lasting:
@@ -150,7 +152,7 @@ class _Tests:
     def _early_exits(self, site: np.ndarray) -> Iterator[tuple[Run, Run]]:
         """Yield counts of the values that lie within a tolerance, and have not closed in on it.
 
-        The first of each pair counts those that are as good as 0, and the second any others.
+        The first of each pair counts those that are 0, and the second any others.
         """
         op, side = self._op, self._tolerance_side(site)
         size = self._old.nodes.item(site[0], g.SIZE)
@@ -172,20 +174,20 @@ class _Tests:
             if size == 1:
                 words = np.append(self._number(np.inf), larger[0] + np.arange(len(site) - 1))
                 first, before = (larger[0], 1), self._gathered(words)
-            # One step of Newton's squares an error.
-            reach = op(
-                g.MINIMUM, op(g.MULTIPLY, op(g.SQRT, width), 10.0), op(g.DIVIDE, first, 30.0)
-            )
-            is_sudden = op(g.LESS, reach, before)
+            reach = op(g.MULTIPLY, op(g.SQRT, width), 10.0)  # a step of Newton's squares an error
+            is_sudden = op(g.LESS, op(g.MINIMUM, reach, op(g.DIVIDE, first, 30.0)), before)
             if size == 1:  # the test before may have ended another loop
                 is_sudden = op(g.MAXIMUM, is_sudden, op(g.LESS_EQUAL, before, width))
             elif group[0] != site[0]:  # an entry may wait for the others
                 is_sudden = op(g.MULTIPLY, is_sudden, op(g.LESS, width, before))
             width = op(g.MULTIPLY, width, is_sudden)
-            n_deep = self._sum(op(g.LESS, value, op(g.MULTIPLY, width, DEEP)))
-            n_others = op(g.SUBTRACT, self._sum(op(g.LESS, value, width)), n_deep)
-            chance = op(g.MULTIPLY, self._sum(width), _SURPRISE)
-            yield n_deep, op(g.SELECT, op(g.LESS, chance, n_others), n_others, 0.0)
+            n_zeros, n_deep, n_within = (
+                self._sum(op(g.LESS, value, bound))
+                for bound in (op(g.MINIMUM, width, _TINY), op(g.MULTIPLY, width, DEEP), width)
+            )
+            chance = op(g.MULTIPLY, self._sum(width), _SURPRISE * value[1] / width[1])
+            is_surprise = op(g.LESS, op(g.ADD, chance, n_zeros), n_within)
+            yield n_zeros, op(g.SUBTRACT, op(g.SELECT, is_surprise, n_within, n_deep), n_zeros)
             first, before = larger if group[0] == site[0] else first, larger
 
     def _may_steer(self, site: np.ndarray) -> bool:
@@ -225,14 +227,16 @@ class _Tests:
             return op(code, op(code, a, b), c)
 
         largest = combined(g.MAXIMUM, op(g.ABSOLUTE, op(g.SUBTRACT, x, y)), n_windows)
-        n_true, width = combined(g.ADD, outcomes, n_windows), 1
-        while 3 * width <= n_windows:  # slow searches show in wider windows
-            (a, b, c), n_true = shifted(largest, width), combined(g.ADD, n_true, width)
-            least = op(g.MAXIMUM, op(g.MULTIPLY, b, 2.0), op(g.MULTIPLY, c, 12.0))
+        n_true, n_all = combined(g.ADD, outcomes, n_windows), float(_WINDOW)
+        for width, step in [x for x in _WIDENINGS if 3 * x[0] <= n_windows]:
+            if step:
+                largest = combined(g.MAXIMUM, largest, step)
+                n_true, n_all = combined(g.ADD, n_true, step), 3 * n_all
+            (a, b, c), trues = shifted(largest, width), combined(g.ADD, n_true, width)
+            least = op(g.MAXIMUM, op(g.ADD, b, b), op(g.MULTIPLY, c, 12.0))
             descends = op(g.MULTIPLY, op(g.LESS, least, a), op(g.LESS, op(g.ADD, c, c), b))
-            varies = op(g.MULTIPLY, n_true, op(g.SUBTRACT, 3.0 * _WINDOW * width, n_true))
+            varies = op(g.MULTIPLY, trues, op(g.SUBTRACT, 3 * n_all, trues))
             yield op(g.LESS, 0.0, self._sum(op(g.MULTIPLY, descends, varies)))
-            largest, width = combined(g.MAXIMUM, largest, width), 3 * width
 
     # Adding nodes
 

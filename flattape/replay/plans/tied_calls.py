@@ -60,9 +60,8 @@ def _collecting() -> Iterator[list[int | None]]:
 
 def tie_sums(outputs: Sequence[Output]) -> np.ndarray:
     """Add up some outputs on the host, and return a float for each lane."""
-    return np.ravel(
-        sum(cuda_device().download(x) if is_on_device(x) else plain(x) for x in outputs)
-    )
+    on_host = [cuda_device().download(x) if is_on_device(x) else plain(x) for x in outputs]
+    return np.ravel(sum(on_host))
 
 
 def run_unless_tied(
