@@ -18,7 +18,7 @@ from flattape.eager.values.stand_in import RealArray
 from flattape.replay.graph import passes
 from flattape.replay.graph.graph import Graph, Input, Output
 from flattape.replay.graph.nudges import nudged
-from flattape.replay.graph.tie_sites import find_sites
+from flattape.replay.graph.tie_sites import find_sites, with_recorded_tests
 from flattape.replay.graph.tie_tests import with_tie_sum
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
 from flattape.replay.plans.cuda.plan import DevicePlan
@@ -115,12 +115,13 @@ class Program:
 
         That is a further output, unless nothing can tie. `find_sites` explains `is_lone_slope`.
         """
-        graph = self.graph
+        graph = with_recorded_tests(self.graph, list(wanted))
         sites = find_sites(graph, list(wanted), is_lone_slope)
         if sites and not is_lone_slope:  # the rows of an inner Jacobian repeat their sites
             graph = self.compiler.simplified(graph)
             sites = find_sites(graph, list(wanted), is_lone_slope)
-        return Program(with_tie_sum(graph, sites), self.sizes, self.compiler) if sites else self
+        graph = with_tie_sum(graph, sites) if sites else graph
+        return self if graph is self.graph else Program(graph, self.sizes, self.compiler)
 
     def as_block_for(self, inputs: Sequence[Input]) -> "Program":
         """Return the program with a tie sum for those of its inputs that are traced, if any are."""
@@ -130,7 +131,7 @@ class Program:
 
         def make() -> Program:
             tested = self.with_tie_sum(wanted, False)
-            if tested is self:
+            if tested.output_sizes == self.output_sizes:
                 return self
             trace, words = self._new_trace(self.sizes)
             for i in wanted:

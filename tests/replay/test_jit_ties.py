@@ -46,6 +46,10 @@ def elu(x):
     return sum(max(v, 0.0) + min(math.expm1(v), 0.0) for v in x)
 
 
+def are_zero(x):
+    return np.apply_along_axis(lambda row: row[0] == 0, 1, x[:, None])
+
+
 def ones(x):
     return np.ones(3)
 
@@ -62,6 +66,7 @@ SLOPES = {
     "an equality": (lambda x: np.sum(np.where(x == 0, 0.0, np.sin(x))), np.cos),
     "a tolerance": (lambda x: np.sum(np.where(abs(x) < 1e-9, 0.0, np.sin(x))), np.cos),
     "a curved tolerance": (lambda x: np.sum(np.where(x * x < 1e-10, 0.0, np.sin(x))), np.cos),
+    "a callback's truths": (lambda x: np.sum(np.where(are_zero(x), 0.0, np.sin(x))), np.cos),
     "isclose": (lambda x: np.sum(np.where(np.isclose(x, 0.0), 0.0, np.sin(x))), np.cos),
 }
 

@@ -109,8 +109,7 @@ def find_sites(graph: Graph, wanted: list[int], is_lone_slope: bool) -> Sites | 
     if not (is_site.any() or on_slopes.any()):
         return None
     smooth = _smooth_edges(graph)
-    is_active = (codes == g.INPUT) & np.isin(graph.nodes[:, g.P0], wanted)
-    mark_dependents(graph.nodes, smooth, is_active)
+    is_active = _active_nodes(graph, smooth, wanted)
     if on_slopes.any():
         is_site |= on_slopes & passes.needs_derivative(graph, wanted)
     nodes = np.flatnonzero(is_site)
@@ -129,6 +128,31 @@ def find_sites(graph: Graph, wanted: list[int], is_lone_slope: bool) -> Sites | 
         # Even shares, side by side, give the mean of the slopes from two opposite directions.
         is_site &= ~is_kink
     return Sites(np.flatnonzero(is_site), is_active, is_kink, n_opaque) if is_site.any() else None
+
+
+def with_recorded_tests(graph: Graph, wanted: list[int]) -> Graph:
+    """Have a tape record the user's opaque steps that turn active values into truths or integers.
+
+    They have no pullback, whose tape would otherwise notice their ties.
+    """
+    steps = {
+        node: step
+        for node, step in graph.calls().items()
+        if not step.is_pure and all(form.dtype.kind != "f" for form in step.results)
+    }
+    if not steps:
+        return graph
+    is_active, nodes = _active_nodes(graph, _smooth_edges(graph), wanted), graph.nodes.copy()
+    for node, step in steps.items():
+        moving = [is_active[word >> g.SHIFT] for word, _ in graph.operands(node)[1:]]
+        nodes[node, g.P0] = graph.store.number_of(step.recorded(moving))
+    return graph._replace(nodes=nodes)
+
+
+def _active_nodes(graph: Graph, smooth: np.ndarray, wanted: list[int]) -> np.ndarray:
+    is_active = (graph.nodes[:, g.CODE] == g.INPUT) & np.isin(graph.nodes[:, g.P0], wanted)
+    mark_dependents(graph.nodes, smooth, is_active)
+    return is_active
 
 
 def _has_code(codes: np.ndarray, chosen: list[int]) -> np.ndarray:

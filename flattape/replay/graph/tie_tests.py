@@ -63,7 +63,7 @@ class _Tests:
                 n_kinks.append(count if len(group) > 1 else self._op(g.LESS, 0.0, count))
             else:
                 others.append(count)
-        lasting = []
+        lasting: list[Run] = []
         for site in self._inequalities():
             lasting += self._searches(site)
             for n_zeros, n_others in self._early_exits(site):

@@ -3,6 +3,7 @@
 A step's result is a guard, which is 1 if it failed, and then the floats that the function returned.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Opaque:
     """A call that a plan makes through Python, with the forms of its operands and results."""
 
     forward: "Opaque | None" = None  # the step that it differentiates, if it is a `Pullback`
+    _watcher: "Pullback | None" = None  # has it recorded, though nothing needs its derivative
 
     def __init__(
         self, name: str, function: Flat, operands: list[Form], results: list[Form], is_pure: bool
@@ -40,7 +42,7 @@ class Opaque:
 
         Return False if the function raises, or gives results of other forms than in the trace.
         """
-        values = self._values(arrays)
+        values, pullback = self._values(arrays), pullback or self._watcher
         try:
             if pullback is None:
                 results = self.function(values)
@@ -87,6 +89,12 @@ class Opaque:
         smooth = [i for i, form in enumerate(self.results) if form.dtype == FLOAT64]
         _, back, results = vjp.call(of_served, *[values[i] for i in served], has_aux=True)
         return [_as(form, x) for form, x in zip(self.results, results, strict=True)], flat_pullback
+
+    def recorded(self, is_active: Sequence[bool]) -> "Opaque":
+        """Return the step as one that a tape records in its active operands, if it has any."""
+        step, pullback = copy.copy(self), self.pullback(is_active)
+        step._watcher = pullback if pullback.served else self._watcher
+        return step
 
     def pullback(self, is_active: Sequence[bool]) -> "Pullback":
         """Return the step that gives the adjoints of the active float64 operands."""

@@ -38,20 +38,17 @@ def run_lanes(
     program = path.program.as_block_for([*given.mapped, *inputs[len(given.mapped) :]])
     guard_sums, outputs = _run(program, given.mapped, inputs, lanes, device, stays)
     is_done = np.ones(len(lanes), bool) if guard_sums is None else guard_sums[: len(lanes)] == 0
-    count, ties = len(path.captured.forms), {}
+    count = len(path.captured.forms)
+    ties: dict[int, Tie] = {}
     if len(outputs) > count and current_settings().probe:
         sums = tie_sums(outputs[count:])[: len(lanes)]
         if len(tied := np.flatnonzero(is_done & (sums != 0))):
-            nearby, values = program.nudged(count), plain([given.mapped, inputs])
-            assert nearby  # lanes have no opaque steps
-            failed, staying = _run(nearby, *values, lanes[tied], device, False)
-            holds = np.array(True) if failed is None else failed[: len(tied)] == 0
-            moving = sums[tied] - np.where(holds, tie_sums(staying)[: len(tied)], 0.0)
-            for signature in np.unique(moving[moving != 0]).tolist():
-                if not (tie := Tie(program, signature)).is_harmless():
-                    own = tied[np.isclose(moving, signature, 0.0, 0.0, equal_nan=True)]
-                    ties |= dict.fromkeys(lanes[own].tolist(), tie)
-                    is_done[own] = False
+            moving = sums[tied] - _staying(
+                program.nudged(count), given, inputs, lanes[tied], device
+            )
+            for at, signature in zip(tied.tolist(), moving.tolist(), strict=True):
+                if signature and not (tie := Tie(program, signature)).is_harmless():
+                    ties[lanes.item(at)], is_done[at] = tie, False
     n_done = int(is_done.sum())
     done = slice(None) if guard_sums is None and not ties else np.flatnonzero(is_done)
     values = [
@@ -66,6 +63,20 @@ def run_lanes(
         return np.full(n_done, leaf)
 
     return is_done, optree.tree_map(with_lanes, path.captured.build(values)), ties
+
+
+def _staying(
+    nearby: Program | None,
+    given: Arguments,
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+) -> np.ndarray:
+    """Return the lanes' tie sums after a nudge, or 0 where that takes them off their path."""
+    assert nearby  # lanes have no opaque steps
+    guard_sums, outputs = _run(nearby, plain(given.mapped), plain(inputs), lanes, device, False)
+    holds = True if guard_sums is None else guard_sums == 0
+    return np.where(holds, tie_sums(outputs), 0.0)[: len(lanes)]
 
 
 def _run(
