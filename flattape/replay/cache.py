@@ -14,6 +14,7 @@ from flattape.errors import Line, ReplayWarning, describe
 from flattape.replay.capture.tracing import CapturedCall, Enter, Tracing
 from flattape.replay.graph.graph import Input, Output
 from flattape.replay.plans.compiler import Compiler, Options
+from flattape.replay.plans.tied_calls import Tie, run_unless_tied
 from flattape.replay.program import Program
 from flattape.replay.refusal import OUT_OF_DOMAIN, Unreplayable, traced_line_in
 from flattape.replay.symbols.symbol import Args, Function, Kwargs
@@ -70,7 +71,7 @@ class PlanCache:
         self._restlessness = self._pause = self._next_pause = 0
 
     def call(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
-        """Return the result and the path that gave it; `NO_RESULT` asks for the plain call."""
+        """Return the result and its path. `NO_RESULT` or a `Tie` asks for the plain call."""
         paths = self.paths
         found = self._replay(paths, args, kwargs)
         if found is None:
@@ -93,7 +94,12 @@ class PlanCache:
         return device_named(name) if name else current_settings().device
 
     def _run(self, path: Path, inputs: list[Input]) -> Sequence[Output] | None:
-        return path.program(inputs, self.device_for(path), path.captured.takes_device_arrays)
+        """Return the result's outputs, or None if a guard fails; or raise a `Tie`."""
+        program, device = path.program.as_block_for(inputs), self.device_for(path)
+        count, stays = len(path.captured.forms), path.captured.takes_device_arrays
+        if not program.has_calls and len(program.output_sizes) == count:
+            return program(inputs, device, stays)
+        return run_unless_tied(program, count, inputs, device, stays)
 
     def _replay(
         self, paths: Iterable[Path], args: Args, kwargs: Kwargs
@@ -108,6 +114,8 @@ class PlanCache:
                     outputs = reach.run_or_undo(partial(self._run, path, inputs))
                 else:
                     outputs = self._run(path, inputs)
+            except Tie as tie:
+                return tie, path
             except (Exception, Unreplayable) as error:
                 raise_interrupt_behind(error)
                 if is_device_error(error):
@@ -131,22 +139,29 @@ class PlanCache:
 
     def _first_run(self, args: Args, kwargs: Kwargs) -> tuple[object, Path | None]:
         """Trace the function, run the new plan and keep it. Return what `call` should."""
+        declined: tuple[object, Path | None] = NO_RESULT, None
 
         def run(path: Path, tracing: Tracing) -> "tuple[Path, Sequence[Output]] | None":
+            nonlocal declined
             captured = path.captured
             if holds_traced(captured.inputs) and (captured.commit or path.program.has_calls):
                 self.keep(path, args, kwargs)
                 return None
-            outputs = self._run(path, captured.inputs)
-            if outputs is None:
-                raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
+            try:
+                outputs = self._run(path, captured.inputs)
+                if outputs is None:
+                    raise Unreplayable(OUT_OF_DOMAIN, True, self._home)
+            except Tie as tie:
+                declined, outputs = (tie.with_traceback(None), path), None
             tracing.check_callbacks()
             self.keep(path, args, kwargs)
+            if outputs is None:
+                return None
             self.warn()
             return path, outputs
 
         found = self.attempt(args, kwargs, run)
-        return (found[0].result(found[1]), found[0]) if found else (NO_RESULT, None)
+        return (found[0].result(found[1]), found[0]) if found else declined
 
     def attempt(
         self, args: Args, kwargs: Kwargs, use: Callable[[Path, Tracing], _Result | None]

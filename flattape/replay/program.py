@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flattape.config import current_settings
 from flattape.device import Device, DeviceArray, is_on_device
 from flattape.eager.blocks.block_op import BlockOp, Call
 from flattape.eager.blocks.block_step import Derivatives
@@ -16,6 +17,9 @@ from flattape.eager.values.operands import holds_traced, plain, shape_of
 from flattape.eager.values.stand_in import RealArray
 from flattape.replay.graph import passes
 from flattape.replay.graph.graph import Graph, Input, Output
+from flattape.replay.graph.nudges import nudged
+from flattape.replay.graph.tie_sites import find_sites, with_recorded_tests
+from flattape.replay.graph.tie_tests import with_tie_sum
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
 from flattape.replay.plans.cuda.plan import DevicePlan
 from flattape.replay.plans.plan import Plan
@@ -34,6 +38,7 @@ class Program:
         self.graph, self.sizes, self.compiler = graph, sizes, compiler
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
+        self.harmless: set[Hashable] = set()  # signatures of ties that need no plain call
         self._plan: Plan | None = None
         self._derived: dict[Hashable, Any] = {}
 
@@ -63,7 +68,7 @@ class Program:
             + self.graph.edges.nbytes
             + (self._plan.nbytes if self._plan else 0)
         )
-        return own + sum(program.nbytes for program in list(self._derived.values()))
+        return own + sum(x.nbytes for x in list(self._derived.values()) if x is not self)
 
     def __call__(
         self, inputs: Sequence[Any], device: Device | None = None, keep_on_device: bool = False
@@ -105,6 +110,57 @@ class Program:
         graph = self.compiler.differentiated(self.graph, {i: sizes[i] for i in wanted}, numbers)
         return Program(graph, sizes, self.compiler)
 
+    def with_tie_sum(self, wanted: Sequence[int], is_lone_slope: bool) -> "Program":
+        """Return the program with a tie sum for its derivatives in the `wanted` inputs.
+
+        That is a further output, unless nothing can tie. `find_sites` explains `is_lone_slope`.
+        """
+        graph = with_recorded_tests(self.graph, list(wanted))
+        sites = find_sites(graph, list(wanted), is_lone_slope)
+        if sites and not is_lone_slope:  # the rows of an inner Jacobian repeat their sites
+            graph = self.compiler.simplified(graph)
+            sites = find_sites(graph, list(wanted), is_lone_slope)
+        graph = with_tie_sum(graph, sites) if sites else graph
+        return self if graph is self.graph else Program(graph, self.sizes, self.compiler)
+
+    def as_block_for(self, inputs: Sequence[Input]) -> "Program":
+        """Return the program with a tie sum for those of its inputs that are traced, if any are."""
+        wanted = tags_in_use and tuple(i for i, x in enumerate(inputs) if holds_traced(x))
+        if not (wanted and current_settings().probe):
+            return self
+
+        def make() -> Program:
+            tested = self.with_tie_sum(wanted, False)
+            if tested.output_sizes == self.output_sizes:
+                return self
+            trace, words = self._new_trace(self.sizes)
+            for i in wanted:
+                words[i] = trace.nudgeable(words[i], self.sizes[i])
+            trace.guard_sum, *found = trace.inline(tested.graph, np.array([words]))[0].tolist()
+            outputs = list(zip(found, tested.output_sizes, strict=True))
+            return Program(trace.whole(outputs), self.sizes, self.compiler)
+
+        return self._cached(("ties", wanted), make)
+
+    def nudged(self, first: int) -> "Program | None":
+        """Return a program for the tie sums nearby, which are the outputs from `first` on.
+
+        There is none if it would have to call the user's code once more.
+        """
+
+        def make() -> Program:
+            kept = self.keeping(range(first, len(self.output_sizes)))
+            return Program(nudged(kept.graph), self.sizes, self.compiler)
+
+        program = self._cached("nudged", make)
+        is_pure = not program.has_calls or all(x.is_pure for x in program.graph.calls().values())
+        return program if is_pure else None
+
+    def _new_trace(self, sizes: list[int]) -> tuple[Trace, list[int]]:
+        """Begin a trace that shares this program's store. Return it, and its inputs' words."""
+        trace = Trace(self.compiler, self.graph.store)
+        return trace, [trace.add(g.INPUT, size, (), (i, 0, 0, 0)) for i, size in enumerate(sizes)]
+
     def keeping(self, outputs: Sequence[int]) -> "Program":
         """Return the program with only the outputs at these positions."""
         graph = passes.compacted(self.graph.keeping([0, *(1 + i for i in outputs)]))
@@ -125,9 +181,8 @@ class Program:
         """
 
         def make() -> Program:
-            trace = Trace(self.compiler, self.graph.store)
             sizes = [size * width if i < mapped else size for i, size in enumerate(self.sizes)]
-            words = [trace.add(g.INPUT, size, (), (i, 0, 0, 0)) for i, size in enumerate(sizes)]
+            trace, words = self._new_trace(sizes)
             strides = np.array(self.sizes) * (np.arange(len(sizes)) < mapped)
             graph = self.compiler.simplified(self.graph)
             found = trace.inline(graph, words + strides * np.arange(width)[:, None])

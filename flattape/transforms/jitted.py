@@ -16,6 +16,7 @@ from flattape.native.calls import call as native
 from flattape.replay.cache import NO_RESULT, PlanCache
 from flattape.replay.capture.tracing import Enter
 from flattape.replay.plans.compiler import BATCHING, Options
+from flattape.replay.plans.tied_calls import Tie
 from flattape.tape.recording import running
 from flattape.transforms.batches.host_copies import on_host
 from flattape.transforms.core.user_code import Function, check_callable, code_of
@@ -97,6 +98,13 @@ class Replayed(MadeByRecipe):
             self._warn_of_cpu()
         return result
 
+    def at_tie(self, tie: Tie, function: Function, /, *args: object, **kwargs: object) -> Any:
+        """Make the plain call, which mends what the tie has spoilt, or finds it harmless."""
+        with tie.learning():
+            result = on_host(function, args, kwargs)[0]
+        self.cache.warn()
+        return result
+
     def _wants_gpu(self) -> bool:
         names = [self.options.device, *(path.captured.device for path in self.cache.paths)]
         return "cuda" in names or (names[0] is None and current_settings().device is not None)
@@ -133,6 +141,8 @@ class Jitted(Replayed):
                 return self.afresh(self.function, *args, **kwargs)
             return call_lifted(self.function, *args, **kwargs)
         result = self.cache.call(args, kwargs)[0]
+        if type(result) is Tie:
+            return self.at_tie(result, self.function, *args, **kwargs)
         return self.afresh(self.function, *args, **kwargs) if result is NO_RESULT else result
 
 

@@ -7,10 +7,12 @@ import numpy as np
 import optree
 
 from flattape import threads
+from flattape.config import current_settings
 from flattape.device import Device
 from flattape.eager.values.operands import holds_traced, plain
 from flattape.eager.values.stand_in import RealArray
 from flattape.replay.cache import Path
+from flattape.replay.plans.tied_calls import Tie, tie_sums
 from flattape.replay.program import Program
 from flattape.transforms.batches import axes
 from flattape.transforms.batches.axes import Arguments, MappedArray
@@ -28,27 +30,30 @@ def run_lanes(
     lanes: np.ndarray,
     device: Device | None,
     stays: bool,
-) -> tuple[np.ndarray, object]:
-    """Run a path on `lanes`; return a mask of those that pass its guards, and their results.
+) -> tuple[np.ndarray, object, dict[int, Tie]]:
+    """Run a path on `lanes`; return a mask of those that it serves, their results, and any ties.
 
     The mapped inputs come first among `inputs`. With `stays`, results are left on the device.
     """
-    guard_sums: np.ndarray | None
-    if device is None or holds_traced([*given.mapped, *inputs]):
-        guard_sums, outputs = _in_copies(path.program, given.mapped, inputs, lanes, device)
-    else:
-        mapped = [x if len(lanes) == given.count else x[lanes] for x in given.mapped]
-        guard_sums, outputs = path.program.plan_on(device, len(mapped)).run_lanes(
-            mapped, inputs, stays
-        )
+    program = path.program.as_block_for([*given.mapped, *inputs[len(given.mapped) :]])
+    guard_sums, outputs = _run(program, given.mapped, inputs, lanes, device, stays)
     is_done = np.ones(len(lanes), bool) if guard_sums is None else guard_sums[: len(lanes)] == 0
-    n_done, done = (
-        int(is_done.sum()),
-        slice(None) if guard_sums is None else np.flatnonzero(is_done),
-    )
+    count = len(path.captured.forms)
+    ties: dict[int, Tie] = {}
+    if len(outputs) > count and current_settings().probe:
+        sums = tie_sums(outputs[count:])[: len(lanes)]
+        if len(tied := np.flatnonzero(is_done & (sums != 0))):
+            moving = sums[tied] - _staying(
+                program.nudged(count), given, inputs, lanes[tied], device
+            )
+            for at, signature in zip(tied.tolist(), moving.tolist(), strict=True):
+                if signature and not (tie := Tie(program, signature)).is_harmless():
+                    ties[lanes.item(at)], is_done[at] = tie, False
+    n_done = int(is_done.sum())
+    done = slice(None) if guard_sums is None and not ties else np.flatnonzero(is_done)
     values = [
         output[done].reshape(n_done, *form.shape).astype(form.dtype, copy=False)
-        for output, form in zip(outputs, path.captured.forms, strict=True)
+        for output, form in zip(outputs[:count], path.captured.forms, strict=True)
     ]
 
     def with_lanes(leaf: object) -> object:
@@ -57,7 +62,36 @@ def run_lanes(
         axes.check_numeric(leaf)
         return np.full(n_done, leaf)
 
-    return is_done, optree.tree_map(with_lanes, path.captured.build(values))
+    return is_done, optree.tree_map(with_lanes, path.captured.build(values)), ties
+
+
+def _staying(
+    nearby: Program | None,
+    given: Arguments,
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+) -> np.ndarray:
+    """Return the lanes' tie sums after a nudge, or 0 where that takes them off their path."""
+    assert nearby  # lanes have no opaque steps
+    guard_sums, outputs = _run(nearby, plain(given.mapped), plain(inputs), lanes, device, False)
+    holds = True if guard_sums is None else guard_sums == 0
+    return np.where(holds, tie_sums(outputs), 0.0)[: len(lanes)]
+
+
+def _run(
+    program: Program,
+    mapped: Sequence[MappedArray],
+    inputs: list[Any],
+    lanes: np.ndarray,
+    device: Device | None,
+    stays: bool,
+) -> tuple[np.ndarray | None, list[Any]]:
+    """Return the lanes' guard sums, or None if all are 0, and their outputs."""
+    if device is None or holds_traced([*mapped, *inputs]):
+        return _in_copies(program, mapped, inputs, lanes, device)
+    mapped = [x if len(lanes) == len(x) else x[lanes] for x in mapped]
+    return program.plan_on(device, len(mapped)).run_lanes(mapped, inputs, stays)
 
 
 def _in_copies(
