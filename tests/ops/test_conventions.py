@@ -18,7 +18,7 @@ CASES = {
     "angle at infinity": (lambda x, y: np.arctan2(x, y), (1, INF), (0, 0)),
     "half power at zero": (lambda x, y: x**0.5 + math.sin(0.0) * y, (0, 1), (INF, 0)),
     "sqrt at zero": (lambda x, y: np.sqrt(x) + np.sqrt(y), (0, -0.0), (INF, INF)),
-    "the price of zero winning": (lambda x, y: np.sqrt(x) ** 2 + y, (0, 1), (0, 1)),
+    "a root undone": (lambda x, y: np.sqrt(x) ** 2 + y, (0, 1), (1, 1)),
     "zero partial, infinite adjoint": (lambda x, y: np.sqrt(x * y), (0, 2), (INF, 0)),
     "constant zero factor": (lambda x, y: 0.0 * np.sqrt(x) + y, (0, 1), (0, 1)),
     "abs and sign at zero": (lambda x, y: abs(x) + np.sign(y), (0, 0), (0, 0)),

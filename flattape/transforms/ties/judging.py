@@ -16,6 +16,7 @@ from flattape.transforms.ties.motion import generic
 from flattape.transforms.ties.reruns import PERSISTENT, Run
 
 _EQUAL, _ACCEPTED, _USELESS = 1e-7, 1e-6, 1e-2  # errors, beside the derivative
+_FEW_TIES, _MOST_DIRECTIONS = 8, 48  # random directions reach every side of so many kinks
 _MOST_ROUNDS = 4  # of probes in further directions
 
 
@@ -68,7 +69,7 @@ def judge(ladder: Ladder, trusts_state: bool = False) -> Mend | Finding:
     limits, (fine, coarse) = ladder.limits(k), ladder.pair(k)
     assert limits is not None
     jumps, is_wrong = _jumps(ladder.first, fine, coarse), is_open & limits.exclude(claim)
-    errors = errors / ladder.sizes([claim, *ladder.gradients(fine)], with_value=True)
+    errors = errors / ladder.sizes([claim, *ladder.gradients(fine)], of_value=1.0)
     # An early exit is no more exact than its own tolerance lets it be.
     is_vague = is_open & ~(errors <= max(_ACCEPTED, 3 * ladder.distance**0.5))
     is_vague &= (is_wrong | ~(errors <= _USELESS)) & np.isfinite(claim)
@@ -86,7 +87,8 @@ def judge(ladder: Ladder, trusts_state: bool = False) -> Mend | Finding:
         return Mend(fine, coarse, jumps) if may_differ else Finding.VALID
     if _is_a_convention(ladder, claim, k, limits, is_wrong) or _is_a_feature(ladder, claim, k):
         return Finding.VALID
-    return Mend(fine, coarse, jumps)
+    is_in_hull = limits.is_kinked().any() and _is_in_hull(ladder, claim, k)
+    return Finding.VALID if is_in_hull else Mend(fine, coarse, jumps)
 
 
 def _is_erratic(ladder: Ladder, k: int, trusts_state: bool) -> bool:
@@ -154,6 +156,31 @@ def _is_a_convention(
         if not is_wrong.any():
             break
     return len(claim) > 1
+
+
+def _is_in_hull(ladder: Ladder, claim: np.ndarray, k: int) -> bool:
+    """Say whether the gradient is a mixture of those all around, at a few ties that have no nodes.
+
+    Such ties could not be weighed, and may each be a true kink that stands alone.
+    """
+    from scipy.optimize import nnls  # it loads slowly
+
+    unweighed = ladder.first.linear.recording.margins.unweighed
+    if not 1 < sum(x.number for x in unweighed) <= _FEW_TIES or not np.isfinite(claim).all():
+        return False
+    seen, rng = ladder.gradients(ladder.rung(k)), np.random.default_rng(0)
+    sizes, slack, stale = ladder.sizes([claim, *seen]), 100 * ladder.step(k) + _ACCEPTED, 0
+    for _ in range(_MOST_DIRECTIONS if len(claim) > 1 else 0):
+        offset = ladder.step(k) * rng.normal(size=len(claim)) * ladder.direction
+        more = ladder.gradients(ladder.sides(offset))
+        new = [x for x in more if (np.abs(x - np.array(seen)) / sizes).max(axis=1).min() > slack]
+        seen, stale = seen + new, 0 if new else stale + 1
+        rows = np.nan_to_num(np.vstack([(np.array(seen) / sizes).T, np.ones(len(seen))]))
+        if new and nnls(rows, np.append(claim / sizes, 1.0))[1] <= slack:
+            return True
+        if stale > _MOST_DIRECTIONS // 3:
+            break
+    return False
 
 
 def _is_a_feature(ladder: Ladder, claim: np.ndarray, k: int) -> bool:

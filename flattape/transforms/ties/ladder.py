@@ -172,11 +172,11 @@ class Ladder:
             for own in counts
         )
 
-    def sizes(self, gradients: Sequence[np.ndarray], with_value: bool = False) -> np.ndarray:
-        """Return the size of each entry of a gradient, beside which its error counts."""
+    def sizes(self, gradients: Sequence[np.ndarray], of_value: float = 0.0) -> np.ndarray:
+        """Return the sizes beside which a gradient's errors count, with a share of the value's."""
         own, scales = np.nan_to_num(np.abs(gradients), posinf=0.0).max(axis=0), self.reruns.scales
         value = self.weights @ np.nan_to_num(np.abs(self.first.values), posinf=0.0)
-        return own + 1e-3 * max((own * scales).max(), value * with_value) / scales + 1e-300
+        return own + 1e-3 * max((own * scales).max(), value * of_value) / scales + 1e-300
 
     def best_pair(self, k: int, is_open: np.ndarray) -> tuple[int, np.ndarray]:
         """Return the finer of the two rungs that agree best on some entries, and their errors."""
@@ -186,7 +186,7 @@ class Ladder:
 
         def relative(j: int) -> float:
             claim, *sides = self.gradients([self.first, *self.pair(j)[0]])
-            sizes = self.sizes([0.01 * claim, *sides])
+            sizes = self.sizes([0.01 * claim, *sides], 1e-3)
             return float(np.nan_to_num(errors[j] / sizes, nan=np.inf)[is_open].max())
 
         def is_settled() -> bool:
