@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flattape.errors import DeviceError, describe
+from flattape.tape.float_flags import C_LIBRARY
 
-_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 _Environment = ctypes.c_uint64 * 32  # room for any platform's `fenv_t`
 
 
 def _environment() -> "ctypes.Array[ctypes.c_uint64]":
     """Return this thread's floating-point settings."""
     found = _Environment()
-    _C_LIBRARY.fegetenv(found)
+    C_LIBRARY.fegetenv(found)
     return found
 
 
@@ -34,10 +34,10 @@ def keeping_subnormals() -> Iterator[None]:
         return
     before = _environment()
     try:
-        _C_LIBRARY.fesetenv(_DEFAULT)
+        C_LIBRARY.fesetenv(_DEFAULT)
         if _flushes():
             cause = "This thread flushes subnormal numbers to zero, which could change the result."
             raise DeviceError(describe(cause, "Import flattape before anything turns that on."))
         yield
     finally:
-        _C_LIBRARY.fesetenv(before)
+        C_LIBRARY.fesetenv(before)

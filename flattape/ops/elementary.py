@@ -61,7 +61,7 @@ def _softmax_weight(a: str, b: str, scale: str) -> str:
 # fmt: off
 _POWER = Op("power", np.power, ["chain(y, x ** (y - 1))", "chain(out, log(x))"],
             [Interval(0.0, 1e3), Interval(-30.0, 30.0)], operator.pow, [math.pow],
-            [*_intrinsic("pow"), "ft.pow"], cuda="exact_power")
+            [*_intrinsic("pow"), "ft.pow"], cuda="exact_power", quotients={0: ("y * out", "x")})
 
 ROWS = [
     # Arithmetic
@@ -69,10 +69,11 @@ ROWS = [
     Op("subtract", np.subtract, ["1", "-1"], TWO, operator.sub, llvm=["fsub"], cuda="x - y"),
     Op("multiply", np.multiply, ["y", "x"], TWO, operator.mul, llvm=["fmul"], cuda="x * y"),
     Op("divide", np.divide, ["1 / y", "-out / y"], TWO, operator.truediv, llvm=["fdiv"],
-       cuda="x / y"),
+       cuda="x / y", quotients={0: ("1", "y"), 1: ("-out", "y")}),
     Op("negative", np.negative, ["-1"], ONE, operator.neg, llvm=["fneg"], cuda="-x"),
     Op("positive", np.positive, ["1"], ONE, operator.pos, [np.conjugate], cuda="x"),
-    Op("reciprocal", np.reciprocal, ["-out * out"], ONE, cuda="1 / x"),
+    Op("reciprocal", np.reciprocal, ["-out * out"], ONE, cuda="1 / x",
+       quotients={0: ("-out", "x")}),
     # The product of the chain rule, in which zero wins over inf and NaN.
     Op("chain", _chain, ["y", "x"], TWO,
        formula="0 if x == 0 or y == 0 else x * y"),
@@ -129,9 +130,12 @@ ROWS = [
     Op("exp10", special.exp10, ["ln10 * out"], [Interval(-300.0, 300.0)],
        llvm=_intrinsic("exp10")),
     Op("expm1", np.expm1, ["exp(x)"], [BELOW_OVERFLOW], math.expm1, llvm=["expm1"]),
-    Op("log", np.log, ["1 / x"], [POSITIVE], math.log, llvm=_intrinsic("log")),
-    Op("log2", np.log2, ["1 / ln2 / x"], [POSITIVE], math.log2, llvm=_intrinsic("log2")),
-    Op("log10", np.log10, ["1 / ln10 / x"], [POSITIVE], math.log10, llvm=_intrinsic("log10")),
+    Op("log", np.log, ["1 / x"], [POSITIVE], math.log, llvm=_intrinsic("log"),
+       quotients={0: ("1", "x")}),
+    Op("log2", np.log2, ["1 / ln2 / x"], [POSITIVE], math.log2, llvm=_intrinsic("log2"),
+       quotients={0: ("1 / ln2", "x")}),
+    Op("log10", np.log10, ["1 / ln10 / x"], [POSITIVE], math.log10, llvm=_intrinsic("log10"),
+       quotients={0: ("1 / ln10", "x")}),
     Op("log1p", np.log1p, ["1 / (1 + x)"], [Interval(-1.0)], math.log1p, llvm=["log1p"]),
     Op("expit", special.expit, ["out * expit(-x)"], [BELOW_OVERFLOW], formula="1 / (1 + exp(-x))"),
     Op("logaddexp", np.logaddexp, [_softmax_weight("x", "y", ""), _softmax_weight("y", "x", "")],

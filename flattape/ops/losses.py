@@ -12,13 +12,15 @@ _EXCESS = f"(y * (y / ({_RADIUS} + x)))"  # the radius less x, without the cance
 # fmt: off
 ROWS = [
     Op("xlogy", special.xlogy, ["log(y)", over("x", "y")], [REALS, POSITIVE],
-       llvm=from_scipy("xlogy"), cuda="0 if x == 0 and y == y else x * log(y)"),
+       llvm=from_scipy("xlogy"), cuda="0 if x == 0 and y == y else x * log(y)",
+       quotients={1: ("x", "y")}),
     Op("xlog1py", special.xlog1py, ["log1p(y)", over("x", "1 + y")], [REALS, Interval(-1.0)],
-       llvm=from_scipy("xlog1py"), cuda="0 if x == 0 and y == y else x * log1p(y)"),
+       llvm=from_scipy("xlog1py"), cuda="0 if x == 0 and y == y else x * log1p(y)",
+       quotients={1: ("x", "1 + y")}),
     Op("entr", special.entr, ["-1 - log(x)"], [POSITIVE],
        cuda="-inf if x < 0 else 0 if x == 0 else -x * log(x)"),
     Op("rel_entr", special.rel_entr, [f"1 + {_LOG_RATIO}", f"-{over('x', 'y')}"],
-       [POSITIVE, POSITIVE]),
+       [POSITIVE, POSITIVE], quotients={1: ("-x", "y")}),
     Op("kl_div", special.kl_div,
        [_LOG_RATIO, f"(y - x) / y if {close_to('x', 'y')} else 1 - {over('x', 'y')}"],
        [POSITIVE, POSITIVE]),

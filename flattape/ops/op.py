@@ -2,8 +2,9 @@
 
 import ast
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 PlainReal = float | np.ndarray  # a number or an array that holds no traced value
 
+SMALLEST_NORMAL = sys.float_info.min
 OPERANDS = ("x", "y", "z")
 CONSTANTS = {
     "pi": math.pi,
@@ -78,6 +80,8 @@ class Op:
     formula: str | None = None  # how compiled partials compute it, if there is no such symbol
     cuda: str | None = None  # a C function or a formula for a GPU, if neither of those serves
     ties_if: str | None = None  # true, for floats or arrays, at a kink or on the edge of a step
+    # By operand: the numerator and denominator of a partial that may leave float64's range.
+    quotients: Mapping[int, tuple[str, str]] = field(default_factory=dict)
 
     @cached_property
     def trees(self) -> tuple[ast.expr | None, ...]:

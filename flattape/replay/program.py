@@ -4,7 +4,7 @@ Its inputs may be traced values. It is then one block on their tape.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from flattape.replay.graph.tie_tests import with_tie_sum
 from flattape.replay.plans.compiler import UNSEEDED, Compiler
 from flattape.replay.plans.cuda.plan import DevicePlan
 from flattape.replay.plans.plan import Plan
+from flattape.replay.plans.range_watch import RangeWatch
 from flattape.replay.symbols.trace import Trace, check_room
 from flattape.tape.words import tags_in_use
 from flattape_kernels.cpu.replay import graph as g
@@ -39,6 +40,8 @@ class Program:
         self.output_sizes = [size for _, size in graph.outputs()[1:]]
         self.has_calls = bool(graph.calls())
         self.harmless: set[Hashable] = set()  # signatures of ties that need no plain call
+        # A run that may have left the range is given up, where a plain call can take its place.
+        self.is_watched = compiler.has_derivatives
         self._plan: Plan | None = None
         self._derived: dict[Hashable, Any] = {}
 
@@ -50,6 +53,10 @@ class Program:
                 check_room(plan.nbytes)
                 self._plan = plan
         return self._plan
+
+    @cached_property
+    def _watch(self) -> RangeWatch:
+        return RangeWatch(self.plan, self.compiler.range_flags)
 
     def plan_on(self, device: Device, n_mapped: int = 0) -> DevicePlan:
         """Return the plan for a GPU, in which the first `n_mapped` inputs have lanes."""
@@ -78,16 +85,23 @@ class Program:
         With traced inputs it records one block, and the outputs come to the host.
         """
         if not (tags_in_use and holds_traced(inputs)):
-            return (
-                self.plan_on(device).run(inputs, keep_on_device)
-                if device
-                else self.plan.run(inputs)
-            )
-        outputs = self(plain(inputs), device)
+            if device:
+                return self.plan_on(device).run(inputs, keep_on_device)
+            return (self._watch if self.is_watched else self.plan).run(inputs)
+        numbers, is_extreme = plain(inputs), False
+        outputs: Sequence[Output] | None
+        if device:
+            outputs = self(numbers, device)
+        else:
+            outputs, is_extreme = self._watch.run_for_tape(numbers)
+            if is_extreme and self.is_watched:
+                self._watch.run(numbers)
         if not outputs:
             return outputs
         # If there is no derivative, that must show while the plain call can still be made.
-        self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
+        pullback = self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
+        if is_extreme:  # and so must one that leaves the range
+            pullback._watch.run([*numbers, *map(np.ones, self.output_sizes)])
         resident = {i: x.copy() for i, x in enumerate(inputs) if is_on_device(x)}
         block_op = _ProgramOp(self, tuple(outputs), device, resident)
         return list(block_op(*[0.0 if i in resident else x for i, x in enumerate(inputs)]))
@@ -170,9 +184,13 @@ class Program:
         """Return a program from the inputs and the cotangents to the `wanted` inputs' adjoints."""
         count = len(self.output_sizes)
         adjoints = range(count, count + len(wanted))
-        return self._cached(
-            wanted, lambda: self.with_adjoints(wanted, [None] * count).keeping(adjoints)
-        )
+
+        def make() -> Program:
+            program = self.with_adjoints(wanted, [None] * count).keeping(adjoints)
+            program.is_watched = False  # it runs in a sweep
+            return program
+
+        return self._cached(wanted, make)
 
     def in_lanes(self, mapped: int, width: int) -> "Program":
         """Return a program whose first `mapped` inputs and all outputs have `width` lanes.

@@ -10,8 +10,8 @@ from flattape.config import DEFAULTS, current_settings
 from flattape.eager.values.operands import holds_traced
 from flattape.eager.values.stand_in import RealScalar
 from flattape.errors import NonScalarOutputError, describe
-from flattape.native.api.gradient import GradientSpec
-from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
+from flattape.native.api.gradient import Declined, GradientSpec
+from flattape.native.api.gradient_entry import GradientEntryPoints
 from flattape.native.api.gradient_type import type_of_gradient
 from flattape.native.calls import call as native
 from flattape.native.twins.twin import plain_versions
@@ -108,7 +108,7 @@ def _swept(linear: Linearization) -> tuple[RealScalar, object, object]:
     node, checks_nans = scalar_node(linear), recording.settings.debug_nans
     if checks_nans:
         non_finite.check_value(linear)
-    adjoints = sweeps.gradient(recording, recording.outer, node)
+    adjoints = sweeps.gradient(recording, recording.outer, node, linear.inputs.size)
     if checks_nans:
         non_finite.check_reverse_sweep(
             linear, np.ones(1), adjoints[FIRST_INPUT:][: linear.inputs.size]
@@ -120,11 +120,16 @@ def _swept(linear: Linearization) -> tuple[RealScalar, object, object]:
 def sweep_from_python(levels: list[Recording], question: Sequence[int]) -> int:
     """Sweep a compiled gradient's tape if it has blocks or a GPU is set, and return 1; else 0.
 
-    Compiled code then finds the inputs' adjoints in place of their values.
+    Compiled code then finds the inputs' adjoints in place of their values. If it has swept them
+    there itself, and says that they have left float64's range, they are only mended.
     """
-    recording, (node, end) = levels[0], question
+    recording, (node, end, has_left_range) = levels[0], question
+    if has_left_range:
+        seeded = np.array([node]), np.ones(1), end - FIRST_INPUT
+        sweeps.mend_adjoints(recording, recording.outer, recording.storage.values, *seeded)
+        return 1
     is_needed = bool(recording.segments.blocks() or current_settings().device)
     if is_needed:
-        adjoints = sweeps.gradient(recording, recording.outer, node)
+        adjoints = sweeps.gradient(recording, recording.outer, node, end - FIRST_INPUT)
         recording.storage.values[:end] = adjoints[:end]
     return int(is_needed)

@@ -33,7 +33,7 @@ def hvp(f: Function) -> Function:
             level = sweeps.level_for(recording, seeds_level)
             if not recording.segments.blocks():
                 return wrap(level, sweeps.push_forward(linear, level, seeds)[0])
-            adjoints = sweeps.gradient(recording, recording.outer, node)
+            adjoints = sweeps.gradient(recording, recording.outer, node, len(seeds))
             gradient = adjoints[FIRST_INPUT : FIRST_INPUT + len(seeds)].copy()
             with np.errstate(all="ignore"):
                 return product(wrap(level, gradient), wrap(level, seeds))

@@ -88,7 +88,8 @@ def dense_matrix(linear: Linearization) -> np.ndarray:
             matrix[:, j] = sweeps.push_forward(linear, recording.outer, 1.0 * (inputs == node))
     elif recording.outer is not None or len(rows) == 1:
         for i in rows:
-            matrix[i] = sweeps.gradient(recording, recording.outer, int(nodes[i]))[inputs]
+            adjoints = sweeps.gradient(recording, recording.outer, int(nodes[i]), len(inputs))
+            matrix[i] = adjoints[inputs]
     elif is_forward:
         for start, tangents in directions.swept(linear, True, np.arange(len(inputs))):
             matrix[:, start : start + tangents.shape[1]] = tangents[nodes]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flattape.eager.values.kernel_calls import record_kernel
+from flattape.eager.values.kernel_calls import run_kernel
 from flattape.eager.values.operands import as_values, dense, words_of
 from flattape.eager.values.stand_in import Real, RealArray, Words
 from flattape.errors import LostDerivativeError, describe
@@ -146,9 +146,5 @@ def _add(place: Place, level: Recording | None, adjoints: np.ndarray, words: Wor
             target[...] = words
             return
     nodes = place.nodes()
-    arguments = adjoints, dense(nodes).reshape(-1), dense(words).reshape(-1)
-    if level is None:
-        add_seeds(*arguments)
-    else:
-        record_kernel(add_seeds, level, *arguments)
+    run_kernel(add_seeds, level, adjoints, dense(nodes).reshape(-1), dense(words).reshape(-1))
     adjoints[0] = 0.0  # the passive entries' share

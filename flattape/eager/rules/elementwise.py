@@ -1,5 +1,6 @@
 """Differentiates elementwise operations, with one rule for all the rows of the op table."""
 
+import ast
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.runs import apply_to_runs
+from flattape.eager.rules.split_partials import (
+    Factors,
+    SlopeOutOfRange,
+    needs_split,
+    split_edge,
+    split_edges,
+)
 from flattape.eager.rules.ties import note_bound_entries, note_row_entries, tie_test
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.dispatch import rule
@@ -33,8 +41,10 @@ from flattape.eager.values.operands import (
 from flattape.eager.values.stand_in import Casting, Real, RealArray, Shape
 from flattape.eager.values.traced import Traced
 from flattape.eager.values.var import Var, not_real, scalar_rule, stage_node
-from flattape.ops.op import Op, is_trivial
+from flattape.ops.call_printer import as_function
+from flattape.ops.op import SMALLEST_NORMAL, Op, is_trivial
 from flattape.ops.python_printer import Partial, numpy_partials, partials_from
+from flattape.ops.quotients import splits
 from flattape.ops.table import BY_NAME, OPS
 from flattape.tape.recording import Recording
 from flattape_kernels.cpu.append import append_column
@@ -58,19 +68,24 @@ def apply(op: Op, *operands: Any) -> Any:
         elif type(first) is int:
             operands = float(first), last
         array = first if type(first) is Array else last
-        result = apply_to_runs(op, array.recording, array.shape, operands)
-        return _noticed(op, operands, result)
-    if type(first) is np.ndarray or type(last) is np.ndarray:
+        recording = array.recording
+    elif type(first) is np.ndarray or type(last) is np.ndarray:
         var, array = (first, last) if type(first) is Var else (last, first)
-        result = (
-            apply_to_runs(op, var.recording, array.shape, operands) if type(var) is Var else None
-        )
-        return _noticed(op, operands, result)
-    if type(first) is Var and first.recording.outer is None:
+        if type(var) is not Var:
+            return _apply_generally(op, operands)
+        recording = var.recording
+    elif type(first) is Var and first.recording.outer is None:
         return scalar_rule(op, _apply_generally, False)(*operands)
-    if type(last) is Var and last.recording.outer is None:
+    elif type(last) is Var and last.recording.outer is None:
         return scalar_rule(op, _apply_generally, True)(last, first)
-    return _apply_generally(op, operands)
+    else:
+        return _apply_generally(op, operands)
+    try:
+        result = apply_to_runs(op, recording, array.shape, operands)
+    except SlopeOutOfRange:
+        with np.errstate(all="ignore"):  # the value has given its warnings
+            return _apply_generally(op, operands)
+    return _noticed(op, operands, result)
 
 
 def _noticed(op: Op, operands: Sequence[Any], result: Array | None) -> Real:
@@ -113,6 +128,12 @@ def _traced_partials(op: Op) -> list[Partial | None]:
     return partials_from(op, TRACED_ROWS)
 
 
+@cache
+def _factors(op: Op, position: int) -> Factors:
+    tree = ast.Tuple(list(splits(op)[position].factors))
+    return as_function(tree, [*op.operands, "out"], TRACED_ROWS)
+
+
 def _partials(
     op: Op, recording: Recording, which: list[int], operands: Sequence[Real], *inputs: Real
 ) -> list[Real]:
@@ -153,6 +174,11 @@ def _apply_to_scalars(op: Op, compute: Callable[..., Any], *operands: Real) -> R
     if which:
         partials = map(as_real, _partials(op, recording, which, scalars, *values, out))
         edges = [(scalars[i].node, slope) for i, slope in zip(which, partials, strict=True)]
+        for k, i in enumerate(which if op.quotients else ()):
+            node, slope = edges[k]
+            is_normal = SMALLEST_NORMAL <= abs(plain(slope)) < math.inf
+            if not is_normal and needs_split(op, i, *values, out):
+                edges[k] = split_edge(recording, _factors(op, i), values[i], node, *values, out)
         result = stage_node(recording, out, edges, op, values)
     if op.ties_if and tie_test(op)(*plain(scalars), out=plain(out)):
         note_row(op, scalars, result)
@@ -168,19 +194,24 @@ def _apply_to_arrays(op: Op, recording: Recording, operands: Sequence[Real]) -> 
     count = math.prod(shape)
     if not which or not count:
         return Array(recording, words_of(apply(op, *values)))
-    if any(opened[i].active < math.prod(shape_of(values[i])) for i in which):
-        out = apply(op, *values)
+    is_run = all(opened[i].active >= math.prod(shape_of(values[i])) for i in which)
+    arity = len(which)
+    if is_run:
+        recording.reserve(count, arity * count)  # fail before the work, if they cannot fit
+    out = apply(op, *values)
+    to_split = {i: x for i in which if (x := needs_split(op, i, *values, out)) is not False}
+    if not is_run or any(map(np.any, to_split.values())):
         nodes, slopes = np.empty((*shape, len(which)), np.int64), np.empty((*shape, len(which)))
         for k, slope in enumerate(_partials(op, recording, which, operands, *values, out)):
             nodes[..., k], slopes[..., k] = opened[which[k]].nodes(), words_of(slope)
+            if (i := which[k]) in to_split:
+                edges = nodes[..., k], slopes[..., k]
+                split_edges(recording, _factors(op, i), i, to_split[i], edges, *values, out)
         recording.note_row(op, values)
         return append_nodes(recording, out, nodes.reshape(count, -1), slopes.reshape(count, -1))
 
     # Every result gets the same number of edges, so they form a run.
-    arity = len(which)
-    recording.reserve(count, arity * count)
     tape_values, *arrays, node, edge = recording.cursor()
-    out = apply(op, *values)
     tape_values[node : node + count].reshape(shape)[...] = words_of(out)
     for k, slope in enumerate(_partials(op, recording, which, operands, *values, out)):
         operand, slopes = opened[which[k]], np.asarray(words_of(slope), np.float64)

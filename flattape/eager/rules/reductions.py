@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from flattape.eager.rules.elementwise import apply
 from flattape.eager.rules.runs import as_run, sum_of_run
+from flattape.eager.rules.split_partials import SlopeOutOfRange
 from flattape.eager.rules.ties import note_entries
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.operands import (
@@ -25,6 +26,7 @@ from flattape.eager.values.operands import (
     plain,
     require_float64,
     shape_of,
+    with_value,
     words_of,
 )
 from flattape.eager.values.stand_in import Axis, Real, RealArray, Shape
@@ -97,9 +99,20 @@ def _prod_slopes(
     def before_each(row: RealArray, first: float) -> RealArray:
         return np.cumprod(np.hstack([np.full((len(row), 1), first), row[:, :-1]]), axis=1)
 
-    with np.errstate(all="ignore"):
-        before = before_each(factors, 1.0 if initial is None else float(initial))
-        return apply(_CHAIN, before, before_each(factors[:, ::-1], 1.0)[:, ::-1]), mask
+    try:
+        with np.errstate(all="ignore", over="raise", under="raise"):
+            before = before_each(factors, 1.0 if initial is None else float(initial))
+            return apply(_CHAIN, before, before_each(factors[:, ::-1], 1.0)[:, ::-1]), mask
+    except FloatingPointError:
+        raise SlopeOutOfRange from None
+
+
+@np.errstate(all="ignore")
+def _factor_by_factor(factors: RealArray, mask: Mask, initial: float | None) -> RealArray:
+    """Record the product of each row with a node for each factor, so that a sweep can rescale."""
+    first = np.full((len(factors), 1), 1.0 if initial is None else float(initial))
+    chosen = factors if mask is None else np.where(mask, factors, 1.0)
+    return np.cumprod(np.hstack([first, chosen]), axis=1)[:, -1]
 
 
 def _extremum_slopes(
@@ -159,7 +172,10 @@ def _reduce(
     nodes, partials = rows.of(operand.nodes()), 0.0
     if operand.active:
         mask = None if where is True else rows.of(np.asarray(where))
-        partials, mask = slopes(rows, operand.value, value, mask, initial)
+        try:
+            partials, mask = slopes(rows, operand.value, value, mask, initial)
+        except SlopeOutOfRange:
+            return deliver(with_value(_factor_by_factor(rows.of(a), mask, initial), value), out)
         nodes = nodes if mask is None else nodes * mask
     result = append_nodes(recording, value, nodes, partials)
     if slopes is _extremum_slopes and operand.active and np.min(partials, initial=1.0) < 1.0:

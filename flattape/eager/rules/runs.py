@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flattape.eager.rules.split_partials import checked
 from flattape.eager.rules.ties import note_bound_entries
 from flattape.eager.values.announcements import nan_checkers
 from flattape.eager.values.array import Array
@@ -26,7 +27,6 @@ from flattape.tape.segments.runs import SHORTEST_NOTED, Column, Run
 from flattape_kernels.cpu.runs import append_binary, append_total, append_unary
 
 _FLOAT64 = np.dtype(np.float64)
-_RAISING_ON_POLES = np.errstate(all="ignore", divide="raise")
 
 
 class _Plan(NamedTuple):
@@ -46,18 +46,21 @@ def _plan(op: Op) -> _Plan | None:
         case [ast.BinOp(ast.Constant(float(scale)), ast.Mult(), ast.Name("x"))]:
             return _Plan(lambda x, out: x, None, scale)
     slopes: list[Any] = []
-    for tree, function in zip(op.trees, numpy_partials(op), strict=True):
+    for i, (tree, function) in enumerate(zip(op.trees, numpy_partials(op), strict=True)):
         if isinstance(tree, ast.Constant):
             slopes.append(np.array([tree.value]))
         else:  # only the value may warn, as in the plain call
-            slopes.append(function if is_trivial(tree) else _RAISING_ON_POLES(function))
+            slopes.append(function if is_trivial(tree) else function and checked(op, i, function))
     return _Plan(slopes[0], slopes[-1])
 
 
 def apply_to_runs(
     op: Op, recording: Recording, shape: Shape, operands: Sequence[Any]
 ) -> Array | None:
-    """Record `op` with a result of `shape`, or return None if it needs the general path."""
+    """Record `op` with a result of `shape`, or return None if it needs the general path.
+
+    If that only shows once the value has been computed, it raises `SlopeOutOfRange`.
+    """
     plan = _plan(op)
     if plan is None or recording.outer is not None or not shape:
         return None

@@ -9,6 +9,14 @@ from flattape.native.calls import call as native
 from flattape.tape.recording import Recording
 
 
+def run_kernel(kernel: Callable[..., object], level: Recording | None, *args: object) -> None:
+    """Call a kernel, and record it on `level` unless that is None."""
+    if level is None:
+        kernel(*args)
+    else:
+        record_kernel(kernel, level, *args)
+
+
 def record_kernel(kernel: Callable[..., object], level: Recording, *args: object) -> None:
     """Record a kernel on `level`, whose words its float arrays hold, and keep their handles.
 

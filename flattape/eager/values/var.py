@@ -28,7 +28,7 @@ from flattape.eager.values.noticing import (
 from flattape.eager.values.stand_in import Index, Order, Real, RealScalar
 from flattape.eager.values.traced import LABELLED, Traced, has_labels
 from flattape.native.calls.intercept import TYPEOF, class_for_numba
-from flattape.ops.op import Op, is_trivial
+from flattape.ops.op import SMALLEST_NORMAL, Op, is_trivial
 from flattape.ops.python_printer import FLOAT_NAMES, float_source, numpy_partials
 from flattape.ops.table import BY_NAME
 from flattape.tape.recording import STAGE_WIDTH, Recording
@@ -221,6 +221,10 @@ def _branch(op: Op, value: str, owners: dict[str, str], given: str) -> str:
         lines += ["try:", *(f"    {n} = {p}" for n, p in zip(names, partials, strict=True))]
         lines += ["except (ArithmeticError, ValueError):", f"    note_bounds(({given},))"]
         lines += [f"    d{n} = careful({op.operands.index(n)}, {', '.join(inputs)})" for n in edges]
+        for i, (_, below) in op.quotients.items():
+            if (n := op.operands[i]) in edges:  # the general path splits what has left the range
+                has_left = f"not {SMALLEST_NORMAL} <= abs(d{n}) < inf and (d{n} or out) and {below}"
+                lines += [f"if {has_left}:", f"    return silently({given})"]
         lines += ["out = value"]
         partials = names
     pairs = [
@@ -270,6 +274,7 @@ def _print_method(
     names.update(op=op, general=general, careful=careful, not_real=not_real)
     names.update(note_scalars=note_scalars, BOUND=TieType.BOUND)
     names.update(note_row=note_row, note_bounds=note_bounds, log_sign=log_sign)
+    names["silently"] = np.errstate(all="ignore")(general)  # the value has given its warnings
     source = _METHOD.format(
         parameter=", other" * binary,
         mine=mine,

@@ -4,12 +4,8 @@ A handle is a signalling NaN, so any arithmetic or comparison on it sets the pro
 invalid operations. A copy does not, so the call's arguments and result are searched too.
 """
 
-import ctypes
-import math
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,20 +15,11 @@ from flattape.eager.values.borrowed import borrower, loans
 from flattape.errors import LostDerivativeError, describe, qualified_name_of
 from flattape.introspect.search import hides_handles, is_long
 from flattape.lifting.bytecode.tables import Callee
+from flattape.tape import float_flags
 from flattape.tape.recording import refused, running
 from flattape.tape.words import TAG_MASK, tags_in_use, to_bits
 
 __tracebackhide__ = True
-
-
-@cache
-def _flags() -> tuple[Callee, Callee, int]:
-    """Return C's functions to clear and to test flags, and `FE_INVALID`, whose value varies."""
-    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    clear, test, infinity = library.feclearexcept, library.fetestexcept, math.inf
-    clear(-1)
-    infinity -= infinity
-    return clear, test, test(-1)
 
 
 def _count_handles(items: Iterable[Any]) -> int:
@@ -64,12 +51,12 @@ def _memory_behind(item: Any) -> list[object]:
 
 def call_watched(function: Callee, /, *args: object, **kwargs: object) -> object:
     """Call C code, and raise if it may have used a handle, or has copied or returned one."""
-    clear, test, invalid = _flags()
     given = *args, *kwargs.values()
     before = _count_handles(given)  # an array from np.empty may have old ones
-    clear(invalid)
+    float_flags.clear(float_flags.INVALID)
     result = function(*args, **kwargs)
-    is_suspect = test(invalid) or _count_handles([result]) or _count_handles(given) > before
+    is_invalid = float_flags.test(float_flags.INVALID)
+    is_suspect = is_invalid or _count_handles([result]) or _count_handles(given) > before
     if is_suspect and running.get() and hides_handles([x.array() for x in loans.copy().values()]):
         cause = (
             f"{qualified_name_of(function)} met a NaN, and may have read it through a pointer that "

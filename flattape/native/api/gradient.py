@@ -39,6 +39,13 @@ _STRAY = faults.lost(
 )
 
 
+class Declined(Exception):
+    """A compiled gradient cannot serve this call.
+
+    The function has not run or has changed nothing, so the caller may take the general path.
+    """
+
+
 class GradientSpec(NamedTuple):
     """Says what a transform was asked for: which gradients, and what to return beside them."""
 
@@ -48,6 +55,7 @@ class GradientSpec(NamedTuple):
     with_value: bool
     is_slope: bool = False  # a last argument is a flat direction, and the result (slope, value)
     has_tangents: bool = False  # the twin carries that slope forwards, and leaves no edges
+    may_decline: bool = False  # it does so if an inner slope may have left float64's range
 
     def twin_types(self, numba_types: Sequence[types.Type]) -> tuple[types.Type, ...]:
         """Return the twin's argument types, in which the differentiated arguments are words."""
@@ -142,6 +150,8 @@ def emit_gradient(
     private = arguments if callee == TWIN else [arguments[i] for i in spec.positions]
     ledger = None if is_nested else Ledger(context, builder, header, arguments, private)
     hand_over = None if spec.is_slope else HandOver(context, builder, header, twin)
+    if spec.may_decline:
+        slot_sweeps.take_range_flags(builder)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)
 
     for numba_type, value in zip(exposed_types + held_types, exposed_values + held, strict=True):
@@ -155,6 +165,11 @@ def emit_gradient(
         abandon()
         context.call_conv.return_status_propagate(builder, status)
         builder.unreachable()  # it is only reached inside `try`
+
+    if spec.may_decline:
+        with cgutils.if_unlikely(builder, slot_sweeps.has_left_range(context, builder, header)):
+            abandon()
+            context.call_conv.return_user_exc(builder, Declined)
 
     number, number_type = result, twin.return_type
     if spec.has_aux:

@@ -8,7 +8,7 @@ from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
-from flattape.native.api.gradient import GradientSpec, emit_gradient
+from flattape.native.api.gradient import Declined, GradientSpec, emit_gradient
 from flattape.native.api.gradient_type import GradientType
 from flattape.native.calls import call
 from flattape.native.calls.intercept import TRACED
@@ -66,13 +66,6 @@ class ProductEntryPoints(GradientEntryPoints):
         return self.setdefault(
             count, self.twins.entry_points.setdefault((ProductEntryPoints, count), entry_points)
         )
-
-
-class Declined(Exception):
-    """A compiled gradient cannot serve these types.
-
-    The function has not run, so the caller may take the general path.
-    """
 
 
 def _is_dense_float64(leaf: types.Type) -> bool:
@@ -143,7 +136,8 @@ def _find_product(
         slope.__name__ = twin.name
         twin.entry_points[ProductEntryPoints] = njit(slope)
     outer = twins_of(twin.entry_points[ProductEntryPoints]).get(numba_types, (slots.INDEX_BYTES,))
-    product = _entry_point(outer, _FIRST._replace(has_aux=True))
+    is_pure = not (twin.written or twin.effects)
+    product = _entry_point(outer, _FIRST._replace(has_aux=True, may_decline=is_pure))
     audit(twin)
     audit(outer, loads_caches=False)  # it has read the globals again, perhaps much later
     entry_points.add(numba_types, product)

@@ -5,9 +5,10 @@ are the nodes before `end`, and `node` is the output.
 """
 
 from collections.abc import Sequence
+from ctypes import c_void_p, cast
 from functools import cache
 
-from llvmlite.ir import IRBuilder, Value
+from llvmlite.ir import IntType, IRBuilder, Value
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
 
@@ -18,10 +19,14 @@ from flattape.native.llvm.emitting import DOUBLE, INTEGER
 from flattape.native.runtime import requests, slots
 from flattape.native.runtime.slots import Header
 from flattape.native.twins import entry_points
+from flattape.tape import float_flags
 from flattape.tape.storage import Field
-from flattape_kernels.cpu import plain_sweep, segments, sweeps
+from flattape_kernels.cpu import plain_sweep, scaled_sweeps, segments, sweeps
 
-PLAIN_SWEEP, _SIGNATURE = "flattape_plain_sweep", types.none(types.int64, types.int64)
+PLAIN_SWEEP, _SIGNATURE = "flattape_plain_sweep", types.boolean(*[types.int64] * 3)
+_TEST_FLAGS, _CLEAR_FLAGS, _INT = "flattape_test_flags", "flattape_clear_flags", IntType(32)
+machine.add_symbol(_TEST_FLAGS, cast(float_flags.test, c_void_p).value)
+machine.add_symbol(_CLEAR_FLAGS, cast(float_flags.clear, c_void_p).value)
 
 
 def reverse(
@@ -37,20 +42,54 @@ def reverse(
                 context, builder, types.uint64, header[Field.VALUES], header[Field.NODES]
             )
             rest = bits, (types.int64, INTEGER(0)), (types.int64, node)
+            take_range_flags(builder)
             call_kernel(context, builder, sweeps.reverse, *_arrays(context, builder, header), *rest)
+            may_be_wrong = take_range_flags(builder)
         else:
             provide_plain_sweep()
             address = builder.ptrtoint(header.pointer, INTEGER)
-            call_twin(context, builder, PLAIN_SWEEP, [], _SIGNATURE, [address, node])
+            _, may_be_wrong = call_twin(
+                context, builder, PLAIN_SWEEP, [], _SIGNATURE, [address, node, end]
+            )
+        with cgutils.if_unlikely(builder, may_be_wrong):
+            _ask_for_sweep(builder, header, node, end, has_left_range=True)
+
+
+def take_range_flags(builder: IRBuilder) -> Value:
+    """Emit a test for an overflow or underflow since the last such test."""
+    found = emitting.call(builder, _TEST_FLAGS, _INT, _INT(float_flags.OUT_OF_RANGE))
+    with cgutils.if_unlikely(builder, is_set := cgutils.is_not_null(builder, found)):
+        emitting.call(builder, _CLEAR_FLAGS, _INT, found)
+    return is_set
+
+
+def has_left_range(context: BaseContext, builder: IRBuilder, header: Header) -> Value:
+    """Emit a test that the recording has left the range, and has a large or infinite partial."""
+    found = cgutils.alloca_once_value(builder, cgutils.false_bit)
+    with cgutils.if_unlikely(builder, take_range_flags(builder)):
+        partial = _arrays(context, builder, header)[2]
+        largest = call_kernel(context, builder, scaled_sweeps.largest_size, partial)
+        builder.store(builder.fcmp_ordered(">", largest, DOUBLE(scaled_sweeps.LARGE)), found)
+    return builder.load(found)
 
 
 def _emit_plain(context: BaseContext, builder: IRBuilder, args: Sequence[Value]) -> Value:
-    """Emit the body of `PLAIN_SWEEP`, which takes a header's address and the output's node."""
+    """Emit the body of `PLAIN_SWEEP`, which takes a header's address, `node` and `end`.
+
+    It returns whether the inputs' adjoints may be wrong, for having left float64's range.
+    """
     header, span = Header.at(builder, args[0]), ((types.int64, INTEGER(0)), (types.int64, args[1]))
     arrays = _arrays(context, builder, header)
     length = builder.mul(header[Field.SEGMENTS], INTEGER(segments.WIDTH))
     rows = _array_at(context, builder, types.int64, header[Field.SEGMENT_ROWS], length)
-    return call_kernel(context, builder, plain_sweep.reverse_with_repeats, *arrays, rows, *span)
+    take_range_flags(builder)
+    call_kernel(context, builder, plain_sweep.reverse_with_repeats, *arrays, rows, *span)
+    may_be_wrong = cgutils.alloca_once_value(builder, cgutils.false_bit)
+    with cgutils.if_unlikely(builder, take_range_flags(builder)):
+        rest = rows, (types.int64, args[2]), span[1]
+        found = call_kernel(context, builder, scaled_sweeps.may_be_wrong, *arrays, *rest)
+        builder.store(found, may_be_wrong)
+    return builder.load(may_be_wrong)
 
 
 @cache
@@ -98,12 +137,18 @@ def _swept_by_python(builder: IRBuilder, header: Header, node: Value, end: Value
     """
     reply = cgutils.alloca_once_value(builder, INTEGER(0))
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[slots.ADOPTED])):
-        builder.store(
-            requests.ask(builder, requests.Request.SWEEP, [node, end], header.pointer), reply
-        )
-        with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
-            header[Field.FAULT] = faults.FAILED
+        builder.store(_ask_for_sweep(builder, header, node, end, has_left_range=False), reply)
     return cgutils.is_not_null(builder, builder.load(reply))
+
+
+def _ask_for_sweep(
+    builder: IRBuilder, header: Header, node: Value, end: Value, has_left_range: bool
+) -> Value:
+    question = [node, end, has_left_range]
+    reply = requests.ask(builder, requests.Request.SWEEP, question, header.pointer)
+    with builder.if_then(cgutils.is_neg_int(builder, reply)):
+        header[Field.FAULT] = faults.FAILED
+    return reply
 
 
 def _arrays(context: BaseContext, builder: IRBuilder, header: Header) -> list[Typed]:

@@ -1,22 +1,26 @@
 """Records one expression tree as one node, by reverse mode over the tree at compile time.
 
 The tree's active leaves become the node's edges. Work that serves a single edge is done only if
-that leaf turns out to be active. Where zero times infinity could arise, a NaN partial sends the
-node to a cold function that writes its edges again, letting zero win.
+that leaf turns out to be active. A product of slopes is spoilt by zero times infinity, or by
+leaving float64's range. So where a partial is NaN, or something is so large that it could bring a
+product back into range, a cold function gives each step a node, and leaves products to the sweep.
 """
 
 import ast
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Protocol
 
-from flattape.native.analysis.expressions import Expressions
+from flattape.native.analysis.expressions import Expressions, Step
 from flattape.native.llvm.ir import constant, symbol
 from flattape.native.llvm.writer import TwinWriter, Writer
 from flattape.ops.llvm_printer import LlvmPrinter, literal
+from flattape.ops.op import parse
+from flattape.ops.quotients import splits
 from flattape.ops.table import BY_NAME
 from flattape.tape.storage import Field
+from flattape_kernels.cpu.scaled_sweeps import LARGE
 
 CAREFUL = "ft.careful."
 Factor = float | str  # known at compile time, or an IR value
@@ -74,13 +78,20 @@ class Adjoints:
     """Emits the derivatives of a tree's root in its steps and leaves, on demand."""
 
     def __init__(
-        self, tree: Tree, out: Emitter, value: Callable[[str], str], on_nan: str | None
+        self,
+        tree: Tree,
+        out: Emitter,
+        value: Callable[[str], str],
+        on_nan: str | None,
+        is_thorough: bool = False,
     ) -> None:
-        self._tree, self._out, self._value = tree, out, value
+        """Test all the factors if `is_thorough`. Most quick copies can afford only denominators."""
+        self._tree, self._out, self._value, self._is_thorough = tree, out, value, is_thorough
         self._known: dict[str, Factor] = {tree.root: 1.0}
-        self._on_nan = on_nan  # where to go if zero times infinity may have spoilt a leaf
-        self._unchecked: set[str] = set()
-        self.has_checks = False
+        self._on_nan = on_nan  # where to go if a product may have spoilt a leaf
+        # For each adjoint that is such a product: the factors that could amplify an underflow.
+        self._unchecked: dict[str, list[str]] = {}
+        self.has_checks = self._has_quotient = False
 
     def compute_shared(self, checks: bool = True) -> None:
         """Emit the adjoints of the steps that several leaves need. Call this before `of_leaf`."""
@@ -93,28 +104,60 @@ class Adjoints:
                     self._check(name)  # one test serves both leaves of a sum or a difference
 
     def of_leaf(self, leaf: str, checks: bool = True) -> str:
-        """Emit the root's partial in `leaf`. With `checks`, a NaN there goes to `on_nan`."""
+        """Emit the root's partial in `leaf`, and a branch to `on_nan` if it may be spoilt.
+
+        Without `checks`, the caller notices a partial that is not finite.
+        """
         for name in (*self._tree.steps, leaf):
             if self._tree.leaves_below[name] == {leaf}:
                 self._compute(name)
-        if checks:
-            self._check(leaf)
+        self._check(leaf, checks)
         return _ir(self._known[leaf])
 
-    def _check(self, name: str) -> None:
-        if self._on_nan and name in self._unchecked:
-            adjoint = _ir(self._known[name])
-            self._out.leave_if(self._out.printer.compare("uno", adjoint, adjoint), self._on_nan)
-            self._unchecked.remove(name)
+    def _check(self, name: str, with_adjoint: bool = True) -> None:
+        """Emit one test that nothing is NaN or `LARGE`, of all that could spoil or amplify."""
+        if not (self._on_nan and name in self._unchecked):
+            return
+        printer, tested = self._out.printer, self._unchecked.pop(name)
+        adjoint = _ir(self._known[name])
+        if with_adjoint and not (tested or self._is_thorough or self._has_quotient):
+            self._out.leave_if(printer.compare("uno", adjoint, adjoint), self._on_nan)
+            return
+        tested += [adjoint] * with_adjoint + [self._value(name)] * self._is_thorough
+        if sizes := [printer.apply(BY_NAME["absolute"], [x]) for x in dict.fromkeys(tested)]:
+            total = reduce(lambda a, b: printer.apply(BY_NAME["add"], [a, b]), sizes)
+            self._out.leave_if(printer.compare("ugt", total, literal(LARGE)), self._on_nan)
             self.has_checks = True
 
     def _compute(self, name: str) -> None:
         for user, partial in self._tree.uses.get(name, ()):
             above, slope = self._known[user], self._partial(user, partial)
-            if user in self._unchecked or not (is_ordinary(above) or is_ordinary(slope)):
-                self._unchecked.add(name)
+            is_product = not (_is_moderate(above) or _is_moderate(slope))
+            tested = self._denominators(user, partial)
+            self._has_quotient |= tested is not None
+            if is_product or tested is not None or user in self._unchecked:
+                tested = [*self._unchecked.get(user, ()), *(tested or ())]
+                if _is_large(slope) or (
+                    self._is_thorough and user in self._unchecked and not _is_moderate(slope)
+                ):
+                    tested.append(_ir(slope))
+                self._unchecked.setdefault(name, []).extend(tested)
             term = self._product(above, slope)
             self._known[name] = self._sum(self._known[name], term) if name in self._known else term
+
+    def _denominators(self, user: str, partial: ast.expr) -> list[str] | None:
+        """Return the values whose size could make a partial underflow.
+
+        Return None if it is no quotient, or has a moderate divisor, and so cannot overflow either.
+        """
+        step = self._tree.steps[user]
+        position, divisor = step.op.trees.index(partial), constant(step.operands[-1]) or 0.0
+        if position not in step.op.quotients or (
+            step.op.name == "divide" and _is_moderate(divisor)
+        ):
+            return None
+        is_fixed = isinstance(parse(step.op.quotients[position][0]), ast.Constant)
+        return [] if is_fixed else [self._value(step.operands[position])]
 
     def _partial(self, user: str, partial: ast.expr) -> Factor:
         if isinstance(partial, ast.Constant) and isinstance(partial.value, float):
@@ -143,8 +186,24 @@ def is_ordinary(factor: Factor) -> bool:
     return isinstance(factor, float) and 0.0 < abs(factor) < math.inf
 
 
+def _is_moderate(factor: Factor) -> bool:
+    """Say whether a factor is a constant that moves a product only a little way in the range."""
+    return isinstance(factor, float) and 1e-20 < abs(factor) < 1e20
+
+
+def _is_large(factor: Factor) -> bool:
+    return isinstance(factor, float) and LARGE < abs(factor) < math.inf
+
+
 def _ir(factor: Factor) -> str:
     return literal(factor) if isinstance(factor, float) else factor
+
+
+class Shortcut(Protocol):
+    """Lets a node do without edges, by repeating those of the node before."""
+
+    def leave_if_repeated(self, node_of: Callable[[str], str], target: str, /) -> None: ...
+    def forget(self) -> None: ...
 
 
 def write_edges(
@@ -177,13 +236,12 @@ def record(
     value: Callable[[str], str],
     node_of: Callable[[str], str],
     careful_name: str,
-    shortcut: Callable[[Callable[[str], str], str], None] | None,
+    shortcut: Shortcut | None,
     is_needed: str,
-) -> str:
-    """Emit code that defines the root's node, and return the text of its cold function, or "".
+) -> list[str]:
+    """Emit code that defines the root's node, and return the texts of its cold functions.
 
-    The node is 0 unless `is_needed` holds at run time. `shortcut` may emit a jump to the label that
-    it is given, past the edges.
+    The node is 0 unless `is_needed` holds at run time.
     """
     any_node = "0"
     for leaf in tree.leaves:
@@ -193,26 +251,32 @@ def record(
     out.leave_if(out.value(f"icmp eq i64 {any_node}, 0"), done, rarely=False)
     out.make_room(len(tree.leaves))
     if shortcut:
-        shortcut(node_of, finish)
+        shortcut.leave_if_repeated(node_of, finish)
     place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), out.get(Field.EDGES)
-    adjoints = Adjoints(tree, out, value, on_nan=redo)
+    adjoints = Adjoints(tree, out, value, on_nan=redo, is_thorough=True)
     adjoints.compute_shared()
     out.set(Field.EDGES, write_edges(out, tree.leaves, adjoints, node_of, place))
 
-    careful = ""
-    if adjoints.has_checks:
-        careful = _careful_function(careful_name, tree, Writer(out.index_bytes))
-        arguments = [f"ptr {place[0]}", f"ptr {place[1]}", f"i64 {place[2]}"]
-        arguments += [f"double {value(name)}" for name in tree.inputs()]
-        arguments += [f"i64 {node_of(leaf)}" for leaf in tree.leaves]
-        out.do(f"br label {finish}")
-        out.begin(redo)
-        out.set(Field.EDGES, out.value(f"call i64 {symbol(careful_name)}({', '.join(arguments)})"))
-
     out.go_on(finish)
-    node = out.close_node(value(tree.root))
+    arrivals = f"[{out.close_node(value(tree.root))}, {finish}], [0, {before}]"
+    careful = []
+    if adjoints.has_checks:
+        out.do(f"br label {done}")
+        out.begin(redo)
+        if shortcut:
+            shortcut.forget()
+        careful = _careful_function(
+            careful_name, tree, TwinWriter(out.index_bytes, out.make_room_name)
+        )
+        arguments = ["ptr %H", *(f"double {value(name)}" for name in tree.inputs())]
+        arguments += [f"i64 {node_of(leaf)}" for leaf in tree.leaves]
+        out.publish()
+        node = out.value(f"call i64 {symbol(careful_name)}({', '.join(arguments)})")
+        out.abort_on_fault()
+        out.reload()
+        arrivals += f", [{node}, {out.basic_block}]"
     out.go_on(done)
-    out.do(f"{node_of(tree.root)} = phi i64 [{node}, {finish}], [0, {before}]")
+    out.do(f"{node_of(tree.root)} = phi i64 {arrivals}")
     return careful
 
 
@@ -272,19 +336,47 @@ def _appending_function(name: str, count: int, index_bytes: int, make_room_name:
     return "\n".join([f"define internal i64 {name}({parameters}) noinline {{", *out.lines, *ends])
 
 
-def _careful_function(name: str, tree: Tree, out: Writer) -> str:
-    """Return the text of the cold function that writes a tree's edges with zero winning.
+def _careful_function(name: str, tree: Tree, out: TwinWriter) -> list[str]:
+    """Return the texts of the cold function that gives each step a node, and of its callees.
 
-    The function works the tree's values out again, so that the hot path need not keep them.
+    It returns the root's node, or -1 if it has to give up. It works the tree's values out again,
+    so that the hot path need not keep them.
     """
-    parameters = ["ptr %expr_index", "ptr %partial", "i64 %edge"]
-    parameters += [f"double {name}" for name in tree.inputs()]
-    parameters += [f"i64 {leaf}.node" for leaf in tree.leaves]
+    callees, node_of = [], {leaf: f"{leaf}.node" for leaf in tree.leaves}
+
+    def append(value: str, edges: list[tuple[str, str]]) -> str:
+        callee = symbol(f"{out.make_room_name}.append{len(edges)}")
+        callees.append(_appending_function(callee, len(edges), out.index_bytes, out.make_room_name))
+        arguments = "".join(f", i64 {node}, double {partial}" for node, partial in edges)
+        node = out.value(f"call i64 {callee}(ptr %H, double {value}{arguments})")
+        out.leave_if(out.value(f"icmp slt i64 {node}, 0"), "%abort")
+        return node
+
+    def edge(step: Step, position: int, partial: ast.expr) -> tuple[str, str]:
+        operand, printer = step.operands[position], out.printer
+        names = dict(zip(step.op.operands, step.operands, strict=True))
+        names["out"] = str(step.instruction.result)
+        node, slope = node_of[operand], printer.expression(partial, names)
+        if not (split := splits(step.op).get(position)):
+            return node, slope
+        is_needed = printer.expression(split.is_needed, names)
+        *leading, last = (printer.expression(factor, names) for factor in split.factors)
+        chain = out.value(f"select i1 {is_needed}, i64 {node}, i64 0")
+        for factor in leading:
+            chain = append(operand, [(chain, factor)])
+        return (
+            out.value(f"select i1 {is_needed}, i64 {chain}, i64 {node}"),
+            out.value(f"select i1 {is_needed}, double {last}, double {slope}"),
+        )
+
     out.begin("%entry")
-    out.do(*(f"{x} = {step.instruction.text}" for x, step in reversed(tree.steps.items())))
-    adjoints = Adjoints(tree, out, lambda x: x, on_nan=None)
-    adjoints.compute_shared()
-    place = "%expr_index", "%partial", "%edge"
-    out.do(f"ret i64 {write_edges(out, tree.leaves, adjoints, lambda x: f'{x}.node', place)}")
+    for result, step in reversed(tree.steps.items()):
+        out.do(f"{result} = {step.instruction.text}")
+        pairs = enumerate(zip(step.operands, step.op.trees, strict=True))
+        edges = [edge(step, i, partial) for i, (x, partial) in pairs if partial and x in node_of]
+        node_of[result] = append(result, edges)
+    parameters = ["ptr %H", *(f"double {x}" for x in tree.inputs())]
+    parameters += [f"i64 {node_of[leaf]}" for leaf in tree.leaves]
     header = f"define internal i64 {symbol(name)}({', '.join(parameters)}) cold noinline {{"
-    return "\n".join([header, *out.lines, "}"])
+    ends = [f"ret i64 {node_of[tree.root]}", "abort:", "ret i64 -1", "}"]
+    return ["\n".join([header, *out.lines, *ends]), *callees]

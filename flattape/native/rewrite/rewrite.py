@@ -286,11 +286,9 @@ class Body:
             self._helpers.append(nodes.record_by_call(self._out, tree, *names, prefix, is_needed))
             return
         careful = f"{nodes.CAREFUL}{self._function.name}{self._suffix}.{root[1:]}"
-        shortcut = self._repeats[root].leave_if_repeated if root in self._repeats else None
-        helper = nodes.record(
-            self._out, tree, self._value, self._node, careful, shortcut, is_needed
+        self._helpers += nodes.record(
+            self._out, tree, self._value, self._node, careful, self._repeats.get(root), is_needed
         )
-        self._helpers.append(helper)
 
     def _select(self, select: Instruction) -> None:
         """Emit a select of values and nodes. An `optional` operand gets a node only if chosen."""

@@ -65,7 +65,7 @@ class Plan:
     def run(
         self,
         inputs: Sequence[PlainValue] | Mapping[int, PlainValue],
-        driver: Callable[..., None] = run_steps,
+        driver: Callable[..., object] = run_steps,
     ) -> list[np.ndarray] | None:
         """Return the outputs after the guard sum, or None if a guard fails.
 

@@ -8,6 +8,7 @@ import numpy as np
 from flattape.eager.blocks import zero_wins
 from flattape.replay.graph.graph import Graph, Run
 from flattape.replay.graph.op_codes import LOOPS, ROWS
+from flattape.tape.float_flags import take_range_flags
 from flattape_kernels.cpu.blocks import any_nan
 from flattape_kernels.cpu.pointers import array_at
 from flattape_kernels.cpu.replay import graph as g
@@ -134,17 +135,25 @@ def run_steps(
     spare: int,
     span: tuple[int, int],
     kept: Kept,
-) -> None:
-    """Run the steps in `span`, with the compiled loop for all but those `in_python`."""
-    position, stop = span
+    *,
+    met_large: np.ndarray | None = None,
+) -> int:
+    """Run the steps in `span`, with the compiled loop for all but those `in_python`.
+
+    Return the flags for overflow and underflow. A large result sets the one entry of `met_large`.
+    """
+    (position, stop), flags = span, 0
+    alarm = 0 if met_large is None else met_large.ctypes.data
     tables = steps, graph.nodes, graph.edges, addresses, LOOPS, spare
     if not in_python:
-        machine.run(*tables, position, stop)
-        return
+        machine.run(*tables, position, stop, alarm)
+        return take_range_flags()
     with np.errstate(all="ignore"):
         while position < stop:
             if position in in_python:
                 in_python[position](addresses, kept)
                 position += 1
             else:
-                position = machine.run(*tables, position, stop)
+                position = machine.run(*tables, position, stop, alarm)
+            flags |= take_range_flags()  # before NumPy clears them
+    return flags

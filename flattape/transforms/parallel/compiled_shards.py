@@ -3,8 +3,8 @@
 import numpy as np
 import optree
 
-from flattape.native.api.gradient import GradientSpec
-from flattape.native.api.gradient_entry import Declined, GradientEntryPoints
+from flattape.native.api.gradient import Declined, GradientSpec
+from flattape.native.api.gradient_entry import GradientEntryPoints
 from flattape.native.calls.call import is_compiled
 from flattape.transforms.gradient import may_bypass_python
 from flattape.transforms.parallel.shard_call import Hole, ShardCall

@@ -1,4 +1,5 @@
 """Sweeps a recorded tape: backwards or forwards, in many directions, or on a GPU.
 
-Start with `sweeps`. `non_finite` is the search of `debug_nans`.
+Start with `sweeps`. `rescaling` mends what has left float64's range, and
+`non_finite` is the search of `debug_nans`.
 """

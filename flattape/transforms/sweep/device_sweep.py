@@ -65,6 +65,12 @@ def reverse(
     return device.download(adjoints[:count])
 
 
+def may_have_left_range(results: np.ndarray) -> bool:
+    """Say whether a result is zero, subnormal or not finite. A GPU has no flags that would tell."""
+    sizes = np.abs(results)
+    return not (np.isfinite(sizes) & (sizes >= np.finfo(float).tiny)).all()
+
+
 def _pulled_back(
     recording: Recording, block: Block, adjoints: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

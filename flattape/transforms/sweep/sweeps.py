@@ -4,22 +4,19 @@
 There are no second-order rules: the tape of a recorded sweep is an ordinary tape.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from flattape.config import current_settings
-from flattape.eager.values.kernel_calls import record_kernel
+from flattape.eager.values.kernel_calls import record_kernel, run_kernel
+from flattape.tape.float_flags import take_range_flags
 from flattape.tape.recording import Recording
 from flattape.tape.segments.table import WITH_EDGES
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.results import Linearization
 from flattape.transforms.sweep import device_sweep
+from flattape.transforms.sweep.rescaling import Rescaler, has_left_range
 from flattape_kernels.cpu import plain_sweep, sweeps
 from flattape_kernels.cpu.segments import REPEAT
-
-if TYPE_CHECKING:
-    from numba.core.registry import CPUDispatcher
 
 
 def level_for(recording: Recording, seeds_level: Recording | None) -> Recording | None:
@@ -29,28 +26,26 @@ def level_for(recording: Recording, seeds_level: Recording | None) -> Recording 
     return recording.outer.meet(seeds_level)
 
 
-def _run(kernel: "CPUDispatcher", level: Recording | None, *args: object) -> None:
-    if level is None:
-        kernel(*args)
-    else:
-        record_kernel(kernel, level, *args)
-
-
 def has_cheap_forward(recording: Recording) -> bool:
     """Say whether no block makes a forward sweep cost one reverse step for each of its results."""
     return all(block.has_cheap_forward for block in recording.segments.blocks())
 
 
-def _reverse(recording: Recording, level: Recording | None, last: int) -> None:
-    segments, adjoints = recording.segments, recording.storage.adjoints
+def _reverse(recording: Recording, level: Recording | None, last: int) -> bool:
+    """Sweep the adjoints from the node `last`, and say whether any may have left the range."""
+    segments, adjoints, has_left = recording.segments, recording.storage.adjoints, False
+    take_range_flags()
     if not segments:
-        return _reverse_stretch(recording, level, 0, last)
+        _reverse_stretch(recording, level, 0, last)
+        return bool(take_range_flags())
     # The plain loop takes repeats by itself, and a recorded one needs the edges of runs.
     for piece in segments.pieces(0, last, True, WITH_EDGES if level else (REPEAT,)):
         if isinstance(piece, range):
             _reverse_stretch(recording, level, piece.start, piece.stop - 1)
         else:
             piece.reverse(recording, level, adjoints)
+        has_left = has_left or has_left_range(piece, level, adjoints, False)
+    return has_left
 
 
 def _reverse_stretch(recording: Recording, level: Recording | None, first: int, last: int) -> None:
@@ -68,25 +63,53 @@ def _reverse_stretch(recording: Recording, level: Recording | None, first: int, 
 
 def _forward(
     recording: Recording, level: Recording | None, tangents: np.ndarray, first: int, last: int
-) -> None:
+) -> bool:
+    """Sweep the nodes `first` to `last`, and say whether a tangent may have left the range."""
+    has_left = False
+    take_range_flags()
     for piece in recording.segments.pieces(first, last):
         if isinstance(piece, range):
             edges = recording.storage.edges()
-            _run(sweeps.forward, level, *edges, tangents, piece.start, piece.stop - 1)
+            run_kernel(sweeps.forward, level, *edges, tangents, piece.start, piece.stop - 1)
         else:
             piece.forward(recording, level, tangents)
+        has_left = has_left or has_left_range(piece, level, tangents, True)
+    return has_left
 
 
-def gradient(recording: Recording, level: Recording | None, node: int) -> np.ndarray:
-    """Sweep backwards from one node, and return the tape's own array of adjoints."""
+def gradient(
+    recording: Recording, level: Recording | None, node: int, n_inputs: int | None = None
+) -> np.ndarray:
+    """Sweep backwards from one node, and return the tape's own array of adjoints.
+
+    Given `n_inputs`, only the inputs' adjoints are wanted.
+    """
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
     if node and level is None and (device := current_settings().device):
         count, seeded = recording.n_flushed, (np.array([node]), np.ones(1))
         adjoints[:count] = device_sweep.reverse(device, recording, *seeded, count)
-    elif node:
-        adjoints[node] = 1.0
-        _reverse(recording, level, node)
+        has_left = device_sweep.may_have_left_range(adjoints[FIRST_INPUT:count][:n_inputs])
+    else:
+        adjoints[node] = 1.0 if node else 0.0
+        has_left = bool(node) and _reverse(recording, level, node)
+    if has_left:
+        mend_adjoints(recording, level, adjoints, np.array([node]), np.ones(1), n_inputs)
     return adjoints
+
+
+def mend_adjoints(
+    recording: Recording,
+    level: Recording | None,
+    adjoints: np.ndarray,
+    nodes: np.ndarray,
+    seeds: np.ndarray,
+    n_inputs: int | None,
+) -> None:
+    """Put right the `adjoints` that a sweep from the `seeds` of `nodes` took out of range."""
+    rescaler = Rescaler(recording, level, False, int(nodes.max(initial=0)))
+    adjoints = adjoints[: recording.n_nodes]
+    if rescaler.is_needed(adjoints[FIRST_INPUT:][:n_inputs]):
+        adjoints[:] = rescaler.sweep(nodes, seeds)[: len(adjoints)]
 
 
 def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
@@ -94,7 +117,10 @@ def pull_back(linear: Linearization, level: Recording | None, seeds: np.ndarray)
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     stop = FIRST_INPUT + linear.inputs.size
     if level is None and (device := current_settings().device):
-        return device_sweep.reverse(device, recording, nodes, seeds, stop)[FIRST_INPUT:]
+        adjoints = device_sweep.reverse(device, recording, nodes, seeds, stop)
+        if device_sweep.may_have_left_range(adjoints[FIRST_INPUT:]):
+            mend_adjoints(recording, None, adjoints, nodes, seeds, None)
+        return adjoints[FIRST_INPUT:]
     return all_adjoints(linear, level, seeds)[FIRST_INPUT:stop]
 
 
@@ -102,16 +128,20 @@ def all_adjoints(linear: Linearization, level: Recording | None, seeds: np.ndarr
     """Sweep backwards on the host from the outputs' `seeds`, and return the tape's adjoints."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
     adjoints = recording.storage.zeroed_adjoints(recording.n_nodes)
-    _run(sweeps.add_seeds, level, adjoints, nodes, seeds)
-    _reverse(recording, level, int(nodes.max(initial=0)))
+    run_kernel(sweeps.add_seeds, level, adjoints, nodes, seeds)
+    if _reverse(recording, level, int(nodes.max(initial=0))):
+        mend_adjoints(recording, level, adjoints, nodes, seeds, linear.inputs.size)
     return adjoints
 
 
 def push_forward(linear: Linearization, level: Recording | None, seeds: np.ndarray) -> np.ndarray:
     """Return the outputs' tangents, given the inputs'."""
     recording, nodes = linear.recording, np.asarray(linear.nodes, np.int64)
-    first = FIRST_INPUT + len(seeds)
+    first, last = FIRST_INPUT + len(seeds), int(nodes.max(initial=0))
     tangents = recording.storage.zeroed_adjoints(recording.n_nodes)
     tangents[FIRST_INPUT:first] = seeds
-    _forward(recording, level, tangents, first, int(nodes.max(initial=0)))
+    if _forward(recording, level, tangents, first, last):
+        rescaler = Rescaler(recording, level, True, last)
+        if rescaler.is_needed(tangents[nodes]):
+            tangents = rescaler.sweep(np.arange(FIRST_INPUT, first), seeds)
     return tangents[nodes]

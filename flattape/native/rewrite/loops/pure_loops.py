@@ -134,6 +134,13 @@ class PureLoop:
             found -= unfit
         return found if found.intersection(self._inputs[root]) else set()
 
+    def fed_back(self) -> set[str]:
+        """Return the values whose slopes come of multiplying those of earlier iterations."""
+        phis = [str(i.result) for i in self.basic_blocks[0].instructions if i.opcode == "phi"]
+        scaled = {x for tree in self.trees.values() for x in tree.leaves if not tree.adds_to(x)}
+        states = [phi for phi in phis if not scaled.isdisjoint(self._downstream([phi]))]
+        return self._downstream(states) & self.directions.keys()
+
     def leaving(self) -> set[str]:
         """Return the values with slopes that are used after the loop. Each gets a node."""
         values = {x for values in self.exits.values() for x in values.values()}

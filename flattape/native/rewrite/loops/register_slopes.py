@@ -1,12 +1,13 @@
 """Writes the quick copy of a pure loop, which keeps slopes in registers and makes nodes at its end.
 
-The copy gives up if it meets active data that it cannot stream, or a slope that is not finite. As
-it has changed nothing, the recorded loop then starts from the beginning.
+The copy gives up if it meets active data that it cannot stream, or a slope that is not finite or
+may have underflowed to some effect. As it has changed nothing, the recorded loop then starts from
+the beginning.
 """
 
-import sys
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from flattape.native.analysis.expressions import is_choice, reads_values
@@ -17,9 +18,13 @@ from flattape.native.rewrite.loops.pure_loops import PureLoop
 from flattape.native.rewrite.loops.wide_sums import WideSum
 from flattape.native.rewrite.noticing import Noticing
 from flattape.ops.llvm_printer import literal
+from flattape.ops.op import SMALLEST_NORMAL, parse
 from flattape.tape.storage import Field
+from flattape_kernels.cpu.scaled_sweeps import HARMLESS, LARGE, MARGIN
 
 _FLUSHED_FROM = 1e-150  # the size of a value beside which a subnormal slope is nothing
+_IS_LARGE = parse(f"size > {LARGE} and size < inf")
+_HAS_SHRUNK = parse(f"least < {SMALLEST_NORMAL} and (size > 0 and size < {1 / LARGE})")
 
 
 class Slopes(NamedTuple):
@@ -28,6 +33,7 @@ class Slopes(NamedTuple):
     chunks: dict[int, str]  # each of `width` directions; a missing one is zero
     mask: str = "0"  # a bit for each active seed that it has come from
     cursor: str = ""  # for the running sum: the end of its edges
+    gain: str = ""  # what an error of 1 in each earlier iteration's slopes has grown to
 
 
 class QuickLoop:
@@ -55,6 +61,9 @@ class QuickLoop:
         self._give_up, self.entry = end_of(loop.entrance), f"{loop.basic_blocks[0].label}.enter"
         self._slopes: dict[str, Slopes] = {}
         self._unfinished: list[tuple[int, str, Instruction, Callable[[str], str]]] = []
+        self._fed = loop.fed_back() if is_last else set()
+        # A gain and thorough tests are free only where the loop waits for its one tree anyway.
+        self._with_gain = self._fed if len(loop.trees) == 1 else set()
         self.arrivals: dict[str, list[Arrival]] = defaultdict(list)
 
     def allocate(self) -> None:
@@ -167,6 +176,7 @@ class QuickLoop:
             self._choose(phi)
         for phi in phis if self._is_last and label == self._loop.basic_blocks[0].label else ():
             self._flush_decayed(phi)
+            self._add_to_gain(str(phi.result))
         for instruction in instructions[len(phis) : -1]:
             self._instruction(instruction)
         out.go_on(end_of(self._own(label)))
@@ -195,6 +205,9 @@ class QuickLoop:
     def _begin_seed(self, seed: str) -> None:
         """Give a seed the slope 1 in its own direction, and its bit if it is active."""
         direction, out = self._loop.seeds.index(seed), self._out
+        if self._is_last and seed not in self._loop.defined:  # it could amplify an underflow
+            size = self._size(self._value(seed), "double")
+            out.leave_if(out.printer.expression(_IS_LARGE, {"size": size}), self._give_up)
         unit = [1.0 * (i == direction % self._width) for i in range(self._width)]
         is_active = out.value(f"icmp ne i64 {self._node(seed)}, 0")
         mask = out.value(f"select i1 {is_active}, i64 {1 << direction}, i64 0")
@@ -239,6 +252,9 @@ class QuickLoop:
                 chosen("i64", lambda x: self._of(x).cursor or self._start)
                 if name in loop.sum
                 else "",
+                chosen("double", lambda x: self._of(x).gain or "0.0")
+                if name in self._with_gain
+                else "",
             )
 
     def _flush_decayed(self, phi: Instruction) -> None:
@@ -257,7 +273,7 @@ class QuickLoop:
             slope, size = self._slopes[name].chunks[index], self._size(self._own(name), "double")
             is_large = out.value(f"fcmp ogt double {size}, {literal(_FLUSHED_FROM)}")
             least = out.value(
-                f"select i1 {is_large}, double {literal(sys.float_info.min)}, double 0.0"
+                f"select i1 {is_large}, double {literal(SMALLEST_NORMAL)}, double 0.0"
             )
             is_tiny = out.value(
                 f"fcmp olt {llvm_type} {self._size(slope, llvm_type)}, {self._spread(least)}"
@@ -266,6 +282,35 @@ class QuickLoop:
                 f"select {llvm_type.replace('double', 'i1')} {is_tiny}, {llvm_type} zeroinitializer"
             )
             self._slopes[name].chunks[index] = out.value(f"{flushed}, {llvm_type} {slope}")
+
+    def _add_to_gain(self, phi: str) -> None:
+        """Emit this iteration's error in a phi, of a size that will not cancel with another's."""
+        if phi in self._with_gain:
+            error = literal(math.sqrt(2 + sorted(self._fed).index(phi)))
+            gain = self._out.value(f"fadd double {self._slopes[phi].gain}, {error}")
+            self._slopes[phi] = self._slopes[phi]._replace(gain=gain)
+            # Slopes so large could make up for a partial that has underflowed.
+            is_large = f"fcmp ugt double {self._size(gain, 'double')}, {literal(LARGE)}"
+            self._out.leave_if(self._out.value(is_large), self._give_up)
+
+    def _leave_if_underflow_matters(self, name: str, value: str, slopes: Iterable[str]) -> None:
+        """Give up if the loop has amplified what an underflow would have lost of these slopes.
+
+        The code after the loop may do so too, if the value has shrunk as much as a slope.
+        """
+        out, least, size = self._out, "1.0", self._size(value, "double")
+        for slope in slopes:
+            least = self._extreme("minnum", least, self._size(slope, "double"))
+        if gain := self._slopes[name].gain:
+            margin = out.value(f"fmul double {least}, {literal(MARGIN)}")
+            harmless = self._extreme("maxnum", margin, literal(HARMLESS))
+            has_grown = out.value(f"fcmp ugt double {self._size(gain, 'double')}, {harmless}")
+            out.leave_if(has_grown, self._give_up)
+        names = {"least": least, "size": size}
+        out.leave_if(out.printer.expression(_HAS_SHRUNK, names), self._give_up)
+
+    def _extreme(self, which: str, a: str, b: str) -> str:
+        return self._out.value(f"call double @llvm.{which}.f64(double {a}, double {b})")
 
     def _size(self, number: str, llvm_type: str) -> str:
         suffix = "f64" if llvm_type == "double" else f"v{self._width}f64"
@@ -277,15 +322,19 @@ class QuickLoop:
     def _differentiate(self, tree: nodes.Tree) -> None:
         """Emit the slopes of a tree's root, and for the running sum the streamed data's edges."""
         loop, out, llvm_type = self._loop, self._out, self._type
-        adjoints = nodes.Adjoints(tree, out, self._value, on_nan=self._give_up)
+        adjoints = nodes.Adjoints(tree, out, self._value, self._give_up, bool(self._with_gain))
         adjoints.compute_shared(checks=tree.root in loop.sum)
         chunks: dict[int, str] = {}
-        mask = cursor = ""
+        mask = cursor = gain = ""
         # Seeds first, so that what the last iteration gave is waited for as late as can be.
         for leaf in sorted(
             filter(self._slopes.get, tree.leaves), key=lambda x: x not in loop.seeds
         ):
-            slopes, partial = self._slopes[leaf], self._spread(self._partial(adjoints, tree, leaf))
+            slopes, scalar = self._slopes[leaf], self._partial(adjoints, tree, leaf)
+            partial = self._spread(scalar)
+            if slopes.gain:
+                term = out.value(f"fmul contract double {scalar}, {slopes.gain}")
+                gain = out.value(f"fadd contract double {gain}, {term}") if gain else term
             for index, chunk in slopes.chunks.items():
                 term = out.value(f"fmul contract {llvm_type} {partial}, {chunk}")
                 if index in chunks:
@@ -299,7 +348,7 @@ class QuickLoop:
             self._start_again_unless_it_fits(out.value(f"add i64 {cursor}, {len(leaves)}"))
             place = out.get(Field.EXPR_INDEX), out.get(Field.PARTIAL), cursor
             cursor = nodes.write_edges(out, leaves, adjoints, self._node, place)
-        self._slopes[tree.root] = Slopes(chunks, mask, cursor)
+        self._slopes[tree.root] = Slopes(chunks, mask, cursor, gain)
 
     def _start_again_unless_it_fits(self, end: str) -> None:
         """Emit code that grows the tape and restarts the copy, if the edges up to `end` do not fit.
@@ -341,6 +390,8 @@ class QuickLoop:
         if total != "0.0":
             spoilt = out.value(f"fsub double {total}, {total}")
             out.leave_if(out.printer.compare("uno", spoilt, spoilt), self._give_up)
+        for name in (x for x in names if x in self._fed):
+            self._leave_if_underflow_matters(name, value(name), slopes[name].values())
         made = {name: self._close(name, value(name), slopes[name]) for name in names}
         for phi, name in values.items():
             is_tainted = phi in self._noticing.tainted
@@ -360,7 +411,7 @@ class QuickLoop:
 
     def _close(self, name: str, value: str, slopes: dict[int, str]) -> str:
         """Emit a node whose edges are a value's slopes, and return it, or 0 if none is active."""
-        loop, out, (_, mask, cursor) = self._loop, self._out, self._slopes[name]
+        loop, out, (_, mask, cursor, _) = self._loop, self._out, self._slopes[name]
         streamed = out.value(f"sub i64 {cursor}, {self._start}") if cursor else "0"
         before, done = out.basic_block, out.fresh()
         is_passive = out.value(f"icmp eq i64 {out.value(f'or i64 {mask}, {streamed}')}, 0")

@@ -54,12 +54,16 @@ class Repeats:
         negative, so a mask of ones rules them all out.
         """
         out = self._out
-        out.do(*(f"store i64 -1, ptr {cell}" for cell in self._lags.values()))
-        out.do(f"store i1 false, ptr {self._is_warm}", f"store ptr null, ptr {self._stop}")
+        self.forget()
         obstacles = out.value(f"xor i64 {out.read_header(Field.MAY_REPEAT)}, 1")
         for leaf in self._unchanging:
             obstacles = out.value(f"or i64 {obstacles}, {node_of(leaf)}")
         out.do(f"{self.root}.ban = sext i1 {out.value(f'icmp ne i64 {obstacles}, 0')} to i64")
+
+    def forget(self) -> None:
+        """Emit code that keeps the next node from repeating the last."""
+        self._out.do(*(f"store i64 -1, ptr {cell}" for cell in self._lags.values()))
+        self._out.do(f"store i1 false, ptr {self._is_warm}", f"store ptr null, ptr {self._stop}")
 
     def leave_if_repeated(self, node_of: Callable[[str], str], target: str) -> None:
         """Emit a jump to `target`, past the edges, for a node whose lags are the last node's."""

@@ -29,6 +29,7 @@ from flattape_kernels.cpu.replay.graph import (
     WORD,
 )
 from flattape_kernels.cpu.replay.products import multiply
+from flattape_kernels.cpu.scaled_sweeps import is_large
 
 GROUP, PYTHON = 0, 1
 TILE = 512
@@ -256,7 +257,7 @@ def _run_tile(
 
 @bare()
 def _run_scalars(
-    steps: ndarray, loops: ndarray, arena: int, spare: int, position: int, stop: int
+    steps: ndarray, loops: ndarray, arena: int, spare: int, position: int, stop: int, alarm: int
 ) -> int:
     """Run steps from `position` on while they are scalars, and return where that ends."""
     memory = floats(arena)
@@ -277,8 +278,24 @@ def _run_scalars(
             out, x = arena + 8 * g.integer(step[1]), arena + 8 * g.integer(step[2])
             y, z = arena + 8 * g.integer(step[3]), arena + 8 * g.integer(step[4])
             call_ufunc(loops[code], spare + _UFUNC_AT, g.ONE, out, x, y, z)
+        if alarm and is_large(memory[step[1]]):
+            floats(alarm)[0] = 1.0
         position += 1
     return position
+
+
+@bare()
+def _watch_tile(
+    nodes: ndarray, addresses: ndarray, node: int, start: int, count: int, alarm: int
+) -> None:
+    """Set the float at `alarm` if an operation that can make large numbers has just done so."""
+    code = nodes[node, CODE]
+    if code >= g.POWER or code in (g.MULTIPLY, g.CHAIN, g.DIVIDE, g.SQUARE):
+        results, found = floats(addresses[node] + (0 if nodes[node, P3] else 8 * start)), False
+        for i in range(count):
+            found |= is_large(results[i])
+        if found:
+            floats(alarm)[0] = 1.0
 
 
 @bare()
@@ -291,14 +308,16 @@ def run(
     spare: int,
     position: int,
     stop: int,
+    alarm: int,
 ) -> int:
     """Run the steps from `position` to `stop` or to one for Python, and return where that is.
 
-    The arena begins with the pool, so `addresses[0]` is its address.
+    The arena begins with the pool, so `addresses[0]` is its address. Unless `alarm` is 0, it is
+    the address of a float that is set to 1 if a result is large.
     """
     while position < stop and steps[position, 0] != PYTHON:
         if steps[position, 0] != GROUP:
-            position = _run_scalars(steps, loops, addresses[0], spare, position, stop)
+            position = _run_scalars(steps, loops, addresses[0], spare, position, stop, alarm)
             continue
         end, extent = g.integer(steps[position, 2]), g.integer(steps[position, 3])
         for start in range(0, extent, TILE):
@@ -306,6 +325,8 @@ def run(
             for member in range(position, end):
                 node = g.integer(steps[member, 1])
                 _run_tile(nodes, edges, addresses, loops, spare, node, start, count)
+                if alarm:
+                    _watch_tile(nodes, addresses, node, start, count, alarm)
         position = end
     return position
 
