@@ -56,7 +56,7 @@ class Program:
 
     @cached_property
     def _watch(self) -> RangeWatch:
-        return RangeWatch(self.plan, self.compiler.range_flags)
+        return RangeWatch(self.plan)
 
     def plan_on(self, device: Device, n_mapped: int = 0) -> DevicePlan:
         """Return the plan for a GPU, in which the first `n_mapped` inputs have lanes."""
@@ -88,19 +88,19 @@ class Program:
             if device:
                 return self.plan_on(device).run(inputs, keep_on_device)
             return (self._watch if self.is_watched else self.plan).run(inputs)
-        numbers, is_extreme = plain(inputs), False
+        numbers, has_left_range = plain(inputs), False
         outputs: Sequence[Output] | None
         if device:
             outputs = self(numbers, device)
         else:
-            outputs, is_extreme = self._watch.run_for_tape(numbers)
-            if is_extreme and self.is_watched:
+            outputs, has_left_range = self._watch.run_for_tape(numbers)
+            if has_left_range and self.is_watched:
                 self._watch.run(numbers)
         if not outputs:
             return outputs
         # If there is no derivative, that must show while the plain call can still be made.
         pullback = self.pullback(tuple(i for i, x in enumerate(inputs) if holds_traced(x)))
-        if is_extreme:  # and so must one that leaves the range
+        if has_left_range:  # and so must one that leaves the range
             pullback._watch.run([*numbers, *map(np.ones, self.output_sizes)])
         resident = {i: x.copy() for i, x in enumerate(inputs) if is_on_device(x)}
         block_op = _ProgramOp(self, tuple(outputs), device, resident)

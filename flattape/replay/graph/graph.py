@@ -31,6 +31,7 @@ class Store:
     def __init__(self) -> None:
         self.pool = np.zeros(256)
         self.size = 0
+        self.range_flags = 0  # of the overflows and underflows in folding constants
         self.calls: list[Opaque] = []
         self.lock = threading.RLock()  # held by whoever derives a graph from a finished one
         self.append(recipes().constants)

@@ -6,6 +6,7 @@ import numpy as np
 
 from flattape.replay.graph.graph import Graph
 from flattape.replay.graph.op_codes import recipes
+from flattape.tape.float_flags import take_range_flags
 from flattape_kernels.cpu.replay import adjoint, passes
 from flattape_kernels.cpu.replay import graph as g
 
@@ -25,7 +26,10 @@ def compacted(own: Graph) -> Graph:
 def constant_folding(graph: Graph) -> Graph:
     graph, store = graph.copy(), graph.store
     is_marked = (graph.nodes[:, g.P0] > 0) & (graph.nodes[:, g.CODE] >= g.COPY)
-    store.append(passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size]))
+    take_range_flags()
+    folded = passes.fold_constants(graph.nodes, graph.edges, store.pool[: store.size])
+    store.range_flags |= take_range_flags()
+    store.append(folded)
     graph.nodes[is_marked & (graph.nodes[:, g.CODE] == g.VIEW), g.P0 :] = 0  # a mark is no stride
     return compacted(graph)
 

@@ -13,7 +13,6 @@ from flattape.replay.graph.op_codes import NAMES, recipes
 from flattape.replay.graph.tie_sites import without_marks
 from flattape.replay.plans.plan import Plan
 from flattape.replay.refusal import Unreplayable
-from flattape.tape.float_flags import take_range_flags
 from flattape_kernels.cpu.replay import adjoint
 from flattape_kernels.cpu.replay import graph as g
 
@@ -49,7 +48,7 @@ class Compiler:
     def __init__(self, optimize: bool, strategy: str) -> None:
         self.optimize, self.strategy = optimize, strategy
         self._n_sequential = 0  # nodes of long, narrow stretches and of their adjoints
-        self.has_derivatives, self.range_flags = False, 0  # the flags that folding has set
+        self.has_derivatives = False
         self.log: list[PassSizes] = []
 
     def plan(self, graph: Graph, make: "Callable[..., Plan | DevicePlan]" = Plan) -> Any:
@@ -93,10 +92,8 @@ class Compiler:
         return self.noted("adjoints", graph, new)
 
     def simplified(self, graph: Graph) -> Graph:
-        take_range_flags()
         for simplify in passes.SIMPLIFICATIONS if self.optimize else ():
             graph = self.noted(simplify.__name__.replace("_", " "), graph, simplify(graph))
-            self.range_flags |= take_range_flags()
         return graph
 
     def _prepared(self, graph: Graph, wanted: list[int]) -> tuple[Graph, bool]:

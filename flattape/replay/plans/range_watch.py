@@ -21,13 +21,13 @@ OUT_OF_RANGE = "A derivative may have left the range of float64 on its way."
 
 
 class RangeWatch:
-    """Runs one plan, whose folded constants have set the `flags`."""
+    """Runs one plan. The flags that folding its constants has set count for each run."""
 
-    def __init__(self, plan: Plan, flags: int) -> None:
-        self._plan, self._flags = plan, flags
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._flags = plan, plan.graph.store.range_flags
         self._has_calls = bool(plan.graph.calls())
         self._has_large_constant = has_large(plan.graph.store.pool[: plan.graph.store.size])
-        self._has_underflowed = bool(flags & UNDERFLOW)  # in the last run
+        self._has_underflowed = bool(self._flags & UNDERFLOW)  # in the last run
 
     def run(self, inputs: Sequence[PlainValue]) -> list[np.ndarray] | None:
         """Return what the plan does, or raise `Unreplayable`."""
@@ -46,9 +46,14 @@ class RangeWatch:
         return outputs
 
     def run_for_tape(self, inputs: Sequence[PlainValue]) -> tuple[list[np.ndarray] | None, bool]:
-        """Return what the plan does, and whether it met numbers near the ends of the range."""
+        """Return what the plan does, and whether it left the range.
+
+        Anything large raises `Unreplayable`, since sweeps in either direction may follow.
+        """
         outputs, flags = self._flagged_run(inputs, met_large := np.zeros(1))
-        return outputs, bool(flags or met_large[0] or self._takes_large(inputs))
+        if outputs is not None and (met_large[0] or self._takes_large(inputs)):
+            raise Unreplayable(OUT_OF_RANGE, may_pass=True)
+        return outputs, bool(flags)
 
     def _flagged_run(
         self, inputs: Sequence[PlainValue], met_large: np.ndarray | None
