@@ -358,7 +358,8 @@ def test_parallel_array_expressions_and_nested_ranges():
 
 def test_equalities_are_not_propagated():
     f = njit(lambda a, b: a * b if a == 1.0 else (b if b != 0.0 else 2 * b))
-    assert ft.grad(f, (0, 1))(1.0, 3.0) == (3.0, 1.0)
+    with ft.config(probe=False):  # the derivative of the path taken
+        assert ft.grad(f, (0, 1))(1.0, 3.0) == (3.0, 1.0)
     assert ft.grad(f, (0, 1))(2.0, 0.0) == (0.0, 2.0)
 
 

@@ -40,12 +40,13 @@ class Question(NamedTuple):
     def call(self, change: Callable[[object], object]) -> tuple[CPUDispatcher, tuple[Any, ...]]:
         """Return the function and the twin's arguments, with `change` of each leaf."""
         function, numba_types = origin_of(self.twin)
-        return function, _carrier(numba_types).arguments(self.arguments, change)
+        return function, _carrier(numba_types).arguments(self.arguments, change)[1:]
 
 
 @lru_cache(maxsize=64)
 def _carrier(numba_types: tuple[types.Type, ...]) -> Call:
-    return Call(types.Tuple(numba_types), types.Tuple(()))
+    """Return what carries None and then these arguments. A leading function would confuse Numba."""
+    return Call(types.Tuple((types.none, *numba_types)), types.Tuple(()))
 
 
 class HandOver:
@@ -79,7 +80,8 @@ class HandOver:
             )
             with builder.if_then(builder.icmp_signed("!=", known, signature)):
                 typed = zip(self._twin.numba_types, words, strict=True)
-                leaves = [leaf for pair in typed for leaf in data_in(builder, *pair)]
+                leaves = [context.get_dummy_value()]
+                leaves += [leaf for pair in typed for leaf in data_in(builder, *pair)]
                 sent = context.make_tuple(builder, _carrier(self._twin.numba_types).sent, leaves)
                 address = builder.ptrtoint(cgutils.alloca_once_value(builder, sent), INTEGER)
                 question = Question(
