@@ -360,7 +360,7 @@ def test_equalities_are_not_propagated():
     f = njit(lambda a, b: a * b if a == 1.0 else (b if b != 0.0 else 2 * b))
     with ft.config(probe=False):  # the derivative of the path taken
         assert ft.grad(f, (0, 1))(1.0, 3.0) == (3.0, 1.0)
-    assert ft.grad(f, (0, 1))(2.0, 0.0) == (0.0, 2.0)
+        assert ft.grad(f, (0, 1))(2.0, 0.0) == (0.0, 2.0)
 
 
 @pytest.mark.slow
