@@ -78,7 +78,7 @@ def outcome(process):
 def test_later_processes(start, tmp_path, folder):
     together = [start() for _ in range(3)]
     assert [outcome(process)[0] for process in together] == [6.0] * 3
-    assert len(list(folder.iterdir())) == 3  # a twin, its door and the sweep, and no draft
+    assert len(list(folder.iterdir())) == 4  # a twin, its door, the sweep and the test for ties
     assert outcome(start()) == [6.0, False]
     assert outcome(start(SCALE="5")) == [15.0, True]
     (tmp_path / "helper.py").write_text(HELPER.format(4.5))
