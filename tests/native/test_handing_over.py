@@ -60,6 +60,22 @@ def test_a_true_kink_keeps_its_convention_and_asks_once(requests_made):
     assert len(requests_made) == 1
 
 
+def test_a_search_that_drops_no_slope_is_probed_once_for_each_option(requests_made):
+    @njit
+    def cube_root(p, polishes):
+        low, high = 0.0, 4.0
+        for _ in range(40):
+            x = (low + high) / 2
+            low, high = (low, x) if x**3 > p else (x, high)
+        return p + x - polishes * (x**3 - p) / (3 * x**2)
+
+    for p in (5.0, 6.0, 7.0):
+        assert_allclose(ft.grad(cube_root)(p, True), 1 + p ** (-2 / 3) / 3)
+    assert len(requests_made) == 1
+    with pytest.raises(ft.TieError):
+        ft.grad(cube_root)(5.0, False)
+
+
 def test_a_search_is_refused_on_its_line():
     with pytest.raises(ft.TieError, match=r"if middle\*\*3 < p"):
         ft.grad(bisection)(0.4, 1e-10)

@@ -19,7 +19,7 @@ from flattape.eager.rules.split_partials import (
     split_edge,
     split_edges,
 )
-from flattape.eager.rules.ties import note_bound_entries, note_row_entries, tie_test
+from flattape.eager.rules.ties import note_bound_entries, note_divisor, note_row_entries, tie_test
 from flattape.eager.values.array import Array, wrap
 from flattape.eager.values.dispatch import rule
 from flattape.eager.values.noticing import note_row
@@ -49,6 +49,7 @@ from flattape.ops.table import BY_NAME, OPS
 from flattape.tape.recording import Recording
 from flattape_kernels.cpu.append import append_column
 
+_DIVISIONS = {BY_NAME["divide"], BY_NAME["reciprocal"]}
 _POWER, _SQUARE = BY_NAME["power"], BY_NAME["square"]
 # The fast paths take one or two operands, and do not look for those that must be passive.
 _UNUSUAL = {op for op in OPS if len(op.operands) > 2 or op.without_rule}
@@ -94,6 +95,8 @@ def _noticed(op: Op, operands: Sequence[Any], result: Array | None) -> Real:
         return _apply_generally(op, operands)
     if op.ties_if:
         note_row_entries(op, operands, result)
+    elif op in _DIVISIONS:
+        note_divisor(operands[-1])
     return result
 
 
@@ -110,6 +113,8 @@ def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
     result = _apply_to_arrays(op, recording, operands)
     if op.ties_if:
         note_row_entries(op, operands, result)
+    elif op in _DIVISIONS:
+        note_divisor(operands[-1])
     return result
 
 

@@ -179,6 +179,12 @@ def note_bound_entries(operands: Sequence[Real], slopes: Real) -> None:
             note_entries(TieType.BOUND, is_bound, operand, 0.0, inward(values))
 
 
+def note_divisor(divisor: Real) -> None:
+    """Note the zeros of a divisor. Its partial is then infinite with no flag, as `inf / 0` is."""
+    if type(divisor) is Array and np.count_nonzero(values := _values(divisor)) < divisor.size:
+        note_entries(TieType.BOUND, np.asarray(values == 0), divisor, 0.0, 1)
+
+
 def note_order(tie: TieType, a: Traced, axis: int | None = -1, only: int | None = None) -> None:
     """Note the equal entries along an axis, of which the earlier counts as the smaller.
 

@@ -22,6 +22,7 @@ from flattape.native.twins.twin import Twin, origin_of
 from flattape.tape import ties
 from flattape.tape.storage import Field
 
+_MIXER = 0x2545F4914F6CDD1D  # odd, and without a pattern
 _HARMLESS = "flattape_harmless"
 machine.add_symbol(_HARMLESS, ties.harmless.ctypes.data)
 
@@ -30,6 +31,7 @@ class Question(NamedTuple):
     """What a request to probe says first. The positions of the inputs follow."""
 
     signature: int  # of the ties, and the number of inputs
+    with_options: int  # the same, and the arguments that are plain numbers
     twin: int  # its `identity`
     has_aux: int
     result: int  # the bits of its word
@@ -74,18 +76,15 @@ class HandOver:
         reply = cgutils.alloca_once_value(builder, INTEGER(0))
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, header[Field.SIGNATURE])):
             signature = builder.add(header[Field.SIGNATURE], end)
-            position = builder.and_(signature, INTEGER(len(ties.harmless) - 1))
-            known = builder.load(
-                builder.gep(emitting.external_integer(builder, _HARMLESS), [position])
-            )
-            with builder.if_then(builder.icmp_signed("!=", known, signature)):
+            signatures = signature, self._with_options(signature, words, positions)
+            with builder.if_then(builder.and_(*map(self._is_unknown, signatures))):
                 typed = zip(self._twin.numba_types, words, strict=True)
                 leaves = [context.get_dummy_value()]
                 leaves += [leaf for pair in typed for leaf in data_in(builder, *pair)]
                 sent = context.make_tuple(builder, _carrier(self._twin.numba_types).sent, leaves)
                 address = builder.ptrtoint(cgutils.alloca_once_value(builder, sent), INTEGER)
                 question = Question(
-                    signature, self._twin.identity(), has_aux, result, end, address, self._draws
+                    *signatures, self._twin.identity(), has_aux, result, end, address, self._draws
                 )
                 if context.target_name == emitting.TARGET:
                     emitting.call(builder, markers.SHARE, VOID)
@@ -94,6 +93,30 @@ class HandOver:
                 with builder.if_then(cgutils.is_neg_int(builder, builder.load(reply))):
                     header[Field.FAULT] = faults.FAILED
         return cgutils.is_not_null(builder, builder.load(reply))
+
+    def _is_unknown(self, signature: Value) -> Value:
+        builder = self._builder
+        position = builder.and_(signature, INTEGER(len(ties.harmless) - 1))
+        known = builder.load(builder.gep(emitting.external_integer(builder, _HARMLESS), [position]))
+        return builder.icmp_signed("!=", known, signature)
+
+    def _with_options(
+        self, signature: Value, words: Sequence[Value], positions: Sequence[int]
+    ) -> Value:
+        """Emit a signature that also depends on the numbers among the other arguments."""
+        context, builder = self._context, self._builder
+        if context.target_name == emitting.TARGET:  # they may be handles
+            return signature
+        for i, (numba_type, word) in enumerate(zip(self._twin.numba_types, words, strict=True)):
+            if i not in positions and isinstance(
+                numba_type, types.Float | types.Integer | types.Boolean
+            ):
+                bits = builder.bitcast(
+                    context.cast(builder, word, numba_type, types.float64), INTEGER
+                )
+                signature = builder.mul(builder.add(signature, bits), INTEGER(_MIXER))
+                signature = builder.xor(signature, builder.lshr(signature, INTEGER(32)))
+        return signature
 
 
 @cache

@@ -14,7 +14,7 @@ from flattape.tape.recording import Recording
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.leaves import Layout, LeafSpan, flatten, span_for, unflatten
-from flattape.transforms.core.results import read_result
+from flattape.transforms.core.results import Linearization, read_result
 from flattape.transforms.sweep import sweeps
 from flattape.transforms.ties.reruns import Call, suspects_in
 from flattape.transforms.ties.settling import settle
@@ -41,15 +41,25 @@ def probe_from_python(levels: list[Recording], integers: Sequence[int]) -> int:
     call, inputs = _call_of(recording, question, integers[count:])
     with random_states.as_copied(question.draws):
         before = State((), with_objects=False)
-    linear, is_harmless = settle(first._replace(inputs=inputs), call, before)
+    linear, is_harmless, has_only_searches = settle(first._replace(inputs=inputs), call, before)
     if is_harmless:
         ties.remember_as_harmless(question.signature)
+    elif has_only_searches and _shows_every_slope(first):
+        ties.remember_as_harmless(question.with_options)
     if linear.recording is recording:
         return 0
     with linear:
         adjoints = sweeps.gradient(linear.recording, linear.recording.outer, int(linear.nodes[0]))
         levels[0].storage.values[:end] = adjoints[:end]
     return 1
+
+
+def _shows_every_slope(linear: Linearization) -> bool:
+    """Say whether no input and no entry of the gradient is 0, which could have hidden a search."""
+    if linear.recording.outer is not None:
+        return False
+    point = linear.recording.storage.values[FIRST_INPUT:][: linear.inputs.size]
+    return bool(point.all() and sweeps.pull_back(linear, None, np.ones(1)).all())
 
 
 def _call_of(

@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
 
     linear: Linearization
     is_harmless: bool  # whether the same ties, at the same sites, would never need a probe
+    is_harmless_but_for_searches: bool = False
 
 
 def settled(
@@ -80,10 +81,11 @@ def _settle(first: Linearization, call: Call, before: State | None) -> Verdict:
     to_save.pop(id(identity_of(call.function)), None)  # its next call may well be on the tie too
     reruns, mend = Reruns(call, first, before), None
     try:
-        mend, is_harmless = _probe(reruns, suspects, call.function)
+        mend, may_forget = _probe(reruns, suspects, call.function)
+        is_harmless = may_forget and all(x.type is not TieType.SEARCH for x in suspects)
         if is_harmless:
             ties.remember_as_harmless(signature)
-        return Verdict(mended(reruns.first, mend) if mend else first, is_harmless)
+        return Verdict(mended(reruns.first, mend) if mend else first, is_harmless, may_forget)
     finally:
         reruns.restore()
         reruns.release(but=[*mend.fine, *mend.coarse] if mend else [])
@@ -103,7 +105,10 @@ def _signature(function: Function, linear: Linearization, suspects: Sequence[Tie
 
 
 def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Mend | None, bool]:
-    """Return the probes that mend the derivative if any must, and whether the ties are harmless."""
+    """Return the probes that mend the derivative if any must, and whether the ties are harmless.
+
+    That says nothing of the searches among them, to which another input may give more weight.
+    """
     first, may_forget = reruns.first, True
     if any(x.type is TieType.TEXT for x in suspects):
         is_unread = first.is_repeated_by(reruns.at(0.0, alters_text=True))
@@ -113,7 +118,8 @@ def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Me
         may_forget = not reruns.after.may_hold_a_cache()
     if persistent := [x for x in suspects if x.type in PERSISTENT]:
         _check_no_staircase(reruns, persistent)
-        suspects, may_forget = [x for x in suspects if x.type is not TieType.SEARCH], False
+        suspects = [x for x in suspects if x.type is not TieType.SEARCH]
+        may_forget &= all(x.type is not TieType.TEXT for x in suspects)
     if not suspects or ties.is_harmless(rest := _signature(function, first.linear, suspects)):
         return None, may_forget
     found = judge(ladder := Ladder(reruns, first, suspects))

@@ -68,6 +68,7 @@ SLOPES = {
     "argmax and argmin": (lambda x: x[x.argmax()] + x[x.argmin()], np.ones(2), [1, 1]),
     "arccos": (lambda c: np.arccos(c) ** 2, 1.0, -2),
     "a Hill function": (lambda x: 1 / (1 + 2 / x), np.float64(0), 0.5),
+    "resistors in parallel": (lambda w: 1 / np.sum(1 / w), np.arange(2.0), [1, 0]),
     "cbrt": (lambda x: np.cbrt(x) ** 3, 0.0, 1),
     "both bounds": (
         lambda x: np.sum(np.sqrt((x - [2, 3, 5]) * [1, -2, 1]) ** 2),
