@@ -19,9 +19,9 @@ from flattape.eager.values.operands import plain
 from flattape.errors import user_line
 from flattape.native.runtime import requests
 from flattape.ops.op import Op, PlainReal
+from flattape.tape.anomalies import Anomalies, Anomaly
 from flattape.tape.recording import STAGE_NODES, Recording, running
-from flattape.tape.suspects import Suspect, Suspects
-from flattape_kernels.cpu.non_finite import first_suspect
+from flattape_kernels.cpu.non_finite import first_anomaly
 
 _MOST_KEPT = 64  # entries of a finite operand of a block
 _ALIASES = {"add.reduce": "sum", "multiply.reduce": "prod"}
@@ -30,11 +30,11 @@ _ALIASES = {"add.reduce": "sum", "multiply.reduce": "prod"}
 class NanCheckingRecording(Recording):
     """A recording that keeps `flush_at` at 1, and so is shown each scalar node as it is made."""
 
-    __slots__ = ("_row", "suspects")
+    __slots__ = ("_row", "anomalies")
 
     def __init__(self, settings: Settings, may_nest: bool = True) -> None:
         super().__init__(settings, may_nest)
-        self.suspects, self.flush_at = Suspects(), 1
+        self.anomalies, self.flush_at = Anomalies(), 1
         self._row: tuple[Op | None, Sequence[ArrayLike]] = None, ()
         nan_checkers.add(self.tag)
 
@@ -56,8 +56,8 @@ class NanCheckingRecording(Recording):
         if not self.flush_at or self.n_nodes >= self.n_flushed + STAGE_NODES:
             self.flush()
         if self.outer is None and not all(map(math.isfinite, entry)):
-            suspect = _suspect(op, operands)._replace(constant=self.suspects.constant)
-            self.suspects.by_node[self.n_nodes] = suspect
+            anomaly = _anomaly(op, operands)._replace(constant=self.anomalies.constant)
+            self.anomalies.by_node[self.n_nodes] = anomaly
 
     def note_row(self, op: Op, operands: Sequence[ArrayLike]) -> None:
         self._row = op, operands
@@ -68,11 +68,11 @@ class NanCheckingRecording(Recording):
         super().advance(n_nodes, n_edges)
         self.flush_at = 1
         is_new = self.outer is None and start < n_nodes
-        if is_new and (not has_edges or first_suspect(*self.cursor()[:4], start, n_nodes)):
-            suspect = _suspect(*row)
-            line = requests.line_of(self) or suspect.line
-            suspect = suspect._replace(line=line, constant=self.suspects.constant)
-            self.suspects.by_span.append((range(start, n_nodes), suspect))
+        if is_new and (not has_edges or first_anomaly(*self.cursor()[:4], start, n_nodes)):
+            anomaly = _anomaly(*row)
+            line = requests.line_of(self) or anomaly.line
+            anomaly = anomaly._replace(line=line, constant=self.anomalies.constant)
+            self.anomalies.by_span.append((range(start, n_nodes), anomaly))
 
 
 def new_recording(settings: Settings, may_nest: bool = True) -> Recording:
@@ -85,11 +85,11 @@ def outside_support() -> float:
     recording = running.get()
     for level in recording.levels() if recording else ():
         if type(level) is NanCheckingRecording:
-            level.suspects.constant = _suspect(None, ())
+            level.anomalies.constant = _anomaly(None, ())
     return -math.inf
 
 
-def _suspect(op: Op | None, operands: Sequence[ArrayLike]) -> Suspect:
+def _anomaly(op: Op | None, operands: Sequence[ArrayLike]) -> Anomaly:
     """Blame this row of the op table, or else the outermost call that the user's line has made."""
     line, stack = user_line(), traceback.walk_stack(sys._getframe(1))
     ours = takewhile(lambda step: (step[0].f_code.co_filename, step[1]) != line, stack)
@@ -97,9 +97,9 @@ def _suspect(op: Op | None, operands: Sequence[ArrayLike]) -> Suspect:
     name = _name_of_call(calls[-1].callee) if calls else ""
     if op is not None:
         within = name if name != op.name else ""
-        return Suspect(op.name, [np.array(plain(x)) for x in operands], line, op, within)
+        return Anomaly(op.name, [np.array(plain(x)) for x in operands], line, op, within)
     arguments = calls[-1].arguments if calls else ()
-    return Suspect(
+    return Anomaly(
         name or "an operation", [_kept(plain(x)) for x in arguments if _is_numeric(x)], line
     )
 

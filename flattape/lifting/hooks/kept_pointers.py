@@ -56,8 +56,12 @@ def call_watched(function: Callee, /, *args: object, **kwargs: object) -> object
     float_flags.clear(float_flags.INVALID)
     result = function(*args, **kwargs)
     is_invalid = float_flags.test(float_flags.INVALID)
-    is_suspect = is_invalid or _count_handles([result]) or _count_handles(given) > before
-    if is_suspect and running.get() and hides_handles([x.array() for x in loans.copy().values()]):
+    may_have_read = is_invalid or _count_handles([result]) or _count_handles(given) > before
+    if (
+        may_have_read
+        and running.get()
+        and hides_handles([x.array() for x in loans.copy().values()])
+    ):
         cause = (
             f"{qualified_name_of(function)} met a NaN, and may have read it through a pointer that "
             "it keeps to a plain array that holds traced values."

@@ -14,9 +14,9 @@ from numba import carray, cfunc
 from flattape.native.analysis.expressions import as_step
 from flattape.native.llvm import faults, ir, machine, markers
 from flattape.native.runtime import requests
+from flattape.tape.anomalies import Anomaly
 from flattape.tape.storage import Field
-from flattape.tape.suspects import Suspect
-from flattape_kernels.cpu.non_finite import first_suspect
+from flattape_kernels.cpu.non_finite import first_anomaly
 from flattape_kernels.cpu.pointers import floats, integers, short_integers
 
 _COMPUTES = re.compile(r"^  (%.* = (?:f(?:add|sub|mul|div|rem)|call) double .*)$", re.M)
@@ -58,11 +58,11 @@ def _inspect(address: int, width: int, node: int, out: float, x: float, y: float
         if width == 4:
             first_edge = carray(short_integers(header[_FIRST_EDGE]), stop + 1)
             expr_index = carray(short_integers(header[_EXPR_INDEX]), n_edges)
-            found = first_suspect(values, first_edge, expr_index, partial, first, last)
+            found = first_anomaly(values, first_edge, expr_index, partial, first, last)
         else:
             wide_first = carray(integers(header[_FIRST_EDGE]), stop + 1)
             wide_index = carray(integers(header[_EXPR_INDEX]), n_edges)
-            found = first_suspect(values, wide_first, wide_index, partial, first, last)
+            found = first_anomaly(values, wide_first, wide_index, partial, first, last)
         if found:
             return _OWN_NODE if found == node else found
     begins_here = not isfinite(out) and isfinite(x) and isfinite(y) and isfinite(z)
@@ -71,18 +71,18 @@ def _inspect(address: int, width: int, node: int, out: float, x: float, y: float
 
 @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4, *[ctypes.c_double] * 3)
 def _note(address: int, found: int, name: int, node: int, *operands: float) -> None:
-    """Add the operation that `_inspect` has found to its recording's suspects."""
+    """Add the operation that `_inspect` has found to its recording's anomalies."""
     recording: Any = requests.recordings[address]  # a `NanCheckingRecording`
-    suspects, op = recording.suspects, markers.RULES[faults.meanings[name]]
+    anomalies, op = recording.anomalies, markers.RULES[faults.meanings[name]]
     values = [np.array(x) for x in operands[: len(op.operands)]]
-    suspect = Suspect(op.name, values, requests.line_of(recording), op)
+    anomaly = Anomaly(op.name, values, requests.line_of(recording), op)
     if found == _CONSTANT:
-        suspects.constant = suspect
+        anomalies.constant = anomaly
         return
     if found == _OWN_NODE:
-        suspects.by_node.setdefault(node, suspect._replace(constant=suspects.constant))
+        anomalies.by_node.setdefault(node, anomaly._replace(constant=anomalies.constant))
     unclaimed = range(recording.storage.header[Field.NODES])  # earlier spans take precedence
-    suspects.by_span.append((unclaimed, suspect._replace(is_derivative=True)))
+    anomalies.by_span.append((unclaimed, anomaly._replace(is_derivative=True)))
 
 
 machine.add_symbol(markers.INSPECT, _inspect.address)

@@ -63,7 +63,7 @@ class LoopTree:
         self.old_arrays = captures.as_they_were(())
         self.marks = Marks()
         self.rounds_differently = False  # whether plain steps have other bits than recorded ones
-        self.is_suspect = False  # whether something that the steps may read has changed since
+        self.may_be_stale = False  # whether something that the steps may read has changed since
         self.has_raised = False
         self.known: dict[int, tuple[np.ndarray, Any]] = {}  # states and skeletons, by next step
 
@@ -110,7 +110,7 @@ class LoopTree:
             self.draws.undone() if is_outermost else nullcontext(),
         ):
             if is_outermost:
-                self.is_suspect = self.captures.globals.have_changed()
+                self.may_be_stale = self.captures.globals.have_changed()
             yield
 
     def check(self, linear: Linearization, old: np.ndarray) -> None:
@@ -194,7 +194,7 @@ class _Stretch:
         )
         is_same = marks.same_slopes(self._first, recording, flat) if is_alike else None
         is_cleared = is_same and len(recording.segments.blocks()) == n_blocks  # they hide slopes
-        if is_same is False or (loop.is_suspect and not is_cleared):
+        if is_same is False or (loop.may_be_stale and not is_cleared):
             loop.captures.fail_as_unrepeatable()
         return flat
 

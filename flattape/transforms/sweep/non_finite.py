@@ -80,7 +80,7 @@ def _search_values(recording: NanCheckingRecording, nodes: np.ndarray, n_inputs:
     if not len(nodes):
         return
     if not nodes.any():
-        raise_for_constant(recording.suspects.constant)
+        raise_for_constant(recording.anomalies.constant)
     storage, is_marked = recording.storage, np.zeros(recording.n_nodes, bool)
     is_marked[nodes] = True
     for piece in recording.segments.pieces(1, recording.n_nodes - 1, backwards=True):

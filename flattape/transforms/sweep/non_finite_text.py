@@ -8,7 +8,7 @@ import numpy as np
 
 from flattape.eager.values.nan_checks import NanCheckingRecording
 from flattape.errors import NonFiniteError, describe
-from flattape.tape.suspects import Suspect
+from flattape.tape.anomalies import Anomaly
 
 _IN_DOMAIN = "Keep its operands within its domain and its range: constrain, clip or rescale them."
 _OFF_THE_POINT = (
@@ -24,14 +24,14 @@ def raise_for_node(
 
     `edge` is the edge to blame: None if it is the node's value, and -1 if a block's derivative.
     """
-    storage, suspect = recording.storage, recording.suspects.of(node)
+    storage, anomaly = recording.storage, recording.anomalies.of(node)
     value = storage.values[node]
     if is_input:
         cause = f"Entry {node - 1} of the arguments to differentiate is {value} to begin with."
         raise NonFiniteError(describe(cause, "Look at what gave them, such as the last step."))
     operands = storage.values[storage.expr_index[slice(*storage.first_edge[node : node + 2])]]
-    call = _call_text(suspect, value, operands) if suspect else f"an operation on {_text(operands)}"
-    if suspect and suspect.is_derivative:
+    call = _call_text(anomaly, value, operands) if anomaly else f"an operation on {_text(operands)}"
+    if anomaly and anomaly.is_derivative:
         cause, fix = f"A derivative of {call} is not finite.", _OFF_THE_POINT
     elif edge is None:
         cause, fix = f"{call} gave {value}, which reaches the result.", _IN_DOMAIN
@@ -43,54 +43,54 @@ def raise_for_node(
     else:
         cause = f"{call} gave {value}, but its slope is {slope}, which reaches the derivative."
         fix = _OFF_THE_POINT
-    if suspect and _has_bad_constant(suspect, value, operands):
+    if anomaly and _has_bad_constant(anomaly, value, operands):
         cause += " Its operand that is not finite does not depend on the inputs."
         fix = "Look at the data, and at what is computed from the data alone."
-        if (constant := suspect.constant) and constant.line:
+        if (constant := anomaly.constant) and constant.line:
             place = ":".join(map(str, constant.line))
             fix += f" The latest such value came from {_call_text(constant)}, at {place}."
-    raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
+    raise NonFiniteError(describe(cause, fix, anomaly and anomaly.line))
 
 
-def raise_for_constant(suspect: Suspect | None) -> NoReturn:
+def raise_for_constant(anomaly: Anomaly | None) -> NoReturn:
     """Raise for a result that is not finite and has no node."""
     cause = "The result is NaN or infinite, and is a constant: no input has a part in it."
-    cause += f" The latest such value came from {_call_text(suspect)}." if suspect else ""
+    cause += f" The latest such value came from {_call_text(anomaly)}." if anomaly else ""
     fix = "Look at the data, at early returns, and at densities that are outside their support."
-    raise NonFiniteError(describe(cause, fix, suspect and suspect.line))
+    raise NonFiniteError(describe(cause, fix, anomaly and anomaly.line))
 
 
 def _entry(
-    suspect: Suspect, value: float | None, active: Iterable[float]
+    anomaly: Anomaly, value: float | None, active: Iterable[float]
 ) -> tuple[list[Any], tuple[int, ...]]:
-    """Return a suspect's operands and an index, which is empty unless one entry can be picked.
+    """Return an anomaly's operands and an index, which is empty unless one entry can be picked.
 
     That is so for a row of the op table: the entry gives `value`, and has the `active` operands.
     """
-    if suspect.op is None or not any(x.ndim for x in suspect.operands):
-        return suspect.operands, ()
-    arrays = np.broadcast_arrays(*suspect.operands)
+    if anomaly.op is None or not any(x.ndim for x in anomaly.operands):
+        return anomaly.operands, ()
+    arrays = np.broadcast_arrays(*anomaly.operands)
     with np.errstate(all="ignore"):
-        fits = np.isclose(suspect.op.numpy(*arrays), value, rtol=1e-14, atol=0.0, equal_nan=True)
+        fits = np.isclose(anomaly.op.numpy(*arrays), value, rtol=1e-14, atol=0.0, equal_nan=True)
     for number in active:
         fits &= reduce(np.logical_or, [array == number for array in arrays])
     index = tuple(map(int, np.unravel_index(np.argmax(fits), fits.shape)))
     return [array[index] for array in arrays], index
 
 
-def _has_bad_constant(suspect: Suspect, value: float, active: Iterable[float]) -> bool:
+def _has_bad_constant(anomaly: Anomaly, value: float, active: Iterable[float]) -> bool:
     """Say whether a passive operand is not finite. At an origin, all the active ones are finite."""
-    operands = _entry(suspect, value, active)[0]
+    operands = _entry(anomaly, value, active)[0]
     return any(
         type(x) is not str and x.dtype.kind == "f" and not np.isfinite(x).all() for x in operands
     )
 
 
-def _call_text(suspect: Suspect, value: float | None = None, active: Iterable[float] = ()) -> str:
-    operands, index = _entry(suspect, value, active)
-    text = f"{suspect.name}({', '.join(map(_text, operands))})"
+def _call_text(anomaly: Anomaly, value: float | None = None, active: Iterable[float] = ()) -> str:
+    operands, index = _entry(anomaly, value, active)
+    text = f"{anomaly.name}({', '.join(map(_text, operands))})"
     text += f" at index {index[0] if len(index) == 1 else index}" if index else ""
-    return text + (f", within {suspect.within}," if suspect.within else "")
+    return text + (f", within {anomaly.within}," if anomaly.within else "")
 
 
 def _text(operand: Any) -> str:

@@ -8,7 +8,7 @@ from flattape_kernels.cpu import bare
 
 
 @bare()
-def first_suspect(
+def first_anomaly(
     values: ndarray,
     first_edge: ndarray,
     expr_index: ndarray,

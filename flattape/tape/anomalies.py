@@ -6,7 +6,7 @@ from flattape.errors import Line
 from flattape.ops.op import Op
 
 
-class Suspect(NamedTuple):
+class Anomaly(NamedTuple):
     """An operation that has given a NaN or an infinity, or a block, whose derivative may."""
 
     name: str
@@ -14,18 +14,18 @@ class Suspect(NamedTuple):
     line: Line | None
     op: Op | None = None
     within: str = ""  # the function that the user called, if it is another
-    constant: "Suspect | None" = None  # the latest earlier suspect that had no node
+    constant: "Anomaly | None" = None  # the latest earlier anomaly that had no node
     is_derivative: bool = False  # under nesting, the node holds one of its partials
 
 
-class Suspects:
-    """The suspects of one recording, by the scalar node or the span of nodes that each made."""
+class Anomalies:
+    """The anomalies of one recording, by the scalar node or the span of nodes that each made."""
 
     def __init__(self) -> None:
-        self.by_node: dict[int, Suspect] = {}
-        self.by_span: list[tuple[range, Suspect]] = []
-        self.constant: Suspect | None = None
+        self.by_node: dict[int, Anomaly] = {}
+        self.by_span: list[tuple[range, Anomaly]] = []
+        self.constant: Anomaly | None = None
 
-    def of(self, node: int) -> Suspect | None:
-        """Return the suspect that made a node, or None if none was noted."""
+    def of(self, node: int) -> Anomaly | None:
+        """Return the anomaly that made a node, or None if none was noted."""
         return self.by_node.get(node) or next((x for span, x in self.by_span if node in span), None)
