@@ -161,7 +161,7 @@ class Recording:
         """Say whether anything has been noticed that might be a tie."""
         header = self.storage.header
         if header[_SIGNATURE]:  # move the ties of twins to the margins
-            for ties in compiled_ties(self.storage):
+            for ties in compiled_ties(self.storage) if header[_NOTICED] else ():
                 self.margins.add_unweighed(ties)
             self.margins.is_higher_order |= header[_NOTICED] > 1
             header[_NOTICED] = header[_SIGNATURE] = 0

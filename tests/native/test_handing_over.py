@@ -195,3 +195,43 @@ def test_an_inner_gradient_is_mended_also_in_a_twin_from_the_disk(tmp_path):
     for _ in range(2):
         printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
         assert_allclose([float(x) for x in printed.split()], [4.5, 3.0], rtol=1e-6)
+
+
+@njit
+def grown(p, state):
+    state[0] *= exprel(p[0]) * p[1]
+    return state[0]
+
+
+@pytest.mark.parametrize("f", [grown, lambda p, state: grown(p, state)], ids=["njit", "lifted"])
+def test_probes_start_from_the_arrays_that_the_call_got(f):
+    for _ in range(2):
+        state = np.full(20_000, 3.0)
+        assert_allclose(ft.grad(f)(np.array([0.0, 2.0]), state), [3, 3])
+        assert state[0] == 6
+
+
+@pytest.mark.slow
+def test_generators_and_lists_end_as_after_one_call():
+    @njit
+    def f(x, rng, log):
+        log.append(rng.normal())
+        return exprel(x) * log[-1]
+
+    rng, log, draws = np.random.default_rng(1), [0.0], np.random.default_rng(1).normal(size=2)
+    assert_allclose(ft.grad(f)(0.0, rng, log), draws[0] / 2)
+    assert (log, rng.normal()) == ([0.0, draws[0]], draws[1])
+
+
+@pytest.mark.slow
+def test_ties_within_a_compiled_checkpointed_loop_are_probed():
+    step = njit(lambda i, x, p: x + exprel(p[0]) * p[1])
+    f, x = njit(lambda p: ft.checkpointed_loop(step, 0.0, 3, p)), np.array([0.0, 1.0])
+    assert_allclose(ft.grad(f)(x), [1.5, 3])
+    assert_allclose(ft.hvp(f)(x, np.array([1.0, 0.0])), [1, 1.5], 1e-6)
+
+
+def test_a_few_harmless_ties_do_not_excuse_many():
+    features, labels = np.vstack([np.zeros((2, 2)), FEATURES]), np.r_[0.0, 0.0, LABELS]
+    ft.grad(logistic)(np.array([0.1, 0.2]), features, labels)
+    assert_allclose(ft.grad(logistic)(np.zeros(2), features, labels), AT_ZERO, atol=1e-12)

@@ -19,6 +19,7 @@ from flattape.native.llvm.convention import call_twin, release_arguments
 from flattape.native.llvm.emitting import DOUBLE, INTEGER, VOID
 from flattape.native.llvm.notes import RANDOM
 from flattape.native.runtime import inputs, requests, restoring, slots
+from flattape.native.runtime.array_copies import ArrayCopies
 from flattape.native.runtime.ledgers import Ledger
 from flattape.native.runtime.slots import Header
 from flattape.native.twins.entry_points import TWIN
@@ -117,12 +118,16 @@ def emit_gradient(
     owner = emitting.call(builder, markers.HEADER, INTEGER) if is_nested else INTEGER(1)
     header = slots.acquire(builder, owner, may_repeat=not (is_nested or spec.is_slope))
     aux: Value | None = None
+    copies = ArrayCopies(context, builder)
+    if not (is_nested or spec.is_slope):
+        copies.add(exposed_types, exposed_values)
 
     def finish() -> None:
         with cgutils.if_unlikely(builder, _any_set(builder, header, Field.FAULT, slots.ADOPTED)):
             emitting.call(builder, markers.FINISH, VOID, header.pointer, twin.name_code)
         slots.release(builder, header)
         chosen.free(gradients=False)
+        copies.free()
         for numba_type, items in zip(held_types, held, strict=True):
             context.nrt.decref(builder, numba_type, items)
 
@@ -149,7 +154,7 @@ def emit_gradient(
     # Python's call gets arrays of its own, and a nested twin shares the outermost ledger.
     private = arguments if callee == TWIN else [arguments[i] for i in spec.positions]
     ledger = None if is_nested else Ledger(context, builder, header, arguments, private)
-    hand_over = None if spec.is_slope else HandOver(context, builder, header, twin)
+    hand_over = None if spec.is_slope else HandOver(context, builder, header, twin, copies)
     if spec.may_decline:
         slot_sweeps.take_range_flags(builder)
     status, result = call_twin(context, builder, callee, [header.pointer], twin.signature, words)

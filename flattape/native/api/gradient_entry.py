@@ -18,6 +18,8 @@ from flattape.native.twins.entry_points import TWIN, EntryPoint, EntryPoints, ma
 from flattape.native.twins.globals_audit import audit
 from flattape.native.twins.twin import Twin, Twins, twins_of
 
+# Only Python can save these before a call, and put them back after a probe.
+_KEPT_BY_PYTHON = (types.List, types.Set, types.NumPyRandomGeneratorType)
 _FIRST = GradientSpec((0,), is_single=True, has_aux=False, with_value=False)
 
 
@@ -84,6 +86,8 @@ def _served_twin(
     """Return the twin for a compiled gradient with these arguments, or raise `Declined`."""
     leaves = [leaf for i in spec.positions for leaf in inputs.leaves_of(numba_types[i])]
     if not (all(map(_is_dense_float64, leaves)) and all(map(_is_typed, numba_types))):
+        raise Declined
+    if any(isinstance(x, _KEPT_BY_PYTHON) for each in numba_types for x in inputs.leaves_of(each)):
         raise Declined
     twin = twins.get(numba_types, (slots.INDEX_BYTES,), args)
     if not spec.accepts(twin.return_type):

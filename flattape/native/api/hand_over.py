@@ -16,6 +16,7 @@ from flattape.native.llvm.convention import call_kernel
 from flattape.native.llvm.emitting import INTEGER, VOID
 from flattape.native.llvm.notes import RANDOM
 from flattape.native.runtime import random_states, requests
+from flattape.native.runtime.array_copies import ArrayCopies
 from flattape.native.runtime.slots import Header
 from flattape.native.twins import entry_points
 from flattape.native.twins.twin import Twin, origin_of
@@ -38,6 +39,7 @@ class Question(NamedTuple):
     end: int  # the node after the last input
     arguments: int  # their address
     draws: int  # the address of Numba's generators as they were before the call, or 0
+    copies: int  # likewise, of the `ArrayCopies`
 
     def call(self, change: Callable[[object], object]) -> tuple[CPUDispatcher, tuple[Any, ...]]:
         """Return the function and the twin's arguments, with `change` of each leaf."""
@@ -55,9 +57,15 @@ class HandOver:
     """Emits the request of one gradient. Create it before the call of the twin."""
 
     def __init__(
-        self, context: BaseContext, builder: IRBuilder, header: Header, twin: Twin
+        self,
+        context: BaseContext,
+        builder: IRBuilder,
+        header: Header,
+        twin: Twin,
+        copies: ArrayCopies,
     ) -> None:
         self._context, self._builder, self._header, self._twin = context, builder, header, twin
+        self._copies = builder.load(copies.first)
         self._draws = random_states.emit_copy(builder) if RANDOM in twin.effects else INTEGER(0)
 
     def has_mended(
@@ -84,7 +92,14 @@ class HandOver:
                 sent = context.make_tuple(builder, _carrier(self._twin.numba_types).sent, leaves)
                 address = builder.ptrtoint(cgutils.alloca_once_value(builder, sent), INTEGER)
                 question = Question(
-                    *signatures, self._twin.identity(), has_aux, result, end, address, self._draws
+                    *signatures,
+                    self._twin.identity(),
+                    has_aux,
+                    result,
+                    end,
+                    address,
+                    self._draws,
+                    self._copies,
                 )
                 if context.target_name == emitting.TARGET:
                     emitting.call(builder, markers.SHARE, VOID)

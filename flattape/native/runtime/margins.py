@@ -59,7 +59,7 @@ def _count(header: CPointer, address: int, tie_type: int, distance: float) -> No
     if distance > numbers[_DISTANCES + tie_type]:
         numbers[_DISTANCES + tie_type] = distance
     number = row[_NUMBERS + tie_type]
-    if number <= 2 or (tie_type > _CHOICE and (number <= 8 or not number & (number - 1))):
+    if number < 8 * (number & -number):  # it has at most three significant bits
         header[_SIGNATURE] += row[_SITE] * (2 * tie_type * (row[_SITE] >> 20) + 1) | 1
 
 

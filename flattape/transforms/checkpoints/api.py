@@ -22,6 +22,7 @@ from flattape.transforms.checkpoints.first_run import FirstRun
 from flattape.transforms.checkpoints.steps import run_steps
 from flattape.transforms.closures.captures import Captures
 from flattape.transforms.core.user_code import Function, check_callable
+from flattape.transforms.ties.for_compiled import passing_ties_to
 from flattape.transforms.transformed import Transformed
 
 
@@ -84,7 +85,8 @@ def record_loop(levels: list[Recording], question: Sequence[int]) -> int:
         n, step, state, *args = call.arguments(
             question[1], functools.partial(leaf_of_twin, levels[0])
         )
-        result = checkpointed_loop(step, state, n, *args)
+        with passing_ties_to(levels):
+            result = checkpointed_loop(step, state, n, *args)
         call.give(question[2], list(map(words_of, optree.tree_leaves(result, none_is_leaf=True))))
     return 0
 

@@ -1,7 +1,9 @@
 """Probes for a compiled gradient whose twin has noticed ties, while that gradient waits."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -9,15 +11,17 @@ from flattape.config import current_settings
 from flattape.eager.compiled import leaf_of_twin
 from flattape.native.api.hand_over import Question
 from flattape.native.runtime import random_states
+from flattape.native.runtime.array_copies import put_back
 from flattape.tape import ties, words
 from flattape.tape.recording import Recording
+from flattape.tape.storage import Field
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.inputs import FIRST_INPUT
 from flattape.transforms.core.leaves import Layout, LeafSpan, flatten, span_for, unflatten
 from flattape.transforms.core.results import Linearization, read_result
 from flattape.transforms.sweep import sweeps
 from flattape.transforms.ties.reruns import Call, suspects_in
-from flattape.transforms.ties.settling import settle
+from flattape.transforms.ties.settling import heirs, settle
 from flattape.transforms.ties.state import State
 
 
@@ -41,6 +45,7 @@ def probe_from_python(levels: list[Recording], integers: Sequence[int]) -> int:
     call, inputs = _call_of(recording, question, integers[count:])
     with random_states.as_copied(question.draws):
         before = State((), with_objects=False)
+    before.restorers.append(partial(put_back, question.copies))
     linear, is_harmless, has_only_searches = settle(first._replace(inputs=inputs), call, before)
     if is_harmless:
         ties.remember_as_harmless(question.signature)
@@ -52,6 +57,21 @@ def probe_from_python(levels: list[Recording], integers: Sequence[int]) -> int:
         adjoints = sweeps.gradient(linear.recording, linear.recording.outer, int(linear.nodes[0]))
         levels[0].storage.values[:end] = adjoints[:end]
     return 1
+
+
+@contextmanager
+def passing_ties_to(levels: list[Recording]) -> Iterator[None]:
+    """Have the ties of the blocks that a twin asks for count as that twin's."""
+    token = heirs.set(levels)
+    try:
+        yield
+    finally:
+        heirs.reset(token)
+    for level in levels:
+        if found := level.margins.unweighed:
+            level.margins.is_higher_order |= level is not levels[0]
+            header = level.storage.header
+            header[Field.SIGNATURE] = hash((header[Field.SIGNATURE], *(x[:3] for x in found))) | 1
 
 
 def _shows_every_slope(linear: Linearization) -> bool:

@@ -1,12 +1,13 @@
 """Records a call for a transform, and has its derivative hold at ties too, or raises."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import NamedTuple, NoReturn
 
 from flattape.config import current_settings
 from flattape.errors import ON_PURPOSE, NotRepeatableError, TieError, describe, name_of
 from flattape.tape import ties
-from flattape.tape.recording import refused, running
+from flattape.tape.recording import Recording, refused, running
 from flattape.tape.ties import Ties, TieType
 from flattape.transforms.core.argnums import Argnums
 from flattape.transforms.core.linearize import Purpose, linearize
@@ -19,6 +20,8 @@ from flattape.transforms.ties.reruns import PERSISTENT, Call, Reruns, Run, suspe
 from flattape.transforms.ties.staircases import is_a_staircase
 from flattape.transforms.ties.state import Saved, State, identity_of, learn, to_save
 
+# The recordings of the twin that is waiting for a block, none of which need be `running`.
+heirs: ContextVar[Sequence[Recording]] = ContextVar("heirs", default=())
 _NOTHING = Saved.NOTHING
 AS_RUN = "For the derivative of the path taken, use config(probe=False)."
 
@@ -43,7 +46,10 @@ def settled(
         return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     identity, before = identity_of(function), None
     if (saved := to_save.get(id(identity))) is not _NOTHING:
-        before = State((function, args, kwargs or None), saved is not Saved.GENERATORS)
+        inputs = argnums.positions(len(args))  # the tape keeps those
+        others = [x for i, x in enumerate(args) if i not in inputs] + [*(kwargs or {}).values()]
+        large = others if saved in (None, Saved.ARGUMENTS) else ()
+        before = State((function, others), saved is not Saved.GENERATORS, large=large)
     linear = linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     if saved is None and before is not None:
         learn(identity, before)
@@ -93,9 +99,12 @@ def _settle(first: Linearization, call: Call, before: State | None) -> Verdict:
 
 def pass_on_ties(linear: Linearization) -> None:
     """Give the suspects of a block's own recording to the recording around it."""
-    if (around := running.get()) and around.settings.probe:
+    around, levels = running.get(), heirs.get()
+    if around and not (levels and levels[0].serial > around.serial):
+        levels = around.levels()
+    if levels and levels[0].settings.probe:
         for suspect in suspects_in(linear):
-            for level in around.levels():
+            for level in levels:
                 level.margins.add_unweighed(suspect)
 
 

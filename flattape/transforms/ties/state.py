@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flattape.introspect.changes import Snapshot
+from flattape.introspect.changes import LARGE_ABOVE, ArraySnapshot, Snapshot
 from flattape.introspect.draws import Draws, generators_among
 from flattape.introspect.objects import named_parts
 from flattape.introspect.recipes import recipe_of
@@ -21,7 +21,7 @@ from flattape.origins import Origin, origin_of_module
 from flattape.transforms.core.user_code import Function, code_of
 
 _MOST_OBJECTS = 2000  # that are looked at before a call, which will probably have no tie
-_MOST_FUNCTIONS = 4096
+_MOST_FUNCTIONS, _MOST_ENTRIES = 4096, 1 << 22
 
 
 class Saved(Enum):
@@ -29,7 +29,8 @@ class Saved(Enum):
 
     NOTHING = auto()
     GENERATORS = auto()  # for a function that draws
-    OBJECTS = auto()  # for one that keeps numbers between calls, and for one that is not known
+    OBJECTS = auto()  # for one that keeps numbers between calls, such as its last solution
+    ARGUMENTS = auto()  # also large ones: for one that writes to those, or is not known
 
 
 to_save: dict[int, Saved] = {}  # by the id of a function's identity, since code is slow to hash
@@ -43,7 +44,8 @@ def learn(identity: object, before: "State") -> None:
         _identities.clear()
     _identities[id(identity)] = identity
     saved = Saved.NOTHING if before.draws.have_repeated() else Saved.GENERATORS
-    to_save[id(identity)] = Saved.OBJECTS if before.has_lost_numbers() else saved
+    saved = Saved.OBJECTS if before.has_lost_numbers() else saved
+    to_save[id(identity)] = Saved.ARGUMENTS if before.large.changed() else saved
 
 
 def identity_of(function: Function) -> object:
@@ -62,10 +64,21 @@ class State:
     Unless it `is_whole`, it leaves out large arrays and all that is far from the call.
     """
 
-    def __init__(self, call: object, with_objects: bool, is_whole: bool = False) -> None:
+    def __init__(
+        self, call: object, with_objects: bool, is_whole: bool = False, large: Iterable[object] = ()
+    ) -> None:
+        """Also keep the `large` arrays, if they are not too large."""
+        arrays = [x for x in large if type(x) is np.ndarray and x.flags.writeable]
+        self.large = ArraySnapshot(
+            {
+                id(x): x
+                for x in arrays
+                if LARGE_ABOVE < x.size <= _MOST_ENTRIES and not x.dtype.hasobject
+            }
+        )
         reads = nearby_state(call)
         self._objects: Snapshot | None = None
-        self._restorers: list[Callable[[], None]] = []
+        self.restorers: list[Callable[[], None]] = []
         found: list[object] = [*reads.generators]
         self._shared = within_other_threads() if with_objects else set()
         self._attributes = {id(vars(f)): vars(f) for f in reads.functions}
@@ -74,7 +87,7 @@ class State:
             self._objects = Snapshot(roots, names, math.inf if is_whole else _MOST_OBJECTS)
             found += self._objects.objects
         if is_whole:
-            self._restorers = [*restorers(found), *_other_restorers(found)]
+            self.restorers = [*restorers(found), *_other_restorers(found)]
         self.draws = Draws(generators_among(found))
 
     def may_hold_a_cache(self) -> bool:
@@ -101,8 +114,9 @@ class State:
         """Put all back, but for the objects that another thread may have changed meanwhile."""
         if self._objects:
             self._objects.undo(but=self._shared | within_other_threads())
-        for restore in self._restorers:
+        for restore in self.restorers:
             restore()
+        self.large.undo()
         self.draws.rewind()
 
 
