@@ -64,13 +64,13 @@ def test_a_search_that_drops_no_slope_is_probed_once_for_each_option(requests_ma
     @njit
     def cube_root(p, polishes):
         low, high = 0.0, 4.0
-        for _ in range(40):
+        for _ in range(30):
             x = (low + high) / 2
             low, high = (low, x) if x**3 > p else (x, high)
         return p + x - polishes * (x**3 - p) / (3 * x**2)
 
     for p in (5.0, 6.0, 7.0):
-        assert_allclose(ft.grad(cube_root)(p, True), 1 + p ** (-2 / 3) / 3)
+        assert_allclose(ft.grad(cube_root)(p, True), 1 + p ** (-2 / 3) / 3, 1e-8)
     assert len(requests_made) == 1
     with pytest.raises(ft.TieError):
         ft.grad(cube_root)(5.0, False)
@@ -212,6 +212,7 @@ def test_probes_start_from_the_arrays_that_the_call_got(f):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")
 def test_generators_and_lists_end_as_after_one_call():
     @njit
     def f(x, rng, log):

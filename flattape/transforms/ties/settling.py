@@ -127,13 +127,14 @@ def _probe(reruns: Reruns, suspects: list[Ties], function: Function) -> tuple[Me
         may_forget = not reruns.after.may_hold_a_cache()
     if persistent := [x for x in suspects if x.type in PERSISTENT]:
         _check_no_staircase(reruns, persistent)
-        suspects = [x for x in suspects if x.type is not TieType.SEARCH]
+        searches = {x.site for x in persistent if x.type is TieType.SEARCH}
+        suspects = [x for x in suspects if x.site not in searches]  # a search may end in a tie
         may_forget &= all(x.type is not TieType.TEXT for x in suspects)
     if not suspects or ties.is_harmless(rest := _signature(function, first.linear, suspects)):
         return None, may_forget
     found = judge(ladder := Ladder(reruns, first, suspects))
-    if not persistent and (searches := ladder.searches()):  # the tie has cut one short
-        _check_no_staircase(reruns, searches)
+    if not persistent and (longer := ladder.searches()):  # the tie has cut one short
+        _check_no_staircase(reruns, longer)
     if found is Finding.STUCK or (
         found in (Finding.CONFIRMED, Finding.VALID) and ladder.keeps_its_ties()
     ):
