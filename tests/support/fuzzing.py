@@ -243,7 +243,8 @@ def check(source, points, counts):
     # Small products are recorded as loops, which round otherwise than BLAS. All else is exact.
     rounding = 1e-12 if re.search(r"@|np\.dot|np\.linalg\.norm", source) else 0.0
     for point in points:
-        python, numba, eager, native = (Outcome(f, point) for f in functions)
+        with ft.config(probe=False):  # these points are on true steps, where only paths compare
+            python, numba, eager, native = (Outcome(f, point) for f in functions)
         counts["inputs"] += 1
         faults = {
             "native": native.difference(numba, rounding),

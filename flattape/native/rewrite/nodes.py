@@ -141,7 +141,8 @@ class Adjoints:
                     self._is_thorough and user in self._unchecked and not _is_moderate(slope)
                 ):
                     tested.append(_ir(slope))
-                self._unchecked.setdefault(name, []).extend(tested)
+                # Without repeats, which would double at each step that is used twice.
+                self._unchecked[name] = [*dict.fromkeys([*self._unchecked.get(name, ()), *tested])]
             term = self._product(above, slope)
             self._known[name] = self._sum(self._known[name], term) if name in self._known else term
 
