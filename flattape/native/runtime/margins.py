@@ -85,7 +85,10 @@ def _closes_in(log: CPointer, stop: int, largest: float, is_late: bool) -> bool:
             shrinks = first >= 3 * second >= 9 * third > 0 and first >= 16 * third
             # A short search in a table must not borrow its start from the end of the one before.
             if shrinks and (start < 2 or abs(log[start]) > 2 * third):
-                return _widest(log, start, stop, 1.0) > 0 < _widest(log, start, stop, -1.0)
+                turns = 0  # a test of convergence has just one, at its end
+                for i in range(start + 1, stop):
+                    turns += (log[i] > 0) != (log[i - 1] > 0)
+                return turns > 1
     if not is_late or stop != _RELOGGED:
         return False
     above, below = _widest(log, stop // 2, stop, 1.0), _widest(log, stop // 2, stop, -1.0)
