@@ -17,6 +17,7 @@ from flattape.transforms.ties.motion import Motion, feeding
 
 _STILL = 1e-13  # a slope that rounding alone can leave, beside the input
 _CANCELLED = 1e-9  # and beside the slopes of the margin's two sides
+_CONVERGED, _FAR = 1e-7, 1e-9  # a slope, beside most on the tape; and its least distance
 _BY_CHANCE = 1e-2  # of a site's near ties, the share that chance may explain
 _WINDOWS = (3, 8, 20)  # comparisons, over which a search's margins fall at least threefold
 _LATE_EVENTS = 6
@@ -96,6 +97,10 @@ def _weigh(
     if not is_near.any():
         return is_near, distances
     is_near &= ~_are_by_chance(notes, distances, is_near, margins)
+    is_far = is_near & (tie == TieType.TOLERANCE) & (distances > _FAR) & ~is_hidden
+    if is_far.any():  # in a very sensitive input, even a converged slope makes a short distance
+        sizes = np.abs(slopes[(slopes != 0) & np.isfinite(slopes)])
+        is_near &= ~is_far | (speed > _CONVERGED * np.quantile(sizes, 0.75))
     is_suspect = is_near & ~(is_kink | is_branch)
     is_suspect |= is_near & ~is_sloped & (is_branch | is_nested)
     if margins.is_higher_order or has_others:

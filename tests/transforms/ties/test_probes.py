@@ -83,6 +83,18 @@ def test_a_network_that_starts_at_zero_runs_once(relu):
     assert runs_of(loss, [*hidden, (np.zeros((5, 3)), np.zeros(3))]) == 1
 
 
+def test_newton_in_a_very_sensitive_input_runs_once():
+    def anomalies(period):
+        mean = 2 * np.pi * np.linspace(100.0, 9000.0, 60) / period % (2 * np.pi)
+        x, todo = mean + 0.25 * np.sign(np.sin(mean)), np.ones(60, bool)
+        while todo.any():
+            x[todo] -= (x - 0.3 * np.sin(x) - mean)[todo] / (1 - 0.3 * np.cos(x[todo]))
+            todo = np.abs(x - 0.3 * np.sin(x) - mean) > 1e-13
+        return np.sum(np.cos(x))
+
+    assert {runs_of(anomalies, period) for period in np.linspace(11.03, 12.01, 20)} == {1}
+
+
 def test_probes_are_few_and_can_be_turned_off():
     assert runs_of(lambda w: softplus(w[0]) + w[1], np.zeros(2)) <= 7
     with ft.config(probe=False):
