@@ -86,13 +86,11 @@ def apply(op: Op, *operands: Any) -> Any:
     except SlopeOutOfRange:
         with np.errstate(all="ignore"):  # the value has given its warnings
             return _apply_generally(op, operands)
-    return _noticed(op, operands, result)
+    return _apply_generally(op, operands) if result is None else _noticed(op, operands, result)
 
 
-def _noticed(op: Op, operands: Sequence[Any], result: Array | None) -> Real:
-    """Note the ties of a `result` from runs; or if there is none, take the general path."""
-    if result is None:
-        return _apply_generally(op, operands)
+def _noticed(op: Op, operands: Sequence[Any], result: Real) -> Real:
+    """Return `result`, having noted the entries of `operands` at which `op` is tied."""
     if op.ties_if:
         note_row_entries(op, operands, result)
     elif op in _DIVISIONS:
@@ -110,12 +108,7 @@ def _apply_generally(op: Op, operands: Sequence[ArrayLike]) -> Real:
     if not any(map(shape_of, operands)):
         return _apply_to_scalars(op, partial(apply, op), *operands)
     recording.flush()
-    result = _apply_to_arrays(op, recording, operands)
-    if op.ties_if:
-        note_row_entries(op, operands, result)
-    elif op in _DIVISIONS:
-        note_divisor(operands[-1])
-    return result
+    return _noticed(op, operands, _apply_to_arrays(op, recording, operands))
 
 
 def require_passive(operand: object, parameter: str) -> Any:

@@ -22,7 +22,6 @@ from flattape.transforms.ties.state import Saved, State, identity_of, learn, to_
 
 # The recordings of the twin that is waiting for a block, none of which need be `running`.
 heirs: ContextVar[Sequence[Recording]] = ContextVar("heirs", default=())
-_NOTHING = Saved.NOTHING
 AS_RUN = "For the derivative of the path taken, use config(probe=False)."
 
 
@@ -45,7 +44,7 @@ def settled(
     if not current_settings().probe:
         return linearize(function, args, argnums, kwargs, has_aux, Purpose.TRANSFORM)
     identity, before = identity_of(function), None
-    if (saved := to_save.get(id(identity))) is not _NOTHING:
+    if (saved := to_save.get(id(identity))) is not Saved.NOTHING:
         inputs = argnums.positions(len(args))  # the tape keeps those
         others = [x for i, x in enumerate(args) if i not in inputs] + [*(kwargs or {}).values()]
         large = others if saved in (None, Saved.ARGUMENTS) else ()
